@@ -1,0 +1,3 @@
+from stormlog._cli import main
+
+main()

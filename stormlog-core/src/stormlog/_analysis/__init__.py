@@ -1,0 +1,1 @@
+"""Turn a recording into findings. Nothing here needs a framework or the job."""

@@ -1,0 +1,97 @@
+"""Each device's peak, from the best figure that was measured."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import attrs
+
+from stormlog import _series
+from stormlog._events import DeviceSeen, Ended
+from stormlog._records import HOST, Device
+from stormlog._storage.recording import Recording, Timeline
+
+# The series that say how much a job uses, best first: (level, high-water mark).
+_ON_ACCELERATORS = ((_series.ALLOCATED, _series.ALLOCATED_PEAK), (_series.DRIVER, None))
+
+
+@attrs.frozen(kw_only=True)
+class DeviceUse:
+    """What the job used of one device. The last two figures are its allocators' highest."""
+
+    name: str
+    peak_bytes: int | None
+    capacity_bytes: int | None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+
+
+def device_uses(recording: Recording) -> list[DeviceUse]:
+    """The accelerators that the job touched, fullest first, and then the host."""
+    # A process's "cuda:0" need not be another's, and NVML has its own numbering.
+    known: dict[tuple[str, str | None, int | None, str], Device] = {}
+    for seen, source in recording._sourced(DeviceSeen):
+        pid = source.process.pid if source.process else None
+        for owner in (pid, None):
+            known[source.manifest.host, seen.plugin, owner, seen.device.name] = seen.device
+
+    timelines: dict[tuple[str, str], list[Timeline]] = defaultdict(list)
+    devices: dict[tuple[str, str], list[Device]] = defaultdict(list)
+    for timeline in recording.timelines():
+        host, plugin, name = timeline.host, timeline.plugin, timeline.series.device
+        device = known.get((host, plugin, timeline.series.pid, name))
+        device = device or known.get((host, plugin, None, name), Device(name=name))
+        key = host, device.uuid or name
+        timelines[key].append(timeline)
+        # The job's own name for the device goes first.
+        devices[key].insert(0 if timeline.series.name == _series.ALLOCATED else 99, device)
+
+    uses = []
+    for key, group in timelines.items():
+        name = devices[key][0].name
+        capacity = next(filter(None, (device.capacity_bytes for device in devices[key])), None)
+        if name == HOST:
+            ended = [event.peak_bytes for event in recording.events(Ended)]
+            levels = [t.peak for t in group if t.series.name in _HOST_LEVELS]
+            peak = _highest([*ended, *levels])
+            uses.append(DeviceUse(name=name, peak_bytes=peak, capacity_bytes=capacity))
+            continue
+        peaks = [_peak(group, level, mark) for level, mark in _ON_ACCELERATORS]
+        if any(peaks):
+            use = DeviceUse(
+                name=name,
+                peak_bytes=next(filter(None, peaks)),
+                capacity_bytes=capacity,
+                allocated_bytes=peaks[0],
+                reserved_bytes=_peak(group, _series.RESERVED, _series.RESERVED_PEAK),
+            )
+            uses.append(use)
+    return sorted(uses, key=lambda use: (use.name == HOST, -_fullness(use), -(use.peak_bytes or 0)))
+
+
+_HOST_LEVELS = (_series.JOB, _series.RSS, _series.RSS_PEAK)
+
+
+def _fullness(use: DeviceUse) -> float:
+    return (use.peak_bytes or 0) / use.capacity_bytes if use.capacity_bytes else 0.0
+
+
+def _highest(values: Iterable[float | None]) -> int | None:
+    return max((int(value) for value in values if value is not None), default=None)
+
+
+def _peak(timelines: list[Timeline], level: str, mark: str | None) -> int | None:
+    """Marks of different processes do not add, since they were not set at the same moment."""
+    levels = [timeline for timeline in timelines if timeline.series.name == level]
+    marks = [timeline.peak for timeline in timelines if timeline.series.name == mark]
+    return _highest([*marks, _highest_total(levels)])
+
+
+def _highest_total(timelines: list[Timeline]) -> float | None:
+    if len(timelines) <= 1:
+        return timelines[0].peak if timelines else None
+    import numpy as np  # not at the top: the watcher imports the analyzers before it needs them
+
+    # Each timeline joins the total with its first reading, and leaves it after its last.
+    times_s = np.concatenate([np.append(t.times_s, t.times_s[-1] + 1e-6) for t in timelines])
+    changes = np.concatenate([np.diff(t.values, prepend=0, append=0) for t in timelines])
+    return float(changes[np.lexsort((changes, times_s))].cumsum().max())

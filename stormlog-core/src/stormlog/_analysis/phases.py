@@ -1,0 +1,69 @@
+"""The built-in `phases` analyzer: the peak of each named phase."""
+
+import attrs
+
+from stormlog._events import PhaseRuns
+from stormlog._hookspecs import hookimpl
+from stormlog._records import HOST, Finding
+from stormlog._storage.recording import Recording
+from stormlog._text import size
+
+
+@attrs.frozen(kw_only=True)
+class PhaseUse:
+    """The highest memory in any run of a phase, in any one process."""
+
+    path: tuple[str, ...]
+    device: str
+    peak_bytes: int
+    # Read from a high-water mark. Otherwise it was sampled, and the true peak may be higher.
+    exact: bool
+    # The runs that ended, and their time in all.
+    count: int
+    duration_s: float
+
+
+def phase_uses(recording: Recording) -> list[PhaseUse]:
+    uses: dict[tuple[tuple[str, ...], str], PhaseUse] = {}
+    for runs in recording.events(PhaseRuns):
+        for peak in runs.peaks:
+            key, highest = (runs.path, peak.device), (peak.peak_bytes, peak.exact)
+            earlier = uses.get(key)
+            if earlier:
+                highest = max(highest, (earlier.peak_bytes, earlier.exact))
+            uses[key] = PhaseUse(
+                path=runs.path,
+                device=peak.device,
+                peak_bytes=highest[0],
+                exact=highest[1],
+                count=runs.count + (earlier.count if earlier else 0),
+                duration_s=round(runs.duration_s + (earlier.duration_s if earlier else 0), 6),
+            )
+    # In order of appearance, with each phase's inner phases below it.
+    order: dict[tuple[str, ...], int] = {}
+
+    def position(use: PhaseUse) -> list[int]:
+        return [order.setdefault(use.path[: n + 1], len(order)) for n in range(len(use.path))]
+
+    return sorted(uses.values(), key=position)
+
+
+@hookimpl
+def stormlog_analyze(recording: Recording) -> list[Finding]:
+    uses = phase_uses(recording)
+    if not uses:
+        return []
+    # An outer phase shares its inner phase's peak, and the inner one says more.
+    top = max(uses, key=lambda use: (use.device != HOST, use.peak_bytes, len(use.path)))
+    name = " > ".join(top.path)
+    at_least = "" if top.exact else "at least "
+    finding = Finding(
+        kind="phase_peak",
+        severity="info",
+        title=f"The highest phase on {top.device} is {name}, with {at_least}{size(top.peak_bytes)}",
+        subject=name,
+        device=top.device,
+        bytes=top.peak_bytes,
+        evidence={"exact": top.exact, "runs": top.count},
+    )
+    return [finding]

@@ -1,0 +1,120 @@
+"""Run the analyzers over a recording, and gather what they say."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from stormlog import _series
+from stormlog._analysis.devices import DeviceUse, device_uses
+from stormlog._analysis.phases import PhaseUse, phase_uses
+from stormlog._analysis.status import Status, ending_of
+from stormlog._events import Ended, PluginFault, Unmeasured
+from stormlog._plugins import Plugin, discover
+from stormlog._records import SEVERITIES, Finding
+from stormlog._storage.format import Dropped, converter
+from stormlog._storage.reader import load
+from stormlog._storage.recording import Recording
+from stormlog._text import counted
+
+_ANALYZER_TIMEOUT_S = 10.0
+_ANALYZER_TIMEOUT_PER_READING_S = 1e-5
+
+
+@attrs.frozen(kw_only=True)
+class Report:
+    """What a recording shows. None stands for what is unknown."""
+
+    status: Status
+    exit_code: int | None
+    # The job's peak on its fullest accelerator, or on the host if it used none.
+    peak_bytes: int | None
+    devices: list[DeviceUse]
+    # Most important first.
+    findings: list[Finding]
+    phases: list[PhaseUse]
+    # What could not be measured or analysed, and why.
+    notes: list[str]
+    command: str
+    duration_s: float
+    steps: int | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `stormlog analyze --format json` prints."""
+        data: dict[str, Any] = converter.unstructure(self)
+        return data
+
+
+def analyze(recording: Recording | str | os.PathLike[str]) -> Report:
+    """Analyse a recording, or the one at a path, with every installed analyzer."""
+    return build_report(
+        recording if isinstance(recording, Recording) else load(recording), discover()
+    )
+
+
+def build_report(
+    recording: Recording, plugins: list[Plugin], timeout_s: float | None = None
+) -> Report:
+    if timeout_s is None:
+        readings = sum(len(timeline.values) for timeline in recording.timelines())
+        timeout_s = _ANALYZER_TIMEOUT_S + readings * _ANALYZER_TIMEOUT_PER_READING_S
+    findings = []
+    for plugin in plugins:
+        found = plugin.gather("stormlog_analyze", Finding, timeout_s, recording=recording)
+        if found:
+            findings += plugin.attempt(lambda found=found: _storable(found)) or []  # type: ignore[misc]
+    findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -(finding.bytes or 0)))
+
+    ending, devices = ending_of(recording), device_uses(recording)
+    steps = max(
+        (int(timeline.last) for timeline in recording.timelines(_series.STEPS)), default=None
+    )
+    return Report(
+        status=ending.status,
+        exit_code=ending.ended.exit_code if ending.ended else None,
+        peak_bytes=devices[0].peak_bytes if devices else None,
+        devices=devices,
+        findings=findings,
+        phases=phase_uses(recording),
+        notes=list(dict.fromkeys(_notes(recording, plugins, ending.status))),
+        command=recording.command,
+        duration_s=round(recording.duration_s, 3),
+        steps=steps,
+    )
+
+
+def _storable(findings: list[Finding]) -> list[Finding]:
+    """Analyzers compute with numpy, whose numbers JSON does not take."""
+    text = json.dumps(converter.unstructure(findings), default=lambda value: value.tolist())
+    return converter.structure(json.loads(text, parse_constant=lambda name: None), list[Finding])
+
+
+def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Iterator[str]:
+    if recording._sources and not any(source.process for source in recording._sources):
+        yield (
+            "Watched from outside only: no recorder ran in the job, so there are no framework"
+            " figures, steps or lines. That takes `stormlog run` and Stormlog in the job's Python."
+        )
+    if status == "incomplete":
+        if recording.events(Ended):
+            yield "The process ended, but only its parent can learn its exit code."
+        else:
+            yield "The recording stops before the job's end, so how it ended is unknown."
+    for unmeasured in recording.events(Unmeasured):
+        yield f"Not measured: {unmeasured.what} ({unmeasured.reason})."
+
+    faults: dict[str | None, tuple[str, bool]] = {}
+    for fault in recording.events(PluginFault):
+        if fault.reason or fault.plugin in faults:
+            faults[fault.plugin] = (fault.reason or faults[fault.plugin][0], not fault.reason)
+    faults |= {plugin.name: (plugin.failure, False) for plugin in plugins if plugin.failure}
+    for name, (reason, recovered) in faults.items():
+        who = f"Plugin {name}" if name else "Part of Stormlog"
+        yield f"{who} failed {'and recovered' if recovered else 'and was set aside'}: {reason}"
+
+    if dropped := sum(event.count for event in recording.events(Dropped)):
+        yield f"{counted(dropped, 'record')} could not be written, and went unrecorded."
+    if recording.skipped_records:
+        yield f"Skipped {counted(recording.skipped_records, 'torn or damaged record')}."

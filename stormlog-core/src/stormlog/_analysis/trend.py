@@ -1,0 +1,57 @@
+"""Run the growth detector over a recorded timeline."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from stormlog._growth import Growth, find_growth
+from stormlog._storage.recording import Timeline
+
+_WINDOWS = 120
+_SHORTEST_WINDOW_S = 0.1
+_ZOOM = 4
+
+
+def growth_of(
+    timeline: Timeline, *, end_s: float, warm_ups: Sequence[tuple[float, float]], least_s: float
+) -> Growth | None:
+    """Look at the whole run, then ever closer at its end, where a leak may have only just begun."""
+    start_s = float(timeline.times_s[0])
+    span_s = min(end_s, float(timeline.times_s[-1])) - start_s
+    end_s = start_s + span_s
+    while span_s >= least_s:
+        times_s, lows = _lows(timeline, end_s - span_s, end_s)
+        width_s = span_s / len(lows)
+        excused = [False] * len(lows)
+        for began_s, ended_s in warm_ups:
+            # A rise shows in the lows one window after it happened.
+            first = max(int((began_s - end_s + span_s) // width_s), 0)
+            last = min(int((ended_s - end_s + span_s) // width_s) + 1, len(lows) - 1)
+            for index in range(first, last + 1):
+                excused[index] = True
+        # In a long view, a rise that only just registers may be the last of many teeth.
+        growth = find_growth(times_s, lows, excused=excused, least_s=max(least_s, span_s / 8))
+        if growth:
+            return None if _is_familiar(timeline, growth) else growth
+        span_s /= _ZOOM
+    return None
+
+
+def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float], list[float]]:
+    count = max(min(int((end_s - start_s) / _SHORTEST_WINDOW_S), _WINDOWS), 1)
+    edges_s = [start_s + (end_s - start_s) * index / count for index in range(count + 1)]
+    cuts = timeline.times_s.searchsorted(edges_s, side="right").tolist()
+    # Each window begins with the value that it inherits from the one before.
+    lows = [
+        float(timeline.values[max(first - 1, 0) : max(last, 1)].min())
+        for first, last in pairwise(cuts)
+    ]
+    return edges_s[:-1], lows
+
+
+def _is_familiar(timeline: Timeline, growth: Growth) -> bool:
+    """Whether a late rise only returns to a level that the job has held for longer before."""
+    before = int(timeline.times_s.searchsorted(growth.start_s))
+    high = timeline.values[:before] >= growth.start_bytes + 0.75 * growth.bytes
+    held_s = (timeline.times_s[1 : before + 1] - timeline.times_s[:before])[high].sum()
+    late = growth.duration_s < 0.25 * (growth.end_s - timeline.times_s[0])
+    return bool(late and held_s > 0.2 * growth.duration_s)

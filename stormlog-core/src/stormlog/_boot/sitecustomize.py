@@ -1,0 +1,74 @@
+"""`stormlog run` puts this folder on PYTHONPATH, so each Python of the job runs this file first.
+
+That may be any Python, with or without Stormlog, so the syntax here is the oldest there is.
+"""
+
+import os
+import sys
+
+
+def _start_recorder():
+    # type: () -> None
+    from importlib.util import find_spec
+
+    # Look before importing: this Python may have Stormlog 0.4, which has no recorder.
+    spec = find_spec("stormlog")
+    folders = (spec and spec.submodule_search_locations) or ()
+    if not any(os.path.isdir(os.path.join(folder, "_capture")) for folder in folders):
+        return
+
+    before = set(sys.modules)
+    # On Python 3.10, cattrs imports a backport that rewrites tracebacks unless told not to.
+    unpatched = "EXCEPTIONGROUP_NO_PATCH" not in os.environ
+    os.environ.setdefault("EXCEPTIONGROUP_NO_PATCH", "1")
+    try:
+        from stormlog._capture.bootstrap import start
+
+        start()
+    finally:
+        if unpatched:
+            del os.environ["EXCEPTIONGROUP_NO_PATCH"]
+        # The job's own csv.py or queue.py must win over modules that only we have imported.
+        hidden = _modules_beside_the_script() | {"exceptiongroup"}
+        for name in set(sys.modules) - before:
+            if name.partition(".")[0] in hidden:
+                del sys.modules[name]
+
+
+def _modules_beside_the_script():
+    # type: () -> set[str]
+    script = sys.argv[0]
+    if script in ("", "-", "-c", "-m"):
+        folder = "."
+    else:
+        folder = script if os.path.isdir(script) else os.path.dirname(os.path.realpath(script))
+    names = {name.partition(".")[0] for name in sys.modules} - {"stormlog"}
+    entries = set(os.listdir(folder))
+    return {
+        name
+        for name in names
+        if name + ".py" in entries
+        or (name in entries and os.path.exists(os.path.join(folder, name, "__init__.py")))
+    }
+
+
+def _boot():
+    # type: () -> None
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    this = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if getattr(error, "name", "sitecustomize") != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", this)
+        if sys.version_info >= (3, 10) and "_STORMLOG_RUN" in os.environ:
+            try:  # noqa: SIM105 - contextlib would be one more import
+                _start_recorder()
+            except Exception:  # noqa: BLE001 - the summary says that the job had no recorder
+                pass
+
+
+_boot()

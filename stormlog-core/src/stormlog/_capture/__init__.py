@@ -1,0 +1,1 @@
+"""Take measurements: from outside the job (the watcher) and inside it (the recorder)."""

@@ -1,0 +1,168 @@
+"""`record`, `phase` and `step`: Stormlog from inside a program."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from stormlog._capture.phases import OpenPhase, Phases
+from stormlog._capture.recorder import Recorder, active
+from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
+from stormlog._errors import StormlogError
+from stormlog._events import Ended
+from stormlog._storage.folder import claim
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_Entered = tuple["phase", tuple[str, ...], list[tuple[Phases, OpenPhase]]]
+# Each thread and each asyncio task nests its phases on its own.
+_entered: ContextVar[tuple[_Entered, ...]] = ContextVar("stormlog_phases", default=())
+
+
+def _decorate(function: F, block: Any) -> F:
+    """Run each call inside `block`, also where the work happens after the call has returned."""
+    wrapper: Callable[..., Any]
+    if inspect.iscoroutinefunction(function):
+
+        async def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with block:
+                return await function(*args, **kwargs)
+
+    elif inspect.isgeneratorfunction(function):
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with block:
+                return (yield from function(*args, **kwargs))
+
+    else:
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with block:
+                return function(*args, **kwargs)
+
+    return cast(F, functools.wraps(function)(wrapper))
+
+
+class record:
+    """Record this process and its children for the length of a block or a decorated call.
+
+    `path` must be a new or empty folder, and by default is a new one under `stormlog-runs`.
+    `disable` names plugins to switch off. Once entered, `.path` is the recording's folder.
+    """
+
+    path: Path
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        interval_s: float = DEFAULT_INTERVAL_S,
+        disable: Collection[str] = (),
+    ) -> None:
+        if callable(path):
+            raise StormlogError("Write @stormlog.record(), with the parentheses.")
+        self._wanted = path
+        self._interval_s = check_interval(interval_s)
+        self._disable = [disable] if isinstance(disable, str) else disable
+        self._recorder: Recorder | None = None
+        self._depth = 0
+        self._uses = 0
+
+    def __call__(self, function: F) -> F:
+        return _decorate(function, self)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __enter__(self) -> "record":
+        if not self._depth:
+            # Imported here, since only a recorder with no watcher needs psutil.
+            from stormlog._capture.tree import ProcessTree
+
+            self._uses += 1
+            wanted = self._wanted
+            # A decorated function may be called again, and must not overwrite its first recording.
+            if wanted is not None and self._uses > 1:
+                wanted = f"{Path(wanted)}-{self._uses}"
+            folder = claim(wanted, Path(sys.argv[0] if sys.argv else "").stem)
+            self.path = folder.path
+            tree = ProcessTree(os.getpid())
+            self._recorder = Recorder(
+                folder, interval_s=self._interval_s, disable=self._disable, tree=tree
+            )
+            self._recorder.start()
+        self._depth += 1
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._depth -= 1
+        if self._depth or self._recorder is None:
+            return
+        recorder, self._recorder = self._recorder, None
+        with suppress(Exception):
+            if error is not None and not isinstance(error, SystemExit | GeneratorExit):
+                recorder.record_failure(error)
+            # A forked child leaves the block too, but it does not end the job.
+            if recorder.sampler.tree:
+                interrupted = isinstance(error, KeyboardInterrupt)
+                recorder.sampler.emit(Ended(exit_code=_exit_code(error), interrupted=interrupted))
+        recorder.stop()
+
+
+def _exit_code(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    return int(isinstance(error, Exception))
+
+
+class phase:
+    """Name a block or a decorated function, to get its own peak. Phases nest.
+
+    It does nothing unless the process is being recorded.
+    """
+
+    def __init__(self, name: str) -> None:
+        if callable(name):
+            raise StormlogError('Give the phase a name: @stormlog.phase("train").')
+        self._name = str(name)
+
+    def __call__(self, function: F) -> F:
+        return _decorate(function, self)
+
+    def __enter__(self) -> None:
+        if not active:
+            return
+        stack = _entered.get()
+        path = (*(stack[-1][1] if stack else ()), self._name)
+        opened = []
+        for recorder in active:
+            with suppress(Exception):
+                opened.append((recorder.phases, recorder.phases.enter(path)))
+        _entered.set((*stack, (self, path, opened)))
+
+    def __exit__(self, *exception: object) -> None:
+        stack = _entered.get()
+        # Usually the last, but a generator can leave its phase while another is open.
+        for index in reversed(range(len(stack))):
+            if stack[index][0] is self:
+                _entered.set(stack[:index] + stack[index + 1 :])
+                for phases, opened in stack[index][2]:
+                    with suppress(Exception):
+                        phases.exit(opened)
+                return
+
+
+def step() -> None:
+    """Mark the end of a step. Once called, it replaces the steps that Stormlog finds by itself."""
+    for recorder in active:
+        recorder.marked_steps += 1

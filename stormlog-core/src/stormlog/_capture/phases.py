@@ -1,0 +1,127 @@
+"""Measure the peak of each named region of the job."""
+
+import time
+from _thread import RLock
+from collections.abc import Callable
+
+import attrs
+
+from stormlog import _series
+from stormlog._budget import Budget
+from stormlog._events import Event, PhasePeak, PhaseRuns
+from stormlog._interfaces import Readings
+from stormlog._threads import Flag, spawn
+
+_LEVELS = (_series.RSS, _series.ALLOCATED)
+_MARKS = (_series.RSS_PEAK, _series.ALLOCATED_PEAK)
+_FAST_INTERVAL_S = 0.002
+_FAST_LINGER_S = 0.02
+
+
+@attrs.define(eq=False)
+class OpenPhase:
+    path: tuple[str, ...]
+    started_s: float
+    first_marks: dict[str, float] = attrs.field(factory=dict)
+    peaks: dict[str, tuple[float, bool]] = attrs.field(factory=dict)
+    changed: bool = True
+
+    def observe(self, readings: Readings) -> None:
+        for series, value in readings.items():
+            if value is None or series.pid is not None:
+                continue
+            exact = series.name in _MARKS
+            if exact:
+                first = self.first_marks.setdefault(series.device, value)
+                # A mark that falls was reset by the job within this phase, so it is ours too.
+                if value == first:
+                    continue
+            elif series.name not in _LEVELS:
+                continue
+            if (value, exact) > self.peaks.get(series.device, (-1, False)):
+                self.peaks[series.device], self.changed = (value, exact), True
+
+
+@attrs.define
+class _Totals:
+    count: int = 0
+    duration_s: float = 0.0
+    peaks: dict[str, tuple[float, bool]] = attrs.field(factory=dict)
+
+    def include(self, phase: OpenPhase) -> None:
+        for device, peak in list(phase.peaks.items()):
+            self.peaks[device] = max(peak, self.peaks.get(device, peak))
+
+
+class Phases:
+    """Runs of one phase are summed between flushes, so a phase per step costs no disk."""
+
+    def __init__(self, read: Callable[[], Readings], emit: Callable[[Event], None]) -> None:
+        self._read, self._emit = read, emit
+        self._lock = RLock()
+        self._open: set[OpenPhase] = set()
+        self._totals: dict[tuple[str, ...], _Totals] = {}
+        self._budget = Budget(initial_s=0.25, share=0.002)
+        self._fast_ended: Flag | None = None
+        self._closing = Flag()
+
+    def enter(self, path: tuple[str, ...]) -> OpenPhase:
+        phase = OpenPhase(path, time.monotonic())
+        phase.observe(self._read())
+        self._open.add(phase)
+        idle = self._fast_ended is None or self._fast_ended.is_set
+        if idle and self._budget.credit_s > 0.01:
+            self._fast_ended = spawn(self._sample_fast, lambda error: None)
+        return phase
+
+    def exit(self, phase: OpenPhase) -> None:
+        if phase not in self._open:  # it began before a fork
+            return
+        self.observe_now()
+        with self._lock:
+            self._open.discard(phase)
+            totals = self._totals.setdefault(phase.path, _Totals())
+            totals.count += 1
+            totals.duration_s += time.monotonic() - phase.started_s
+            totals.include(phase)
+
+    def observe_now(self) -> None:
+        # A phase that opens during the reading must not be given figures from before it.
+        if phases := list(self._open):
+            readings = self._read()
+            for phase in phases:
+                phase.observe(readings)
+
+    def _sample_fast(self) -> None:
+        """A spike below the high-water mark leaves no trace in it, so look often while we can."""
+        wanted_s, charged_s = time.monotonic(), 0.0
+        while self._budget.credit_s > 0 and not self._closing.wait(_FAST_INTERVAL_S):
+            if self._open:
+                wanted_s = time.monotonic()
+                self.observe_now()
+            elif time.monotonic() - wanted_s > _FAST_LINGER_S:
+                return
+            spent_s = time.thread_time()
+            self._budget.charge(spent_s - charged_s)
+            charged_s = spent_s
+
+    def flush(self) -> None:
+        with self._lock:
+            totals, self._totals = self._totals, {}
+            # The job may be killed before these end.
+            for phase in list(self._open):
+                if phase.changed:
+                    phase.changed = False
+                    totals.setdefault(phase.path, _Totals()).include(phase)
+        for path, total in totals.items():
+            peaks = tuple(
+                PhasePeak(device=device, peak_bytes=int(value), exact=exact)
+                for device, (value, exact) in total.peaks.items()
+            )
+            duration_s = round(total.duration_s, 6)
+            self._emit(PhaseRuns(path=path, count=total.count, duration_s=duration_s, peaks=peaks))
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._fast_ended:
+            self._fast_ended.wait(0.5)

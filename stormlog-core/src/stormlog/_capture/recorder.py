@@ -1,0 +1,151 @@
+"""The recorder: the sampling engine inside one of the job's Python processes."""
+
+import atexit
+import os
+import re
+import sys
+import warnings
+from collections.abc import Collection, Hashable
+from contextlib import suppress
+
+from stormlog import _series
+from stormlog._capture.notice import recording_stopped
+from stormlog._capture.phases import Phases
+from stormlog._capture.sampler import Sampler, Tree
+from stormlog._errors import message_of
+from stormlog._events import Failure, Raised
+from stormlog._interfaces import Readings
+from stormlog._plugins import discover
+from stormlog._records import Series
+from stormlog._source import raised_at
+from stormlog._storage.folder import RunFolder
+from stormlog._storage.identity import new_writer
+from stormlog._threads import own_threads
+
+_STEPS = Series(_series.STEPS, unit="count", kind="counter")
+_MODULES = Series(_series.MODULES, unit="count")
+_LONGEST_MESSAGE = 4000
+_LONGEST_CHAIN = 8
+_MOST_STEP_SOURCES = 256
+
+# More than one when `record()` is used under `stormlog run`.
+active: list["Recorder"] = []
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: RunFolder,
+        *,
+        interval_s: float,
+        disable: Collection[str] = (),
+        tree: Tree | None = None,
+    ) -> None:
+        """With a `tree` there is no watcher, and the recorder does that work too."""
+        self._folder, self._interval_s = folder, interval_s
+        writer = new_writer(folder, "block" if tree else "recorder", interval_s)
+        self.sampler = Sampler(
+            writer,
+            tree=tree,
+            on_step=self._count_step,
+            # One warning is enough, and the watcher gives it.
+            on_disk_error=recording_stopped if tree else lambda error: None,
+        )
+        self._reset()
+        self.sampler.add_collectors(discover(disable), ("job", "watcher") if tree else ("job",))
+        self.sampler.observers.append(self._observe)
+        self.sampler.chores += [lambda: self.phases.flush(), self._notice_uncaught]
+
+    def _reset(self) -> None:
+        self.marked_steps = 0
+        self._found_steps: dict[Hashable, int] = {}
+        self._past_steps = 0
+        self._last_error_id = id(getattr(sys, "last_value", None))
+        self.phases = Phases(self.sampler.read_inline, self.sampler.emit)
+
+    def start(self) -> None:
+        self.sampler.start()
+        active.append(self)
+
+    def stop(self) -> None:
+        with suppress(ValueError):
+            active.remove(self)
+        self.phases.close()
+        self.sampler.stop()
+
+    def _restart_in_child(self) -> None:
+        if self.sampler.disk_error is None:
+            self._reset()
+            self.sampler.restart_in_child(new_writer(self._folder, "recorder", self._interval_s))
+
+    def _count_step(self, source: Hashable) -> None:
+        # A source that has stepped twice since the count last moved, moves it. So two optimizers
+        # in one loop make one step, and a second model that trains later counts on.
+        steps = self._found_steps
+        if len(steps) > _MOST_STEP_SOURCES:
+            steps.clear()
+        if steps.get(source) == self._past_steps or not self._past_steps:
+            self._past_steps += 1
+        steps[source] = self._past_steps
+
+    def _observe(self, time_s: float, readings: Readings) -> Readings:
+        self.phases.observe_now()
+        return {_STEPS: self.marked_steps or self._past_steps or None, _MODULES: len(sys.modules)}
+
+    def _notice_uncaught(self) -> None:
+        # Python leaves an uncaught exception here. Reading it spares us from replacing
+        # sys.excepthook, which jobs inspect and override.
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, BaseException) and id(error) != self._last_error_id:
+            self._last_error_id = id(error)
+            self.record_failure(error)
+
+    def record_failure(self, error: BaseException) -> None:
+        chain: list[Raised] = []
+        link: BaseException | None = error
+        while link is not None and len(chain) < _LONGEST_CHAIN:
+            kind = "MemoryError" if isinstance(link, MemoryError) else type(link).__name__
+            message = _shorten(message_of(link))
+            chain.append(Raised(type=kind, message=message, location=raised_at(link.__traceback__)))
+            link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+        self.sampler.emit(Failure(chain=tuple(chain)))
+        self.sampler.tell(lambda collector: collector.failed(error))
+
+
+def _shorten(message: str) -> str:
+    # An error relayed from a worker ends with its cause, and XLA's begin with it.
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= 2 * half else f"{message[:half]}\n...\n{message[-half:]}"
+
+
+def _stop_all() -> None:
+    # A thread still inside a framework's C++ when the interpreter ends would abort the process.
+    for recorder in list(active):
+        with suppress(Exception):
+            recorder.stop()
+
+
+def _restart_all() -> None:
+    for recorder in active:
+        with suppress(Exception):
+            recorder._restart_in_child()
+
+
+_FORK_WARNING = ("ignore", re.compile(r"This process .* is multi-threaded"), Warning, None, 0)
+
+
+def _excuse_own_threads() -> None:
+    """Python 3.12 warns of a fork with threads alive. If all are ours, the job must not see it."""
+    with suppress(Exception):
+        filters: list[object] = warnings.filters  # type: ignore[assignment]
+        if _FORK_WARNING in filters:
+            filters.remove(_FORK_WARNING)
+        if own_threads and len(os.listdir("/proc/self/task")) <= len(own_threads) + 1:
+            filters.insert(0, _FORK_WARNING)
+
+
+atexit.register(_stop_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_all)
+    if sys.version_info >= (3, 12):
+        os.register_at_fork(before=_excuse_own_threads)

@@ -1,0 +1,284 @@
+"""The sampling engine that the watcher and the recorder share.
+
+One thread calls the collectors. A second writes to disk and replaces the first if it hangs, so
+neither a stuck plugin nor a slow disk holds up the other, or the job.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, Protocol
+
+from stormlog._capture import imports
+from stormlog._errors import StormlogError, describe
+from stormlog._events import Event, PluginFault, ProcessSeen
+from stormlog._interfaces import Collector, Readings
+from stormlog._plugins import Plugin
+from stormlog._records import Series
+from stormlog._storage.format import Closed
+from stormlog._storage.writer import Writer
+from stormlog._threads import Flag, spawn
+
+DEFAULT_INTERVAL_S = 0.1
+FLUSH_S = 0.5
+# Counted in flushes, not seconds: while the job holds the GIL both threads stand still.
+_HUNG_AFTER_FLUSHES = 4
+_FIRST_RETRY_S = 1.0
+_LONGEST_RETRY_S = 60.0
+_MOST_CALLBACK_ERRORS = 10
+_STOP_TIMEOUT_S = 1.0
+
+
+def check_interval(interval_s: float) -> float:
+    if not (math.isfinite(interval_s) and interval_s >= 0.001):
+        raise StormlogError(f"The interval must be at least 0.001 seconds, not {interval_s:g}.")
+    return interval_s
+
+
+class Tree(Protocol):
+    pids: list[int]
+
+    def update(self) -> list[ProcessSeen]: ...
+
+
+class _Slot:
+    """A collector, its health, and its sink."""
+
+    def __init__(self, sampler: "Sampler", plugin: str, collector: Collector) -> None:
+        self._sampler, self.plugin, self.collector = sampler, plugin, collector
+        self.started = False
+        self.hung = False
+        self.failures = 0
+        self.due_s = 0.0
+        self.declared: set[Event] = set()
+        self._callback_errors = 0
+        collector.sink = self
+
+    def fail(self, reason: str) -> None:
+        retry_s = min(_FIRST_RETRY_S * 2 ** min(self.failures, 10), _LONGEST_RETRY_S)
+        self.due_s = self._sampler.now_s() + retry_s
+        if not self.failures:
+            self.emit(PluginFault(reason=reason))
+        self.failures += 1
+
+    def emit(self, event: Event) -> None:
+        self._sampler.emit(event, self.plugin)
+
+    def declare(self, event: Event) -> None:
+        if event not in self.declared:
+            self.declared.add(event)
+            self.emit(event)
+
+    def step(self, source: Hashable) -> None:
+        self._sampler.on_step((self.plugin, source))
+
+    def pids(self) -> Collection[int]:
+        return self._sampler.tree.pids if self._sampler.tree else (os.getpid(),)
+
+    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        imports.when_imported(name, self.guard(callback))
+
+    def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            if self._sampler.stopping.is_set or self._callback_errors >= _MOST_CALLBACK_ERRORS:
+                return
+            try:
+                callback(*args, **kwargs)
+            except Exception as error:  # noqa: BLE001 - it must never reach the job
+                self._callback_errors += 1
+                self.declare(PluginFault(reason=describe(error)))
+
+        return guarded
+
+
+class Sampler:
+    def __init__(
+        self,
+        writer: Writer,
+        *,
+        tree: Tree | None = None,
+        on_step: Callable[[Hashable], None] = lambda source: None,
+        on_disk_error: Callable[[OSError], None] = lambda error: None,
+    ) -> None:
+        self.tree = tree
+        self.on_step = on_step
+        self._on_disk_error = on_disk_error
+        self._slots: list[_Slot] = []
+        # Called with each sample on the sampling thread. What they return is stored with it.
+        self.observers: list[Callable[[float, dict[Series, float | None]], Readings | None]] = []
+        # Called before each flush, on the writing thread.
+        self.chores: list[Callable[[], object]] = [imports.catch_up]
+        self._reset(writer)
+
+    def _reset(self, writer: Writer) -> None:
+        self.writer = writer
+        self.disk_error: OSError | None = None
+        self.stopping = Flag()
+        self._origin_s = writer.manifest.started_monotonic_s
+        self._generation = 0
+        self._calling: tuple[_Slot, float] | None = None
+        self._sampling_ended = self._writing_ended = Flag()
+        self._own_faults: set[str] = set()
+
+    def now_s(self) -> float:
+        return time.monotonic() - self._origin_s
+
+    def emit(self, event: Event, plugin: str | None = None) -> None:
+        self.writer.add_event(self.now_s(), plugin, event)
+
+    def add_collectors(self, plugins: Iterable[Plugin], places: Collection[str]) -> None:
+        for plugin in plugins:
+            for collector in plugin.gather("stormlog_collectors", Collector):
+                if collector.runs_in in places:
+                    self._slots.append(slot := _Slot(self, plugin.name, collector))
+                    # A job's collectors must be in place before its first line runs.
+                    if collector.runs_in == "job":
+                        plugin.attempt(lambda slot=slot: self._start(slot))  # type: ignore[misc]
+            if plugin.failure:
+                self.emit(PluginFault(reason=plugin.failure), plugin.name)
+
+    def _start(self, slot: _Slot) -> None:
+        slot.hung = True
+        try:
+            slot.collector.start()
+            slot.started = True
+        except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
+            slot.fail(describe(error))
+        finally:
+            slot.hung = False
+
+    def start(self, *, delay_s: float = 0.0) -> None:
+        self._sampling_ended = spawn(lambda: self._sample_until_stopped(0, delay_s), self.own_fault)
+        self._writing_ended = spawn(lambda: self._write_until_stopped(delay_s), self.own_fault)
+
+    def restart_in_child(self, writer: Writer) -> None:
+        self._reset(writer)
+        self.tree = None
+        self._slots = [slot for slot in self._slots if slot.collector.runs_in == "job"]
+        for slot in self._slots:
+            slot.declared.clear()
+            slot.due_s = 0.0
+        self.tell(lambda collector: collector.forked())
+        # Most forks exec or exit at once, and should leave no files.
+        self.start(delay_s=writer.manifest.interval_s)
+
+    def tell(self, notify: Callable[[Collector], object]) -> None:
+        for slot in self._slots:
+            if slot.started and not slot.hung:
+                try:
+                    notify(slot.collector)
+                except Exception as error:  # noqa: BLE001 - a plugin's code
+                    slot.declare(PluginFault(reason=describe(error)))
+
+    def stop(self) -> None:
+        """Take a last sample and write everything, but wait only so long for either."""
+        self.stopping.set()
+        self._writing_ended.wait(3 * _STOP_TIMEOUT_S)
+
+    def own_fault(self, error: BaseException) -> None:
+        reason = describe(error)
+        if reason not in self._own_faults and len(self._own_faults) < _MOST_CALLBACK_ERRORS:
+            self._own_faults.add(reason)
+            self.emit(PluginFault(reason=reason))
+
+    def read_inline(self) -> dict[Series, float | None]:
+        """Sample the quick collectors on the calling thread, and store nothing."""
+        readings: dict[Series, float | None] = {}
+        for slot in self._slots:
+            if slot.collector.inline and slot.started and not (slot.failures or slot.hung):
+                # If it keeps failing, the sampling thread will say so.
+                with suppress(Exception):
+                    readings.update(slot.collector.sample())
+        return readings
+
+    def _sample_until_stopped(self, generation: int, delay_s: float) -> None:
+        interval_s = self.writer.manifest.interval_s
+        due_s = self.now_s() + delay_s
+        while generation == self._generation:
+            last = self.stopping.wait(due_s - self.now_s())
+            try:
+                self._sample(generation, last)
+            except Exception as error:  # noqa: BLE001 - such as a MemoryError that may pass
+                self.own_fault(error)
+            if last:
+                self.tell(lambda collector: collector.stop())
+                return
+            due_s = max(due_s + interval_s, self.now_s() + interval_s / 2)
+
+    def _sample(self, generation: int, last: bool) -> None:
+        if self.tree:
+            for seen in self.tree.update():
+                self.emit(seen)
+        everything: dict[Series, float | None] = {}
+        for slot in self._slots:
+            now_s = self.now_s()
+            if slot.hung or (now_s < slot.due_s and (slot.failures or not last)):
+                continue
+            self._calling = (slot, now_s)
+            try:
+                if not slot.started:
+                    slot.collector.start()
+                    slot.started = True
+                readings = slot.collector.sample()
+                if generation == self._generation:
+                    self.writer.add_samples(now_s, slot.plugin, readings, repeat=last)
+                    everything.update(readings)
+                    slot.due_s = now_s + slot.collector.every_s
+                    if slot.failures:
+                        slot.failures = 0
+                        slot.emit(PluginFault(reason=None))
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin's code
+                slot.fail(describe(error))
+            if generation != self._generation:
+                slot.hung = False
+                return
+            self._calling = None
+        now_s = self.now_s()
+        for observe in self.observers:
+            if derived := observe(now_s, everything):
+                self.writer.add_samples(now_s, None, derived, repeat=last)
+
+    def _write_until_stopped(self, delay_s: float) -> None:
+        suspect, flushes = None, 0
+        wait_s = FLUSH_S if delay_s else 0.0
+        while not self.stopping.wait(wait_s):
+            self._flush()
+            wait_s = FLUSH_S
+            calling = self._calling
+            suspect, flushes = calling, flushes + 1 if calling is suspect else 0
+            if calling and flushes >= _HUNG_AFTER_FLUSHES:
+                self._replace_sampling_thread(calling[0])
+        if not self._sampling_ended.wait(_STOP_TIMEOUT_S) and (calling := self._calling):
+            self._replace_sampling_thread(calling[0])
+            self._sampling_ended.wait(_STOP_TIMEOUT_S)
+        self._flush(Closed())
+
+    def _replace_sampling_thread(self, slot: _Slot) -> None:
+        slot.hung, self._calling = True, None
+        slot.fail("a collector hung")
+        generation = self._generation = self._generation + 1
+        self._sampling_ended = spawn(
+            lambda: self._sample_until_stopped(generation, 0.0), self.own_fault
+        )
+
+    def _flush(self, closing: Event | None = None) -> None:
+        if self.disk_error:
+            return
+        for chore in self.chores:
+            try:
+                chore()
+            except Exception as error:  # noqa: BLE001 - the samples must still be written
+                self.own_fault(error)
+        if closing:
+            self.emit(closing)
+        try:
+            self.writer.flush(self.now_s())
+        except OSError as error:
+            self.disk_error = error
+            self.stopping.set()
+            self._on_disk_error(error)
+        except MemoryError as error:
+            self.own_fault(error)

@@ -1,0 +1,77 @@
+"""Follow a process and its descendants."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+from stormlog._budget import Budget
+from stormlog._events import ProcessSeen
+from stormlog._storage.secrets import command_line
+
+# A child may still show its parent's command when it is found, so it is read again.
+_SETTLED_S = 1.0
+
+
+class ProcessTree:
+    """Processes stay members when their parent dies, since their memory is still the job's."""
+
+    def __init__(self, root_pid: int, *, excluding: int | None = None) -> None:
+        self.pids = [root_pid]
+        self._excluding = excluding
+        self._known: set[int] = set()
+        self._newest_pid: bytes | None = None
+        self._budget = Budget(initial_s=0.2, share=0.001)
+        self._scanned_s = 0.0
+        self._unsettled: dict[int, tuple[float, ProcessSeen | None]] = {
+            root_pid: (time.monotonic(), None)
+        }
+
+    def update(self) -> list[ProcessSeen]:
+        now_s, newest_pid = time.monotonic(), _newest_pid()
+        # Births move the kernel's pid counter. Deaths do not, but they can wait.
+        stale = newest_pid is None or newest_pid != self._newest_pid
+        stale |= len(self.pids) > 1 and now_s - self._scanned_s > 2
+        if stale and self._budget.credit_s > 0:
+            self._newest_pid, self._scanned_s = newest_pid, now_s
+            with self._budget.spend():
+                self._scan(now_s)
+        return list(self._describe(now_s)) if self._unsettled else []
+
+    def _scan(self, now_s: float) -> None:
+        alive = set(psutil.pids())
+        children: dict[int, list[int]] = {}
+        for pid in alive - self._known - {self._excluding, *self.pids}:
+            with suppress(psutil.Error):
+                children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
+        members = [pid for pid in self.pids if pid in alive]
+        for pid in members:
+            for child in children.get(pid, ()):
+                members.append(child)
+                self._unsettled[child] = (now_s, None)
+        self.pids, self._known = members, alive
+
+    def _describe(self, now_s: float) -> Iterator[ProcessSeen]:
+        for pid, (found_s, earlier) in list(self._unsettled.items()):
+            if earlier and now_s - found_s < _SETTLED_S:
+                continue
+            del self._unsettled[pid]
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                command = command_line(process.cmdline())
+                seen = ProcessSeen(pid=pid, parent_pid=process.ppid(), command=command)
+                if not earlier:
+                    self._unsettled[pid] = (found_s, seen)
+                if not earlier or (command and command != earlier.command):
+                    yield seen
+
+
+def _newest_pid() -> bytes | None:
+    try:
+        with open("/proc/loadavg", "rb", 0) as file:
+            newest = file.read(128).split()[-1]
+    except (OSError, IndexError):
+        return None
+    # Sandboxes such as gVisor always say 0.
+    return None if newest == b"0" else newest

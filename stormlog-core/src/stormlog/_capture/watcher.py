@@ -1,0 +1,140 @@
+"""The watcher: it samples a job from outside, and sees how it ends."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import attrs
+import psutil
+
+from stormlog._capture.notice import recording_stopped
+from stormlog._capture.sampler import Sampler
+from stormlog._capture.signals import Relay
+from stormlog._capture.tree import ProcessTree
+from stormlog._errors import StormlogError
+from stormlog._events import Ended
+from stormlog._host.process import read_memory
+from stormlog._plugins import Plugin, disabled_names
+from stormlog._storage.folder import RunFolder
+from stormlog._storage.identity import RUN_VARIABLE, new_writer
+from stormlog._storage.writer import Writer
+
+_BOOT_FOLDER = str(Path(__file__).parent.parent / "_boot")
+_JOB_HOOKS = {"stormlog_collectors", "stormlog_inspectors"}
+
+
+@attrs.frozen
+class Outcome:
+    ended: Ended | None
+    disk_error: OSError | None
+
+
+def run_job(
+    command: list[str],
+    folder: RunFolder,
+    interval_s: float,
+    plugins: list[Plugin],
+    disable: Collection[str],
+) -> Outcome:
+    # The job is spared the plugins that it has no use for, and those that failed to load here.
+    unwanted = {p.name for p in plugins} - {p.name for p in plugins if _JOB_HOOKS & set(p.hooks)}
+    settings = {
+        "folder": str(folder.path),
+        "run_id": folder.run_id,
+        "interval_s": interval_s,
+        "disable": sorted(unwanted | disabled_names(disable)),
+    }
+    search_path = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}
+
+    writer = new_writer(folder, "watcher", interval_s, command)
+    relay = Relay()
+    try:
+        job = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise StormlogError(f"Cannot start {command[0]}: {error.strerror}.") from None
+    own = read_memory(os.getpid())
+    relay.attach(job.pid)
+    sampler = _start_sampler(writer, job.pid, plugins)
+
+    peak_bytes = None
+    if hasattr(os, "wait4"):
+        _, status, usage = os.wait4(job.pid, 0)
+        job.returncode = os.waitstatus_to_exitcode(status)
+        mark = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        # The mark survives exec, so up to our own size it may be ours and not the job's.
+        if own and mark > (own.peak_bytes or own.rss_bytes) * 1.05:
+            peak_bytes = mark
+    relay.detach()
+    ended = attrs.evolve(_ended(job.wait()), interrupted=relay.interrupted, peak_bytes=peak_bytes)
+    return _finish(sampler, ended)
+
+
+def find_process(pid: int) -> psutil.Process:
+    try:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            process.cmdline()
+            process.memory_info()
+            return process
+    except psutil.AccessDenied:
+        raise StormlogError(f"Process {pid} is another user's. Watch it as that user.") from None
+    except (psutil.Error, ValueError, OverflowError):
+        pass
+    raise StormlogError(f"No process with id {pid} is running.")
+
+
+def watch_process(
+    process: psutil.Process, folder: RunFolder, interval_s: float, plugins: list[Plugin]
+) -> Outcome:
+    """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
+    writer = new_writer(folder, "watcher", interval_s, process.cmdline())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sampler = _start_sampler(writer, process.pid, plugins)
+    try:
+        with suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+    except KeyboardInterrupt:
+        return _finish(sampler, None)
+    return _finish(sampler, _ended_as_zombie(process.pid))
+
+
+def _start_sampler(writer: Writer, pid: int, plugins: list[Plugin]) -> Sampler:
+    tree = ProcessTree(pid, excluding=os.getpid())
+    sampler = Sampler(writer, tree=tree, on_disk_error=recording_stopped)
+    sampler.add_collectors(plugins, ("watcher",))
+    # Without threads to spare there is no recording, but the job still gets waited for.
+    with suppress(RuntimeError):
+        sampler.start()
+    return sampler
+
+
+def _finish(sampler: Sampler, ended: Ended | None) -> Outcome:
+    if ended:
+        sampler.emit(ended)
+    sampler.stop()
+    return Outcome(ended, sampler.disk_error)
+
+
+def _ended(returncode: int) -> Ended:
+    if returncode < 0:
+        return Ended(exit_code=128 - returncode, signal=-returncode)
+    return Ended(exit_code=returncode)
+
+
+def _ended_as_zombie(pid: int) -> Ended:
+    """Only its parent is told how a process ended, but Linux shows it until the parent asks."""
+    with suppress(OSError, ValueError, IndexError, psutil.Error):
+        stat = Path(f"/proc/{pid}/stat")
+        fields = stat.read_text().rpartition(")")[2].split()
+        # To another user the field reads 0, which would pass for success.
+        if fields[0] == "Z" and psutil.Process(pid).uids().real == os.getuid():
+            return _ended(os.waitstatus_to_exitcode(int(fields[49])))
+    return Ended()

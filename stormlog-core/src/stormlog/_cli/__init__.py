@@ -1,0 +1,47 @@
+"""The `stormlog` command."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from stormlog._cli import analyze, doctor, export, plugins, run
+from stormlog._errors import StormlogError
+from stormlog._text import printable
+from stormlog._version import __version__
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+# What follows the script belongs to the script, even if it looks like one of our options.
+app.command(cls=run.RunCommand, context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(run.watch)
+app.command()(analyze.analyze)
+app.command()(export.export)
+app.command()(plugins.plugins)
+app.command()(doctor.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stormlog {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _stormlog(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find out what holds a job's memory, which line made it and what to change."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="stormlog")
+    except StormlogError as error:
+        print(f"stormlog: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        # Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

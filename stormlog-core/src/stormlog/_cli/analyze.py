@@ -1,0 +1,34 @@
+"""`stormlog analyze`."""
+
+import json
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+import stormlog
+from stormlog._cli.options import Format, FormatOption, RecordingArgument
+from stormlog._records import SEVERITIES
+
+Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # type: ignore[misc]
+
+
+def analyze(
+    path: RecordingArgument,
+    output_format: FormatOption = Format.text,
+    fail_on: Annotated[
+        Threshold | None,
+        typer.Option(case_sensitive=False, help="Exit 1 if a finding is this severe, or more."),
+    ] = None,
+) -> None:
+    """Say what a recording shows."""
+    report = stormlog.analyze(path)
+    if output_format is Format.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        from stormlog._cli.render import print_report
+
+        print_report(report)
+    failing = SEVERITIES[SEVERITIES.index(fail_on.value) :] if fail_on else ()
+    if any(finding.severity in failing for finding in report.findings):
+        raise typer.Exit(1)

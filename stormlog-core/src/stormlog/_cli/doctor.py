@@ -1,0 +1,116 @@
+"""`stormlog doctor`."""
+
+import json
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stormlog import _series
+from stormlog._cli.options import Format, FormatOption
+from stormlog._cli.plugins import describe_plugin
+from stormlog._host.machine import Machine, address_space_limit
+from stormlog._plugins import discover
+from stormlog._storage.format import converter
+from stormlog._text import size
+
+if TYPE_CHECKING:
+    from stormlog._doctor import Examination
+
+_LIMIT_LABELS = {
+    "available_bytes": "RAM available",
+    "cgroup_limit_bytes": "cgroup limit",
+    "address_space_bytes": "address space (ulimit -v)",
+    "shm_free_bytes": "/dev/shm free",
+}
+
+
+def doctor(
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Run a small operation on each device. Exit 1 if one fails."),
+    ] = False,
+    output_format: FormatOption = Format.text,
+) -> None:
+    """Show versions, devices and limits, and what cannot be measured here."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from stormlog import _doctor
+
+    plugins = discover()
+    rows = [describe_plugin(plugin) for plugin in plugins]
+    asked = [
+        plugin
+        for plugin, row in zip(plugins, rows, strict=True)
+        if row["state"] == "ready"
+        and {"stormlog_devices", "stormlog_limitations"} & set(plugin.hooks)
+    ]
+    # Checks take turns, since two frameworks on one GPU would starve each other.
+    with ThreadPoolExecutor(1 if check else None) as pool:
+        examined = list(pool.map(lambda plugin: _doctor.examine(plugin, check=check), asked))
+
+    machine = Machine(os.getpid())
+    readings = {series.name: value for series, value in machine.read().items()}
+    limits = (
+        readings[_series.FREE],
+        machine.cgroup and machine.cgroup.limit_bytes,
+        address_space_limit(),
+        readings.get(_series.SHM_FREE),
+    )
+    result = {
+        "versions": _doctor.versions(plugins),
+        "limits": dict(zip(_LIMIT_LABELS, limits, strict=True)),
+        "plugins": rows,
+        "examined": converter.unstructure(examined, list[_doctor.Examination]),
+        "problems": list(_doctor.install_problems()),
+    }
+    if output_format is Format.json:
+        print(json.dumps(result, indent=2))
+    else:
+        _print(result, examined)
+    if check and any(
+        e.error or any(c.verdict != "works" for c in e.checks.values()) for e in examined
+    ):
+        raise typer.Exit(1)
+
+
+def _print(result: dict[str, Any], examined: list["Examination"]) -> None:
+    from stormlog._cli.console import console, table, text
+
+    devices: list[tuple[str, ...]] = []
+    unmeasured: list[tuple[str, str]] = []
+    problems = [("install", problem) for problem in result["problems"]]
+    for row in result["plugins"]:
+        if row["reason"]:
+            (problems if row["state"] == "failed" else unmeasured).append(
+                (row["name"], row["reason"])
+            )
+    for found in examined:
+        unmeasured += [(found.plugin, limitation) for limitation in found.limitations]
+        if found.error:
+            problems.append((found.plugin, found.error))
+        for device in found.devices:
+            outcome = found.checks.get(device.name)
+            capacity = size(device.capacity_bytes) if device.capacity_bytes else ""
+            verdict = outcome.verdict.replace("_", " ") if outcome else ""
+            devices.append((found.plugin, device.name, device.model or "", capacity, verdict))
+            if outcome and outcome.advice:
+                problems.append(
+                    (found.plugin, f"{device.name}: {outcome.advice} ({outcome.error})")
+                )
+
+    sections: dict[str, list[Any]] = {
+        "Versions": [(", ".join(f"{name} {v}" for name, v in result["versions"].items()),)],
+        "Devices": devices,
+        "Limits": [
+            (_LIMIT_LABELS[name], "none found" if value is None else size(value))
+            for name, value in result["limits"].items()
+        ],
+        "Not measured here": unmeasured,
+        "Problems": problems,
+    }
+    out = console()
+    for title, cells in sections.items():
+        if cells:
+            out.print(text(title, "bold"))
+            out.print(table([""] * len(cells[0]), cells).indented(2))

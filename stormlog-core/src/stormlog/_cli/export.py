@@ -1,0 +1,20 @@
+"""`stormlog export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import stormlog
+from stormlog._cli.options import RecordingArgument
+
+
+def export(
+    path: RecordingArgument,
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="csv, json, or a plugin's format.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.", readable=False)
+    ],
+) -> None:
+    """Write a recording as one file, for other tools."""
+    stormlog.export(path, output, to=to)

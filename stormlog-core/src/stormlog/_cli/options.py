@@ -1,0 +1,18 @@
+"""Arguments that several commands share."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Format(str, Enum):
+    text = "text"
+    json = "json"
+
+
+FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+RecordingArgument = Annotated[
+    Path, typer.Argument(metavar="PATH", help="A recording's folder.", readable=False)
+]

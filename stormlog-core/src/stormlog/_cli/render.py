@@ -1,0 +1,122 @@
+"""A report as people read it: in full for `analyze`, and in short at the end of `run`."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+
+from stormlog._analysis.devices import DeviceUse
+from stormlog._analysis.report import Report
+from stormlog._cli.console import console, table, text
+from stormlog._records import Finding, Location
+from stormlog._text import counted, duration, size
+
+_FINDINGS_IN_SUMMARY = 3
+_DEVICES_IN_SUMMARY = 3
+_NOTES_IN_SUMMARY = 4
+_STYLES = {"critical": "bold red", "high": "bold red", "medium": "bold yellow"}
+_STATUS = {
+    "completed": "completed in",
+    "failed": "failed after",
+    "oom": "out of memory after",
+    "killed": "killed after",
+    "interrupted": "interrupted after",
+    "running": "still running after",
+    "incomplete": "the recording ends after",
+}
+_LOCATION_LABELS = {"leak": "grows at", "recompilation": "called at", "oom": "failed at"}
+
+
+def print_report(report: Report) -> None:
+    parts = [_headline(report), text(f"  {report.command}", "dim"), ""]
+    for finding in report.findings:
+        parts += [*_finding(finding), ""]
+    parts += map(_device, report.devices)
+    if report.phases:
+        rows = [
+            (
+                "  " * (len(use.path) - 1) + use.path[-1],
+                use.device,
+                size(use.peak_bytes),
+                "exact" if use.exact else "sampled",
+                f"{use.count:,}" if use.count else "unfinished",
+                duration(use.duration_s) if use.count else "",
+            )
+            for use in report.phases
+        ]
+        parts += ["", table(("Phase", "Device", ">Peak", "", ">Runs", ">Time"), rows).indented(2)]
+    if report.notes:
+        parts += ["", _notes(report.notes)]
+    console().print(Group(*parts))
+
+
+def render_summary(report: Report, path: Path) -> str:
+    worth_telling = [finding for finding in report.findings if finding.severity != "info"]
+    parts = ["", _headline(report), ""]
+    for finding in worth_telling[:_FINDINGS_IN_SUMMARY]:
+        parts += [*_finding(finding), ""]
+    if more := worth_telling[_FINDINGS_IN_SUMMARY:]:
+        parts += [text(f"  and {counted(len(more), 'more finding')}"), ""]
+    parts += map(_device, report.devices[:_DEVICES_IN_SUMMARY])
+    if report.notes:
+        parts.append(_notes(report.notes[:_NOTES_IN_SUMMARY]))
+    target = console(stderr=True)
+    with target.capture() as captured:
+        target.print(Group(*parts, ""))
+        # Unwrapped, so that it can be copied.
+        command = f"stormlog analyze {shlex.quote(_nearby(str(path)))}"
+        target.print(text(f"  Full report: {command}", "dim"), soft_wrap=True)
+    return captured.get()
+
+
+def _nearby(path: str) -> str:
+    try:
+        return str(Path(path).relative_to(os.getcwd()))
+    except (ValueError, OSError):
+        return path
+
+
+def _headline(report: Report) -> RenderableType:
+    words = f"Stormlog: {_STATUS[report.status]} {duration(report.duration_s)}"
+    if report.steps:
+        words += f" and {counted(report.steps, 'step')}"
+    if report.status == "failed" and report.exit_code is not None:
+        words += f", with exit code {report.exit_code}"
+    if report.status == "completed" and all(f.severity == "info" for f in report.findings):
+        words += ". No memory problem found"
+    return text(words, "bold")
+
+
+def _finding(finding: Finding) -> Iterator[RenderableType]:
+    badge = text(f"{finding.severity.upper():<8}", _STYLES.get(finding.severity, "dim"))
+    yield table(("", ""), [(badge, text(finding.title, "bold"))]).indented(2)
+    process = finding.process
+    notable = process and (process.role == "child" or process.rank is not None)
+    details = [
+        ("in", process if notable else None),
+        ("held by", finding.holder),
+        (_LOCATION_LABELS.get(finding.kind, "at"), finding.location and _line(finding.location)),
+        ("why", finding.why),
+        ("fix", finding.advice),
+    ]
+    if rows := [(text(f"{label:<9}", "dim"), value) for label, value in details if value]:
+        yield table(("", ""), rows).indented(12)
+
+
+def _line(location: Location) -> str:
+    return f"{location}   {location.source or ''}"
+
+
+def _device(use: DeviceUse) -> RenderableType:
+    words = f"  {use.name} at the peak: {size(use.peak_bytes)}"
+    if use.capacity_bytes:
+        words += f" of {size(use.capacity_bytes)}"
+    if use.reserved_bytes:
+        words += f" (its allocator reserved up to {size(use.reserved_bytes)})"
+    return text(words)
+
+
+def _notes(notes: list[str]) -> RenderableType:
+    return table(("",), [(text(note, "dim"),) for note in notes]).indented(2)

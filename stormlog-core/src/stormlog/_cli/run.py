@@ -1,0 +1,153 @@
+"""`stormlog run` and `stormlog watch`."""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from stormlog._capture.notice import notice
+from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
+from stormlog._capture.watcher import Outcome, find_process, run_job, watch_process
+from stormlog._errors import StormlogError, describe
+from stormlog._plugins import Plugin, disabled_names, discover
+from stormlog._storage.folder import claim
+from stormlog._threads import within
+
+_SUMMARY_TIMEOUT_S = 6.0
+_ANALYZER_TIMEOUT_S = 2.0
+
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="DIR",
+        help="A new or empty folder. By default, a new one under stormlog-runs.",
+        readable=False,
+    ),
+]
+Interval = Annotated[float, typer.Option(metavar="SECONDS", help="The time between samples.")]
+Disable = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Switch a plugin off. Can be repeated.")
+]
+
+
+class RunCommand(TyperCommand):
+    """Ends our options at `-m` or `--`, and keeps that word, which the parser would drop."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            name
+            for parameter in self.params
+            for name in parameter.opts
+            if not getattr(parameter, "is_flag", False)
+        }
+        index = 0
+        while index < len(args) and args[index].startswith("-"):
+            if args[index] == "--" or args[index].startswith("-m"):
+                args = [*args[:index], "--", *args[index:]]
+                break
+            index += 2 if args[index] in takes_value else 1
+        return super().parse_args(ctx, args)
+
+
+def run(
+    job: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT | -m MODULE | -- COMMAND", help="The job, followed by its arguments."
+        ),
+    ],
+    output: Output = None,
+    interval: Interval = DEFAULT_INTERVAL_S,
+    disable: Disable = None,
+) -> None:
+    """Run a job, record its memory, and say what happened. Exits as the job did."""
+    command, name = _command(job)
+    check_interval(interval)
+    plugins = _plugins(disable or [])
+    folder = claim(output, name)
+    try:
+        outcome = run_job(command, folder, interval, plugins, disable or [])
+    except StormlogError:
+        folder.abandon()
+        raise
+    _summarize(folder.path, outcome, plugins)
+    raise typer.Exit((outcome.ended and outcome.ended.exit_code) or 0)
+
+
+def watch(
+    pid: Annotated[int, typer.Argument(metavar="PID", help="The process, with its children.")],
+    output: Output = None,
+    interval: Interval = DEFAULT_INTERVAL_S,
+    disable: Disable = None,
+) -> None:
+    """Record a running process from outside, until it ends or you press Ctrl+C."""
+    process = find_process(pid)
+    check_interval(interval)
+    plugins = _plugins(disable or [])
+    folder = claim(output, f"pid{pid}")
+    notice(f"watching process {pid}. Ctrl+C stops watching, and leaves it running.")
+    _summarize(folder.path, watch_process(process, folder, interval, plugins), plugins)
+
+
+def _plugins(disable: list[str]) -> list[Plugin]:
+    plugins = discover(disable)
+    names = {plugin.name for plugin in plugins}
+    for name in disabled_names(disable) - disabled_names() - names:
+        raise StormlogError(f"Cannot disable {name!r}. There are: {', '.join(sorted(names))}.")
+    return plugins
+
+
+def _command(job: list[str]) -> tuple[list[str], str]:
+    """The command to start, and a name for its recording."""
+    first, *rest = job
+    if first == "--":
+        if not rest:
+            raise StormlogError("Give a command after --.")
+        if not shutil.which(rest[0]):
+            problem = "is not executable" if os.path.exists(rest[0]) else "was not found"
+            raise StormlogError(f"The command {rest[0]} {problem}.")
+        return rest, Path(next((word for word in rest if word.endswith(".py")), rest[0])).stem
+    if first.startswith("-m"):
+        if job == ["-m"]:
+            raise StormlogError("Give a module's name after -m.")
+        return [sys.executable, *job], first[2:] or rest[0]
+    if not os.path.exists(first):
+        hint = (
+            f" To run a command, write: stormlog run -- {first} ..." if shutil.which(first) else ""
+        )
+        raise StormlogError(f"The script {first} does not exist.{hint}")
+    return [sys.executable, *job], Path(first).stem
+
+
+def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin]) -> None:
+    """Whatever goes wrong here, the job's exit code stands."""
+
+    def summary() -> str:
+        # Imported only now, to keep numpy and rich out of the watcher while the job runs.
+        # The analyzers do no linear algebra, so its threads would only take time to start.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        from stormlog._analysis.report import build_report
+        from stormlog._cli.render import render_summary
+        from stormlog._storage.reader import load
+
+        return render_summary(build_report(load(path), plugins, _ANALYZER_TIMEOUT_S), path)
+
+    code = outcome.ended and outcome.ended.exit_code
+    ending = "the job is over" if code is None else f"the job exited with code {code}"
+    if outcome.disk_error:
+        notice(f"{ending}. What could be written is in {path}")
+        return
+    try:
+        text = within(_SUMMARY_TIMEOUT_S, summary)
+    except Exception as error:  # noqa: BLE001
+        notice(f"{ending}. No summary ({describe(error)}). Try: stormlog analyze {path}")
+        return
+    with suppress(OSError):
+        os.write(2, text.encode(sys.stderr.encoding if sys.stderr else "utf-8", "backslashreplace"))

@@ -1,0 +1,159 @@
+"""Examine this machine. Each plugin is asked in a child process, where it is free to crash.
+
+Run as a module, this is that child: `python -m stormlog._doctor PLUGIN FILE [check]`.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import attrs
+
+from stormlog._analysis.oom_message import parse_oom
+from stormlog._errors import describe
+from stormlog._plugins import Plugin, discover
+from stormlog._records import Device
+from stormlog._storage.format import converter
+
+_TIMEOUT_S = 120.0
+_MEMBERS = ("stormlog-core", "stormlog-torch", "stormlog-jax", "stormlog-tf", "stormlog-cuda")
+_MISMATCH = re.compile(
+    r"cudnn.*(?:version|compiled with|mismatch)|CUDNN_STATUS_\w*(?:MISMATCH|LOADING_FAILED)"
+    r"|(?:load|open|undefined symbol).*libcudnn|libcudnn.*(?:cannot open|undefined symbol)",
+    re.IGNORECASE,
+)
+_STARVED = re.compile(r"CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED")
+_VERDICTS = {
+    "cudnn_mismatch": "The cuDNN that was loaded is not the one the framework was built for."
+    " Take other copies off LD_LIBRARY_PATH, or install the matching version.",
+    "out_of_memory": "The device has too little free memory. See what else runs on it.",
+    "failed": "The device is listed, but does not work.",
+}
+
+
+@attrs.define(kw_only=True)
+class Check:
+    # works, cudnn_mismatch, out_of_memory or failed
+    verdict: str
+    error: str | None = None
+    advice: str | None = None
+
+
+@attrs.define(kw_only=True)
+class Examination:
+    plugin: str
+    devices: list[Device] = attrs.field(factory=list)
+    limitations: list[str] = attrs.field(factory=list)
+    checks: dict[str, Check] = attrs.field(factory=dict)
+    error: str | None = None
+
+
+def examine(plugin: Plugin, *, check: bool) -> Examination:
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder, "answer.json")
+        command = [sys.executable, "-m", __name__, plugin.name, str(answer), *["check"] * check]
+        try:
+            child = subprocess.run(
+                command,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_TIMEOUT_S,
+                check=False,
+            )
+            log, code = child.stderr.decode(errors="replace"), child.returncode
+            crash = signal.strsignal(-code) if code < 0 else f"exit code {code}" if code else None
+        except subprocess.TimeoutExpired:
+            log, crash = "", f"no answer within {_TIMEOUT_S:g} s"
+        found = Examination(plugin=plugin.name)
+        if answer.exists():
+            found = converter.structure(json.loads(answer.read_text()), Examination)
+    if crash:
+        found.error = f"its process died: {crash}"
+    for name, result in found.checks.items():
+        if result.verdict != "works":
+            found.checks[name] = _diagnose(result.error or found.error or "", log)
+    return found
+
+
+def _diagnose(error: str, log: str) -> Check:
+    # Both faults raise "cuDNN failed to initialize". Only the log before it tells them apart.
+    evidence = f"{error}\n{log}"
+    if _MISMATCH.search(evidence):
+        verdict = "cudnn_mismatch"
+    else:
+        verdict = "out_of_memory" if parse_oom(evidence) or _STARVED.search(evidence) else "failed"
+    return Check(verdict=verdict, error=error.strip()[:500], advice=_VERDICTS[verdict])
+
+
+def versions(plugins: list[Plugin]) -> dict[str, str]:
+    """Python's, the plugins' and those of the installed packages that the plugins require."""
+    found = {"python": sys.version.split()[0]}
+    for plugin in plugins:
+        distribution = plugin.entry_point.dist if plugin.entry_point else None
+        if distribution is None or distribution.name in found:
+            continue
+        found[distribution.name] = distribution.version
+        for requirement in distribution.requires or ():
+            name = re.split(r"[^\w.-]", requirement)[0]
+            # TensorFlow's builds have several names.
+            for build in (
+                (name, f"{name}-cpu") if not re.search("['\"]dev['\"]", requirement) else ()
+            ):
+                if version := _installed(build):
+                    found.setdefault(build, version)
+    return found
+
+
+def install_problems() -> Iterator[str]:
+    members = [name for name in _MEMBERS if _installed(name)]
+    if members and _installed("stormlog"):
+        yield (
+            f"Both stormlog and {', '.join(members)} are installed. They own the same files, so"
+            " removing or upgrading one breaks the other. Uninstall all, then install one kind."
+        )
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _answer(name: str, file: str, check: bool) -> None:
+    found = Examination(plugin=name)
+
+    def save() -> None:
+        Path(file).write_text(json.dumps(converter.unstructure(found)))
+
+    others = {point.name for point in metadata.entry_points(group="stormlog")} - {name}
+    plugin = next(plugin for plugin in discover(others) if plugin.name == name)
+    try:
+        found.devices = list(plugin.call("stormlog_devices") or ())
+        found.limitations = list(plugin.call("stormlog_limitations") or ())
+    except Exception as error:  # noqa: BLE001 - a plugin's code
+        found.error = describe(error)
+    for device in found.devices if check and "stormlog_check_device" in plugin.hooks else ():
+        # Saved first, so that a crash is put down to this device.
+        result = found.checks[device.name] = Check(verdict="failed")
+        save()
+        try:
+            plugin.call("stormlog_check_device", device=device)
+            result.verdict = "works"
+        except Exception as error:  # noqa: BLE001 - what the check is for
+            result.error = describe(error)
+    save()
+
+
+if __name__ == "__main__":
+    _answer(sys.argv[1], sys.argv[2], "check" in sys.argv[3:])
+    # A framework's teardown is slow, and on a broken driver it may crash.
+    os._exit(0)

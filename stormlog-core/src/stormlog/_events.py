@@ -1,0 +1,147 @@
+"""Things that happen during a run, as the recording stores them."""
+
+from typing import ClassVar
+
+import attrs
+
+from stormlog._records import Device, Location, Process
+
+
+@attrs.frozen(kw_only=True)
+class Event:
+    """Subclass this as a frozen attrs class with a `kind` of its own to store anything else.
+
+    Stormlog fills in the three fields below. `process` is None for the watcher's events.
+    """
+
+    kind: ClassVar[str]
+
+    time_s: float = 0.0
+    plugin: str | None = None
+    process: Process | None = None
+
+
+@attrs.frozen(kw_only=True)
+class DeviceSeen(Event):
+    """The job can use this device."""
+
+    kind = "device"
+
+    device: Device
+
+
+@attrs.frozen(kw_only=True)
+class Unmeasured(Event):
+    """Why a figure is unknown."""
+
+    kind = "unmeasured"
+
+    what: str
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Compilation(Event):
+    """A framework has just compiled or traced `subject`, a function's plain name."""
+
+    kind = "compilation"
+
+    subject: str
+    duration_s: float | None = None
+    # The user's line that made the call.
+    location: Location | None = None
+    # "file:line" of the definition, which tells two functions of one name apart.
+    defined_at: str | None = None
+    # Whether the function is a library's, such as an operation that JAX compiles for each shape.
+    library: bool = False
+    # What differs from the last compilation: shape, dtype, static_argument, python_scalar,
+    # new_function or other. `detail` shows it, and `advice` is this framework's remedy.
+    cause: str | None = None
+    detail: str | None = None
+    advice: str | None = None
+    # The framework hit its limit on compilations, and runs the function uncompiled from now on.
+    gave_up: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Accumulation(Event):
+    """The job made one more of something whose memory a framework keeps out of Python's sight.
+
+    It proves nothing alone. If memory grows while these keep coming, the leak names them.
+    """
+
+    kind = "accumulation"
+
+    what: str  # a singular noun: "Keras model"
+    advice: str
+    location: Location | None = None
+
+
+@attrs.frozen(kw_only=True)
+class PluginFault(Event):
+    """`plugin` was set aside for `reason`, or works again if `reason` is None."""
+
+    kind = "plugin_fault"
+
+    reason: str | None
+
+
+@attrs.frozen(kw_only=True)
+class ProcessSeen(Event):
+    """A process joined the job's tree, or replaced its program."""
+
+    kind = "process"
+
+    pid: int
+    parent_pid: int | None
+    command: str
+
+
+@attrs.frozen(kw_only=True)
+class Raised:
+    type: str
+    message: str
+    location: Location | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Failure(Event):
+    """Nothing caught `chain[0]`. The rest of the chain are its causes."""
+
+    kind = "failure"
+
+    chain: tuple[Raised, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Ended(Event):
+    """The job, or the recorded block, is over. `watch` cannot learn a process's exit code."""
+
+    kind = "ended"
+
+    exit_code: int | None = None
+    signal: int | None = None
+    # It was asked to stop, by a signal or a KeyboardInterrupt.
+    interrupted: bool = False
+    # The kernel's high-water mark for the largest process that the job waited for.
+    peak_bytes: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class PhasePeak:
+    device: str
+    peak_bytes: int
+    # From a high-water mark. Otherwise it is the highest sample, and the true peak may be higher.
+    exact: bool
+
+
+@attrs.frozen(kw_only=True)
+class PhaseRuns(Event):
+    """`count` runs of a phase ended since the last such event. With 0, one is still going."""
+
+    kind = "phase"
+
+    path: tuple[str, ...]
+    count: int
+    duration_s: float
+    peaks: tuple[PhasePeak, ...]

@@ -1,0 +1,56 @@
+"""Write a recording in another format, through whichever plugin knows it."""
+
+import os
+from pathlib import Path
+
+from stormlog._errors import StormlogError, describe
+from stormlog._interfaces import Exporter
+from stormlog._plugins import discover
+from stormlog._storage.reader import load
+from stormlog._storage.recording import Recording
+from stormlog._threads import within
+
+_TIMEOUT_S = 30.0
+_TIMEOUT_PER_READING_S = 1e-4
+
+
+def export(
+    recording: Recording | str | os.PathLike[str], output: str | os.PathLike[str], *, to: str
+) -> None:
+    """Write `output` in the format `to`. A failure leaves an earlier file there untouched."""
+    exporters = {
+        exporter.name: (plugin, exporter)
+        for plugin in discover()
+        for exporter in plugin.gather("stormlog_exporters", Exporter)
+    }
+    if to not in exporters:
+        raise StormlogError(
+            f"No exporter writes {to!r}. Installed: {', '.join(sorted(exporters))}."
+        )
+    plugin, exporter = exporters[to]
+    loaded = recording if isinstance(recording, Recording) else load(recording)
+    target = Path(output)
+    if target.is_dir():
+        raise StormlogError(f"{output} is a folder. Name a file to write.")
+    if target.resolve().parent.parent == loaded.path.resolve():
+        raise StormlogError(f"{output} lies among the recording's own files. Write it elsewhere.")
+
+    # A pipe or /dev/stdout cannot be replaced, only written.
+    direct = target.is_symlink() or (target.exists() and not target.is_file())
+    draft = target if direct else target.with_name(f".{os.getpid()}.{target.name}")
+    readings = sum(len(timeline.values) for timeline in loaded.timelines())
+    try:
+        within(
+            _TIMEOUT_S + readings * _TIMEOUT_PER_READING_S, lambda: exporter.write(loaded, draft)
+        )
+        if not direct:
+            draft.replace(target)
+    except BrokenPipeError:
+        raise
+    except Exception as error:  # a plugin's code
+        if isinstance(error, OSError) and error.strerror:
+            raise StormlogError(f"Cannot write {output}: {error.strerror}.") from None
+        raise StormlogError(f"Plugin {plugin.name} failed: {describe(error)}") from error
+    finally:
+        if not direct and draft.exists():
+            draft.unlink()

@@ -1,0 +1,130 @@
+"""Tell steady growth from warm-up, steps, sawteeth and noise.
+
+The recorder and the analyzers share this, so it is plain Python over at most a few hundred points.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from statistics import median
+
+import attrs
+
+from stormlog._text import MIB
+
+LEAST_BYTES = 24 * MIB
+
+_PARTS = 4
+# Warm-up is a few steps: imports, the model, the optimizer's state, a first evaluation.
+_WARM_UP_STEPS = 3
+# A job often stops growing a little before it ends, to save or to tear down.
+_LONGEST_TAIL = 0.25
+
+
+@attrs.frozen(kw_only=True)
+class Growth:
+    start_s: float
+    end_s: float
+    start_bytes: float
+    bytes: float
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.bytes / self.duration_s
+
+
+def find_growth(
+    times_s: Sequence[float],
+    lows: Sequence[float],
+    *,
+    excused: Sequence[bool] = (),
+    least_s: float,
+    least_bytes: float = LEAST_BYTES,
+) -> Growth | None:
+    """The longest steady rise that lasts until about the end, if there is one.
+
+    `lows` are the lowest readings of evenly spaced windows. A rise into an `excused` window is
+    known to be warm-up, such as an import, and is not counted.
+    """
+    if len(lows) <= 2 * _PARTS:
+        return None
+    ends = {_top(lows), len(lows) - 1}
+    found = (_rise_until(end, times_s, lows, excused, least_s, least_bytes) for end in ends)
+    return max(filter(None, found), key=lambda growth: growth.bytes, default=None)
+
+
+def _top(lows: Sequence[float]) -> int:
+    """Where memory stood highest for two windows running, before any final release."""
+    tail = range(int(len(lows) * (1 - _LONGEST_TAIL)), len(lows))
+    return max(tail, key=lambda index: min(lows[index - 1], lows[index]))
+
+
+def _rise_until(
+    end: int,
+    times_s: Sequence[float],
+    lows: Sequence[float],
+    excused: Sequence[bool],
+    least_s: float,
+    least_bytes: float,
+) -> Growth | None:
+    # The floor is the memory that is never given back. Spikes and sawteeth do not lift it.
+    floor = list(accumulate(reversed(lows[: end + 1]), min))[::-1]
+    rises = [after - before for before, after in pairwise(floor)]
+    for index, is_excused in enumerate(excused[1 : end + 1]):
+        if is_excused:
+            rises[index] = 0.0
+    if sum(rises) < least_bytes:
+        return None
+    for start in range(end - 2 * _PARTS + 1):
+        if not rises[start]:
+            continue
+        stop = _last_rise(rises, start)
+        span_s, total = times_s[stop] - times_s[start], sum(rises[start:stop])
+        if span_s < least_s or total < max(least_bytes, 0.01 * floor[start]):
+            continue
+        # A tail that is long for this rise is a plateau: whatever grew is bounded.
+        if times_s[-1] - times_s[stop] > _LONGEST_TAIL * (times_s[-1] - times_s[start]):
+            continue
+        if _is_steady(rises[start:stop]) and not _has_happened_before(lows, floor, start, stop):
+            return Growth(
+                start_s=times_s[start], end_s=times_s[stop], start_bytes=floor[start], bytes=total
+            )
+    return None
+
+
+def _last_rise(rises: Sequence[float], start: int) -> int:
+    """The point at which all but the last hundredth of the growth has happened."""
+    remaining = 0.01 * sum(rises[start:])
+    stop = len(rises)
+    while stop > start + 1 and rises[stop - 1] <= remaining:
+        stop -= 1
+        remaining -= rises[stop]
+    return stop
+
+
+def _is_steady(rises: Sequence[float]) -> bool:
+    count = len(rises)
+    if count < 2 * _PARTS or sum(sorted(rises)[:-_WARM_UP_STEPS]) < 0.3 * sum(rises):
+        return False
+    parts = [rises[count * n // _PARTS : count * (n + 1) // _PARTS] for n in range(_PARTS)]
+    rates = [sum(part) / len(part) for part in parts]
+    usual = median(rates)
+    if min(rates) < 0.25 * usual or not usual:
+        return False
+    # A first part well above the rest still holds warm-up, and a fading end is a cache filling.
+    head = rises[: max(count // 16, 1)]
+    warming = rates[0] > 2.2 * usual or sum(head) > max(0.25 * sum(rises), 1.5 * sorted(rises)[-2])
+    return not warming and sum(rates[2:]) >= 0.5 * sum(rates[:2])
+
+
+def _has_happened_before(
+    lows: Sequence[float], floor: Sequence[float], start: int, stop: int
+) -> bool:
+    """Whether memory climbed about as far just before, and was released, as in a sawtooth."""
+    base, height = floor[start], floor[stop] - floor[start]
+    before = [(low - base) / height for low in lows[max(start - 4 * (stop - start), 0) : start]]
+    climbing = sum(0.25 < level < 0.75 for level in before)
+    return max(before, default=0) >= 0.75 and climbing >= 0.25 * (stop - start)

@@ -1,0 +1,1 @@
+"""The host's memory: processes, cgroups, shared memory and the C heap."""

@@ -1,0 +1,86 @@
+"""Find and read the memory cgroup that binds a process, in either version of the interface."""
+
+import re
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import attrs
+
+from stormlog._host.process import read_file
+
+# Version 1 writes "no limit" as a number just below 2**63.
+_NO_LIMIT = 2**62
+
+
+@attrs.frozen
+class _Files:
+    limit: str
+    usage: str
+    reclaimable: str
+    kills: str
+
+
+_V1 = _Files(
+    "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "memory.oom_control"
+)
+_V2 = _Files("memory.max", "memory.current", "inactive_file", "memory.events")
+
+
+@attrs.frozen
+class Cgroup:
+    limit_bytes: int | None
+    _own: Path
+    # The ancestor with the lowest limit, whose usage is what counts against it.
+    _binding: Path
+    _files: _Files
+
+    def used_bytes(self) -> int | None:
+        """Usage, less the page cache that the kernel would drop before it kills."""
+        usage = read_number(self._binding / self._files.usage)
+        cache = read_number(self._binding / "memory.stat", self._files.reclaimable)
+        return None if usage is None or cache is None else max(usage - cache, 0)
+
+    def oom_kills(self) -> int | None:
+        return read_number(self._own / self._files.kills, "oom_kill")
+
+
+def find_cgroup(pid: int, root: Path = Path("/")) -> Cgroup | None:
+    try:
+        lines = (root / f"proc/{pid}/cgroup").read_text().splitlines()
+        mounts = (root / "proc/self/mountinfo").read_text().splitlines()
+    except (OSError, ValueError):
+        return None
+    paths = {
+        name: line.split(":", 2)[2] for line in lines for name in line.split(":")[1].split(",")
+    }
+    # A hybrid host lists both versions, and only version 1 then has the memory controller.
+    files, path = (_V1, paths["memory"]) if "memory" in paths else (_V2, paths.get(""))
+    for mount in mounts if path else ():
+        before, _, after = mount.partition(" - ")
+        kind, *_, options = after.split()
+        wanted = kind == "cgroup2" if files is _V2 else "memory" in options.split(",")
+        if not (wanted and kind.startswith("cgroup")):
+            continue
+        mounted, point = before.split()[3:5]
+        top = own = root / point.lstrip("/")
+        # In a container the path may be the host's, while the mount is already the group.
+        with suppress(ValueError):
+            inside = top / PurePosixPath(str(path)).relative_to(mounted)
+            own = inside if inside.is_dir() else top
+        groups = [group for group in (own, *own.parents) if group.is_relative_to(top)]
+        limits = [(read_number(group / files.limit), group) for group in groups]
+        limits.append((read_number(own / "memory.stat", "hierarchical_memory_limit"), own))
+        real = [(limit, group) for limit, group in limits if limit and limit < _NO_LIMIT]
+        limit, binding = min(real, key=lambda pair: pair[0], default=(None, own))
+        return Cgroup(limit, own, binding, files)
+    return None
+
+
+def read_number(path: Path, key: str = "") -> int | None:
+    """The number that a kernel file holds, or the one on its line that starts with `key`."""
+    try:
+        text = read_file(str(path)).decode()
+    except OSError:
+        return None
+    match = re.search(rf"^{key}:?\s+(\d+)" if key else r"^(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else None

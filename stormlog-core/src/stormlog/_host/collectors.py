@@ -1,0 +1,129 @@
+"""The host's collectors."""
+
+import functools
+import os
+import time
+
+from stormlog import _series
+from stormlog._budget import Budget
+from stormlog._events import DeviceSeen, Unmeasured
+from stormlog._host import heap
+from stormlog._host.machine import Machine
+from stormlog._host.process import Memory, read_memory, read_share
+from stormlog._interfaces import Collector, Readings
+from stormlog._records import Series
+
+_JOB = Series(_series.JOB, scope="device")
+_HEAP_USED = Series(_series.HEAP_USED)
+_HEAP_FREE = Series(_series.HEAP_FREE)
+
+_SHARES_EVERY_S = 0.25
+# Routine readings leave this much of their budget for when the tree reaches a new high.
+_SHARES_RESERVE_S = 0.15
+
+
+@functools.lru_cache(maxsize=1024)
+def _memory_series(pid: int | None) -> tuple[Series, Series, Series]:
+    return (
+        Series(_series.RSS, pid=pid),
+        Series(_series.RSS_PEAK, pid=pid, kind="peak"),
+        Series(_series.ANONYMOUS, pid=pid),
+    )
+
+
+def _memory_readings(memory: Memory, pid: int | None = None) -> dict[Series, float | None]:
+    return dict(zip(_memory_series(pid), memory, strict=False))
+
+
+class OwnMemory(Collector):
+    inline = True
+
+    def sample(self) -> Readings:
+        memory = read_memory(os.getpid())
+        return _memory_readings(memory) if memory else {}
+
+
+class CHeap(Collector):
+    def start(self) -> None:
+        self._budget = Budget(initial_s=0.05, share=0.001)
+        if reason := heap.unreadable_reason():
+            self.sink.declare(Unmeasured(what="the C heap", reason=reason))
+
+    def sample(self) -> Readings:
+        if self._budget.credit_s <= 0:
+            return {}
+        with self._budget.spend():
+            state = heap.read_heap()
+        return {_HEAP_USED: state.used_bytes, _HEAP_FREE: state.free_bytes} if state else {}
+
+
+class TreeMemory(Collector):
+    """Each process's memory, and their total with shared pages counted once."""
+
+    runs_in = "watcher"
+
+    def start(self) -> None:
+        self._status_budget = Budget(initial_s=0.3, share=0.002)
+        self._shares_budget = Budget(initial_s=0.4, share=0.002)
+        self._shares_read_s = 0.0
+        self._highest_sum = 0
+        self._previous: set[int] = set()
+
+    def sample(self) -> Readings:
+        pids = self.sink.pids()
+        if len(pids) > 1 and self._status_budget.credit_s <= 0:
+            return {}
+        with self._status_budget.spend():
+            memories = {pid: memory for pid in pids if (memory := read_memory(pid))}
+        readings: dict[Series, float | None] = {}
+        for pid, memory in memories.items():
+            # Under `record()` this process has a collector of its own.
+            if pid != os.getpid():
+                readings |= _memory_readings(memory, pid)
+        rss_sum = sum(memory.rss_bytes for memory in memories.values())
+        # Between vfork and exec a child shows all of its parent's pages as its own.
+        settled, self._previous = self._previous >= memories.keys(), set(memories)
+        if len(memories) == 1:
+            readings[_JOB] = rss_sum
+        elif memories and settled and self._shares_are_due(rss_sum):
+            with self._shares_budget.spend():
+                readings |= self._read_shares(list(memories))
+            self._shares_read_s = time.monotonic()
+            self._highest_sum = max(self._highest_sum, rss_sum)
+        return readings
+
+    def _shares_are_due(self, rss_sum: int) -> bool:
+        credit_s = self._shares_budget.credit_s
+        if rss_sum > 1.05 * self._highest_sum:
+            return credit_s > 0
+        waited_s = time.monotonic() - self._shares_read_s
+        return credit_s > _SHARES_RESERVE_S and waited_s > _SHARES_EVERY_S
+
+    def _read_shares(self, pids: list[int]) -> dict[Series, float | None]:
+        shares = {pid: share for pid in pids if (share := read_share(pid))}
+        readings: dict[Series, float | None] = {}
+        for pid, share in shares.items():
+            readings[Series(_series.PSS, pid=pid)] = share.pss_bytes
+            readings[Series(_series.PRIVATE, pid=pid)] = share.private_bytes
+        # If a process ended meanwhile, its pages were counted again in those that inherited them.
+        if all(map(read_memory, pids)):
+            if len(shares) == len(pids):
+                readings[_JOB] = sum(share.pss_bytes for share in shares.values())
+            else:
+                reason = "the system does not say which pages they share"
+                self.sink.declare(
+                    Unmeasured(what="the total of the job's processes", reason=reason)
+                )
+        return readings
+
+
+class HostLimits(Collector):
+    runs_in = "watcher"
+    every_s = 1.0
+
+    def start(self) -> None:
+        self._machine = Machine(next(iter(self.sink.pids()), os.getpid()))
+        self.sink.declare(DeviceSeen(device=self._machine.device))
+
+    def sample(self) -> Readings:
+        return self._machine.read()

@@ -1,0 +1,35 @@
+"""The built-in `host` plugin."""
+
+import os
+from collections.abc import Iterator
+
+from stormlog._hookspecs import hookimpl
+from stormlog._host import heap
+from stormlog._host.collectors import CHeap, HostLimits, OwnMemory, TreeMemory
+from stormlog._host.machine import Machine
+from stormlog._host.process import read_memory, read_share
+from stormlog._interfaces import Collector
+from stormlog._records import Device
+
+
+@hookimpl
+def stormlog_collectors() -> list[Collector]:
+    return [OwnMemory(), CHeap(), HostLimits(), TreeMemory()]
+
+
+@hookimpl
+def stormlog_devices() -> list[Device]:
+    return [Machine(os.getpid()).device]
+
+
+@hookimpl
+def stormlog_limitations() -> Iterator[str]:
+    memory, machine = read_memory(os.getpid()), Machine(os.getpid())
+    if memory is None or memory.peak_bytes is None:
+        yield "The system shows no high-water mark, so a spike between two samples can be missed."
+    if read_share(os.getpid()) is None:
+        yield "The system does not say which pages are shared, so several processes have no total."
+    if machine.cgroup is None:
+        yield "No memory cgroup is visible, so a container's or scheduler's limit is unknown."
+    if reason := heap.unreadable_reason():
+        yield f"The C heap cannot be read: {reason}."

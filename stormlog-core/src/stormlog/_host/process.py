@@ -1,0 +1,67 @@
+"""Read one process's memory: from /proc, or through psutil where there is none."""
+
+import os
+import re
+from typing import NamedTuple
+
+HAS_PROC = os.path.exists("/proc/self/status")
+if not HAS_PROC:
+    import psutil
+
+_STATUS = re.compile(rb"\n(VmHWM|VmRSS|VmSize|RssAnon|RssShmem|VmSwap):\s+(\d+)")
+_ROLLUP = re.compile(rb"\n(Pss|Private_Dirty):\s+(\d+)")
+
+
+class Memory(NamedTuple):
+    rss_bytes: int
+    peak_bytes: int | None = None
+    # What no file backs, in RAM or in swap. Unlike RSS, reading a mapped data set does not add.
+    anonymous_bytes: int | None = None
+    virtual_bytes: int | None = None
+
+
+class Share(NamedTuple):
+    pss_bytes: int
+    private_bytes: int
+
+
+def read_file(path: str) -> bytes:
+    """Read a small kernel file, with as few system calls as there can be."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 16384)
+    finally:
+        os.close(descriptor)
+
+
+def read_memory(pid: int) -> Memory | None:
+    """None if the process is gone."""
+    if not HAS_PROC:
+        try:
+            return Memory(psutil.Process(pid).memory_info().rss)
+        except psutil.Error:
+            return None
+    try:
+        kib = dict(_STATUS.findall(read_file(f"/proc/{pid}/status")))
+    except OSError:
+        return None
+    if b"VmRSS" not in kib:
+        return None
+    anonymous = None
+    if b"RssAnon" in kib:
+        anonymous = int(kib[b"RssAnon"]) + int(kib.get(b"RssShmem", 0)) + int(kib.get(b"VmSwap", 0))
+    return Memory(
+        int(kib[b"VmRSS"]) * 1024,
+        int(kib[b"VmHWM"]) * 1024 if b"VmHWM" in kib else None,
+        None if anonymous is None else anonymous * 1024,
+        int(kib[b"VmSize"]) * 1024 if b"VmSize" in kib else None,
+    )
+
+
+def read_share(pid: int) -> Share | None:
+    """The process's share of the pages that it maps. The kernel walks them all, so it is slow."""
+    try:
+        kib = dict(_ROLLUP.findall(read_file(f"/proc/{pid}/smaps_rollup")))
+        return Share(int(kib[b"Pss"]) * 1024, int(kib[b"Private_Dirty"]) * 1024)
+    except (OSError, KeyError):
+        return None

@@ -1,0 +1,108 @@
+"""Find plugins, and call each on its own so that one's failure stays its own."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from importlib import metadata
+from typing import Any, TypeVar
+
+import attrs
+import pluggy
+
+from stormlog import _hookspecs
+from stormlog._errors import describe
+from stormlog._threads import within
+
+T = TypeVar("T")
+
+DISABLE_VARIABLE = "STORMLOG_DISABLE"
+TIMEOUT_S = 5.0
+
+_PROVIDES = {
+    "stormlog_devices": "devices",
+    "stormlog_collectors": "collectors",
+    "stormlog_inspectors": "inspectors",
+    "stormlog_analyze": "analyzers",
+    "stormlog_exporters": "exporters",
+}
+
+# Plugins that `stormlog.testing.registered` adds to the installed ones.
+extra_plugins: dict[str, object] = {}
+
+
+@attrs.define(kw_only=True)
+class Plugin:
+    name: str
+    entry_point: metadata.EntryPoint | None = None
+    disabled: bool = False
+    failure: str | None = None
+    hooks: dict[str, pluggy.HookCaller] = attrs.field(factory=dict)
+
+    @property
+    def provides(self) -> list[str]:
+        return [kind for hook, kind in _PROVIDES.items() if hook in self.hooks]
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        """This plugin's answer to a hook, or None if it does not implement it."""
+        return next(iter(self.hooks[hook](**arguments)), None) if hook in self.hooks else None
+
+    def attempt(self, work: Callable[[], T], timeout_s: float = TIMEOUT_S) -> T | None:
+        """Run the plugin's code. If that raises or hangs, keep the reason and return None."""
+        try:
+            return within(timeout_s, work)
+        except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
+            self.failure = describe(error)
+            return None
+
+    def gather(
+        self, hook: str, expected: type[T], timeout_s: float = TIMEOUT_S, **arguments: Any
+    ) -> list[T]:
+        def answers() -> list[T]:
+            items = list(self.call(hook, **arguments) or ())
+            for item in items:
+                if not isinstance(item, expected):
+                    raise TypeError(f"{hook} gave a {type(item).__name__}, not {expected.__name__}")
+            return items
+
+        return (self.attempt(answers, timeout_s) or []) if hook in self.hooks else []
+
+    def load(self, source: Callable[[], object]) -> None:
+        self.hooks = self.attempt(lambda: _register(source(), self.name)) or {}
+
+
+def _register(module: object, name: str) -> dict[str, pluggy.HookCaller]:
+    # A manager each, because in a shared one the first exception ends the call for all.
+    manager = pluggy.PluginManager("stormlog")
+    manager.add_hookspecs(_hookspecs)
+    manager.register(module, name)
+    manager.check_pending()
+    return {hook.name: hook for hook in manager.get_hookcallers(module) or ()}
+
+
+def disabled_names(more: Iterable[str] = ()) -> set[str]:
+    lists = [os.environ.get(DISABLE_VARIABLE, ""), *more]
+    return {name for names in lists for name in names.replace(",", " ").split()}
+
+
+def discover(disable: Collection[str] = ()) -> list[Plugin]:
+    """Load every installed plugin that is not switched off."""
+    off = disabled_names(disable)
+    plugins: dict[str, Plugin] = {}
+    for name, point, source in _sources():
+        if name in plugins:
+            # The root wheel and a member both list the same plugin.
+            if point == plugins[name].entry_point:
+                continue
+            clash = f"another plugin is already named {name}"
+            plugins[f"{name} {len(plugins)}"] = Plugin(name=name, entry_point=point, failure=clash)
+            continue
+        plugins[name] = plugin = Plugin(name=name, entry_point=point, disabled=name in off)
+        if not plugin.disabled:
+            plugin.load(source)
+    return list(plugins.values())
+
+
+def _sources() -> Iterator[tuple[str, metadata.EntryPoint | None, Callable[[], object]]]:
+    for point in metadata.entry_points(group="stormlog"):
+        yield point.name, point, point.load
+    for name in extra_plugins:
+        yield name, None, lambda name=name: extra_plugins[name]  # type: ignore[misc]

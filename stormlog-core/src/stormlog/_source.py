@@ -1,0 +1,69 @@
+"""Tell the user's code from libraries', and find the user's line."""
+
+import functools
+import linecache
+import os
+import sys
+from types import FrameType, TracebackType
+
+import stormlog
+from stormlog._records import Location
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = tuple(folder + os.sep for folder in stormlog.__path__)
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_GENERATED = ("__autograph_generated_", f"{os.sep}torchinductor_")
+_TYPED_IN = ("<stdin>", "<ipython-input-", "<python-input-")
+_LONGEST_SOURCE = 200
+
+# Run with `-m`, an installed package is the user's program, unless it only runs other code.
+_RUNNERS = {
+    *("IPython", "_pytest", "accelerate", "coverage", "debugpy", "deepspeed", "ipykernel"),
+    *("ipykernel_launcher", "jax", "keras", "pytest", "tensorflow", "torch"),
+}
+
+
+@functools.lru_cache(maxsize=16384)
+def is_user_file(filename: str) -> bool:
+    """Whether code with this `co_filename` is the user's own."""
+    if filename.startswith("<"):
+        return filename.startswith(_TYPED_IN) or (filename == "<string>" and "-c" in sys.argv[:1])
+    if filename.startswith(_OURS) or any(mark in filename for mark in _GENERATED):
+        return False
+    for mark in _INSTALLED:
+        if mark in filename:
+            return filename.rpartition(mark)[2].partition(os.sep)[0] == _main_package()
+    # Cython gives its frames relative paths, and no file stands there.
+    return not filename.startswith(_STANDARD_LIBRARY) and not filename.endswith((".pyx", ".pxi"))
+
+
+def _main_package() -> str | None:
+    own = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    package = own[-1].partition(".")[0] if own[-2:-1] == ["-m"] else None
+    return None if package in _RUNNERS else package
+
+
+def locate(filename: str, line: int, function: str | None = None) -> Location:
+    source = linecache.getline(filename, line).strip()[:_LONGEST_SOURCE]
+    return Location(file=filename, line=line, function=function, source=source or None)
+
+
+def user_location(frame: FrameType | None = None) -> Location | None:
+    """The innermost line of the user's code that led to `frame`, by default to the caller."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if is_user_file(code.co_filename) and frame.f_lineno:
+            return locate(code.co_filename, frame.f_lineno, code.co_name)
+        frame = frame.f_back
+    return None
+
+
+def raised_at(traceback: TracebackType | None) -> Location | None:
+    location = None
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if is_user_file(code.co_filename) and traceback.tb_lineno:
+            location = locate(code.co_filename, traceback.tb_lineno, code.co_name)
+        traceback = traceback.tb_next
+    return location

@@ -1,0 +1,149 @@
+"""Append one writer's samples and events to its own folder."""
+
+import json
+import math
+import os
+import re
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from stormlog._events import Event
+from stormlog._interfaces import Readings
+from stormlog._records import Series
+from stormlog._storage.format import (
+    EVENTS,
+    MANIFEST_FILE,
+    SAMPLES,
+    SAMPLES_HEADER,
+    Dropped,
+    Manifest,
+    SeriesDeclared,
+    converter,
+)
+from stormlog._storage.secrets import hide_secrets
+
+SEGMENT_BYTES = 8 * 2**20
+# A value that has not changed is written again after this long, to show that it was still read.
+REPEAT_S = 1.0
+_MOST_QUEUED_ROWS = 50_000
+_MOST_QUEUED_EVENTS = 5_000
+# Series that have been silent for this long are forgotten, since workers come and go.
+_FORGET_S = 3600.0
+
+
+class _Segments:
+    def __init__(self, folder: Path, pattern: str, header: str = "") -> None:
+        self._folder, self._pattern, self._header = folder, pattern, header
+        self._number = 0
+        self._size = SEGMENT_BYTES
+
+    def append(self, text: str) -> None:
+        if not text:
+            return
+        if self._size >= SEGMENT_BYTES:
+            self._number, self._size, text = self._number + 1, 0, self._header + text
+        # No descriptor is kept: a job may close them all, and reuse the number for its own file.
+        # No buffer either, which a fork would copy.
+        data = text.encode()
+        self._size += len(data)
+        with open(self._folder / self._pattern.format(f"{self._number:06}"), "ab", 0) as file:
+            while data:
+                data = data[file.write(data) :]
+
+
+class Writer:
+    """Queues records in bounded memory. Only `flush` touches the disk."""
+
+    def __init__(self, run_folder: Path, manifest: Manifest) -> None:
+        self.manifest = manifest
+        host = re.sub(r"[^\w.-]", "_", manifest.host)[:64]
+        self.folder = run_folder / f"{manifest.writer}-{host}-{manifest.pid}-{os.urandom(3).hex()}"
+        self._samples = _Segments(self.folder, SAMPLES, SAMPLES_HEADER)
+        self._events = _Segments(self.folder, EVENTS)
+        self._queued_rows: deque[str] = deque()
+        self._queued_events: deque[tuple[float, str | None, Event]] = deque()
+        self._written: dict[str | None, dict[Series, tuple[int, float, float]]] = {}
+        self._last_id = 0
+        self._dropped = 0
+        self._forgot_s = 0.0
+        self._opened = False
+
+    def add_samples(
+        self, time_s: float, plugin: str | None, readings: Readings, *, repeat: bool = False
+    ) -> None:
+        """Queue what has changed, or with `repeat` everything. One thread calls this."""
+        written = self._written.setdefault(plugin, {})
+        stamp = f"{time_s:.3f}"
+        for series, value in readings.items():
+            if value is None:
+                continue
+            last = written.get(series)
+            if last and value == last[1] and time_s - last[2] < REPEAT_S and not repeat:
+                continue
+            if not math.isfinite(value):
+                continue
+            if len(self._queued_rows) >= _MOST_QUEUED_ROWS:
+                self._dropped += 1
+                continue
+            number = last[0] if last else self._declare(time_s, plugin, series)
+            written[series] = (number, value, time_s)
+            text = value if type(value) is int else float(value)
+            self._queued_rows.append(f"{stamp},{number},{text}\n")
+        if time_s - self._forgot_s > _FORGET_S:
+            self._forgot_s = time_s
+            for name, known in self._written.items():
+                self._written[name] = {s: w for s, w in known.items() if time_s - w[2] < _FORGET_S}
+
+    def _declare(self, time_s: float, plugin: str | None, series: Series) -> int:
+        if not isinstance(series, Series):
+            raise TypeError(f"a sample's keys must be Series, not {type(series).__name__}")
+        self._last_id += 1
+        declared = SeriesDeclared(id=self._last_id, series=series)
+        self._queued_events.append((time_s, plugin, declared))
+        return self._last_id
+
+    def add_event(self, time_s: float, plugin: str | None, event: Event) -> None:
+        # The core's own events, such as how the run ended, keep some room to themselves.
+        if len(self._queued_events) < _MOST_QUEUED_EVENTS * (1 if plugin else 2):
+            self._queued_events.append((time_s, plugin, event))
+        else:
+            self._dropped += 1
+
+    def flush(self, time_s: float) -> None:
+        """Write what is queued. Raises OSError when the disk refuses."""
+        if not self._opened:
+            self.folder.mkdir()
+            manifest = hide_secrets(converter.unstructure(self.manifest))
+            (self.folder / MANIFEST_FILE).write_text(json.dumps(manifest))
+            self._opened = True
+        if self._dropped:
+            count, self._dropped = self._dropped, 0
+            self._queued_events.append((time_s, None, Dropped(count=count)))
+        # Rows are taken first and written last, so that none precedes its series' declaration.
+        rows = _drain(self._queued_rows)
+        if self._queued_events:
+            events = [self._unstructure(*queued) for queued in _drain(self._queued_events)]
+            self._events.append("".join(map(self._line, hide_secrets(events))))
+        self._samples.append("".join(rows))
+
+    def _unstructure(self, time_s: float, plugin: str | None, event: Event) -> Any:
+        try:
+            fields = converter.unstructure(event)
+            del fields["process"]
+            return {"kind": event.kind, **fields, "time_s": round(time_s, 3), "plugin": plugin}
+        except Exception:  # noqa: BLE001 - a plugin's class
+            return None
+
+    def _line(self, fields: Any) -> str:
+        try:
+            if fields is not None:
+                return json.dumps(fields, separators=(",", ":"), allow_nan=False) + "\n"
+        except (TypeError, ValueError):
+            pass
+        self._dropped += 1
+        return ""
+
+
+def _drain(queue: deque[Any]) -> list[Any]:
+    return [queue.popleft() for _ in range(len(queue))]

@@ -1,0 +1,31 @@
+"""Everything that a plugin needs. Importing it loads no framework and no numpy."""
+
+from stormlog._events import Accumulation, Compilation, DeviceSeen, Event, Unmeasured
+from stormlog._hookspecs import hookimpl
+from stormlog._interfaces import Collector, Exporter, Readings, Sink
+from stormlog._records import HOST, Device, Finding, Location, Process, Series
+from stormlog._source import is_user_file, user_location
+from stormlog._storage.recording import Recording, Timeline
+
+__all__ = [
+    "HOST",
+    "Accumulation",
+    "Collector",
+    "Compilation",
+    "Device",
+    "DeviceSeen",
+    "Event",
+    "Exporter",
+    "Finding",
+    "Location",
+    "Process",
+    "Readings",
+    "Recording",
+    "Series",
+    "Sink",
+    "Timeline",
+    "Unmeasured",
+    "hookimpl",
+    "is_user_file",
+    "user_location",
+]

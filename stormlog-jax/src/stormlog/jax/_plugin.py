@@ -1,0 +1,1 @@
+"""Stormlog's JAX plugin."""

@@ -1,0 +1,82 @@
+"""Run real jobs through the real command line."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import attrs
+
+import stormlog
+
+MIB = 2**20
+ROOT = Path(__file__).parent.parent
+STORMLOG = str(Path(sys.executable).with_name("stormlog"))
+
+
+def cli(*arguments, cwd, env=None, timeout=180, **options):
+    return subprocess.run(
+        [STORMLOG, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+        **options,
+    )
+
+
+def write_job(folder, source, name="job.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(source).lstrip("\n"))
+    return path
+
+
+@attrs.frozen
+class Run:
+    """A finished `stormlog run job.py`, and what `stormlog analyze` says of it."""
+
+    process: subprocess.CompletedProcess
+    script: Path
+    folder: Path
+    report: dict
+
+    @property
+    def recording(self):
+        return stormlog.load(self.folder)
+
+    @property
+    def alarms(self):
+        serious = ("medium", "high", "critical")
+        return [finding for finding in self.report["findings"] if finding["severity"] in serious]
+
+    def line_of(self, text):
+        """The number of the job's one line that contains `text`."""
+        lines = self.script.read_text().splitlines()
+        (number,) = [number for number, line in enumerate(lines, 1) if text in line]
+        return number
+
+
+def run_job(folder, source, *options, env=None, exit_code=0):
+    script = write_job(folder, source)
+    process = cli("run", "-o", "recording", *options, "job.py", cwd=folder, env=env)
+    assert process.returncode == exit_code, process.stderr
+    return Run(process, script, Path(folder, "recording"), analysis(Path(folder, "recording")))
+
+
+def analysis(recording):
+    result = cli("analyze", recording, "--format", "json", cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
