@@ -1,0 +1,87 @@
+# Build the virtual environments that scripts/demo, scripts/test and .ci/run use.
+# Source it from the repository's root. It keeps to bash 3.2, which macOS ships.
+
+TORCH_VERSION=2.13.0
+TORCH_CPU_INDEX=${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}
+# Upper bounds only, since older Pythons get older releases.
+JAX_VERSIONS='<0.11'
+TENSORFLOW_VERSIONS='<2.23'
+TRANSFORMERS_VERSIONS='<6'
+
+fail() {
+    echo "$*" >&2
+    exit 2
+}
+
+find_python() {
+    local candidate
+    for candidate in ${PYTHON:-python3 python3.13 python3.12 python3.11 python3.10}; do
+        if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 14))' \
+            2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    fail "Found no Python from 3.10 to 3.13. Install one, or set PYTHON to its path."
+}
+
+# prepare FOLDER COMMAND...: run COMMAND to fill FOLDER, unless nothing has changed since it last did.
+prepare() {
+    local python wanted
+    VENV=$1
+    shift
+    wanted=$({ echo "$PWD $*"; cat pyproject.toml scripts/environment.sh; } | cksum)
+    if [ "$(cat "$VENV/.prepared" 2>/dev/null)" = "$wanted" ]; then
+        return
+    fi
+    echo "Setting up $VENV" >&2
+    if ! "$VENV/bin/python" -m pip --version >/dev/null 2>&1; then
+        python=$(find_python)
+        "$python" -m venv "$VENV" ||
+            fail "Cannot create $VENV. On Debian and Ubuntu, install python3-venv."
+        echo '*' >"$VENV/.gitignore"
+    fi
+    "$@" >&2
+    echo "$wanted" >"$VENV/.prepared"
+}
+
+pip_install() {
+    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+installed_torch() {
+    "$VENV/bin/python" -c 'from importlib.metadata import version; print(version("torch"))' \
+        2>/dev/null
+}
+
+# On Linux, plain `torch` is a CUDA build of several gigabytes. No CUDA build can match "+cpu".
+install_cpu_torch() {
+    local build="torch==$TORCH_VERSION+cpu"
+    if [ "$(uname -s)" = Darwin ]; then
+        pip_install --no-deps "torch==$TORCH_VERSION" ||
+            fail "Cannot install PyTorch $TORCH_VERSION. On macOS it needs Apple silicon."
+    elif ! pip_install --no-deps "$build" 2>/dev/null; then
+        pip_install --no-deps --retries 2 --index-url "$TORCH_CPU_INDEX" "$build" ||
+            fail "Cannot get $build from pip's own sources or from $TORCH_CPU_INDEX, and will not" \
+                "take the CUDA build instead. Set TORCH_CPU_INDEX to a mirror of that index, or" \
+                "PIP_FIND_LINKS to a folder that holds the wheel."
+    fi
+}
+
+# install_for_tests [FRAMEWORK]: that framework's GPU build, and the CPU builds of the others.
+install_for_tests() {
+    local jax=jax tensorflow=tensorflow
+    # Elsewhere there is only one build, and it has no CUDA.
+    if [ "$(uname -sm)" = "Linux x86_64" ]; then
+        tensorflow=tensorflow-cpu
+    fi
+    case ${1:-} in
+    torch) pip_install --no-deps "torch===$TORCH_VERSION" ;;
+    jax) jax='jax[cuda12]' ;;
+    tensorflow) tensorflow='tensorflow[and-cuda]' ;;
+    esac
+    installed_torch >/dev/null || install_cpu_torch
+    # Naming the installed build brings its dependencies, and stops pip from trading it for another.
+    pip_install --editable '.[dev]' "torch==$(installed_torch)" "$jax$JAX_VERSIONS" \
+        "$tensorflow$TENSORFLOW_VERSIONS" "transformers$TRANSFORMERS_VERSIONS"
+}
