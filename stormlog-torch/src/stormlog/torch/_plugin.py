@@ -1,1 +1,55 @@
-"""Stormlog's PyTorch plugin."""
+"""The `torch` plugin's hooks. Only those that `doctor` calls, in a child process, import torch."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from stormlog.plugin import Collector, Device, hookimpl
+from stormlog.torch import _devices
+from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
+from stormlog.torch._compilations import Compilations
+from stormlog.torch._steps import Steps
+
+
+@hookimpl
+def stormlog_collectors() -> list[Collector]:
+    steps = Steps()
+    return [steps, Allocators(steps.device_types), Compilations()]
+
+
+@hookimpl
+def stormlog_idle_reason() -> str | None:
+    spec = find_spec("torch")
+    # A bare folder named torch is found too, as a package with no origin.
+    return None if spec and spec.origin else "PyTorch is not installed"
+
+
+@hookimpl
+def stormlog_devices() -> list[Device]:
+    import torch
+
+    return [*_devices.accelerators(torch), Device(name="cpu")]
+
+
+@hookimpl
+def stormlog_limitations() -> Iterator[str]:
+    import torch
+
+    yield f"Tensors on the CPU: {NO_CPU_COUNTERS}."
+    built_for = _devices.built_for(torch)
+    if built_for is None:
+        yield f"This build of PyTorch, {torch.__version__}, supports no accelerator."
+    elif not any(_devices.accelerators(torch)):
+        yield f"PyTorch was built for {built_for}, but finds no such device or no driver for it."
+    elif built_for == "XPU":
+        yield "The XPU allocator does not count split blocks, retries or out-of-memory errors."
+    elif built_for == "MPS":
+        yield "MPS does not count split blocks, retries or out-of-memory errors."
+    elif (allocator := torch.cuda.get_allocator_backend()) != "native":
+        yield f"{allocator} does not count split blocks, retries or out-of-memory errors."
+
+
+@hookimpl
+def stormlog_check_device(device: Device) -> None:
+    import torch
+
+    _devices.exercise(torch, device.name)

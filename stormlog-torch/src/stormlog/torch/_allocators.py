@@ -1,0 +1,155 @@
+"""Read the counters of PyTorch's allocators, on the devices that the job has used."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, Literal
+
+from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.torch._devices import built_for, describe
+
+NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
+
+# Series name: its kind, its unit, and its path in `memory_stats_as_nested_dict`.
+_Figures = dict[str, tuple[Literal["gauge", "peak", "counter"], str, tuple[str, ...]]]
+_BASIC: _Figures = {
+    "allocated_bytes": ("gauge", "bytes", ("allocated_bytes", "all", "current")),
+    "allocated_peak_bytes": ("peak", "bytes", ("allocated_bytes", "all", "peak")),
+    "reserved_bytes": ("gauge", "bytes", ("reserved_bytes", "all", "current")),
+    "reserved_peak_bytes": ("peak", "bytes", ("reserved_bytes", "all", "peak")),
+}
+# Allocators other than CUDA's native one leave these at 0 whatever happens.
+_NATIVE: _Figures = {
+    **_BASIC,
+    "inactive_split_bytes": ("gauge", "bytes", ("inactive_split_bytes", "all", "current")),
+    "alloc_retries": ("counter", "count", ("num_alloc_retries",)),
+    "ooms": ("counter", "count", ("num_ooms",)),
+}
+_MPS_ALLOCATED = Series("allocated_bytes", "mps:0")
+_MPS_ALLOCATED_PEAK = Series("allocated_peak_bytes", "mps:0", kind="peak")
+_MPS_RESERVED = Series("reserved_bytes", "mps:0")
+
+
+class Allocators(Collector):
+    inline = True
+
+    def __init__(self, trained_on: Collection[str]) -> None:
+        """`trained_on` fills with the device types on which the job takes optimizer steps."""
+        self._trained_on = trained_on
+        self._torch: Any = None
+        self._forked = False
+        # For each device in use, the series to read and where the statistics keep each.
+        self._used: dict[tuple[str, int], dict[Series, tuple[str, ...]]] = {}
+
+    def start(self) -> None:
+        self.sink.when_imported("torch", self._attach)
+
+    def _attach(self, torch: Any) -> None:
+        self._built_for = built_for(torch)
+        self._torch = torch
+
+    def sample(self) -> Readings:
+        torch = self._torch
+        if torch is None:
+            return {}
+        readings: dict[Series, float | None] = {}
+        for kind, index in self._open_devices():
+            readings.update(self._read(kind, index))
+        if self._built_for == "MPS" and not self._forked:
+            readings.update(self._read_mps())
+        # Such a build cannot change its mind, and the job may be killed before `stop`.
+        if self._trained_on and not self._built_for:
+            self._explain_absence()
+        return readings
+
+    def _open_devices(self) -> Iterator[tuple[str, int]]:
+        # `is_initialized` only tests flags, and is False in a fork of a process that was.
+        torch = self._torch
+        if torch.cuda.is_initialized():
+            has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
+            yield from (("cuda", i) for i in range(torch.cuda.device_count()) if has_context(i))
+        if torch.xpu.is_initialized():
+            yield from (("xpu", index) for index in range(torch.xpu.device_count()))
+
+    def _read(self, kind: str, index: int) -> Readings:
+        paths = self._used.get((kind, index))
+        if paths == {}:
+            return {}
+        backend = getattr(self._torch, kind)
+        try:
+            stats = backend.memory_stats_as_nested_dict(index)
+        except (RuntimeError, AttributeError):
+            # A pluggable allocator raises, and XPU had no statistics before PyTorch 2.6.
+            if paths or (kind == "cuda" and backend.get_allocator_backend() == "native"):
+                raise
+            reason = "its allocator keeps no statistics"
+            self.sink.declare(Unmeasured(what=f"PyTorch's memory on {kind}", reason=reason))
+            self._used[kind, index] = {}
+            return {}
+        if paths is None:
+            # One of these is the total ever reserved, which outlasts a reset of the peaks.
+            if not (any(stats["reserved_bytes"]["all"].values()) or stats.get("num_ooms")):
+                return {}
+            paths = self._used[kind, index] = self._first_use(kind, index)
+        return {series: _follow(stats, path) for series, path in paths.items()}
+
+    def _first_use(self, kind: str, index: int) -> dict[Series, tuple[str, ...]]:
+        device = describe(self._torch, kind, index)
+        self.sink.declare(DeviceSeen(device=device))
+        allocator = self._torch.cuda.get_allocator_backend() if kind == "cuda" else kind.upper()
+        if allocator != "native":
+            what = f"split blocks, allocation retries and caught out-of-memory errors on {kind}"
+            reason = f"the {allocator} allocator does not count them"
+            self.sink.declare(Unmeasured(what=what, reason=reason))
+        figures = _NATIVE if allocator == "native" else _BASIC
+        return {
+            Series(name, device.name, kind=series_kind, unit=unit): path
+            for name, (series_kind, unit, path) in figures.items()
+        }
+
+    def _read_mps(self) -> Readings:
+        """Any of `torch.mps`'s own calls would start Metal, after which a fork may crash."""
+        torch, peak_bytes = self._torch, None
+        try:
+            if not torch._C._accelerator_isAllocatorInitialized():
+                return {}
+            peak_bytes = torch._C._accelerator_getDeviceStats(0)["allocated_bytes"]["all"]["peak"]
+        except (RuntimeError, AttributeError):
+            # In older versions, an optimizer is the only safe sign that MPS is in use.
+            if "mps" not in self._trained_on:
+                return {}
+        allocated_bytes = torch.mps.current_allocated_memory()
+        if ("mps", 0) not in self._used:
+            if not (allocated_bytes or peak_bytes):
+                return {}
+            self.sink.declare(DeviceSeen(device=describe(torch, "mps", 0)))
+            self._used["mps", 0] = {}
+        return {
+            _MPS_ALLOCATED: allocated_bytes,
+            _MPS_ALLOCATED_PEAK: peak_bytes or None,
+            _MPS_RESERVED: torch.mps.driver_allocated_memory(),
+        }
+
+    def _explain_absence(self) -> None:
+        trained_on = set(self._trained_on)
+        for kind in trained_on - {"cpu", "meta", "cuda", "xpu", "mps"}:
+            reason = "Stormlog does not know this backend"
+            self.sink.declare(Unmeasured(what=f"PyTorch's memory on {kind}", reason=reason))
+        # A GPU job's launcher and workers use no GPU either, but they take no steps.
+        on_cpu = trained_on == {"cpu"} or not (trained_on or self._built_for or self._forked)
+        if on_cpu and not self._used:
+            self.sink.declare(Unmeasured(what="PyTorch's own memory", reason=NO_CPU_COUNTERS))
+
+    def forked(self) -> None:
+        self._forked = True
+        self._used = {}
+
+    def stop(self) -> None:
+        if self._torch is not None:
+            self._explain_absence()
+
+
+def _follow(stats: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        stats = stats.get(key)
+        if stats is None:
+            break
+    return stats

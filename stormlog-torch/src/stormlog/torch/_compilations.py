@@ -1,0 +1,151 @@
+"""Record what torch.compile compiles, from the report that Dynamo makes of each compilation.
+
+Dynamo's public callbacks name no function, are erased by `torch.compiler.reset()`, and are not
+called at the recompile limit. Its logs would have to be switched on, which the job would see.
+"""
+
+import re
+import sys
+from collections import OrderedDict
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+import attrs
+
+from stormlog.plugin import (
+    Collector,
+    Compilation,
+    Readings,
+    Unmeasured,
+    is_user_file,
+    user_location,
+)
+from stormlog.torch._guards import ADVICE, explain
+
+_WHAT = "torch.compile's compilations"
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
+_AT_LIMIT = re.compile(r"(?:recompile|cache) ?_?(?:size_)?limit", re.IGNORECASE)
+_MOST_FUNCTIONS = 4096
+
+
+@attrs.frozen
+class _Function:
+    name: str
+    file: str | None = None
+    line: int | None = None
+
+
+class Compilations(Collector):
+    every_s = 1.0
+
+    def __init__(self) -> None:
+        self._utils: Any = None
+        # By Dynamo's frame id. Reports of a backward pass, or of the limit, name no function.
+        self._functions: OrderedDict[str, _Function] = OrderedDict()
+
+    def start(self) -> None:
+        self.sink.when_imported("torch._dynamo.utils", self._attach)
+
+    def _attach(self, utils: Any) -> None:
+        log = self._log = getattr(utils, "log_compilation_event", None)
+        if log is None:
+            self.sink.declare(Unmeasured(what=_WHAT, reason="this PyTorch does not report them"))
+            return
+        record = self.sink.guard(self._record)
+
+        def log_and_record(metrics: Any) -> Any:
+            record(metrics)
+            return log(metrics)
+
+        utils.log_compilation_event = self._hook = log_and_record
+        self._utils = utils
+
+    def sample(self) -> Readings:
+        if self._utils and not getattr(self._utils.config, "log_compilation_metrics", True):
+            reason = "torch._dynamo.config.log_compilation_metrics is off"
+            self.sink.declare(Unmeasured(what=_WHAT, reason=reason))
+        return {}
+
+    def _record(self, metrics: Any) -> None:
+        fields = vars(metrics)
+        if fields.get("is_runtime"):
+            return
+        frame_id = str(fields.get("compile_id")).rpartition("/")[0]
+        failure = f"{fields.get('fail_type')} {fields.get('fail_reason')}"
+        gave_up = not fields.get("co_name") and bool(_AT_LIMIT.search(failure))
+        backward = fields.get("is_forward") is False and not gave_up
+        if not (gave_up or backward or fields.get("has_guarded_code", fields.get("co_name"))):
+            return
+        function = self._function(frame_id, fields)
+        cause, detail = (None, None) if backward else self._difference(frame_id, function, fields)
+        self._functions[frame_id] = function
+        if len(self._functions) > _MOST_FUNCTIONS:
+            self._functions.popitem(last=False)
+        duration_us = fields.get("duration_us")
+        duration_s = duration_us / 1e6 if duration_us else fields.get("entire_frame_compile_time_s")
+        self.sink.emit(
+            Compilation(
+                subject=f"{function.name} (backward)" if backward else function.name,
+                duration_s=None if gave_up else duration_s,
+                location=user_location(),
+                defined_at=function.file and f"{function.file}:{function.line}",
+                # A backward pass follows from its forward pass, which alone should be blamed.
+                library=backward or not (function.file and is_user_file(function.file)),
+                cause=cause,
+                detail=detail,
+                advice=ADVICE.get(cause or ""),
+                gave_up=gave_up,
+            )
+        )
+
+    def _function(self, frame_id: str, fields: dict[str, Any]) -> _Function:
+        name, file = fields.get("co_name"), fields.get("co_filename")
+        if not name:
+            return self._functions.get(frame_id, _Function("a function"))
+        if file and file.endswith("external_utils.py") and (wrapped := _wrapped_function()):
+            return wrapped
+        # The code after a graph break has the break's line, so each part is counted by itself.
+        while resumed := _RESUMED.fullmatch(name):
+            name = resumed[1]
+        return _Function(name, file, fields.get("co_firstlineno"))
+
+    def _difference(
+        self, frame_id: str, function: _Function, fields: dict[str, Any]
+    ) -> tuple[str | None, str | None]:
+        if reason := fields.get("recompile_reason"):
+            return explain(reason)
+        if "recompile_reason" not in fields:
+            what = "why torch.compile compiled a function again"
+            self.sink.declare(Unmeasured(what=what, reason="this PyTorch does not report it"))
+        elif function in self._functions.values():
+            return "new_function", "Dynamo had no compiled code for this function object"
+        return None, None
+
+    def stop(self) -> None:
+        # A later wrapper that calls ours must stay. Ours does nothing by now.
+        if self._utils and self._utils.log_compilation_event is self._hook:
+            self._utils.log_compilation_event = self._log
+
+
+def _wrapped_function() -> _Function | None:
+    """What the job compiled, when Dynamo had to put a function of its own around it."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (
+        "fn" in frame.f_code.co_freevars and frame.f_code.co_filename.endswith("eval_frame.py")
+    ):
+        frame = frame.f_back
+    # The snapshot that this leaves holds the call's arguments, which the frame holds anyway.
+    target = frame.f_locals.get("fn") if frame else None
+    for _ in range(16):
+        if isinstance(target, MethodType):
+            target = target.__func__
+        elif isinstance(target, FunctionType) and "__wrapped__" in vars(target):
+            target = vars(target)["__wrapped__"]
+    if isinstance(target, FunctionType):
+        return _Function(
+            target.__name__, target.__code__.co_filename, target.__code__.co_firstlineno
+        )
+    if target is None:
+        return None
+    code = getattr(getattr(type(target), "forward", None), "__code__", None)
+    return _Function(type(target).__name__, code and code.co_filename, code and code.co_firstlineno)

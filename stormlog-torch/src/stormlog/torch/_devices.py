@@ -1,0 +1,54 @@
+"""Describe PyTorch's devices, and try them out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stormlog.plugin import Device
+
+
+def describe(torch: Any, kind: str, index: int) -> Device:
+    """This initialises the backend if the job has not, but creates no context."""
+    name = f"{kind}:{index}"
+    if kind == "mps":
+        # Before PyTorch 2.5 the limit cannot be read.
+        limit = getattr(torch.mps, "recommended_max_memory", None)
+        return Device(name=name, capacity_bytes=limit() if limit else None, model="Apple GPU")
+    properties = getattr(torch, kind).get_device_properties(index)
+    uuid = str(getattr(properties, "uuid", ""))
+    if not uuid.strip("0-"):
+        uuid = ""
+    elif kind == "cuda" and not torch.version.hip:
+        # NVML's spelling, by which the two plugins' figures are matched.
+        uuid = ("MIG-" if " MIG " in properties.name else "GPU-") + uuid
+    return Device(
+        name=name, capacity_bytes=properties.total_memory, model=properties.name, uuid=uuid or None
+    )
+
+
+def accelerators(torch: Any) -> Iterator[Device]:
+    for kind in ("cuda", "xpu", "mps"):
+        backend = getattr(torch, kind)
+        if backend.device_count() and (kind == "mps" or backend.is_available()):
+            yield from (describe(torch, kind, index) for index in range(backend.device_count()))
+
+
+def built_for(torch: Any) -> str | None:
+    """The accelerator that this build supports, whether or not the machine has one."""
+    if torch.version.hip:
+        return "ROCm"
+    builds = {"CUDA": torch.version.cuda, "XPU": torch._C._has_xpu, "MPS": torch._C._has_mps}
+    return next((name for name, built in builds.items() if built), None)
+
+
+def exercise(torch: Any, name: str) -> None:
+    """A matrix product loads cuBLAS and a convolution loads cuDNN. Either can fail alone."""
+    matrix = torch.ones(64, 64, device=name)
+    image, kernel = torch.ones(1, 4, 16, 16, device=name), torch.ones(4, 4, 3, 3, device=name)
+    results = {
+        "matrix product": (matrix @ matrix, 64),
+        "convolution": (torch.nn.functional.conv2d(image, kernel), 4 * 3 * 3),
+    }
+    for operation, (result, expected) in results.items():
+        # Copying the result back waits for the device, which raises any error that is pending.
+        if not (result.cpu() - expected).abs().max() < 0.5:
+            raise RuntimeError(f"A {operation} on {name} gave a wrong result.")
