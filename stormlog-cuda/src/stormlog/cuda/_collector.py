@@ -1,0 +1,141 @@
+"""Sample each NVIDIA GPU from outside the job: its memory, and the share of each job process."""
+
+import math
+import time
+
+import attrs
+import psutil
+
+from stormlog import _series
+from stormlog._budget import Budget
+from stormlog._errors import describe
+from stormlog._threads import Flag, spawn
+from stormlog.cuda._nvml import Driver, Gpu, Unavailable, may_be_installed
+from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
+
+NO_PROCESS_FIGURES = "the driver lists processes without their memory, as on Windows and in WSL"
+FOREIGN_PIDS = (
+    "the driver lists none of the job's processes; in a container it may know them only by the"
+    " host's ids, unless that is started with --pid=host"
+)
+
+_ALL = "NVIDIA's figures for the GPUs"
+_RELIST_S = 1.0
+# Less than any CUDA context, and more than the driver's own bookkeeping.
+_UNLISTED_BYTES = 64 * 2**20
+
+
+@attrs.define
+class _Watched:
+    gpu: Gpu
+    used: Series
+    free: Series
+    used_bytes: int | None = None
+    # What was true when the processes were last listed.
+    listed_s: float = -math.inf
+    listed_used_bytes: int | None = None
+    others: set[int] = attrs.field(factory=set)
+    holds_job: bool = False
+    least_used_bytes: float = math.inf
+
+    def needs_listing(self, pids: set[int], now_s: float) -> bool:
+        """No process's share moves unless the total does, and the total is far cheaper to read."""
+        # A process may be on the GPU before the watcher knows that it is the job's.
+        if self.used_bytes != self.listed_used_bytes or self.others & pids:
+            return True
+        return (self.holds_job or self.used_bytes is None) and now_s - self.listed_s >= _RELIST_S
+
+    def has_filled(self) -> bool:
+        """Whether memory has been taken since the emptiest time that this was asked."""
+        if self.used_bytes is None:
+            return False
+        self.least_used_bytes = min(self.least_used_bytes, self.used_bytes)
+        return self.used_bytes - self.least_used_bytes >= _UNLISTED_BYTES
+
+
+class DriverMemory(Collector):
+    runs_in = "watcher"
+
+    def __init__(self) -> None:
+        self._driver: Driver | None = None
+        self._connected: Flag | None = None
+        self._watched: list[_Watched] = []
+        self._memory_budget = Budget(initial_s=0.1, share=0.001)
+        self._listing_budget = Budget(initial_s=0.1, share=0.001)
+        self._found_job = False
+        self._saw_unknown_owner = False
+
+    def start(self) -> None:
+        # On a thread of its own, or the host would go unsampled while the driver wakes up.
+        if may_be_installed():
+            self._connected = spawn(self._connect, self._not_connected)
+
+    def _connect(self) -> None:
+        driver = self._driver = Driver(self.sink.declare)
+        for gpu in driver.gpus:
+            self.sink.declare(DeviceSeen(device=gpu.device))
+        self._watched = [
+            _Watched(
+                gpu,
+                used=Series(_series.USED, gpu.device.name, scope="device"),
+                free=Series(_series.FREE, gpu.device.name, scope="device"),
+            )
+            for gpu in driver.gpus
+        ]
+
+    def _not_connected(self, error: BaseException) -> None:
+        if not isinstance(error, Unavailable):
+            self.sink.declare(Unmeasured(what=_ALL, reason=describe(error)))
+        elif not error.absent:
+            self.sink.declare(Unmeasured(what=_ALL, reason=str(error)))
+
+    def sample(self) -> Readings:
+        readings: dict[Series, float | None] = {}
+        watched = self._watched
+        if not watched or self._memory_budget.credit_s <= 0:
+            return readings
+        with self._memory_budget.spend():
+            for each in watched:
+                memory = each.gpu.memory()
+                each.used_bytes = readings[each.used] = memory and memory.used
+                readings[each.free] = memory and memory.free
+            pids, now_s = set(self.sink.pids()), time.monotonic()
+            due = [each for each in watched if each.needs_listing(pids, now_s)]
+        # Longest unlisted first, so that each GPU gets its turn when the budget is short.
+        for each in sorted(due, key=lambda each: each.listed_s):
+            if self._listing_budget.credit_s > 0:
+                with self._listing_budget.spend():
+                    readings |= self._list(each, pids)
+        return readings
+
+    def _list(self, watched: _Watched, pids: set[int]) -> dict[Series, float | None]:
+        listed, name = watched.gpu.processes(), watched.gpu.device.name
+        watched.listed_s = time.monotonic()
+        if listed is None:
+            return {}
+        job = {pid: size for pid, size in listed.items() if pid in pids}
+        watched.listed_used_bytes = watched.used_bytes
+        watched.others, watched.holds_job = listed.keys() - pids, bool(job)
+        self._found_job |= bool(job)
+        if None in job.values():
+            what = f"the job's own memory on {name}"
+            self.sink.declare(Unmeasured(what=what, reason=NO_PROCESS_FIGURES))
+        if not (self._found_job or self._saw_unknown_owner):
+            # Some drivers list nothing at all to a container.
+            self._saw_unknown_owner = has_foreign_pids(listed) if listed else watched.has_filled()
+        return {Series(_series.DRIVER, name, pid=pid): size for pid, size in job.items()}
+
+    def stop(self) -> None:
+        if self._connected and not self._connected.is_set:
+            self.sink.declare(
+                Unmeasured(what=_ALL, reason="the driver had not answered by the end")
+            )
+        # Until the end, the job may just not have reached the GPU yet.
+        if self._saw_unknown_owner and not self._found_job:
+            self.sink.declare(Unmeasured(what="the job's share of the GPUs", reason=FOREIGN_PIDS))
+        if self._driver:
+            self._driver.close()
+
+
+def has_foreign_pids(listed: dict[int, int | None]) -> bool:
+    return not all(map(psutil.pid_exists, listed))

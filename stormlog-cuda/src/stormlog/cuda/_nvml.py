@@ -1,0 +1,156 @@
+"""Ask NVIDIA's driver about its GPUs. Nothing here creates a CUDA context."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from stormlog.plugin import Device, Unmeasured
+
+_LIBRARY = "libnvidia-ml.so.1"
+NO_LIBRARY = "NVIDIA's driver is not installed: its NVML library was not found"
+
+# NVML's return codes.
+_NOT_SUPPORTED, _NO_PERMISSION, _NOT_FOUND, _DRIVER_NOT_LOADED = 3, 4, 6, 9
+_LIBRARY_NOT_FOUND, _FUNCTION_NOT_FOUND, _GPU_IS_LOST, _VERSION_MISMATCH = 12, 13, 15, 18
+_LASTING = {
+    _NOT_SUPPORTED: "the driver does not report it",
+    _NO_PERMISSION: "the driver denies this user access",
+    _FUNCTION_NOT_FOUND: "the driver is too old to report it",
+    _GPU_IS_LOST: "the driver has lost the GPU; the kernel's log has an Xid error that says why",
+}
+_AT_START = {
+    _NO_PERMISSION: _LASTING[_NO_PERMISSION],
+    _DRIVER_NOT_LOADED: "NVIDIA's driver is not loaded",
+    _LIBRARY_NOT_FOUND: NO_LIBRARY,
+    _VERSION_MISMATCH: "NVIDIA's library and kernel module are of different versions, as they are"
+    " between a driver upgrade and the next reboot",
+}
+
+
+class Unavailable(Exception):
+    """NVML did not start. With `absent`, that is because the machine has no NVIDIA GPU."""
+
+    def __init__(self, reason: str, *, absent: bool = False) -> None:
+        super().__init__(reason)
+        self.absent = absent
+
+
+def may_be_installed() -> bool:
+    """Much cheaper than importing pynvml, which most machines have no use for."""
+    import ctypes
+
+    try:
+        # On Windows, pynvml knows where to look.
+        return sys.platform == "win32" or bool(ctypes.CDLL(_LIBRARY))
+    except OSError:
+        return False
+
+
+class Driver:
+    """A session with NVML. Starting one takes seconds if the GPUs are not in persistence mode."""
+
+    def __init__(self, report: Callable[[Unmeasured], object]) -> None:
+        """`report` is told of each question that the driver does not answer."""
+        if not may_be_installed():
+            raise Unavailable(NO_LIBRARY, absent=True)
+        try:
+            import pynvml
+        except ImportError:
+            raise Unavailable("pynvml is missing: pip install nvidia-ml-py") from None
+        self.nvml: Any = pynvml
+        self.report = report
+        # A scheduler keeps other jobs' GPUs from us, which is no gap in this job's figures.
+        self.forbidden: list[str] = []
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            reason = _AT_START.get(error.value, f"NVML did not start: {error}")
+            absent = error.value in (_LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED)
+            raise Unavailable(reason, absent=absent) from None
+        if not count:
+            self.close()
+            raise Unavailable("NVIDIA's driver lists no GPU", absent=True)
+        self.gpus = [gpu for index in range(count) for gpu in self._open(index)]
+
+    def _open(self, index: int) -> list["Gpu"]:
+        name = f"nvml:{index}"
+        try:
+            handle = self.nvml.nvmlDeviceGetHandleByIndex(index)
+            if self._is_partitioned(handle):
+                return list(self._instances(name, handle))
+            return [Gpu(self, name, handle)]
+        except self.nvml.NVMLError as error:
+            if error.value == _NO_PERMISSION:
+                self.forbidden.append(name)
+            else:
+                self.report(Unmeasured(what=name, reason=_reason(error)))
+            return []
+
+    def _is_partitioned(self, handle: Any) -> bool:
+        with suppress(self.nvml.NVMLError):
+            current_mode, _ = self.nvml.nvmlDeviceGetMigMode(handle)
+            return bool(current_mode)
+        return False
+
+    def _instances(self, name: str, parent: Any) -> Iterator["Gpu"]:
+        """Under MIG the whole GPU's figures take privileges, and an instance's are what bind."""
+        for index in range(self.nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+            try:
+                handle = self.nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+            except self.nvml.NVMLError as error:
+                if error.value not in (_NOT_FOUND, _NO_PERMISSION):
+                    raise
+            else:
+                yield Gpu(self, f"{name}.{index}", handle)
+
+    def close(self) -> None:
+        # NVML counts its users, so the job's own session outlives ours.
+        with suppress(self.nvml.NVMLError):
+            self.nvml.nvmlShutdown()
+
+
+class Gpu:
+    """A whole GPU, or one MIG instance. Each answer is None if the driver does not give it."""
+
+    def __init__(self, driver: Driver, name: str, handle: Any) -> None:
+        self._nvml, self._report, self._handle = driver.nvml, driver.report, handle
+        self._name = name
+        self._refused: set[str] = set()
+        self._lost = False
+        memory = self.memory()
+        self.device = Device(
+            name=name,
+            capacity_bytes=memory.total if memory else None,
+            model=self._ask(self._nvml.nvmlDeviceGetName),
+            uuid=self._ask(self._nvml.nvmlDeviceGetUUID),
+        )
+
+    def memory(self) -> Any:
+        """An object with `total`, `used` and `free`. `used` includes the driver's own reserve."""
+        return self._ask(self._nvml.nvmlDeviceGetMemoryInfo, "the memory in use")
+
+    def processes(self) -> dict[int, int | None] | None:
+        """The bytes that each computing process holds. This can take milliseconds."""
+        listed = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses, "each process's memory")
+        return None if listed is None else {entry.pid: entry.usedGpuMemory for entry in listed}
+
+    def _ask(self, query: Callable[[Any], Any], figure: str | None = None) -> Any:
+        if self._lost or figure in self._refused:
+            return None
+        try:
+            return query(self._handle)
+        except self._nvml.NVMLError as error:
+            # A process that starts between pynvml's two calls can outgrow its buffer.
+            if figure and error.value != self._nvml.NVML_ERROR_INSUFFICIENT_SIZE:
+                self._lost = error.value == _GPU_IS_LOST
+                what = self._name if self._lost else f"{figure} on {self._name}"
+                self._report(Unmeasured(what=what, reason=_reason(error)))
+                if error.value in _LASTING:
+                    self._refused.add(figure)
+            return None
+
+
+def _reason(error: Any) -> str:
+    return _LASTING.get(error.value) or f"the driver failed at least once: {error}"
