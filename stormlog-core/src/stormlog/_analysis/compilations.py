@@ -1,39 +1,110 @@
 """Sort a process's compilations into warm-up, and storms that do not end."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
+from itertools import pairwise
+
+import attrs
 
 from stormlog._events import Compilation
 from stormlog._records import Process
 from stormlog._storage.recording import Recording
 
-# Up to here, a function may be compiled once for each of a few padded shapes.
-_SUSPECT_COUNT = 12
+# "new_session" is a new function after the job cleared the old ones on purpose, as a sweep does.
+_RENEWALS = ("new_function", "new_session")
+# Sixteen buckets and a few short last batches stay below this, in any order.
+_SUSPECT_VARIANTS = 20
+# Ten-fold cross-validation stays below this.
+_SUSPECT_RENEWALS = 12
+# More than sixteen buckets for training and as many again for evaluation.
+_MANY = 36
 # So many are a fault even if they come to an end.
-_CERTAIN_COUNT = 48
+_CERTAIN = 64
+# A model calls one operation with many shapes from one line, so it takes this many times more.
+_SUSPECT_OPERATION_FACTOR = 2
+_CERTAIN_OPERATION_FACTOR = 4
+_NOTICEABLE_SHARE = 0.02
+_COSTLY_SHARE = 0.25
+_TEARDOWN_S = 1.0
 
 
-def storms(recording: Recording, process: Process) -> list[list[Compilation]]:
-    """The compilations of each function that is compiled too often, in time order."""
+@attrs.frozen(kw_only=True)
+class Storm:
+    """The compilations of a function that is compiled too often, in time order."""
+
+    compilations: list[Compilation]
+    cause: str | None
+    # Otherwise it may be start-up or by design, or it costs too little to matter.
+    harmful: bool
+
+
+def storms(recording: Recording, process: Process) -> list[Storm]:
     groups: dict[Hashable, list[Compilation]] = defaultdict(list)
     for event in recording.events(Compilation, process=process):
         # Every model calls `add` with many shapes, so a library's function counts by calling line.
         place = event.location if event.library else event.defined_at
         groups[event.plugin, event.subject, place].append(event)
     end_s = active_until_s(recording, process)
-    return [group for group in groups.values() if _is_storm(group, end_s)]
+    return [storm for group in groups.values() if (storm := _judge(group, end_s))]
 
 
-def _is_storm(group: list[Compilation], end_s: float) -> bool:
+def is_operation(event: Compilation) -> bool:
+    """Whether it is one of a framework's own operations, rather than a whole function."""
+    return event.library and event.defined_at is None
+
+
+def _judge(group: list[Compilation], end_s: float) -> Storm | None:
+    count, cause = _extent(group)
     if any(event.gave_up for event in group):
-        return True
-    library = group[0].library
-    if len(group) >= _CERTAIN_COUNT * (4 if library else 1):
-        return True
-    first_s = group[0].time_s
-    late = sum(event.time_s > first_s + (end_s - first_s) / 2 for event in group)
-    # Buckets are met early and ever more rarely. A fault keeps its pace.
-    return len(group) >= _SUSPECT_COUNT * (3 if library else 1) and late >= 0.25 * len(group)
+        return Storm(compilations=group, cause=cause, harmful=True)
+    suspect, many, certain = _SUSPECT_VARIANTS, _MANY, _CERTAIN
+    if cause in _RENEWALS:
+        suspect = _SUSPECT_RENEWALS
+    elif is_operation(group[0]):
+        suspect *= _SUSPECT_OPERATION_FACTOR
+        many = certain = _CERTAIN * _CERTAIN_OPERATION_FACTOR
+    if count < suspect:
+        return None
+    times_s = [event.time_s for event in group]
+    durations_s = [event.duration_s for event in group if event.duration_s is not None]
+    share = sum(durations_s) / max(end_s - times_s[0], 1e-3) if durations_s else 1.0
+    if _keeps_pace(times_s, end_s):
+        harmful = count >= certain or share >= _NOTICEABLE_SHARE
+    elif count >= many:
+        harmful = count >= certain or (share >= _COSTLY_SHARE and _thins_out(times_s))
+    else:
+        return None
+    return Storm(compilations=group, cause=cause, harmful=harmful and cause != "new_session")
+
+
+def _extent(group: list[Compilation]) -> tuple[int, str | None]:
+    """How many function objects there were, or variants of one, whichever is the fault."""
+    causes = Counter(event.cause for event in group if event.cause)
+    renewals = Counter({cause: causes.pop(cause, 0) for cause in _RENEWALS})
+    # Ten models with four shapes each are neither forty models nor forty shapes.
+    variants = run = 1
+    for event in group[1:]:
+        run = 1 if event.cause in _RENEWALS else run + 1
+        variants = max(variants, run)
+    functions = renewals.total() + 1
+    if functions > 1 and functions / _SUSPECT_RENEWALS >= variants / _SUSPECT_VARIANTS:
+        return functions, renewals.most_common(1)[0][0]
+    return variants, causes.most_common(1)[0][0] if causes else None
+
+
+def _keeps_pace(times_s: list[float], end_s: float) -> bool:
+    """Initialisation stops, and buckets are met ever more rarely. A fault goes on to the end."""
+    longest_gap_s = max(later - earlier for earlier, later in pairwise(times_s))
+    middle_s = (times_s[0] + end_s) / 2
+    late = sum(time_s > middle_s for time_s in times_s)
+    going = end_s - times_s[-1] <= max(2 * longest_gap_s, _TEARDOWN_S)
+    return going and late >= 0.25 * len(times_s)
+
+
+def _thins_out(times_s: list[float]) -> bool:
+    """Ragged data runs out of new lengths slowly. Initialisation is one even burst."""
+    middle_s = times_s[len(times_s) // 2]
+    return times_s[-1] - middle_s > 1.5 * (middle_s - times_s[0])
 
 
 def active_until_s(recording: Recording, process: Process) -> float:
@@ -43,5 +114,11 @@ def active_until_s(recording: Recording, process: Process) -> float:
 
 
 def warm_up_compilations(recording: Recording, process: Process) -> list[Compilation]:
-    in_storms = {id(event) for group in storms(recording, process) for event in group[1:]}
-    return [e for e in recording.events(Compilation, process=process) if id(e) not in in_storms]
+    """Those whose memory is no leak: all but the repeats of a storm that does harm."""
+    repeats = {
+        id(event)
+        for storm in storms(recording, process)
+        if storm.harmful
+        for event in storm.compilations[1:]
+    }
+    return [e for e in recording.events(Compilation, process=process) if id(e) not in repeats]

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stormlog import _series
-from stormlog._analysis.compilations import storms
+from stormlog._analysis.compilations import Storm, is_operation, storms
 from stormlog._events import Compilation
 from stormlog._hookspecs import hookimpl
-from stormlog._records import HOST, Finding, Process
+from stormlog._records import HOST, Finding, Process, Severity
 from stormlog._storage.recording import Recording
-from stormlog._text import MIB, duration, size
+from stormlog._text import MIB, counted, duration, size
 
 _WHY = {
     "shape": "an argument's shape keeps changing",
@@ -17,6 +17,7 @@ _WHY = {
     "static_argument": "a static argument keeps changing",
     "python_scalar": "a Python value that is baked into the program keeps changing",
     "new_function": "it is a new function object each time, so no cache knows it",
+    "new_session": "the job clears its session, and then makes the function anew",
 }
 _GENERAL_ADVICE = (
     "Keep its arguments' shapes, dtypes and Python values the same from call to call, and create"
@@ -27,40 +28,54 @@ _GENERAL_ADVICE = (
 @hookimpl
 def stormlog_analyze(recording: Recording) -> Iterator[Finding]:
     for process in recording.processes:
-        groups = sorted(storms(recording, process), key=lambda g: (g[0].library, -len(g)))
-        # One ragged array recompiles every operation that it meets. Naming the worst is enough.
-        own = [group for group in groups if not group[0].library]
-        for group in own or groups[:1]:
-            yield _finding(recording, process, group)
+        # Of equals the first comes first, as the later ones inherit their shapes from it.
+        found = sorted(storms(recording, process), key=lambda s: (not s.harmful, -_count(s)))
+        own = [storm for storm in found if not storm.compilations[0].library]
+        for storm in own:
+            yield _finding(recording, process, storm, [])
+        # One ragged array recompiles every operation that it meets, so they make one finding.
+        rest = [storm for storm in found if storm.compilations[0].library]
+        rest.sort(key=lambda storm: (not storm.harmful, is_operation(storm.compilations[0])))
+        if rest and not any(storm.harmful >= rest[0].harmful for storm in own):
+            yield _finding(recording, process, rest[0], rest[1:])
 
 
-def _finding(recording: Recording, process: Process, group: list[Compilation]) -> Finding:
-    compiled = [event for event in group if not event.gave_up]
-    timed = [event.duration_s for event in compiled if event.duration_s is not None]
+def _count(storm: Storm) -> int:
+    return sum(not event.gave_up for event in storm.compilations)
+
+
+def _finding(recording: Recording, process: Process, storm: Storm, others: list[Storm]) -> Finding:
+    group = storm.compilations
+    everything = [event for each in (storm, *others) for event in each.compilations]
+    count = sum(map(_count, (storm, *others)))
+    timed = [event.duration_s for event in everything if event.duration_s is not None]
     time_s = sum(timed) if timed else None
     grown = _memory_grown(recording, process, group)
-    causes = Counter(event.cause for event in group if event.cause)
-    cause = causes.most_common(1)[0][0] if causes else None
-    example = next(event for event in reversed(group) if cause in (None, event.cause))
-    lines = Counter(event.location for event in group if event.location)
+    alike = [event for event in group if storm.cause in (None, event.cause)]
+    # A last short batch may have changed more than what keeps changing.
+    example = alike[len(alike) // 2]
+    lines = Counter(event.location for event in alike if event.location)
 
-    title = f"{example.subject} was compiled {len(compiled):,} times"
+    title = f"{example.subject} was compiled {count:,} times"
+    if others:
+        company = counted(len(others), "other function")
+        title = f"{example.subject} and {company} were compiled {count:,} times"
     if time_s is not None:
         title += f", taking {duration(time_s)}"
     if grown and grown >= MIB:
         title += f", while memory grew by {size(grown)}"
-    reasons = [_WHY.get(cause or ""), example.detail]
-    why = ": ".join(filter(None, reasons))
-    gave_up = len(compiled) < len(group)
+    why = ": ".join(filter(None, [_WHY.get(storm.cause or ""), example.detail]))
+    gave_up = any(event.gave_up for event in group)
     if gave_up:
         why = "; ".join(filter(None, [why, "at its limit, the framework stopped compiling it"]))
     costly = (time_s or 0) > max(10, 0.25 * recording.duration_s) or (grown or 0) > 1024 * MIB
+    severity: Severity = "high" if costly else "medium"
     return Finding(
         kind="recompilation",
-        severity="high" if costly else "medium",
+        severity=severity if storm.harmful else "low",
         title=title,
         subject=example.subject,
-        cause=cause,
+        cause=storm.cause,
         why=why or None,
         advice=example.advice or _GENERAL_ADVICE,
         location=lines.most_common(1)[0][0] if lines else None,
@@ -69,7 +84,7 @@ def _finding(recording: Recording, process: Process, group: list[Compilation]) -
         bytes=grown,
         evidence={
             "framework": example.plugin,
-            "compilations": len(compiled),
+            "compilations": count,
             "compile_time_s": time_s and round(time_s, 3),
             "host_growth_bytes": grown,
             "changed": example.detail,

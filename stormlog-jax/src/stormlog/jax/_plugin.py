@@ -1,1 +1,60 @@
-"""Stormlog's JAX plugin."""
+"""The `jax` plugin's hooks. Only those that `doctor` calls, in a child process, import JAX."""
+
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from stormlog.jax import _devices
+from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
+from stormlog.jax._compilations import Compilations
+from stormlog.plugin import Collector, Device, hookimpl
+
+
+@hookimpl
+def stormlog_collectors() -> list[Collector]:
+    return [Allocators(), Compilations()]
+
+
+@hookimpl
+def stormlog_idle_reason() -> str | None:
+    spec = find_spec("jax")
+    # A bare folder named jax is found too, as a package with no origin.
+    return None if spec and spec.origin else "JAX is not installed"
+
+
+def _backends() -> dict[str, Any]:
+    # JAX would take 75% of each GPU, from under the jobs that run there.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from jax.extend.backend import backends
+
+    return dict(backends())
+
+
+@hookimpl
+def stormlog_devices() -> list[Device]:
+    backends = _backends()
+    found = [_devices.describe(name, device) for name, device in _devices.accelerators(backends)]
+    return [*found, Device(name="cpu")] if "cpu" in backends else found
+
+
+@hookimpl
+def stormlog_limitations() -> Iterator[str]:
+    yield f"Arrays on the CPU: {NO_CPU_COUNTERS}."
+    accelerators = dict(_devices.accelerators(_backends()))
+    if not accelerators:
+        yield "JAX finds no accelerator. A GPU needs its plugin, such as jax[cuda12], and a driver."
+    for name, device in accelerators.items():
+        stats = _devices.statistics(device)
+        if "bytes_in_use" not in stats:
+            yield f"Arrays on {name}: {NO_COUNTERS}."
+        elif "pool_bytes" not in stats:
+            yield f"{name} does not report the size of its pool, so reserved memory is unknown."
+
+
+@hookimpl
+def stormlog_check_device(device: Device) -> None:
+    accelerators = dict(_devices.accelerators(_backends()))
+    import jax
+
+    _devices.exercise(jax, accelerators.get(device.name) or jax.local_devices(backend="cpu")[0])

@@ -1,1 +1,70 @@
-"""Stormlog's TensorFlow plugin."""
+"""The `tensorflow` plugin's hooks. Only those that `doctor` calls, in a child, import it."""
+
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from stormlog.plugin import Collector, Device, hookimpl
+from stormlog.tensorflow import _devices
+from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu
+from stormlog.tensorflow._keras import Keras
+from stormlog.tensorflow._traces import Traces
+
+
+@hookimpl
+def stormlog_collectors() -> list[Collector]:
+    return [Allocators(), Traces(), Keras()]
+
+
+def _is_installed(name: str) -> bool:
+    spec = find_spec(name)
+    # A bare folder of that name is found too, as a package with no origin.
+    return bool(spec and spec.origin)
+
+
+@hookimpl
+def stormlog_idle_reason() -> str | None:
+    if _is_installed("tensorflow") or _is_installed("keras"):
+        return None
+    return "neither TensorFlow nor Keras is installed"
+
+
+def _started_context() -> Any:
+    # TensorFlow would take nearly all of each GPU, from under the jobs that run there.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    from tensorflow.python.eager.context import context
+
+    context().ensure_initialized()
+    return context()
+
+
+@hookimpl
+def stormlog_devices() -> list[Device]:
+    if not _is_installed("tensorflow"):
+        return []
+    found = _devices.accelerators(_started_context())
+    return [*(accelerator.device for accelerator in found), Device(name="cpu")]
+
+
+@hookimpl
+def stormlog_limitations() -> Iterator[str]:
+    if not _is_installed("tensorflow"):
+        yield "TensorFlow is not installed, so only Keras's batches and models are counted."
+        return
+    context = _started_context()
+    if not counts_on_cpu(context):
+        yield f"Tensors on the CPU: {NO_CPU_COUNTERS}. TF_CPU_ALLOCATOR_USE_BFC=true adds them."
+    if _devices.accelerators(context):
+        yield f"{NO_POOL}, so reserved memory is unknown."
+    else:
+        yield "TensorFlow finds no accelerator. A GPU needs tensorflow[and-cuda] and a driver."
+
+
+@hookimpl
+def stormlog_check_device(device: Device) -> None:
+    found = _devices.accelerators(_started_context())
+    parts = {accelerator.device.name: accelerator.parts[0] for accelerator in found}
+    import tensorflow
+
+    _devices.exercise(tensorflow, parts.get(device.name, "CPU:0"))

@@ -1,0 +1,73 @@
+"""Read the counters of XLA's allocators, once the job has started a backend."""
+
+import atexit
+from typing import Any, Literal
+
+from stormlog.jax._devices import accelerators, describe, statistics
+from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
+
+NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
+NO_COUNTERS = "its allocator keeps no statistics (see XLA_PYTHON_CLIENT_ALLOCATOR)"
+
+# XLA's `bytes_reserved` is something else: the memory that it holds is its pool.
+_FIGURES: dict[str, tuple[str, Literal["gauge", "peak"]]] = {
+    "bytes_in_use": ("allocated_bytes", "gauge"),
+    "peak_bytes_in_use": ("allocated_peak_bytes", "peak"),
+    "pool_bytes": ("reserved_bytes", "gauge"),
+    "peak_pool_bytes": ("reserved_peak_bytes", "peak"),
+}
+
+
+class Allocators(Collector):
+    inline = True
+
+    def __init__(self) -> None:
+        self._bridge: Any = None
+        self._series: dict[str, dict[str, Series]] = {}
+        self._at_exit: Readings = {}
+
+    def start(self) -> None:
+        self.sink.when_imported("jax", self._attach)
+
+    def _attach(self, jax: Any) -> None:
+        self._bridge = jax._src.xla_bridge
+        # Registered after JAX's own handler, which destroys the backends, so it runs before it.
+        self._exit_handler = atexit.register(self.sink.guard(self._read_last))
+
+    def _read_last(self) -> None:
+        self._at_exit = self.sample()
+        self._bridge = None
+
+    def sample(self) -> Readings:
+        bridge = self._bridge
+        if bridge is None:
+            return self._at_exit
+        # Every public call would start the backends, or wait minutes while the job starts them.
+        if bridge._backend_lock.locked():
+            return {}
+        backends = dict(bridge._backends)
+        if list(backends) == ["cpu"] and not bridge._backend_lock.locked():
+            self.sink.declare(Unmeasured(what="JAX's own memory", reason=NO_CPU_COUNTERS))
+        readings: dict[Series, float | None] = {}
+        for name, device in accelerators(backends):
+            stats = statistics(device)
+            if name not in self._series:
+                self._series[name] = self._first_seen(name, device)
+            readings |= {series: stats.get(key) for key, series in self._series[name].items()}
+        return readings
+
+    def _first_seen(self, name: str, device: Any) -> dict[str, Series]:
+        self.sink.declare(DeviceSeen(device=describe(name, device)))
+        if "bytes_in_use" not in statistics(device):
+            self.sink.declare(Unmeasured(what=f"JAX's memory on {name}", reason=NO_COUNTERS))
+        return {key: Series(figure, name, kind=kind) for key, (figure, kind) in _FIGURES.items()}
+
+    def forked(self) -> None:
+        # The parent's devices are of no use here, and their locks may be held for ever.
+        if self._bridge is not None and self._bridge._backends:
+            self._bridge = None
+        self._at_exit = {}
+
+    def stop(self) -> None:
+        if self._bridge is not None:
+            atexit.unregister(self._exit_handler)

@@ -1,0 +1,112 @@
+"""Record what JAX compiles. It reports nothing on a cache hit, so those cost nothing."""
+
+import os
+import re
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import attrs
+
+from stormlog._calls import Arguments, CallHistory
+from stormlog.jax import _advice, _stack
+from stormlog.plugin import Collector, Compilation, is_user_file, user_location
+
+_TRACED = "/jax/core/compile/jaxpr_trace_duration"
+_LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+_COMPILED = "/jax/core/compile/backend_compile_duration"
+_TRANSFORMS = re.compile(r"^(?:\w+\()+|\)+$")
+
+
+class _Stages(threading.local):
+    """What this thread's earlier stages showed. Ahead of time, each is a call of its own."""
+
+    trace_s = 0.0
+    traced: tuple[_stack.Definition, "weakref.ref[Any]", Arguments] | None = None
+    lowered: tuple[str, Compilation] | None = None
+
+
+class Compilations(Collector):
+    def __init__(self) -> None:
+        self._history = CallHistory()
+        self._stages = _Stages()
+        self._monitoring: Any = None
+
+    def start(self) -> None:
+        self.sink.when_imported("jax", self._attach)
+
+    def _attach(self, jax: Any) -> None:
+        self._jax_folder = os.path.dirname(jax.__file__) + os.sep
+        self._listener = self.sink.guard(self._heard)
+        jax.monitoring.register_event_duration_secs_listener(self._listener)
+        self._monitoring = jax.monitoring
+
+    def _heard(self, event: str, duration_s: float, fun_name: str = "", **_: object) -> None:
+        stages = self._stages
+        if event == _TRACED:
+            # Some versions report inner traces too. The outermost ends last, and includes them.
+            stages.trace_s, stages.traced = duration_s, None
+            self._note_ahead_of_time()
+        elif event == _LOWERED:
+            stages.lowered = fun_name, self._describe(fun_name, stages.trace_s + duration_s)
+            stages.trace_s = 0.0
+        elif event == _COMPILED:
+            compilation = Compilation(subject=_plain(fun_name), library=True)
+            if stages.lowered and stages.lowered[0] == fun_name:
+                compilation, stages.lowered = stages.lowered[1], None
+            duration_s += compilation.duration_s or 0.0
+            location = user_location()
+            self.sink.emit(attrs.evolve(compilation, duration_s=duration_s, location=location))
+
+    def _note_ahead_of_time(self) -> None:
+        frames = _stack.jax_frames()
+        if "pjit:cache_miss" not in frames and (call := _stack.call_in(frames, self._history)):
+            with suppress(TypeError):  # not every callable can be weakly referenced
+                self._stages.traced = call.definition, weakref.ref(call.function), call.statics
+
+    def _describe(self, name: str, duration_s: float) -> Compilation:
+        frames = _stack.jax_frames()
+        program = _stack.program_in(frames)
+        call = _stack.call_in(frames, self._history) or self._call_of(program, name)
+        subject, file, line = call.definition
+        backward = any(frame.startswith("ad:backward_pass") for frame in frames)
+        operation = file is None or file.startswith(self._jax_folder)
+        # A backward pass follows from its forward pass, which alone should be blamed.
+        library = backward or not (file and is_user_file(file))
+        cause = detail = None
+        if program is not None:
+            key = call.definition, backward, user_location() if library else None
+            arguments = _stack.inputs_of(program, frames) | call.statics
+            cause, detail = self._history.compare(key, call.function, arguments)
+        remedies = _advice.JIT
+        if operation or "dispatch:apply_primitive" in frames:
+            remedies = _advice.EAGER
+        elif library:
+            remedies = _advice.LIBRARY
+        return Compilation(
+            subject=f"{subject} (backward)" if backward else subject,
+            duration_s=duration_s,
+            defined_at=None if operation else f"{file}:{line}",
+            library=library,
+            cause=cause,
+            detail=None if cause == "new_function" else detail,
+            advice=remedies.get(cause or ""),
+        )
+
+    def _call_of(self, program: Any, name: str) -> _stack.Call:
+        """For a program that is compiled after the call that traced it has returned."""
+        definition = _stack.definition_in(program) or (_plain(name), None, None)
+        traced, self._stages.traced = self._stages.traced, None
+        if traced and traced[0] == definition:
+            return _stack.Call(definition, traced[1](), traced[2])
+        return _stack.Call(definition, None, {})
+
+    def stop(self) -> None:
+        # An older JAX cannot remove a listener, and the job may have cleared them all.
+        with suppress(AttributeError, AssertionError, ValueError):
+            self._monitoring.unregister_event_duration_listener(self._listener)
+
+
+def _plain(name: str) -> str:
+    return _TRANSFORMS.sub("", name) or "a function"

@@ -1,0 +1,159 @@
+"""Read what JAX is compiling from its frames, since its events carry no more than a name.
+
+Each reader gives nothing where a version of JAX has other frames. Reading `f_locals` keeps a
+frame's values alive until it returns, so only JAX's own frames are read.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType, FunctionType
+from typing import Any
+
+import attrs
+
+from stormlog._calls import Arguments, CallHistory
+from stormlog.plugin import is_user_file
+
+_SOURCE = re.compile(r"(\S+) at (.+):(\d+)")
+_MOST_NODES = 2000
+
+Definition = tuple[str, str | None, int | None]
+
+
+@attrs.frozen
+class Call:
+    """What the job called. It refers to the job's objects, so it must not be kept."""
+
+    definition: Definition
+    # The object that JAX caches by, or None for one of its own operations.
+    function: object
+    statics: Arguments
+
+
+def jax_frames() -> dict[str, FrameType]:
+    """JAX's innermost frame of each "file:function", as far out as the user's code."""
+    frames: dict[str, FrameType] = {}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__", "").startswith("jax."):
+            module = frame.f_globals["__name__"].rpartition(".")[2]
+            frames.setdefault(f"{module}:{frame.f_code.co_name}", frame)
+        frame = frame.f_back
+    return frames
+
+
+def call_in(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
+    if frame := frames.get("pmap:wrapped"):
+        names = frame.f_locals
+        enclosed = _closure(names.get("infer_params"))
+        if (function := getattr(enclosed.get("wrapped_fun"), "f", None)) is not None:
+            positions = enclosed.get("static_broadcasted_tuple", ())
+            statics = _statics(names, positions, (), None, history)
+            return Call(history.definition(function), function, statics)
+    frame = frames.get("pjit:cache_miss") or frames.get("pjit:_infer_params")
+    names = frame.f_locals if frame else {}
+    function, info = names.get("fun"), names.get("jit_info") or names.get("ji")
+    if function is None or info is None:
+        return None
+    if type(function) is FunctionType and "_apply_primitive" in vars(function):
+        return _primitive(function.__name__, _closure(function).get("params", {}), history)
+    statics = _statics(
+        names, info.static_argnums, info.static_argnames, info.fun_signature, history
+    )
+    if (tree := getattr(names.get("p"), "in_tree", None)) is not None:
+        statics |= _static_fields(tree, history)
+    return Call(history.definition(function), function, statics)
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    if type(function) is not FunctionType:
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def _statics(
+    names: Any, positions: Any, keywords: Any, signature: Any, history: CallHistory
+) -> Arguments:
+    args, kwargs = names.get("args", ()), names.get("kwargs", {})
+    labels = dict(enumerate(signature.parameters if signature else ()))
+    values = {
+        labels.get(i % len(args), f"args[{i}]"): args[i]
+        for i in positions
+        if -len(args) <= i < len(args)
+    }
+    values |= {name: kwargs[name] for name in keywords if name in kwargs}
+    statics: Arguments = {}
+    for name, value in values.items():
+        statics |= history.static(name, value)
+    return statics
+
+
+def _static_fields(tree: Any, history: CallHistory) -> Arguments:
+    """What the user's pytree classes keep beside their arrays, which is compiled in too."""
+    statics: Arguments = {}
+    counts: dict[str, int] = {}
+    nodes = [tree]
+    for _ in range(_MOST_NODES):
+        if not nodes:
+            break
+        node = nodes.pop()
+        kind, fields = node.node_data() or (object, None)
+        nodes += node.children()
+        if fields is not None and kind is not dict:
+            count = counts[kind.__name__] = counts.get(kind.__name__, 0) + 1
+            which = kind.__name__ if count == 1 else f"{kind.__name__} {count}"
+            statics |= history.static(f"{which}'s static data", fields)
+    return statics
+
+
+def _primitive(name: str, parameters: dict[str, Any], history: CallHistory) -> Call:
+    """An operation outside any jit. Control flow is one, with the user's function inside it."""
+    definition: Definition = (name, None, None)
+    statics: Arguments = {}
+    for key, value in parameters.items():
+        programs = list(_programs(value))
+        if not programs:
+            statics |= history.static(key, value)
+            continue
+        statics[key] = "new_function", history.static(key, programs[-1])[key][1]
+        for body, file, line in filter(None, map(definition_in, programs)):
+            if file and is_user_file(file) and (definition[1] is None or key == "body_jaxpr"):
+                definition = f"{body} (lax.{name})", file, line
+    return Call(definition, None, statics)
+
+
+def _programs(value: Any) -> Iterator[Any]:
+    for item in value if type(value) is tuple else (value,):
+        if type(item).__name__ in ("Jaxpr", "ClosedJaxpr"):
+            yield item
+
+
+def program_in(frames: dict[str, FrameType]) -> Any:
+    frame = frames.get("pjit:_resolve_and_lower") or frames.get("pjit:_pjit_lower")
+    return frame.f_locals.get("jaxpr") if frame else None
+
+
+def _debug_info(program: Any) -> Any:
+    return getattr(getattr(program, "jaxpr", program), "debug_info", None)
+
+
+def definition_in(program: Any) -> Definition | None:
+    found = _SOURCE.fullmatch(getattr(_debug_info(program), "func_src_info", None) or "")
+    return (found[1], found[2], int(found[3])) if found else None
+
+
+def inputs_of(program: Any, frames: dict[str, FrameType]) -> Arguments:
+    labels = getattr(_debug_info(program), "arg_names", None) or ()
+    # Differentiation drops the names from the program.
+    if not any(labels) and (frame := frames.get("pjit:cache_miss")):
+        labels = getattr(frame.f_locals.get("p"), "arg_names", None) or ()
+    names = dict(enumerate(labels)) if len(labels) == len(program.in_avals) else {}
+    inputs: Arguments = {}
+    for index, array in enumerate(program.in_avals):
+        dtype = array.str_short(short_dtypes=True).partition("[")[0].lstrip("~")
+        weak = "weak " if getattr(array, "weak_type", False) else ""
+        shape = ",".join(map(str, getattr(array, "shape", ())))
+        inputs[names.get(index) or f"input {index}"] = "shape", f"{weak}{dtype}[{shape}]"
+    return inputs

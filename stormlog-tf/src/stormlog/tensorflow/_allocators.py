@@ -1,0 +1,84 @@
+"""Read the counters of TensorFlow's allocators, once the job has started its runtime."""
+
+import os
+from typing import Any
+
+from stormlog.plugin import HOST, Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.tensorflow._devices import accelerators
+
+NO_CPU_COUNTERS = "the CPU backend has no full counters, so the host's figures are used"
+NO_POOL = "TensorFlow does not report the size of its pool"
+
+
+class Allocators(Collector):
+    inline = True
+
+    def __init__(self) -> None:
+        self._contexts: Any = None
+        # By device, the names under which TensorFlow has counters for it.
+        self._counted: dict[str, tuple[str, ...]] | None = None
+
+    def start(self) -> None:
+        self.sink.when_imported("tensorflow.python.eager.context", self._attach)
+
+    def _attach(self, contexts: Any) -> None:
+        self._contexts = contexts
+
+    def _running_context(self) -> Any:
+        """Any question to one that is not running would start it, and fix the job's settings."""
+        context = self._contexts.context_safe() if self._contexts else None
+        return context if context is not None and context._initialized else None
+
+    def sample(self) -> Readings:
+        context = self._running_context()
+        if context is None:
+            self._counted = None
+            return {}
+        counted = self._counted
+        if counted is None:
+            counted = self._counted = self._survey(context)
+        readings: dict[Series, float | None] = {}
+        for name, parts in counted.items():
+            answers = [context.get_memory_info(part) for part in parts]
+            readings[Series("allocated_bytes", name)] = sum(part["current"] for part in answers)
+            # The marks of a split device were not set at the same moment, so they do not add.
+            if len(answers) == 1:
+                readings[Series("allocated_peak_bytes", name, kind="peak")] = answers[0]["peak"]
+        return readings
+
+    def _survey(self, context: Any) -> dict[str, tuple[str, ...]]:
+        counted: dict[str, tuple[str, ...]] = {}
+        found = accelerators(context)
+        for accelerator in found:
+            name = accelerator.device.name
+            self.sink.declare(DeviceSeen(device=accelerator.device))
+            if _has_counters(context, accelerator.parts[0]):
+                counted[name] = accelerator.parts
+                self.sink.declare(Unmeasured(what="TensorFlow's reserved memory", reason=NO_POOL))
+            else:
+                reason = "its allocator keeps no statistics"
+                self.sink.declare(Unmeasured(what=f"TensorFlow's memory on {name}", reason=reason))
+        if counts_on_cpu(context):
+            counted[HOST] = ("CPU:0",)
+        elif not found:
+            self.sink.declare(Unmeasured(what="TensorFlow's own memory", reason=NO_CPU_COUNTERS))
+        return counted
+
+    def forked(self) -> None:
+        # The parent's devices are of no use here, and their locks may be held for ever.
+        if self._running_context():
+            self._contexts = None
+
+
+def counts_on_cpu(context: Any) -> bool:
+    """oneDNN's allocator answers too, but leaves out every small tensor."""
+    asked_for = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("1", "true")
+    return asked_for and _has_counters(context, "CPU:0")
+
+
+def _has_counters(context: Any, part: str) -> bool:
+    try:
+        context.get_memory_info(part)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,128 @@
+"""Count Keras's batches and the models that the job builds, on any of Keras's backends."""
+
+import functools
+import sys
+import time
+import weakref
+from collections.abc import Callable, Hashable
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from stormlog.plugin import Accumulation, Collector, user_location
+
+_MOST_REMEMBERED = 1024
+# Past this many models, one a second is enough to show that they keep coming.
+_MODELS_IN_FULL = 10_000
+# A model made here is a part of another: Sequential's graph, or one that a layer builds.
+_INSIDE_A_MODEL = ("keras.src.models.sequential", "keras.src.layers.layer")
+
+_ADVICE = (
+    "Build the model once and reuse it. If each round needs its own, delete the old one and call"
+    " keras.backend.clear_session() before building the next."
+)
+_ADVICE_IF_CLEARED = (
+    "clear_session() does not free a model that something still refers to, nor all that the"
+    " backend compiled for it. Reuse one model, or run each round in a process of its own."
+)
+
+
+class Sessions:
+    """Notice `keras.backend.clear_session()`, which replaces Keras's global state."""
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, weakref.ref[Any]] = {}
+
+    def cleared_since_last(self, key: Hashable) -> bool:
+        module = sys.modules.get("keras.src.backend.common.global_state")
+        state = getattr(module, "GLOBAL_STATE_TRACKER", None)
+        if state is None:
+            return False
+        if len(self._last) > _MOST_REMEMBERED:
+            self._last.clear()
+        last, self._last[key] = self._last.get(key), weakref.ref(state)
+        return last is not None and last() is not state
+
+
+class _CountedMethod:
+    """Counts when the method is looked up. A wrapper would show in a callback's traceback."""
+
+    def __init__(self, method: Any, looked_up: Callable[[FrameType], None]) -> None:
+        self._method, self._looked_up = method, looked_up
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None:
+            self._looked_up(sys._getframe(1))
+        return self._method.__get__(instance, owner)
+
+
+class Keras(Collector):
+    def __init__(self) -> None:
+        self._patches: list[tuple[type, str, object, object]] = []
+        self._constructors: set[CodeType] = set()
+        self._sessions = Sessions()
+        self._model_count = 0
+        self._reported_s = 0.0
+
+    def start(self) -> None:
+        self.sink.when_imported("keras.src.callbacks.callback_list", self._count_batches)
+        self.sink.when_imported("keras.src.models.model", self._count_models)
+
+    def _patch(self, cls: type, name: str, replacement: object) -> None:
+        self._patches.append((cls, name, vars(cls)[name], replacement))
+        setattr(cls, name, replacement)
+
+    def _count_batches(self, module: Any) -> None:
+        # A callback of our own would be seen by the job, and would end asynchronous dispatch.
+        cls, name = module.CallbackList, "on_train_batch_end"
+        self._patch(cls, name, _CountedMethod(vars(cls)[name], self.sink.guard(self._batch_ended)))
+
+    def _batch_ended(self, caller: FrameType) -> None:
+        # A list of callbacks may hold another, which hears of the same batch.
+        if caller.f_globals.get("__name__") != "keras.src.callbacks.callback_list":
+            self.sink.step("fit")
+
+    def _count_models(self, module: Any) -> None:
+        # Unlike `__init__`, this runs for every kind of model, and runs none of the user's code.
+        create, built = module.Model.__new__, self.sink.guard(self._model_built)
+
+        @functools.wraps(create)
+        def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            # `Model(inputs, outputs)` comes here a second time, as a `Functional`.
+            if cls is not module.Model:
+                built(cls, sys._getframe(1))
+            return create(cls, *args, **kwargs)
+
+        self._patch(module.Model, "__new__", staticmethod(__new__))
+
+    def _model_built(self, cls: type, caller: FrameType) -> None:
+        if self._is_part_of_another(caller):
+            return
+        if len(self._constructors) > _MOST_REMEMBERED:
+            self._constructors.clear()
+        for base in cls.__mro__:
+            if type(constructor := vars(base).get("__init__")) is FunctionType:
+                self._constructors.add(constructor.__code__)
+        self._model_count += 1
+        now_s = time.monotonic()
+        if self._model_count <= _MODELS_IN_FULL or now_s - self._reported_s >= 1:
+            self._reported_s = now_s
+            location = user_location(caller)
+            advice = _ADVICE_IF_CLEARED if self._sessions.cleared_since_last(location) else _ADVICE
+            self.sink.emit(Accumulation(what="Keras model", advice=advice, location=location))
+
+    def _is_part_of_another(self, frame: FrameType | None) -> bool:
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == "__init__" and code in self._constructors:
+                return True
+            inside = frame.f_globals.get("__name__") in _INSIDE_A_MODEL
+            if inside and code.co_name not in ("__new__", "from_config"):
+                return True
+            frame = frame.f_back
+        return False
+
+    def stop(self) -> None:
+        # A later wrapper that calls ours must stay. Ours does nothing by now.
+        for cls, name, original, replacement in self._patches:
+            if vars(cls)[name] is replacement:
+                setattr(cls, name, original)
