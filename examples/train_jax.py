@@ -1,16 +1,17 @@
 """Train a small autoencoder with JAX. `--leak` keeps every step's reconstructions."""
 
 import argparse
+import time
 
 import jax
 import jax.numpy as jnp
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=600)
+parser.add_argument("--steps", type=int, default=500)
 parser.add_argument("--leak", action="store_true")
 args = parser.parse_args()
 
-BATCH, FEATURES, HIDDEN = 256, 1024, 512
+BATCH, FEATURES, HIDDEN = 256, 1024, 128
 LEARNING_RATE = 5.0
 
 
@@ -33,6 +34,7 @@ def train():
     history = []
 
     for step in range(1, args.steps + 1):
+        time.sleep(0.01)  # stands in for reading a batch from disk
         weights, metrics = update(weights, step)
         loss = float(metrics["loss"])
 

@@ -1,22 +1,26 @@
 """Train a small autoencoder with Keras. `--leak` copies the weights after every step."""
 
 import argparse
+import time
 
 import keras
 import tensorflow as tf
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=400)
+parser.add_argument("--steps", type=int, default=500)
 parser.add_argument("--leak", action="store_true")
 args = parser.parse_args()
 
-BATCH, FEATURES, HIDDEN = 1024, 512, 256
+BATCH, FEATURES, HIDDEN = 128, 512, 256
 
 
 class Progress(keras.callbacks.Callback):
     def __init__(self):
         super().__init__()
         self.checkpoints = []
+
+    def on_train_batch_begin(self, batch, logs=None):
+        time.sleep(0.01)  # stands in for reading a batch from disk
 
     def on_train_batch_end(self, batch, logs=None):
         if args.leak:

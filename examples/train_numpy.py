@@ -1,15 +1,16 @@
 """Train a two-layer network with NumPy alone. `--leak` keeps every step's activations."""
 
 import argparse
+import time
 
 import numpy as np
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=600)
+parser.add_argument("--steps", type=int, default=500)
 parser.add_argument("--leak", action="store_true")
 args = parser.parse_args()
 
-BATCH, FEATURES, HIDDEN = 256, 1024, 1024
+BATCH, FEATURES, HIDDEN = 256, 256, 1024
 LEARNING_RATE = 0.002
 
 
@@ -21,6 +22,7 @@ def train():
     probes = []
 
     for step in range(1, args.steps + 1):
+        time.sleep(0.01)  # stands in for reading a batch from disk
         inputs = random.standard_normal((BATCH, FEATURES), np.float32)
         hidden = np.maximum(inputs @ first, 0)
         error = hidden @ second - inputs @ truth

@@ -25,7 +25,7 @@ def call(*command, cwd):
     process = subprocess.run(
         list(map(str, command)),
         cwd=cwd,
-        env=environment,
+        env={**environment, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         timeout=TIMEOUT_S,
@@ -105,7 +105,7 @@ class Environment:
 
     def finds_the_leak_in(self, example):
         shutil.copy(ROOT / "examples" / example, self.folder)
-        return "leak" in self.findings_of(example, "--leak")
+        return "leak" in self.findings_of(example, "--leak", "--steps", 400)
 
 
 @pytest.fixture

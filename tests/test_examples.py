@@ -1,0 +1,94 @@
+"""Each example trains under `stormlog run` as it does alone, and its planted leak is found."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, Run, analysis, cli, write_job
+
+# The fine-tuning example fetches its model on first use.
+TIMEOUT_S = 600
+STEPS = {"train_numpy.py": 400, "train_jax.py": 400, "train_keras.py": 400, "finetune_gpt2.py": 14}
+# A GPU would hold the arrays, and the kernel's figure is for the host. More threads would spin on
+# the cores that other tests need.
+ON_ONE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
+
+# It runs the example in its own process, since two runs never have quite the same peak.
+KERNEL_PEAK = """
+    import atexit, resource, runpy, sys
+    from pathlib import Path
+
+    @atexit.register
+    def save_peak():
+        if sys.platform == "linux":
+            status = Path("/proc/self/status").read_text()
+            peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        Path("kernel_peak").write_text(str(peak))
+
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module", params=STEPS)
+def example(request):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ON_ONE_CPU.items():
+            patch.setenv(name, value)
+        yield [ROOT / "examples" / request.param, "--steps", str(STEPS[request.param])]
+
+
+@pytest.fixture(scope="module")
+def bare_output(example):
+    command = [sys.executable, *example]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert process.returncode == 0, process.stderr
+    assert "loss" in process.stdout
+    return process.stdout
+
+
+def profile(folder, script, *job):
+    process = cli("run", "-o", "recording", *job, cwd=folder, timeout=TIMEOUT_S)
+    assert process.returncode == 0, process.stderr
+    return Run(process, script, folder / "recording", analysis(folder / "recording"))
+
+
+@pytest.fixture(scope="module")
+def healthy(example, bare_output, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healthy")
+    return profile(folder, example[0], write_job(folder, KERNEL_PEAK), *example)
+
+
+@pytest.fixture(scope="module")
+def leaking(example, bare_output, tmp_path_factory):
+    return profile(tmp_path_factory.mktemp("leaking"), example[0], *example, "--leak")
+
+
+def test_the_example_needs_no_edit(example):
+    assert "stormlog" not in example[0].read_text().lower()
+
+
+def test_the_losses_are_those_of_the_bare_run(bare_output, healthy):
+    assert healthy.process.stdout == bare_output
+
+
+def test_the_peak_is_within_two_percent_of_the_kernels(healthy):
+    kernel_bytes = int((healthy.folder.parent / "kernel_peak").read_text())
+    assert healthy.report["peak_bytes"] == pytest.approx(kernel_bytes, rel=0.02)
+
+
+def test_a_healthy_run_raises_no_alarm(healthy):
+    assert healthy.report["status"] == "completed"
+    assert healthy.alarms == []
+
+
+def test_the_planted_leak_is_reported(leaking):
+    assert [alarm["kind"] for alarm in leaking.alarms] == ["leak"]
+    assert "Leak of" in leaking.process.stderr
+
+
+def test_looking_into_the_leak_changes_no_loss(bare_output, leaking):
+    assert leaking.process.stdout == bare_output
