@@ -4,7 +4,6 @@ import math
 import time
 
 import attrs
-import psutil
 
 from stormlog import _series
 from stormlog._budget import Budget
@@ -138,4 +137,6 @@ class DriverMemory(Collector):
 
 
 def has_foreign_pids(listed: dict[int, int | None]) -> bool:
+    import psutil  # not at the top: every process of the job loads this module
+
     return not all(map(psutil.pid_exists, listed))

@@ -1,12 +1,17 @@
 """Read the counters of PyTorch's allocators, on the devices that the job has used."""
 
+import os
+import sys
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from typing import Any, Literal
 
 from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.torch._capture_mode import relaxed
 from stormlog.torch._devices import built_for, describe
 
 NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
+_NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 
 # Series name: its kind, its unit, and its path in `memory_stats_as_nested_dict`.
 _Figures = dict[str, tuple[Literal["gauge", "peak", "counter"], str, tuple[str, ...]]]
@@ -64,37 +69,48 @@ class Allocators(Collector):
         # `is_initialized` only tests flags, and is False in a fork of a process that was.
         torch = self._torch
         if torch.cuda.is_initialized():
-            has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
-            yield from (("cuda", i) for i in range(torch.cuda.device_count()) if has_context(i))
+            for index in range(torch.cuda.device_count()):
+                # A rank sees all of its node's GPUs, and each reading builds some 30 dicts.
+                if ("cuda", index) in self._used or torch._C._cuda_hasPrimaryContext(index):
+                    yield "cuda", index
         if torch.xpu.is_initialized():
             yield from (("xpu", index) for index in range(torch.xpu.device_count()))
+
+    def _allocator(self, kind: str) -> str:
+        return str(self._torch.cuda.get_allocator_backend() if kind == "cuda" else kind.upper())
 
     def _read(self, kind: str, index: int) -> Readings:
         paths = self._used.get((kind, index))
         if paths == {}:
             return {}
-        backend = getattr(self._torch, kind)
+        allocator = self._allocator(kind)
         try:
-            stats = backend.memory_stats_as_nested_dict(index)
-        except (RuntimeError, AttributeError):
+            with relaxed(self._torch) if allocator == "cudaMallocAsync" else nullcontext():
+                stats = getattr(self._torch, kind).memory_stats_as_nested_dict(index)
+        except (RuntimeError, AttributeError) as error:
             # A pluggable allocator raises, and XPU had no statistics before PyTorch 2.6.
-            if paths or (kind == "cuda" and backend.get_allocator_backend() == "native"):
+            if paths or allocator == "native":
                 raise
-            reason = "its allocator keeps no statistics"
-            self.sink.declare(Unmeasured(what=f"PyTorch's memory on {kind}", reason=reason))
-            self._used[kind, index] = {}
+            why = f": {error}" if allocator == "cudaMallocAsync" else ""
+            self._give_up(kind, index, f"the {allocator} allocator gives no statistics{why}")
             return {}
         if paths is None:
             # One of these is the total ever reserved, which outlasts a reset of the peaks.
             if not (any(stats["reserved_bytes"]["all"].values()) or stats.get("num_ooms")):
+                if allocator == "native" and os.environ.get(_NO_CACHING, "0") != "0":
+                    self._give_up(kind, index, f"{_NO_CACHING} bypasses the allocator")
                 return {}
             paths = self._used[kind, index] = self._first_use(kind, index)
         return {series: _follow(stats, path) for series, path in paths.items()}
 
+    def _give_up(self, kind: str, index: int, reason: str) -> None:
+        self.sink.declare(Unmeasured(what=f"PyTorch's memory on {kind}", reason=reason))
+        self._used[kind, index] = {}
+
     def _first_use(self, kind: str, index: int) -> dict[Series, tuple[str, ...]]:
         device = describe(self._torch, kind, index)
         self.sink.declare(DeviceSeen(device=device))
-        allocator = self._torch.cuda.get_allocator_backend() if kind == "cuda" else kind.upper()
+        allocator = self._allocator(kind)
         if allocator != "native":
             what = f"split blocks, allocation retries and caught out-of-memory errors on {kind}"
             reason = f"the {allocator} allocator does not count them"
@@ -135,8 +151,13 @@ class Allocators(Collector):
             self.sink.declare(Unmeasured(what=f"PyTorch's memory on {kind}", reason=reason))
         # A GPU job's launcher and workers use no GPU either, but they take no steps.
         on_cpu = trained_on == {"cpu"} or not (trained_on or self._built_for or self._forked)
-        if on_cpu and not self._used:
+        if on_cpu and not (self._used or self._has_added_backend()):
             self.sink.declare(Unmeasured(what="PyTorch's own memory", reason=NO_CPU_COUNTERS))
+
+    def _has_added_backend(self) -> bool:
+        """Packages such as torch_npu and torch_xla give a CPU build an accelerator."""
+        added = self._torch._C._get_privateuse1_backend_name() != "privateuseone"
+        return added or "torch_xla" in sys.modules
 
     def forked(self) -> None:
         self._forked = True

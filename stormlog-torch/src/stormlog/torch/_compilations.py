@@ -7,6 +7,7 @@ called at the recompile limit. Its logs would have to be switched on, which the 
 import re
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -15,7 +16,6 @@ import attrs
 from stormlog.plugin import (
     Collector,
     Compilation,
-    Readings,
     Unmeasured,
     is_user_file,
     user_location,
@@ -23,6 +23,8 @@ from stormlog.plugin import (
 from stormlog.torch._guards import ADVICE, explain
 
 _WHAT = "torch.compile's compilations"
+# Dynamo hands each report to these. The second is older, and a setting can switch it off.
+_REPORT_READERS = ("add_compilation_metrics_to_chromium", "log_compilation_event")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 _AT_LIMIT = re.compile(r"(?:recompile|cache) ?_?(?:size_)?limit", re.IGNORECASE)
 _MOST_FUNCTIONS = 4096
@@ -36,10 +38,8 @@ class _Function:
 
 
 class Compilations(Collector):
-    every_s = 1.0
-
     def __init__(self) -> None:
-        self._utils: Any = None
+        self._detach: Callable[[], None] = lambda: None
         # By Dynamo's frame id. Reports of a backward pass, or of the limit, name no function.
         self._functions: OrderedDict[str, _Function] = OrderedDict()
 
@@ -47,24 +47,23 @@ class Compilations(Collector):
         self.sink.when_imported("torch._dynamo.utils", self._attach)
 
     def _attach(self, utils: Any) -> None:
-        log = self._log = getattr(utils, "log_compilation_event", None)
-        if log is None:
+        name = next((name for name in _REPORT_READERS if hasattr(utils, name)), None)
+        if name is None:
             self.sink.declare(Unmeasured(what=_WHAT, reason="this PyTorch does not report them"))
             return
-        record = self.sink.guard(self._record)
+        record, read = self.sink.guard(self._record), getattr(utils, name)
 
-        def log_and_record(metrics: Any) -> Any:
+        def record_and_read(metrics: Any) -> Any:
             record(metrics)
-            return log(metrics)
+            return read(metrics)
 
-        utils.log_compilation_event = self._hook = log_and_record
-        self._utils = utils
+        def detach() -> None:
+            # A later wrapper that calls ours must stay. Ours does nothing by now.
+            if getattr(utils, name) is record_and_read:
+                setattr(utils, name, read)
 
-    def sample(self) -> Readings:
-        if self._utils and not getattr(self._utils.config, "log_compilation_metrics", True):
-            reason = "torch._dynamo.config.log_compilation_metrics is off"
-            self.sink.declare(Unmeasured(what=_WHAT, reason=reason))
-        return {}
+        setattr(utils, name, record_and_read)
+        self._detach = detach
 
     def _record(self, metrics: Any) -> None:
         fields = vars(metrics)
@@ -118,13 +117,11 @@ class Compilations(Collector):
             what = "why torch.compile compiled a function again"
             self.sink.declare(Unmeasured(what=what, reason="this PyTorch does not report it"))
         elif function in self._functions.values():
-            return "new_function", "Dynamo had no compiled code for this function object"
+            return "new_function", "its code object is new, or torch.compiler.reset() was called"
         return None, None
 
     def stop(self) -> None:
-        # A later wrapper that calls ours must stay. Ours does nothing by now.
-        if self._utils and self._utils.log_compilation_event is self._hook:
-            self._utils.log_compilation_event = self._log
+        self._detach()
 
 
 def _wrapped_function() -> _Function | None:

@@ -15,7 +15,8 @@ def describe(torch: Any, kind: str, index: int) -> Device:
         return Device(name=name, capacity_bytes=limit() if limit else None, model="Apple GPU")
     properties = getattr(torch, kind).get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
-    if not uuid.strip("0-"):
+    # AMD's cards that have no id all answer "XX", which would make them one device.
+    if not uuid.removeprefix("5858").strip("0-"):
         uuid = ""
     elif kind == "cuda" and not torch.version.hip:
         # NVML's spelling, by which the two plugins' figures are matched.

@@ -36,6 +36,8 @@ def explain(reason: str) -> tuple[str, str]:
     cause = next((cause for cause, sign in _CAUSES.items() if re.search(sign, guard)), "other")
     if cause == "new_function" and (checked := re.search(r"___check_(\w+)_id\((.+?), \d+", guard)):
         guard = f"{checked[2]} is {'another object' if checked[1] == 'obj' else 'of another type'}"
+    elif guard.startswith("BACKEND_MATCH"):
+        guard = "the backend is another object"
     elif not re.search(r"mismatch|deallocated|changed|failure|Unable", guard):
         guard = f"{guard} no longer holds"
     return cause, guard[:_LONGEST_DETAIL]

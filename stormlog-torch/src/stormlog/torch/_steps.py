@@ -1,5 +1,6 @@
 """Count the job's steps through PyTorch's global optimizer hook."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -9,15 +10,18 @@ from stormlog.plugin import Collector, Unmeasured
 
 _MOST_OPTIMIZERS = 4096
 
+# One for each recording in progress.
+_listeners: list[Callable[[Any], None]] = []
+
 
 class Steps(Collector):
     def __init__(self) -> None:
         # Where the job's optimizers keep their parameters: "cpu", "cuda", "mps" and so on.
         self.device_types: set[str] = set()
         self._optimizer_ids: set[int] = set()
-        self._handle: Any = None
 
     def start(self) -> None:
+        self._listener = self.sink.guard(self._stepped)
         self.sink.when_imported("torch", self._attach)
 
     def _attach(self, torch: Any) -> None:
@@ -25,12 +29,12 @@ class Steps(Collector):
         optimizers = sys.modules["torch.optim.optimizer"]
         self._step_file = optimizers.__file__
         try:
-            hook = _unseen_by_dynamo(torch, self.sink.guard(self._stepped))
+            _install_hook(torch, optimizers)
         except AttributeError as error:
             reason = f"this PyTorch cannot keep a hook out of torch.compile: {error}"
             self.sink.declare(Unmeasured(what="optimizer steps", reason=reason))
         else:
-            self._handle = optimizers.register_optimizer_step_post_hook(hook)
+            _listeners.append(self._listener)
 
     def _stepped(self, optimizer: Any) -> None:
         if self._steps_under_way() > 1:
@@ -58,29 +62,38 @@ class Steps(Collector):
         self._optimizer_ids.clear()
 
     def stop(self) -> None:
-        if self._handle:
-            self._handle.remove()
+        if self._listener in _listeners:
+            _listeners.remove(self._listener)
 
 
-def _unseen_by_dynamo(torch: Any, stepped: Callable[[Any], None]) -> Callable[..., None]:
-    """Make a hook that is empty where Dynamo inlines it, and is never compiled by itself.
+@functools.cache
+def _install_hook(torch: Any, optimizers: Any) -> None:
+    """Add a hook that is empty where Dynamo inlines it, and is never compiled by itself.
 
-    `torch.compiler.disable` would import Dynamo, and break the graph.
+    It stays for good. Compiled code is guarded on the set of hooks, and removing one while the job
+    loops over them would raise there.
     """
     frames = torch._C._dynamo.eval_frame
-    is_tracing, set_eval_frame = torch.compiler.is_dynamo_compiling, frames.set_eval_frame
+    set_eval_frame = frames.set_eval_frame
 
     def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_tracing():
-            compiler = set_eval_frame(None)
-            try:
-                stepped(optimizer)
-            finally:
-                set_eval_frame(compiler)
+        compiler = set_eval_frame(None)
+        try:
+            for listener in tuple(_listeners):
+                listener(optimizer)
+        finally:
+            set_eval_frame(compiler)
 
+    # `torch.compiler.disable` would break the graph. Asking `is_dynamo_compiling` would make Dynamo
+    # compile the end of `step`, which it otherwise leaves to Python, where the hook runs.
+    vars(hook)["_torchdynamo_inline"] = _nothing
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
     else:
         frames.skip_code(hook.__code__)
-    return hook
+    optimizers.register_optimizer_step_post_hook(hook)
+
+
+def _nothing(optimizer: Any, args: Any, kwargs: Any) -> None:
+    pass
