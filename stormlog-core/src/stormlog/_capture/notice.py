@@ -12,5 +12,20 @@ def notice(message: str) -> None:
         os.write(2, f"Stormlog: {printable(message)}\n".encode())
 
 
-def recording_stopped(error: OSError) -> None:
-    notice(f"recording stopped ({error.strerror or error}). The job goes on.")
+def recording_stopped(error: OSError, run_id: str | None = None) -> None:
+    """Of the writers that share `run_id`, only the first to fail on this host says so."""
+    if run_id is None or _is_first(f"stormlog-{run_id}-warned"):
+        notice(f"recording stopped ({error.strerror or error}). The job goes on.")
+
+
+def _is_first(marker: str) -> bool:
+    # The recording's folder is of no use by now, but an empty file still fits somewhere.
+    for folder in (os.environ.get("TMPDIR", "/tmp"), "/dev/shm"):
+        try:
+            os.close(os.open(os.path.join(folder, marker), os.O_CREAT | os.O_EXCL, 0o600))
+        except FileExistsError:
+            return False
+        except OSError:
+            continue
+        break
+    return True

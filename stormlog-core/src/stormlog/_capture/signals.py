@@ -2,79 +2,134 @@
 
 The job shares the watcher's process group, which keeps the terminal and job control as they are.
 So Ctrl+C and `kill -- -GROUP` reach it directly, while `kill WATCHER` does not, and the two look
-alike to the watcher. A witness tells them apart: an idle shell in the same group, which dies only
-of a signal that was sent to everybody.
+alike to the watcher. A witness tells them apart: an idle shell in the same group, which reports
+the signals that it gets, and so those that the job got too.
 """
 
+import math
 import os
 import signal
 import subprocess
 import sys
+import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
-STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-_RELAYED = (*STOPPING, "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-# Slurm and systemd signal a job's processes one by one.
-_WITNESS_TIMEOUT_S = 0.1
+from stormlog._threads import spawn
+
+_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_RELAYED = (*_STOPPING, "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+# Slurm and systemd signal a job's processes one by one, so the witness may be earlier or later.
+_EARLIER_S = 0.5
+_LATER_S = 0.1
+_ANSWER_TIMEOUT_S = 2.0
+# A job that lives on for longer has survived the signal, and ends for some other reason.
+_SHUTDOWN_S = 120.0
+
+# A trapped signal ends `read` as the end of input does. The shell answers each line with a 0.
+_TRAP = "trap 'echo {0}; again=1' {0}; "
+_LOOP = 'while again=; if read _; then echo 0; else [ "$again" ]; fi; do :; done'
+
+
+class _Witness:
+    def __init__(self, numbers: list[int], command: list[str]) -> None:
+        self._seen_s: dict[int, deque[float]] = {n: deque(maxlen=64) for n in (0, *numbers)}
+        # It carries the job's words, so that `pkill -f` finds both or neither.
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", "".join(map(_TRAP.format, numbers)) + _LOOP, *command],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        self._ended = spawn(self._listen, lambda error: None)
+        self._catch_up()
+
+    def _listen(self) -> None:
+        for line in self._shell.stdout or ():
+            self._seen_s[int(line)].append(time.monotonic())
+
+    def _catch_up(self) -> None:
+        """Wait for the shell to have its turn, which takes a while on a busy machine."""
+        answers = self._seen_s[0]
+        answers.clear()
+        with suppress(OSError):
+            if self._shell.stdin:
+                self._shell.stdin.write(b"\n")
+            self._wait(lambda: answers, time.monotonic() + _ANSWER_TIMEOUT_S)
+
+    def _wait(self, condition: Callable[[], object], deadline_s: float) -> None:
+        while not (condition() or time.monotonic() > deadline_s or self._ended.wait(0.002)):
+            pass
+
+    def also_got(self, number: int, time_s: float) -> bool:
+        seen_s = self._seen_s[number]
+        while seen_s and seen_s[0] < time_s - _EARLIER_S:
+            seen_s.popleft()
+        self._wait(lambda: seen_s, time_s + _LATER_S)
+        if not seen_s:
+            self._catch_up()
+        return bool(seen_s and seen_s.popleft())
+
+    def dismiss(self) -> None:
+        with self._shell:
+            self._shell.kill()
+            self._ended.wait(_ANSWER_TIMEOUT_S)
 
 
 class Relay:
-    def __init__(self) -> None:
-        self.interrupted = False
+    def __init__(self, command: list[str]) -> None:
         self._job_pid: int | None = None
-        self._witness: subprocess.Popen[bytes] | None = None
-        self._pending: list[int] = []
+        self._witness: _Witness | None = None
+        self._pending: deque[tuple[int, float]] = deque()
         self._busy = True
-        numbers = [getattr(signal, name) for name in _RELAYED if hasattr(signal, name)]
+        self._attached_s = self._asked_to_stop_s = -math.inf
+        known = [getattr(signal, name).value for name in _RELAYED if hasattr(signal, name)]
         # An ignored signal, as under nohup, has to stay ignored for the job to inherit that.
-        self._numbers = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]
-        for number in self._numbers:
+        numbers = [number for number in known if signal.getsignal(number) != signal.SIG_IGN]
+        for number in numbers:
             signal.signal(number, self._receive)
+        with suppress(OSError, RuntimeError):
+            self._witness = _Witness(numbers, command)
+
+    @property
+    def interrupted(self) -> bool:
+        return time.monotonic() - self._asked_to_stop_s < _SHUTDOWN_S
 
     def attach(self, job_pid: int) -> None:
-        self._job_pid = job_pid
-        self._new_witness()
+        self._job_pid, self._attached_s = job_pid, time.monotonic()
+        self._busy = False
         self._relay_pending()
 
     def detach(self) -> None:
         self._job_pid = None
         if self._witness:
-            self._witness.kill()
-            self._witness.communicate()
-
-    def _new_witness(self) -> None:
-        self._witness = None
-        with suppress(OSError):
-            # It carries our arguments so that `pkill -f train.py` finds all three processes.
-            self._witness = subprocess.Popen(
-                ["/bin/sh", "-c", "trap exit QUIT; ulimit -c 0; read _", *sys.argv],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
+            self._witness.dismiss()
 
     def _receive(self, number: int, frame: object) -> None:
-        self.interrupted |= signal.Signals(number).name in STOPPING
-        self._pending.append(number)
-        if not self._busy:
-            self._relay_pending()
+        now_s = time.monotonic()
+        if signal.Signals(number).name in _STOPPING:
+            self._asked_to_stop_s = now_s
+        self._pending.append((number, now_s))
+        self._relay_pending()
 
     def _relay_pending(self) -> None:
-        self._busy = True
-        while self._pending and self._job_pid is not None and sys.platform != "win32":
-            number = self._pending.pop(0)
-            with suppress(OSError):
-                if not (self._sent_to_everybody() and os.getpgid(self._job_pid) == os.getpgid(0)):
-                    os.kill(self._job_pid, number)
-        self._busy = False
+        # A handler can interrupt another.
+        while self._pending and not self._busy:
+            self._busy = True
+            with suppress(OSError, IndexError):
+                self._relay(*self._pending.popleft())
+            self._busy = False
 
-    def _sent_to_everybody(self) -> bool:
-        if self._witness is None:
-            return False
-        try:
-            self._witness.wait(_WITNESS_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            return False
-        self._witness.communicate()
-        self._new_witness()
-        return True
+    def _relay(self, number: int, time_s: float) -> None:
+        if self._job_pid is None or sys.platform == "win32":
+            return
+        delivered = (
+            time_s > self._attached_s
+            and self._witness
+            and self._witness.also_got(number, time_s)
+            and os.getpgid(self._job_pid) == os.getpgid(0)
+        )
+        if not delivered:
+            os.kill(self._job_pid, number)

@@ -54,10 +54,11 @@ def run_job(
     environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}
 
     writer = new_writer(folder, "watcher", interval_s, command)
-    relay = Relay()
+    relay = Relay(command)
     try:
         job = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
+        relay.detach()
         raise StormlogError(f"Cannot start {command[0]}: {error.strerror}.") from None
     own = read_memory(os.getpid())
     relay.attach(job.pid)
@@ -108,7 +109,8 @@ def watch_process(
 
 def _start_sampler(writer: Writer, pid: int, plugins: list[Plugin]) -> Sampler:
     tree = ProcessTree(pid, excluding=os.getpid())
-    sampler = Sampler(writer, tree=tree, on_disk_error=recording_stopped)
+    run_id = writer.manifest.run_id
+    sampler = Sampler(writer, tree=tree, on_disk_error=lambda e: recording_stopped(e, run_id))
     sampler.add_collectors(plugins, ("watcher",))
     # Without threads to spare there is no recording, but the job still gets waited for.
     with suppress(RuntimeError):
