@@ -45,25 +45,27 @@ class Plugin:
         """This plugin's answer to a hook, or None if it does not implement it."""
         return next(iter(self.hooks[hook](**arguments)), None) if hook in self.hooks else None
 
-    def attempt(self, work: Callable[[], T], timeout_s: float = TIMEOUT_S) -> T | None:
+    def attempt(self, work: Callable[[], T], timeout_s: float | None = None) -> T | None:
         """Run the plugin's code. If that raises or hangs, keep the reason and return None."""
         try:
-            return within(timeout_s, work)
+            return within(timeout_s or TIMEOUT_S, work)
         except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
             self.failure = describe(error)
             return None
 
-    def gather(
-        self, hook: str, expected: type[T], timeout_s: float = TIMEOUT_S, **arguments: Any
-    ) -> list[T]:
-        def answers() -> list[T]:
-            items = list(self.call(hook, **arguments) or ())
-            for item in items:
-                if not isinstance(item, expected):
-                    raise TypeError(f"{hook} gave a {type(item).__name__}, not {expected.__name__}")
-            return items
+    def answers(self, hook: str, expected: type[T], **arguments: Any) -> list[T]:
+        items = list(self.call(hook, **arguments) or ())
+        for item in items:
+            if not isinstance(item, expected):
+                raise TypeError(f"{hook} gave a {type(item).__name__}, not {expected.__name__}")
+        return items
 
-        return (self.attempt(answers, timeout_s) or []) if hook in self.hooks else []
+    def gather(
+        self, hook: str, expected: type[T], timeout_s: float | None = None, **arguments: Any
+    ) -> list[T]:
+        if hook not in self.hooks:
+            return []
+        return self.attempt(lambda: self.answers(hook, expected, **arguments), timeout_s) or []
 
     def load(self, source: Callable[[], object]) -> None:
         self.hooks = self.attempt(lambda: _register(source(), self.name)) or {}

@@ -6,7 +6,7 @@ They bypass `threading`, so a job that counts, joins or traces its threads does 
 import os
 import signal
 import sys
-from _thread import allocate_lock, get_ident, start_new_thread
+from _thread import TIMEOUT_MAX, allocate_lock, get_ident, start_new_thread
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -32,7 +32,7 @@ class Flag:
             self._lock.release()
 
     def wait(self, timeout_s: float) -> bool:
-        if not self.is_set and self._lock.acquire(timeout=max(timeout_s, 0)):
+        if not self.is_set and self._lock.acquire(timeout=min(max(timeout_s, 0), TIMEOUT_MAX)):
             self.set()
         return self.is_set
 

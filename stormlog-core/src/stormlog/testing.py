@@ -26,6 +26,8 @@ _FLUSH_EVERY = 1000
 @contextmanager
 def registered(plugin: object, name: str = "under-test") -> Iterator[None]:
     """Treat a module or object with hooks as an installed plugin, in this process only."""
+    while name in _plugins.extra_plugins:
+        name += "+"
     _plugins.extra_plugins[name] = plugin
     try:
         yield

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+from _thread import RLock
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
+from stormlog._capture.handlers import contained
 from stormlog._capture.phases import OpenPhase, Phases
 from stormlog._capture.recorder import Recorder, active
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
@@ -73,6 +75,8 @@ class record:
         self._recorder: Recorder | None = None
         self._depth = 0
         self._uses = 0
+        # Threads that call one decorated function share its recording.
+        self._lock = RLock()
 
     def __call__(self, function: F) -> F:
         return _decorate(function, self)
@@ -81,6 +85,10 @@ class record:
         return str(self.path)
 
     def __enter__(self) -> "record":
+        with self._lock:
+            return self._enter()
+
+    def _enter(self) -> "record":
         if not self._depth:
             # Imported here, since only a recorder with no watcher needs psutil.
             from stormlog._capture.tree import ProcessTree
@@ -103,10 +111,11 @@ class record:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._depth -= 1
-        if self._depth or self._recorder is None:
-            return
-        recorder, self._recorder = self._recorder, None
+        with self._lock:
+            self._depth -= 1
+            if self._depth or self._recorder is None:
+                return
+            recorder, self._recorder = self._recorder, None
         with suppress(Exception):
             if error is not None and not isinstance(error, SystemExit | GeneratorExit):
                 recorder.record_failure(error)
@@ -146,7 +155,7 @@ class phase:
         path = (*(stack[-1][1] if stack else ()), self._name)
         opened = []
         for recorder in active:
-            with suppress(Exception):
+            with contained():
                 opened.append((recorder.phases, recorder.phases.enter(path)))
         _entered.set((*stack, (self, path, opened)))
 
@@ -157,7 +166,7 @@ class phase:
             if stack[index][0] is self:
                 _entered.set(stack[:index] + stack[index + 1 :])
                 for phases, opened in stack[index][2]:
-                    with suppress(Exception):
+                    with contained():
                         phases.exit(opened)
                 return
 

@@ -8,6 +8,7 @@ import attrs
 
 from stormlog import _series
 from stormlog._budget import Budget
+from stormlog._capture.handlers import contained
 from stormlog._events import Event, PhasePeak, PhaseRuns
 from stormlog._interfaces import Readings
 from stormlog._threads import Flag, spawn
@@ -71,7 +72,8 @@ class Phases:
         self._open.add(phase)
         idle = self._fast_ended is None or self._fast_ended.is_set
         if idle and self._budget.credit_s > 0.01:
-            self._fast_ended = spawn(self._sample_fast, lambda error: None)
+            with contained():
+                self._fast_ended = spawn(self._sample_fast, lambda error: None)
         return phase
 
     def exit(self, phase: OpenPhase) -> None:

@@ -20,6 +20,7 @@ from stormlog._records import Series
 from stormlog._source import raised_at
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import new_writer
+from stormlog._storage.secrets import hide_secrets
 from stormlog._threads import own_threads
 
 _STEPS = Series(_series.STEPS, unit="count", kind="counter")
@@ -48,8 +49,7 @@ class Recorder:
             writer,
             tree=tree,
             on_step=self._count_step,
-            # One warning is enough, and the watcher gives it.
-            on_disk_error=recording_stopped if tree else lambda error: None,
+            on_disk_error=lambda error: recording_stopped(error, folder.run_id),
         )
         self._reset()
         self.sampler.add_collectors(discover(disable), ("job", "watcher") if tree else ("job",))
@@ -105,7 +105,7 @@ class Recorder:
         link: BaseException | None = error
         while link is not None and len(chain) < _LONGEST_CHAIN:
             kind = "MemoryError" if isinstance(link, MemoryError) else type(link).__name__
-            message = _shorten(message_of(link))
+            message = _shorten(hide_secrets(message_of(link)))
             chain.append(Raised(type=kind, message=message, location=raised_at(link.__traceback__)))
             link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
         self.sampler.emit(Failure(chain=tuple(chain)))

@@ -4,15 +4,21 @@ One thread calls the collectors. A second writes to disk and replaces the first 
 neither a stuck plugin nor a slow disk holds up the other, or the job.
 """
 
+import errno
 import math
 import os
+import sys
 import time
+from _thread import get_ident
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
+from functools import partial
 from types import ModuleType
 from typing import Any, Protocol
 
 from stormlog._capture import imports
+from stormlog._capture.handlers import contained, is_from_signal_handler
+from stormlog._capture.marks import EarlierMarks
 from stormlog._errors import StormlogError, describe
 from stormlog._events import Event, PluginFault, ProcessSeen
 from stormlog._interfaces import Collector, Readings
@@ -30,6 +36,9 @@ _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 60.0
 _MOST_CALLBACK_ERRORS = 10
 _STOP_TIMEOUT_S = 1.0
+_HUNG = "a collector hung"
+# The job has run out of these, and may well recover. The disk is not at fault.
+_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def check_interval(interval_s: float) -> float:
@@ -64,6 +73,28 @@ class _Slot:
             self.emit(PluginFault(reason=reason))
         self.failures += 1
 
+    def start(self) -> None:
+        self.hung = True
+        try:
+            self.collector.start()
+            self.started = True
+            # The job's thread will call it, so it must show first that it returns.
+            if self.collector.inline:
+                self.collector.sample()
+        except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
+            self.fail(describe(error))
+        finally:
+            self.hung = False
+
+    def tell(self, notify: Callable[[Collector], object]) -> None:
+        self.hung = True
+        try:
+            notify(self.collector)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin's code
+            self.declare(PluginFault(reason=describe(error)))
+        finally:
+            self.hung = False
+
     def emit(self, event: Event) -> None:
         self._sampler.emit(event, self.plugin)
 
@@ -87,7 +118,9 @@ class _Slot:
                 return
             try:
                 callback(*args, **kwargs)
-            except Exception as error:  # noqa: BLE001 - it must never reach the job
+            except (Exception, SystemExit) as error:
+                if is_from_signal_handler(error):
+                    raise
                 self._callback_errors += 1
                 self.declare(PluginFault(reason=describe(error)))
 
@@ -122,6 +155,9 @@ class Sampler:
         self._calling: tuple[_Slot, float] | None = None
         self._sampling_ended = self._writing_ended = Flag()
         self._own_faults: set[str] = set()
+        self._earlier_marks = EarlierMarks({})
+        self._writing_thread: int | None = None
+        self._worth_keeping = False
 
     def now_s(self) -> float:
         return time.monotonic() - self._origin_s
@@ -133,24 +169,19 @@ class Sampler:
         for plugin in plugins:
             for collector in plugin.gather("stormlog_collectors", Collector):
                 if collector.runs_in in places:
-                    self._slots.append(slot := _Slot(self, plugin.name, collector))
-                    # A job's collectors must be in place before its first line runs.
-                    if collector.runs_in == "job":
-                        plugin.attempt(lambda slot=slot: self._start(slot))  # type: ignore[misc]
+                    plugin.attempt(partial(self._add, plugin.name, collector))
             if plugin.failure:
                 self.emit(PluginFault(reason=plugin.failure), plugin.name)
 
-    def _start(self, slot: _Slot) -> None:
-        slot.hung = True
-        try:
-            slot.collector.start()
-            slot.started = True
-        except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
-            slot.fail(describe(error))
-        finally:
-            slot.hung = False
+    def _add(self, plugin: str, collector: Collector) -> None:
+        self._slots.append(slot := _Slot(self, plugin, collector))
+        # A job's collectors must be in place before its first line runs.
+        if collector.runs_in == "job":
+            slot.start()
 
     def start(self, *, delay_s: float = 0.0) -> None:
+        if self.writer.manifest.writer == "block":
+            self._earlier_marks = EarlierMarks(self.read_inline())
         self._sampling_ended = spawn(lambda: self._sample_until_stopped(0, delay_s), self.own_fault)
         self._writing_ended = spawn(lambda: self._write_until_stopped(delay_s), self.own_fault)
 
@@ -164,19 +195,36 @@ class Sampler:
         self.tell(lambda collector: collector.forked())
         # Most forks exec or exit at once, and should leave no files.
         self.start(delay_s=writer.manifest.interval_s)
+        # multiprocessing ends its forks without our exit handler, but it runs its own finalizers.
+        if util := sys.modules.get("multiprocessing.util"):
+            util.register_after_fork(
+                self, lambda s: util.Finalize(None, s._leave, exitpriority=-99)
+            )
+
+    def _leave(self) -> None:
+        if self._worth_keeping:
+            self.stop()
 
     def tell(self, notify: Callable[[Collector], object]) -> None:
+        """Call each working collector, and wait only so long for it."""
         for slot in self._slots:
-            if slot.started and not slot.hung:
-                try:
-                    notify(slot.collector)
-                except Exception as error:  # noqa: BLE001 - a plugin's code
-                    slot.declare(PluginFault(reason=describe(error)))
+            if slot.hung or not slot.started:
+                continue
+            try:
+                told = spawn(partial(slot.tell, notify), self.own_fault)
+            except (RuntimeError, MemoryError):
+                # No thread starts when memory is gone, nor while Python 3.12 exits.
+                if get_ident() == self._writing_thread:
+                    self._write()
+                slot.tell(notify)
+            else:
+                if not told.wait(_STOP_TIMEOUT_S):
+                    slot.declare(PluginFault(reason=_HUNG))
 
     def stop(self) -> None:
         """Take a last sample and write everything, but wait only so long for either."""
         self.stopping.set()
-        self._writing_ended.wait(3 * _STOP_TIMEOUT_S)
+        self._writing_ended.wait(4 * _STOP_TIMEOUT_S)
 
     def own_fault(self, error: BaseException) -> None:
         reason = describe(error)
@@ -186,11 +234,12 @@ class Sampler:
 
     def read_inline(self) -> dict[Series, float | None]:
         """Sample the quick collectors on the calling thread, and store nothing."""
+        self._worth_keeping = True
         readings: dict[Series, float | None] = {}
         for slot in self._slots:
             if slot.collector.inline and slot.started and not (slot.failures or slot.hung):
                 # If it keeps failing, the sampling thread will say so.
-                with suppress(Exception):
+                with contained():
                     readings.update(slot.collector.sample())
         return readings
 
@@ -204,7 +253,6 @@ class Sampler:
             except Exception as error:  # noqa: BLE001 - such as a MemoryError that may pass
                 self.own_fault(error)
             if last:
-                self.tell(lambda collector: collector.stop())
                 return
             due_s = max(due_s + interval_s, self.now_s() + interval_s / 2)
 
@@ -224,7 +272,8 @@ class Sampler:
                     slot.started = True
                 readings = slot.collector.sample()
                 if generation == self._generation:
-                    self.writer.add_samples(now_s, slot.plugin, readings, repeat=last)
+                    own = self._earlier_marks.removed_from(readings)
+                    self.writer.add_samples(now_s, slot.plugin, own, repeat=last)
                     everything.update(readings)
                     slot.due_s = now_s + slot.collector.every_s
                     if slot.failures:
@@ -242,6 +291,7 @@ class Sampler:
                 self.writer.add_samples(now_s, None, derived, repeat=last)
 
     def _write_until_stopped(self, delay_s: float) -> None:
+        self._writing_thread = get_ident()
         suspect, flushes = None, 0
         wait_s = FLUSH_S if delay_s else 0.0
         while not self.stopping.wait(wait_s):
@@ -254,31 +304,40 @@ class Sampler:
         if not self._sampling_ended.wait(_STOP_TIMEOUT_S) and (calling := self._calling):
             self._replace_sampling_thread(calling[0])
             self._sampling_ended.wait(_STOP_TIMEOUT_S)
-        self._flush(Closed())
+        self._flush()
+        self.tell(lambda collector: collector.stop())
+        for event in (*self._earlier_marks.caveats(), Closed()):
+            self.emit(event)
+        self._write()
 
     def _replace_sampling_thread(self, slot: _Slot) -> None:
         slot.hung, self._calling = True, None
-        slot.fail("a collector hung")
+        slot.fail(_HUNG)
         generation = self._generation = self._generation + 1
-        self._sampling_ended = spawn(
-            lambda: self._sample_until_stopped(generation, 0.0), self.own_fault
-        )
+        self._sampling_ended = Flag()
+        with suppress(RuntimeError):
+            self._sampling_ended = spawn(
+                lambda: self._sample_until_stopped(generation, 0.0), self.own_fault
+            )
 
-    def _flush(self, closing: Event | None = None) -> None:
-        if self.disk_error:
-            return
-        for chore in self.chores:
+    def _flush(self) -> None:
+        for chore in () if self.disk_error else self.chores:
             try:
                 chore()
             except Exception as error:  # noqa: BLE001 - the samples must still be written
                 self.own_fault(error)
-        if closing:
-            self.emit(closing)
+        self._write()
+
+    def _write(self) -> None:
+        if self.disk_error:
+            return
+        self._worth_keeping = True
         try:
             self.writer.flush(self.now_s())
         except OSError as error:
-            self.disk_error = error
-            self.stopping.set()
-            self._on_disk_error(error)
-        except MemoryError as error:
+            if error.errno not in _PASSING_ERRORS or self.stopping.is_set:
+                self.disk_error = error
+                self.stopping.set()
+                self._on_disk_error(error)
+        except Exception as error:  # noqa: BLE001 - such as a MemoryError that may pass
             self.own_fault(error)

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from stormlog._cli.options import Format, FormatOption
+from stormlog._interfaces import Collector
 from stormlog._plugins import DISABLE_VARIABLE, Plugin, discover
 
 
@@ -34,7 +35,7 @@ def describe_plugin(plugin: Plugin) -> dict[str, Any]:
     else:
         idle = plugin.attempt(lambda: str(plugin.call("stormlog_idle_reason") or "")) or ""
         # Making its collectors is cheap, and shows a fault before a job would.
-        plugin.gather("stormlog_collectors", object)
+        plugin.gather("stormlog_collectors", Collector)
     distribution = plugin.entry_point.dist if plugin.entry_point else None
     return {
         "name": plugin.name,

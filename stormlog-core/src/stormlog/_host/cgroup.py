@@ -50,16 +50,13 @@ def find_cgroup(pid: int, root: Path = Path("/")) -> Cgroup | None:
         mounts = (root / "proc/self/mountinfo").read_text().splitlines()
     except (OSError, ValueError):
         return None
-    paths = {
-        name: line.split(":", 2)[2] for line in lines for name in line.split(":")[1].split(",")
-    }
+    entries = [line.split(":", 2) for line in lines if line.count(":") >= 2]
+    paths = {name: path for _, names, path in entries for name in names.split(",")}
     # A hybrid host lists both versions, and only version 1 then has the memory controller.
     files, path = (_V1, paths["memory"]) if "memory" in paths else (_V2, paths.get(""))
     for mount in mounts if path else ():
-        before, _, after = mount.partition(" - ")
-        kind, *_, options = after.split()
-        wanted = kind == "cgroup2" if files is _V2 else "memory" in options.split(",")
-        if not (wanted and kind.startswith("cgroup")):
+        before, found, after = mount.partition(" - cgroup2 " if files is _V2 else " - cgroup ")
+        if not found or (files is _V1 and "memory" not in re.split("[ ,]", after)):
             continue
         mounted, point = before.split()[3:5]
         top = own = root / point.lstrip("/")
@@ -67,7 +64,8 @@ def find_cgroup(pid: int, root: Path = Path("/")) -> Cgroup | None:
         with suppress(ValueError):
             inside = top / PurePosixPath(str(path)).relative_to(mounted)
             own = inside if inside.is_dir() else top
-        groups = [group for group in (own, *own.parents) if group.is_relative_to(top)]
+        # Outermost first: of two equal limits, the one that more processes share binds sooner.
+        groups = [group for group in (*reversed(own.parents), own) if group.is_relative_to(top)]
         limits = [(read_number(group / files.limit), group) for group in groups]
         limits.append((read_number(own / "memory.stat", "hierarchical_memory_limit"), own))
         real = [(limit, group) for limit, group in limits if limit and limit < _NO_LIMIT]

@@ -100,7 +100,8 @@ class TreeMemory(Collector):
         return credit_s > _SHARES_RESERVE_S and waited_s > _SHARES_EVERY_S
 
     def _read_shares(self, pids: list[int]) -> dict[Series, float | None]:
-        shares = {pid: share for pid in pids if (share := read_share(pid))}
+        # A reading fails if the process replaces its program just then.
+        shares = {pid: share for pid in pids if (share := read_share(pid) or read_share(pid))}
         readings: dict[Series, float | None] = {}
         for pid, share in shares.items():
             readings[Series(_series.PSS, pid=pid)] = share.pss_bytes

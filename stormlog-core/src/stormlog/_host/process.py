@@ -43,6 +43,8 @@ def read_memory(pid: int) -> Memory | None:
             return None
     try:
         kib = dict(_STATUS.findall(read_file(f"/proc/{pid}/status")))
+    except TimeoutError:  # never the kernel's, but a job's own alarm where a phase starts or ends
+        raise
     except OSError:
         return None
     if b"VmRSS" not in kib:

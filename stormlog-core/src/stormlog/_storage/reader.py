@@ -157,7 +157,7 @@ def _processes(parts: list[Part]) -> dict[_ProcessKey, Process]:
 
 def _merge(pieces: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
     """The watcher and a recorder both read a process's memory. Either may outlive the other."""
-    if len(pieces) == 1:
+    if len(pieces) == 1 and (np.diff(pieces[0][0]) >= 0).all():
         return pieces[0]
     times, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
     order = np.argsort(times, kind="stable")

@@ -37,19 +37,22 @@ class _Segments:
         self._folder, self._pattern, self._header = folder, pattern, header
         self._number = 0
         self._size = SEGMENT_BYTES
+        self._unwritten = b""
 
-    def append(self, text: str) -> None:
-        if not text:
-            return
-        if self._size >= SEGMENT_BYTES:
+    def add(self, text: str) -> None:
+        if text and self._size >= SEGMENT_BYTES:
             self._number, self._size, text = self._number + 1, 0, self._header + text
+        self._unwritten = text.encode()
+        self._size += len(self._unwritten)
+
+    def write(self) -> None:
+        if not self._unwritten:
+            return
         # No descriptor is kept: a job may close them all, and reuse the number for its own file.
-        # No buffer either, which a fork would copy.
-        data = text.encode()
-        self._size += len(data)
+        # No buffered file either, which a fork would copy and flush.
         with open(self._folder / self._pattern.format(f"{self._number:06}"), "ab", 0) as file:
-            while data:
-                data = data[file.write(data) :]
+            while self._unwritten:
+                self._unwritten = self._unwritten[file.write(self._unwritten) :]
 
 
 class Writer:
@@ -111,12 +114,13 @@ class Writer:
             self._dropped += 1
 
     def flush(self, time_s: float) -> None:
-        """Write what is queued. Raises OSError when the disk refuses."""
+        """Write what is queued. Raises OSError when the disk refuses, and can be tried again."""
         if not self._opened:
-            self.folder.mkdir()
+            self.folder.mkdir(exist_ok=True)
             manifest = hide_secrets(converter.unstructure(self.manifest))
             (self.folder / MANIFEST_FILE).write_text(json.dumps(manifest))
             self._opened = True
+        self._write()
         if self._dropped:
             count, self._dropped = self._dropped, 0
             self._queued_events.append((time_s, None, Dropped(count=count)))
@@ -124,8 +128,13 @@ class Writer:
         rows = _drain(self._queued_rows)
         if self._queued_events:
             events = [self._unstructure(*queued) for queued in _drain(self._queued_events)]
-            self._events.append("".join(map(self._line, hide_secrets(events))))
-        self._samples.append("".join(rows))
+            self._events.add("".join(map(self._line, hide_secrets(events))))
+        self._samples.add("".join(rows))
+        self._write()
+
+    def _write(self) -> None:
+        self._events.write()
+        self._samples.write()
 
     def _unstructure(self, time_s: float, plugin: str | None, event: Event) -> Any:
         try:
