@@ -9,29 +9,48 @@ from typing import Any
 
 _HIDDEN = "<hidden>"
 _SHORTEST_SECRET = 6
+_LONGEST_COMMAND = 1000
 
 _WORDS = "token|secret|password|passwd|passphrase|pass|credentials?|auth|apikey|key|dsn"
-_SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})(?:$|_)|(?:token|secret|password)$", re.IGNORECASE)
-_SECRET_ARGUMENT = re.compile(rf"(?:^|[-_.])(?:{_WORDS})$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+_SECRET_NAME = re.compile(
+    rf"(?:^|_)(?:{_WORDS}|authorization|cookie|webhook)(?:$|_)|(?:token|secret|password|_pwd|_pat)$",
+    re.IGNORECASE,
+)
+_NAME = rf"(?:[\w.-]*[-_.])?(?:{_WORDS})"
+_SECRET_ARGUMENT = re.compile(_NAME, re.IGNORECASE)
+# Within one argument, which may be a whole shell command.
+_SECRET_SETTING = re.compile(
+    rf"""(?<![\w.-])({_NAME}=|(?=-){_NAME}\s+)("[^"]*"|'[^']*'|[^\s&]+)""", re.IGNORECASE
+)
+_URL_SECRET = re.compile(
+    rf"(://)[^/\s]+(?=@)|([?&](?:{_NAME}|[\w-]*signature|sig)=)[^\s&'\"]+", re.IGNORECASE
+)
+# The format's own words. SORT_KEY=series must not make a recording unreadable.
+_STRUCTURAL = {"kind", "plugin", "series", "writer"}
+
+# Kept, because a job may take a secret out of its environment and go on using it.
+_known: set[str] = set()
+
+
+def _secrets() -> list[str]:
+    for name in filter(_SECRET_NAME.search, list(os.environ)):
+        if len(value := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
+            # An error's message often shows a value's repr.
+            _known.update((value, repr(value)[1:-1]))
+    return sorted(_known, key=len, reverse=True)
 
 
 def hide_secrets(data: Any) -> Any:
     """Copy JSON data, without the values of secret variables and the credentials in URLs."""
-    secrets = [
-        value
-        for name, value in list(os.environ.items())
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)
-    ]
-    secrets.sort(key=len, reverse=True)
+    secrets = _secrets()
 
     def clean(item: Any) -> Any:
         if isinstance(item, str):
             for secret in secrets:
                 item = item.replace(secret, _HIDDEN)
-            return _URL_PASSWORD.sub(_HIDDEN, item)
+            return _URL_SECRET.sub(rf"\1\2{_HIDDEN}", item)
         if isinstance(item, dict):
-            return {key: clean(value) for key, value in item.items()}
+            return {key: v if key in _STRUCTURAL else clean(v) for key, v in item.items()}
         if isinstance(item, list | tuple):
             return [clean(value) for value in item]
         return item
@@ -41,14 +60,14 @@ def hide_secrets(data: Any) -> Any:
 
 def command_line(arguments: list[str]) -> str:
     """Join a command's words, hiding the values of `--api-key VALUE`, `HF_TOKEN=VALUE` and such."""
-    words = [word for argument in arguments for word in argument.split()]
     shown = []
-    for previous, word in zip(["", *words], words, strict=False):
-        name, equals, _ = word.partition("=")
-        if equals and _SECRET_ARGUMENT.search(name):
-            shown.append(f"{name}={_HIDDEN}")
-        elif previous.startswith("-") and _SECRET_ARGUMENT.search(previous):
+    for previous, argument in zip(["", *arguments], hide_secrets(arguments), strict=False):
+        name, equals, _ = argument.partition("=")
+        if previous.startswith("-") and _SECRET_ARGUMENT.fullmatch(previous):
             shown.append(_HIDDEN)
+        # After `sh -c`, what follows the first setting is the command and no part of its value.
+        elif equals and _SECRET_ARGUMENT.fullmatch(name) and not re.fullmatch(r"-\w*c", previous):
+            shown.append(f"{name}={_HIDDEN}")
         else:
-            shown.append(word)
-    return " ".join(shown)[:1000]
+            shown += _SECRET_SETTING.sub(rf"\1{_HIDDEN}", argument).split()
+    return " ".join(shown)[:_LONGEST_COMMAND]
