@@ -6,12 +6,11 @@ from collections.abc import Iterable
 import attrs
 
 from stormlog import _series
-from stormlog._events import DeviceSeen, Ended
-from stormlog._records import HOST, Device
+from stormlog._events import DeviceSeen, Ended, PhaseRuns
+from stormlog._records import HOST, Device, Process
 from stormlog._storage.recording import Recording, Timeline
 
-# The series that say how much a job uses, best first: (level, high-water mark).
-_ON_ACCELERATORS = ((_series.ALLOCATED, _series.ALLOCATED_PEAK), (_series.DRIVER, None))
+_HOST_LEVELS = (_series.JOB, _series.RSS, _series.RSS_PEAK)
 
 
 @attrs.frozen(kw_only=True)
@@ -45,30 +44,38 @@ def device_uses(recording: Recording) -> list[DeviceUse]:
         # The job's own name for the device goes first.
         devices[key].insert(0 if timeline.series.name == _series.ALLOCATED else 99, device)
 
-    uses = []
+    uses, phase_peaks = [], _phase_peaks(recording)
     for key, group in timelines.items():
         name = devices[key][0].name
         capacity = next(filter(None, (device.capacity_bytes for device in devices[key])), None)
+        in_phases = [phase_peaks.get((t.process, t.series.device)) for t in group]
         if name == HOST:
             ended = [event.peak_bytes for event in recording.events(Ended)]
             levels = [t.peak for t in group if t.series.name in _HOST_LEVELS]
-            peak = _highest([*ended, *levels])
+            peak = _highest([*ended, *levels, *in_phases])
             uses.append(DeviceUse(name=name, peak_bytes=peak, capacity_bytes=capacity))
             continue
-        peaks = [_peak(group, level, mark) for level, mark in _ON_ACCELERATORS]
-        if any(peaks):
+        allocated = _highest([_peak(group, _series.ALLOCATED, _series.ALLOCATED_PEAK), *in_phases])
+        if peak := allocated or _peak(group, _series.DRIVER, None):
             use = DeviceUse(
                 name=name,
-                peak_bytes=next(filter(None, peaks)),
+                peak_bytes=peak,
                 capacity_bytes=capacity,
-                allocated_bytes=peaks[0],
+                allocated_bytes=allocated,
                 reserved_bytes=_peak(group, _series.RESERVED, _series.RESERVED_PEAK),
             )
             uses.append(use)
     return sorted(uses, key=lambda use: (use.name == HOST, -_fullness(use), -(use.peak_bytes or 0)))
 
 
-_HOST_LEVELS = (_series.JOB, _series.RSS, _series.RSS_PEAK)
+def _phase_peaks(recording: Recording) -> dict[tuple[Process | None, str], int]:
+    """Phases are read at their edges and sampled fast, so they can see what the samples miss."""
+    peaks: dict[tuple[Process | None, str], int] = {}
+    for runs in recording.events(PhaseRuns):
+        for peak in runs.peaks:
+            key = runs.process, peak.device
+            peaks[key] = max(peak.peak_bytes, peaks.get(key, 0))
+    return peaks
 
 
 def _fullness(use: DeviceUse) -> float:

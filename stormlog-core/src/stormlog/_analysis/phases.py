@@ -2,11 +2,15 @@
 
 import attrs
 
+from stormlog import _series
 from stormlog._events import PhaseRuns
 from stormlog._hookspecs import hookimpl
-from stormlog._records import HOST, Finding
+from stormlog._records import HOST, Finding, Process
 from stormlog._storage.recording import Recording
 from stormlog._text import size
+
+# A process's mark creeps up by a few pages as it runs.
+_MARK_TOLERANCE = 1.01
 
 
 @attrs.frozen(kw_only=True)
@@ -25,7 +29,9 @@ class PhaseUse:
 
 def phase_uses(recording: Recording) -> list[PhaseUse]:
     uses: dict[tuple[tuple[str, ...], str], PhaseUse] = {}
+    last_runs_s: dict[tuple[str, ...], dict[Process | None, float]] = {}
     for runs in recording.events(PhaseRuns):
+        last_runs_s.setdefault(runs.path, {})[runs.process] = runs.time_s
         for peak in runs.peaks:
             key, highest = (runs.path, peak.device), (peak.peak_bytes, peak.exact)
             earlier = uses.get(key)
@@ -39,6 +45,11 @@ def phase_uses(recording: Recording) -> list[PhaseUse]:
                 count=runs.count + (earlier.count if earlier else 0),
                 duration_s=round(runs.duration_s + (earlier.duration_s if earlier else 0), 6),
             )
+    for key, use in uses.items():
+        # A run that set no new high may still have gone as high as the mark of its time.
+        if use.exact and use.count > 1:
+            ceiling = _highest_mark(recording, use.device, last_runs_s[use.path])
+            uses[key] = attrs.evolve(use, exact=ceiling <= use.peak_bytes * _MARK_TOLERANCE)
     # In order of appearance, with each phase's inner phases below it.
     order: dict[tuple[str, ...], int] = {}
 
@@ -46,6 +57,16 @@ def phase_uses(recording: Recording) -> list[PhaseUse]:
         return [order.setdefault(use.path[: n + 1], len(order)) for n in range(len(use.path))]
 
     return sorted(uses.values(), key=position)
+
+
+def _highest_mark(recording: Recording, device: str, until_s: dict[Process | None, float]) -> float:
+    name = _series.RSS_PEAK if device == HOST else _series.ALLOCATED_PEAK
+    marks = (
+        mark.values[: mark.times_s.searchsorted(until_s[mark.process], side="right") + 1].max()
+        for mark in recording.timelines(name, device=device)
+        if mark.process in until_s
+    )
+    return float(max(marks, default=0))
 
 
 @hookimpl

@@ -1,5 +1,6 @@
 """Decide how a run ended."""
 
+import re
 import time
 from typing import Literal
 
@@ -15,8 +16,10 @@ from stormlog._storage.recording import Recording, Source
 Status = Literal["completed", "failed", "oom", "killed", "interrupted", "running", "incomplete"]
 
 _SIGHUP, _SIGINT, _SIGKILL, _SIGTERM = 1, 2, 9, 15
-# The counter is shared, so only a kill shortly before the end can be the job's.
-_KILL_WINDOW_S = 60.0
+# A kill or an error that the job outlived by longer is not what ended it.
+_ENDING_S = 60.0
+# How DataLoader, concurrent.futures, subprocess and joblib report a worker's SIGKILL.
+_WORKER_KILLED = re.compile("signal: Killed|terminated abruptly|SIGKILL")
 # A live writer adds a row about every second.
 _SILENT_S = 3.0
 
@@ -38,21 +41,21 @@ def ending_of(recording: Recording) -> Ending:
     if ended and ended.exit_code == 0:
         return Ending(status="completed", ended=ended)
 
-    failures = recording.events(Failure)
+    failures = _last_failures(recording)
     for failure in failures:
         for raised in failure.chain:
             if message := parse_oom(f"{raised.type}: {raised.message}"):
                 return Ending(status="oom", ended=ended, failure=failure, oom=(raised, message))
-    first = failures[0] if failures else None
+    # The first rank to fail takes the rest with it. A worker's error may have been handled.
+    mains = [failure for failure in failures if failure.process and failure.process.role == "main"]
+    first = next(iter(mains or failures), None)
     code = ended.exit_code if ended else None
     # A shell reports its child's death by signal N as 128 + N.
     killed = code == 128 + _SIGKILL
-    worker_killed = first is not None and "signal: Killed" in first.chain[0].message
+    worker_killed = any(_WORKER_KILLED.search(link.message) for f in failures for link in f.chain)
     kills = _recent_oom_kills(recording)
     # A launcher hides a rank's SIGKILL behind an exit code of its own.
-    vanished = any(
-        s.process and not s.closed and s.process.rank is not None for s in recording._sources
-    )
+    vanished = any(_is_rank(source) and not source.closed for source in recording._sources)
     if kills and (killed or worker_killed or (code and vanished)):
         return Ending(status="oom", ended=ended, failure=first, kernel_oom_kills=kills)
 
@@ -66,9 +69,23 @@ def ending_of(recording: Recording) -> Ending:
     return Ending(status=status, ended=ended, failure=first)
 
 
+def _is_rank(source: Source) -> bool:
+    process = source.process
+    return process is not None and process.role == "main" and process.rank is not None
+
+
+def _last_failures(recording: Recording) -> list[Failure]:
+    """The other ranks can wait a long time for one that has died, so a rank's always count."""
+    return [
+        failure
+        for failure, source in recording._sourced(Failure)
+        if _is_rank(source) or recording.duration_s - source.end_s < _ENDING_S
+    ]
+
+
 def _recent_oom_kills(recording: Recording) -> int:
     return sum(
-        int(kills.last - (kills.at(recording.duration_s - _KILL_WINDOW_S) or kills.values[0]))
+        int(kills.last - (kills.at(recording.duration_s - _ENDING_S) or kills.values[0]))
         for kills in recording.timelines(_series.OOM_KILLS)
     )
 
