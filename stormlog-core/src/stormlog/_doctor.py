@@ -23,13 +23,19 @@ from stormlog._records import Device
 from stormlog._storage.format import converter
 
 _TIMEOUT_S = 120.0
+_NEXT_DEVICE = "\n== stormlog: next device ==\n"
 _MEMBERS = ("stormlog-core", "stormlog-torch", "stormlog-jax", "stormlog-tf", "stormlog-cuda")
+# A healthy run also logs "Loaded cuDNN version 90300" and "Successfully opened ... libcudnn.so".
 _MISMATCH = re.compile(
-    r"cudnn.*(?:version|compiled with|mismatch)|CUDNN_STATUS_\w*(?:MISMATCH|LOADING_FAILED)"
-    r"|(?:load|open|undefined symbol).*libcudnn|libcudnn.*(?:cannot open|undefined symbol)",
+    r"cudnn.*(?:incompatib|compiled (?:with|against)|mismatch|LOADING_FAILED)"
+    r"|(?:not|unable to|failed to) (?:load|open|locate).*libcudnn|undefined symbol.*cudnn"
+    r"|libcudnn.*(?:cannot open|undefined symbol)",
     re.IGNORECASE,
 )
 _STARVED = re.compile(r"CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED")
+# XLA logs this when it cannot make a cuDNN handle, whatever the reason.
+_FREE = re.compile(r"Memory usage: (\d+) bytes free")
+_TOO_LITTLE_BYTES = 256 * 2**20
 _VERDICTS = {
     "cudnn_mismatch": "The cuDNN that was loaded is not the one the framework was built for."
     " Take other copies off LD_LIBRARY_PATH, or install the matching version.",
@@ -62,7 +68,9 @@ def examine(plugin: Plugin, *, check: bool) -> Examination:
         try:
             child = subprocess.run(
                 command,
+                # In the user's folder, `-m` would import their random.py or queue.py.
                 cwd=folder,
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_TIMEOUT_S,
@@ -77,19 +85,35 @@ def examine(plugin: Plugin, *, check: bool) -> Examination:
             found = converter.structure(json.loads(answer.read_text()), Examination)
     if crash:
         found.error = f"its process died: {crash}"
+    # One device's log is no evidence about another.
+    shared, *logs = log.split(_NEXT_DEVICE)
+    own_logs = dict(zip(found.checks, logs, strict=False))
     for name, result in found.checks.items():
         if result.verdict != "works":
-            found.checks[name] = _diagnose(result.error or found.error or "", log)
+            error = result.error or found.error or ""
+            found.checks[name] = _diagnose(error, shared + own_logs.get(name, ""))
     return found
+
+
+def _environment() -> dict[str, str]:
+    """Ours, with search paths that still hold in another folder."""
+    return os.environ | {
+        name: os.pathsep.join(map(os.path.abspath, os.environ[name].split(os.pathsep)))
+        for name in ("PYTHONPATH", "LD_LIBRARY_PATH")
+        if os.environ.get(name)
+    }
 
 
 def _diagnose(error: str, log: str) -> Check:
     # Both faults raise "cuDNN failed to initialize". Only the log before it tells them apart.
     evidence = f"{error}\n{log}"
+    free = _FREE.search(evidence)
     if _MISMATCH.search(evidence):
         verdict = "cudnn_mismatch"
+    elif parse_oom(evidence) or _STARVED.search(evidence):
+        verdict = "out_of_memory"
     else:
-        verdict = "out_of_memory" if parse_oom(evidence) or _STARVED.search(evidence) else "failed"
+        verdict = "out_of_memory" if free and int(free[1]) < _TOO_LITTLE_BYTES else "failed"
     return Check(verdict=verdict, error=error.strip()[:500], advice=_VERDICTS[verdict])
 
 
@@ -137,14 +161,16 @@ def _answer(name: str, file: str, check: bool) -> None:
     others = {point.name for point in metadata.entry_points(group="stormlog")} - {name}
     plugin = next(plugin for plugin in discover(others) if plugin.name == name)
     try:
-        found.devices = list(plugin.call("stormlog_devices") or ())
-        found.limitations = list(plugin.call("stormlog_limitations") or ())
+        found.devices = plugin.answers("stormlog_devices", Device)
+        save()
+        found.limitations = plugin.answers("stormlog_limitations", str)
     except Exception as error:  # noqa: BLE001 - a plugin's code
         found.error = describe(error)
     for device in found.devices if check and "stormlog_check_device" in plugin.hooks else ():
         # Saved first, so that a crash is put down to this device.
         result = found.checks[device.name] = Check(verdict="failed")
         save()
+        os.write(2, _NEXT_DEVICE.encode())
         try:
             plugin.call("stormlog_check_device", device=device)
             result.verdict = "works"
