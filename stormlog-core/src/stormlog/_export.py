@@ -6,6 +6,7 @@ from pathlib import Path
 from stormlog._errors import StormlogError, describe
 from stormlog._interfaces import Exporter
 from stormlog._plugins import discover
+from stormlog._storage.format import RUN_FILE
 from stormlog._storage.reader import load
 from stormlog._storage.recording import Recording
 from stormlog._threads import within
@@ -18,25 +19,29 @@ def export(
     recording: Recording | str | os.PathLike[str], output: str | os.PathLike[str], *, to: str
 ) -> None:
     """Write `output` in the format `to`. A failure leaves an earlier file there untouched."""
+    plugins = discover()
     exporters = {
         exporter.name: (plugin, exporter)
-        for plugin in discover()
+        for plugin in plugins
         for exporter in plugin.gather("stormlog_exporters", Exporter)
     }
     if to not in exporters:
+        failures = "".join(f" Plugin {p.name} failed: {p.failure}" for p in plugins if p.failure)
         raise StormlogError(
-            f"No exporter writes {to!r}. Installed: {', '.join(sorted(exporters))}."
+            f"No exporter writes {to!r}. Installed: {', '.join(sorted(exporters))}.{failures}"
         )
     plugin, exporter = exporters[to]
     loaded = recording if isinstance(recording, Recording) else load(recording)
     target = Path(output)
-    if target.is_dir():
+    # Unlike Path's methods, os.path's raise nothing for a name that cannot exist.
+    if os.path.isdir(target):
         raise StormlogError(f"{output} is a folder. Name a file to write.")
-    if target.resolve().parent.parent == loaded.path.resolve():
+    real, folder = Path(os.path.realpath(target)), loaded.path.resolve()
+    if real == folder / RUN_FILE or real.parent.parent == folder:
         raise StormlogError(f"{output} lies among the recording's own files. Write it elsewhere.")
 
     # A pipe or /dev/stdout cannot be replaced, only written.
-    direct = target.is_symlink() or (target.exists() and not target.is_file())
+    direct = os.path.islink(target) or (os.path.exists(target) and not os.path.isfile(target))
     draft = target if direct else target.with_name(f".{os.getpid()}.{target.name}")
     readings = sum(len(timeline.values) for timeline in loaded.timelines())
     try:
@@ -44,13 +49,15 @@ def export(
             _TIMEOUT_S + readings * _TIMEOUT_PER_READING_S, lambda: exporter.write(loaded, draft)
         )
         if not direct:
+            if not os.path.exists(draft):
+                raise StormlogError(f"Plugin {plugin.name} failed: it wrote no file.")
             draft.replace(target)
-    except BrokenPipeError:
+    except (BrokenPipeError, StormlogError):
         raise
     except Exception as error:  # a plugin's code
         if isinstance(error, OSError) and error.strerror:
             raise StormlogError(f"Cannot write {output}: {error.strerror}.") from None
         raise StormlogError(f"Plugin {plugin.name} failed: {describe(error)}") from error
     finally:
-        if not direct and draft.exists():
+        if not direct and os.path.exists(draft):
             draft.unlink()
