@@ -6,9 +6,9 @@ They bypass `threading`, so a job that counts, joins or traces its threads does 
 import os
 import signal
 import sys
+import time
 from _thread import TIMEOUT_MAX, allocate_lock, get_ident, start_new_thread
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -28,8 +28,10 @@ class Flag:
 
     def set(self) -> None:
         self.is_set = True
-        with suppress(RuntimeError):
+        try:  # noqa: SIM105 - `suppress` needs memory, and there may be none
             self._lock.release()
+        except (RuntimeError, MemoryError):
+            pass
 
     def wait(self, timeout_s: float) -> bool:
         if not self.is_set and self._lock.acquire(timeout=min(max(timeout_s, 0), TIMEOUT_MAX)):
@@ -42,22 +44,42 @@ def spawn(work: Callable[[], object], failed: Callable[[BaseException], object])
     ended = Flag()
 
     def run() -> None:
-        own_threads.add(get_ident())
         try:
+            own_threads.add(get_ident())
             if sys.platform != "win32":
                 # A signal that landed here would not interrupt the job's blocking calls.
                 faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
                 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
             work()
         except BaseException as error:  # noqa: BLE001 - Python would print it on the job's stderr
-            with suppress(Exception):
+            try:  # noqa: SIM105 - `suppress` needs memory, and there may be none
                 failed(error)
+            except Exception:  # noqa: BLE001
+                pass
         finally:
-            own_threads.discard(get_ident())
+            try:
+                own_threads.discard(get_ident())
+            except MemoryError:
+                own_threads.clear()
             ended.set()
 
     start_new_thread(run, ())
     return ended
+
+
+def despite_exhaustion(work: Callable[[], object]) -> Callable[[], None]:
+    """Start `work` over if memory runs out. What happens next is what the recording is for."""
+
+    def persist() -> None:
+        while True:
+            try:
+                work()
+            except MemoryError:
+                time.sleep(0.05)
+            else:
+                return
+
+    return persist
 
 
 def within(timeout_s: float, work: Callable[[], T]) -> T:

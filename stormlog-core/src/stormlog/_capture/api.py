@@ -25,6 +25,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _Entered = tuple["phase", tuple[str, ...], list[tuple[Phases, OpenPhase]]]
 # Each thread and each asyncio task nests its phases on its own.
 _entered: ContextVar[tuple[_Entered, ...]] = ContextVar("stormlog_phases", default=())
+# Threads that call one decorated function share its recording. A lock of its own would not pickle.
+_entering = RLock()
 
 
 def _decorate(function: F, block: Any) -> F:
@@ -75,8 +77,6 @@ class record:
         self._recorder: Recorder | None = None
         self._depth = 0
         self._uses = 0
-        # Threads that call one decorated function share its recording.
-        self._lock = RLock()
 
     def __call__(self, function: F) -> F:
         return _decorate(function, self)
@@ -85,7 +85,7 @@ class record:
         return str(self.path)
 
     def __enter__(self) -> "record":
-        with self._lock:
+        with _entering:
             return self._enter()
 
     def _enter(self) -> "record":
@@ -111,7 +111,7 @@ class record:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with self._lock:
+        with _entering:
             self._depth -= 1
             if self._depth or self._recorder is None:
                 return

@@ -6,6 +6,7 @@ neither a stuck plugin nor a slow disk holds up the other, or the job.
 
 import errno
 import math
+import mmap
 import os
 import sys
 import time
@@ -26,7 +27,7 @@ from stormlog._plugins import Plugin
 from stormlog._records import Series
 from stormlog._storage.format import Closed
 from stormlog._storage.writer import Writer
-from stormlog._threads import Flag, spawn
+from stormlog._threads import Flag, despite_exhaustion, spawn
 
 DEFAULT_INTERVAL_S = 0.1
 FLUSH_S = 0.5
@@ -36,6 +37,8 @@ _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 60.0
 _MOST_CALLBACK_ERRORS = 10
 _STOP_TIMEOUT_S = 1.0
+# Untouched address space. Giving it up lets us write down a MemoryError under `ulimit -v`.
+_RESERVE_BYTES = 6 * 2**20
 _HUNG = "a collector hung"
 # The job has run out of these, and may well recover. The disk is not at fault.
 _PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -158,6 +161,7 @@ class Sampler:
         self._earlier_marks = EarlierMarks({})
         self._writing_thread: int | None = None
         self._worth_keeping = False
+        self._reserve: mmap.mmap | None = None
 
     def now_s(self) -> float:
         return time.monotonic() - self._origin_s
@@ -182,8 +186,13 @@ class Sampler:
     def start(self, *, delay_s: float = 0.0) -> None:
         if self.writer.manifest.writer == "block":
             self._earlier_marks = EarlierMarks(self.read_inline())
-        self._sampling_ended = spawn(lambda: self._sample_until_stopped(0, delay_s), self.own_fault)
-        self._writing_ended = spawn(lambda: self._write_until_stopped(delay_s), self.own_fault)
+        with suppress(OSError):
+            self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
+        self._sampling_ended = self._spawn(self._sample_until_stopped, 0, delay_s)
+        self._writing_ended = self._spawn(self._write_until_stopped, delay_s)
+
+    def _spawn(self, loop: Callable[..., None], *arguments: object) -> Flag:
+        return spawn(despite_exhaustion(partial(loop, *arguments)), self.own_fault)
 
     def restart_in_child(self, writer: Writer) -> None:
         self._reset(writer)
@@ -207,6 +216,7 @@ class Sampler:
 
     def tell(self, notify: Callable[[Collector], object]) -> None:
         """Call each working collector, and wait only so long for it."""
+        self._reserve = None
         for slot in self._slots:
             if slot.hung or not slot.started:
                 continue
@@ -223,6 +233,7 @@ class Sampler:
 
     def stop(self) -> None:
         """Take a last sample and write everything, but wait only so long for either."""
+        self._reserve = None
         self.stopping.set()
         self._writing_ended.wait(4 * _STOP_TIMEOUT_S)
 
@@ -316,9 +327,7 @@ class Sampler:
         generation = self._generation = self._generation + 1
         self._sampling_ended = Flag()
         with suppress(RuntimeError):
-            self._sampling_ended = spawn(
-                lambda: self._sample_until_stopped(generation, 0.0), self.own_fault
-            )
+            self._sampling_ended = self._spawn(self._sample_until_stopped, generation, 0.0)
 
     def _flush(self) -> None:
         for chore in () if self.disk_error else self.chores:
