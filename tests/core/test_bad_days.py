@@ -1,0 +1,206 @@
+"""Kills, failing disks, bad input and secrets."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import stormlog
+from stormlog._storage.secrets import command_line, hide_secrets
+from stormlog.plugin import Series
+from stormlog.testing import RecordingBuilder
+from support import MIB, STORMLOG, analysis, cli, run_job, wait_until, write_job
+
+STEPPING = """
+    import os, time, stormlog
+    held = b"x" * (60 * 2**20)
+    print(os.getpid(), flush=True)
+    with stormlog.phase("train"):
+        while not os.path.exists("stop"):
+            stormlog.step()
+            time.sleep(0.02)
+    print("finished")
+"""
+
+
+def start_stepping(start, folder):
+    write_job(folder, STEPPING)
+    watcher = start(STORMLOG, "run", "-o", "recording", "job.py")
+    pid = int(watcher.stdout.readline())
+
+    def under_way():
+        steps = stormlog.load(folder / "recording").timeline("steps")
+        return steps and len(steps.values) > 8
+
+    wait_until(under_way)
+    return watcher, pid
+
+
+@pytest.mark.parametrize(("victims", "status"), [("job", "killed"), ("all", "incomplete")])
+def test_sigkill_loses_at_most_the_last_second(start, tmp_path, victims, status):
+    watcher, pid = start_stepping(start, tmp_path)
+    assert stormlog.analyze(tmp_path / "recording").status == "running"
+    killed_unix_s = time.time()
+    os.kill(pid if victims == "job" else -watcher.pid, signal.SIGKILL)
+    watcher.communicate(timeout=60)
+
+    recording, report = stormlog.load(tmp_path / "recording"), analysis(tmp_path / "recording")
+    assert killed_unix_s - recording.started_unix_s - recording.timeline("steps").times_s[-1] < 1
+    assert report["status"] == status
+    assert report["exit_code"] == (137 if victims == "job" else None)
+    assert report["peak_bytes"] > 60 * MIB
+    assert [(phase["path"], phase["count"]) for phase in report["phases"]] == [(["train"], 0)]
+
+
+@pytest.mark.parametrize("fault", ["folder gone", "all disks full", "the job's disk full"])
+def test_a_failing_disk_gives_one_warning_and_the_job_goes_on(start, tmp_path, fault, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    watcher, pid = start_stepping(start, tmp_path)
+    if fault == "folder gone":
+        (tmp_path / "recording").rename(tmp_path / "moved")
+    else:
+        for limited in [pid, watcher.pid] if fault == "all disks full" else [pid]:
+            resource.prlimit(limited, resource.RLIMIT_FSIZE, (1, 1))
+    assert "recording stopped" in watcher.stderr.readline()
+    (tmp_path / "stop").touch()
+    assert watcher.wait(60) == 0
+    assert watcher.stdout.read() == "finished\n"
+    rest = watcher.stderr.read()
+    assert "recording stopped" not in rest
+    assert "Traceback" not in rest
+    kept = tmp_path / ("moved" if fault == "folder gone" else "recording")
+    assert stormlog.analyze(kept).peak_bytes > 60 * MIB
+
+
+def test_running_out_of_descriptors_for_a_while_loses_nothing(tmp_path):
+    source = """
+        import resource, time, stormlog
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        stormlog.step()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        time.sleep(1.2)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        stormlog.step()
+    """
+    run = run_job(tmp_path, source)
+    assert set(run.recording.timeline("steps").values) == {1, 2}
+    assert "recording stopped" not in run.process.stderr
+    assert run.recording.skipped_records == 0
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    write_job(tmp_path, "open('ran', 'w')")
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "thesis.txt").write_text("precious")
+    for name in ("earlier", "newer"):
+        RecordingBuilder(tmp_path / name).samples(Series("rss_bytes"), [1]).finish()
+    header = {"run_id": "x", "format_version": 99, "stormlog_version": "9.0"}
+    (tmp_path / "newer" / "stormlog-run.json").write_text(json.dumps(header))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run -o notes job.py", "notes holds other files"),
+        ("run -o earlier job.py", "earlier holds another run's recording"),
+        ("run -o job.py job.py", "job.py is already in use"),
+        ("run -o job.py/inner job.py", "Cannot record in job.py/inner"),
+        ("run absent.py", "The script absent.py does not exist"),
+        ("run -- absent-command", "absent-command was not found"),
+        ("run -- ./job.py", "job.py is not executable"),
+        ("run --interval nan job.py", "The interval must be at least"),
+        ("run --disable nothing job.py", "Cannot disable 'nothing'"),
+        ("watch 99999999", "No process with id 99999999"),
+        ("analyze absent", "Cannot read absent"),
+        ("analyze job.py", "job.py is not a recording"),
+        ("analyze .", "Did you mean newer?"),
+        ("analyze newer", "uses format 99"),
+    ],
+)
+def test_bad_input_exits_2_names_its_cause_and_touches_nothing(inputs, command, message):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in inputs.rglob("*")}
+
+    before = contents()
+    result = cli(*command.split(), cwd=inputs)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
+    assert contents() == before
+
+
+def test_a_python_without_stormlog_is_watched_from_outside(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    job = "held = b'x' * (80 * 2**20); print('done')"
+    result = cli("run", "-o", "recording", "--", "bare/bin/python", "-c", job, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "done\n")
+    assert result.stderr.startswith("\nStormlog: completed")
+    assert "Watched from outside only" in result.stderr
+    assert 80 * MIB < stormlog.analyze(tmp_path / "recording").peak_bytes < 100 * MIB
+
+
+def test_watch_follows_a_running_process_to_its_end(start, tmp_path):
+    job = "print(flush=True); input(); held = b'x' * (80 * 2**20); input(); raise SystemExit(3)"
+    target = start(sys.executable, "-c", job)
+    target.stdout.readline()
+    watcher = start(STORMLOG, "watch", "-o", "recording", target.pid)
+    watcher.stderr.readline()
+    print(file=target.stdin, flush=True)
+    wait_until(lambda: (stormlog.analyze(tmp_path / "recording").peak_bytes or 0) > 80 * MIB)
+    print(file=target.stdin, flush=True)
+    assert watcher.wait(60) == 0
+    report = stormlog.analyze(tmp_path / "recording")
+    assert (report.status, report.exit_code) == ("failed", 3)
+
+
+def test_secrets_are_never_recorded(tmp_path):
+    secrets = {"HF_TOKEN": "hf_s3cr3t_one", "DB_PASS": "s3cr3t two", "PLAIN": "s3cr3t_unused"}
+    source = """
+        import os, stormlog
+        token = os.environ.pop("HF_TOKEN")
+        with stormlog.phase(token):
+            raise RuntimeError(f"{token} refused by db://me:s3cr3t@x@db {os.getenv('DB_PASS')}")
+    """
+    write_job(tmp_path, source)
+    arguments = ["hf_s3cr3t_one", "--api-key", "a s3cr3t phrase", "--epochs", "3"]
+    cli("run", "-o", "recording", "job.py", *arguments, cwd=tmp_path, env=secrets)
+    stored = "".join(path.read_text() for path in tmp_path.glob("recording/*/*"))
+    assert "s3cr3t" not in stored
+    assert "job.py <hidden> --api-key <hidden> --epochs 3" in stored
+    assert "<hidden> refused by db://<hidden>@db <hidden>" in stored
+
+
+def test_a_secret_that_is_a_common_word_does_not_damage_the_recording(tmp_path):
+    words = {"SORT_KEY": "series", "A_KEY": "recorder", "B_KEY": "_bytes", "C_KEY": "process"}
+    run = run_job(tmp_path, "pass", env=words)
+    assert run.recording.timeline("rss_bytes")
+    assert run.recording.skipped_records == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        (["train.py", "--hf-token=abc def", "-n", "1"], "train.py --hf-token=<hidden> -n 1"),
+        (
+            ["sh", "-c", "WANDB_API_KEY=abc train --lr 1"],
+            "sh -c WANDB_API_KEY=<hidden> train --lr 1",
+        ),
+        (["sh", "-c", "train --password 'a b' -n 1"], "sh -c train --password <hidden> -n 1"),
+        (["get", "https://x/y?a=1&token=abc&b=2"], "get https://x/y?a=1&token=<hidden>&b=2"),
+        (["t.py", "--max-tokens", "9", "--tokenizer", "t"], "t.py --max-tokens 9 --tokenizer t"),
+    ],
+)
+def test_command_lines_hide_secrets_and_nothing_else(arguments, shown):
+    assert hide_secrets(command_line(arguments)) == shown
+
+
+def test_no_part_of_a_secret_is_left_where_a_command_is_cut(monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "s3cr3t-and-a-long-tail")
+    assert "s3cr3t" not in hide_secrets(command_line(["x" * 990, "s3cr3t-and-a-long-tail"]))

@@ -1,0 +1,173 @@
+"""The host's figures: real processes, and cgroups as folders."""
+
+import os
+import platform
+
+import pytest
+
+from stormlog._host.machine import Machine
+from support import MIB, run_job
+
+GIB = 2**30
+
+
+def test_pages_shared_by_forks_count_once(tmp_path):
+    source = """
+        import os, time
+        shared = b"x" * (150 * 2**20)
+        for _ in range(3):
+            if os.fork() == 0:
+                own = b"y" * (30 * 2**20)
+                time.sleep(2)
+                os._exit(0)
+        for _ in range(3):
+            os.wait()
+    """
+    run = run_job(tmp_path, source)
+    assert sum(t.peak for t in run.recording.timelines("rss_bytes")) > 4 * 150 * MIB
+    # The rest is Python itself, and the pages that each fork copies.
+    assert 240 * MIB < run.report["peak_bytes"] < 340 * MIB
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+def test_a_spike_between_samples_is_the_kernels_peak(tmp_path, ending):
+    source = f"""
+        import os
+        b"x" * (200 * 2**20)
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], flush=True)
+        {ending}
+    """
+    run = run_job(tmp_path, source, "--interval", "60")
+    assert run.report["peak_bytes"] == pytest.approx(int(run.process.stdout) * 1024, rel=0.01)
+
+
+def test_the_peaks_of_processes_that_take_turns_do_not_add(tmp_path):
+    source = """
+        import subprocess, sys
+        for _ in range(2):
+            subprocess.run([sys.executable, "-c", "import time; x = b'x' * 2**27; time.sleep(0.3)"])
+    """
+    assert 128 * MIB < run_job(tmp_path, source).report["peak_bytes"] < 220 * MIB
+
+
+def test_the_c_heap_tells_used_from_freed(tmp_path):
+    source = """
+        blocks = [b"x" * 2**16 for _ in range(1600)]
+        del blocks[::2]
+        import os, stormlog
+        with stormlog.record("block"):
+            pass
+    """
+    run = run_job(tmp_path, source)
+    library, version = platform.libc_ver()
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 33):
+        assert "Not measured: the C heap" in " ".join(run.report["notes"])
+        return
+    used, free = (run.recording.timeline(f"heap_{part}_bytes").last for part in ("used", "free"))
+    assert 50 * MIB < used < 70 * MIB
+    assert 48 * MIB < free < 60 * MIB
+
+
+def test_shared_memory_is_read_from_its_file_system():
+    figures = read(Machine(os.getpid()))
+    shm = os.statvfs("/dev/shm")
+    assert figures["shm_used_bytes"] + figures["shm_free_bytes"] == shm.f_blocks * shm.f_frsize
+
+
+def read(machine):
+    return {series.name: value for series, value in machine.read().items()}
+
+
+def machine_with(root, files):
+    defaults = {
+        "proc/meminfo": "MemTotal:  16777216 kB\nMemFree: 1 kB\nMemAvailable:  8388608 kB",
+        "proc/vmstat": "pgfault 5\noom_kill 77",
+    }
+    for name, text in (defaults | files).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return Machine(7, root)
+
+
+def v1(folder, limit):
+    return {
+        f"{folder}/memory.limit_in_bytes": limit,
+        f"{folder}/memory.usage_in_bytes": 900 * MIB,
+        f"{folder}/memory.stat": f"inactive_file 1\ntotal_inactive_file {300 * MIB}",
+        f"{folder}/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 2",
+    }
+
+
+def v2(folder, limit, current=900 * MIB):
+    return {
+        f"{folder}/memory.max": limit,
+        f"{folder}/memory.current": current,
+        f"{folder}/memory.stat": f"active_file 1\ninactive_file {300 * MIB}",
+        f"{folder}/memory.events": "oom 9\noom_kill 2\noom_group_kill 0",
+    }
+
+
+V1_MOUNT = "31 1 0:2 {} /cg/memory rw shared:1 - cgroup cgroup rw,memory"
+V2_MOUNT = "30 1 0:1 / /cg rw - cgroup2 cgroup2 rw,nsdelegate"
+OTHER_MOUNTS = "1 0 8:1 / / rw - ext4 /dev/sda rw\n32 1 0:3 / /cg/cpu rw - cgroup cgroup rw,cpu"
+NO_V1_LIMIT = 9223372036854771712
+HIERARCHICAL = f"hierarchical_memory_limit {GIB}\ntotal_inactive_file {300 * MIB}"
+LIMITED = {
+    "v2": ("0::/a/b", V2_MOUNT, v2("cg/a", "max", 0) | v2("cg/a/b", GIB)),
+    "v2, in a container": ("0::/", V2_MOUNT, v2("cg", GIB)),
+    "v2, a lower limit above": ("0::/a/b", V2_MOUNT, v2("cg/a", GIB) | v2("cg/a/b", 2 * GIB, 0)),
+    "v2, the same limit above": ("0::/a/b", V2_MOUNT, v2("cg/a", GIB) | v2("cg/a/b", GIB, 0)),
+    "v1": ("5:cpu:/x\n4:memory:/a", V1_MOUNT.format("/"), v1("cg/memory/a", GIB)),
+    "v1, in a container": (
+        "4:memory:/docker/c",
+        V1_MOUNT.format("/docker/c"),
+        v1("cg/memory", GIB),
+    ),
+    "v1, a limit out of sight": (
+        "4:memory:/pod/c",
+        V1_MOUNT.format("/pod/c"),
+        v1("cg/memory", NO_V1_LIMIT) | {"cg/memory/memory.stat": HIERARCHICAL},
+    ),
+    "hybrid": (
+        "4:memory:/a\n0::/a",
+        f"{V2_MOUNT}\n{V1_MOUNT.format('/')}",
+        v1("cg/memory/a", GIB) | v2("cg/a", 2 * GIB),
+    ),
+}
+UNLIMITED = {
+    "v2": ("0::/a", V2_MOUNT, v2("cg/a", "max")),
+    "v2, above the RAM": ("0::/a", V2_MOUNT, v2("cg/a", 64 * GIB)),
+    "v1": ("4:memory:/a", V1_MOUNT.format("/"), v1("cg/memory/a", NO_V1_LIMIT)),
+    "not mounted": ("0::/a", "", {}),
+    "no membership": ("", V2_MOUNT, {}),
+}
+
+
+def in_cgroup(root, membership, mounts, files):
+    proc = {"proc/7/cgroup": membership, "proc/self/mountinfo": f"{OTHER_MOUNTS}\n{mounts}"}
+    return machine_with(root, proc | files)
+
+
+@pytest.mark.parametrize("layout", LIMITED)
+def test_the_binding_cgroup_limit_is_the_hosts_capacity(tmp_path, layout):
+    machine = in_cgroup(tmp_path, *LIMITED[layout])
+    assert (machine.device.capacity_bytes, machine.device.model) == (GIB, "cgroup limit")
+    assert read(machine) == {
+        "free_bytes": 8 * GIB,
+        "cgroup_used_bytes": 600 * MIB,
+        "cgroup_free_bytes": 424 * MIB,
+        "oom_kills": 2,
+    }
+
+
+@pytest.mark.parametrize("layout", UNLIMITED)
+def test_without_a_lower_limit_the_capacity_is_the_ram(tmp_path, layout):
+    device = in_cgroup(tmp_path, *UNLIMITED[layout]).device
+    assert (device.capacity_bytes, device.model) == (16 * GIB, "RAM")
+
+
+def test_what_the_kernel_does_not_show_is_unknown(tmp_path):
+    assert read(machine_with(tmp_path / "root", {}))["oom_kills"] == 77
+    bare = Machine(7, tmp_path / "empty")
+    assert bare.device.capacity_bytes is None
+    assert set(read(bare).values()) == {None}
