@@ -31,6 +31,7 @@ class CallHistory:
         self._numbers: OrderedDict[int, tuple[weakref.ref[Any], int]] = OrderedDict()
         self._next_number = itertools.count(1)
         self._definitions: OrderedDict[Hashable, None] = OrderedDict()
+        self._hashes: OrderedDict[int, None] = OrderedDict()
         self._last: OrderedDict[Hashable, Arguments] = OrderedDict()
         self._argument_count = 0
 
@@ -68,11 +69,38 @@ class CallHistory:
         self._remember(key, arguments, last)
         known = definition in self._definitions
         _put(self._definitions, definition, None)
+        repeated = not self._is_new((key, *arguments.items()))
         if last is not None:
-            return _difference(last, arguments)
+            return ("other", None) if repeated else self._difference(key, last, arguments)
         if known and function is not None and not met_before:
             return "new_function", None
         return None, None
+
+    def _difference(self, key: Hashable, last: Arguments, now: Arguments) -> tuple[str, str | None]:
+        # A bucket that comes round again differs too, but a value never seen is more to blame.
+        changes: dict[tuple[bool, int], list[str]] = {}
+        for name in {**now, **last}:
+            before, after = last.get(name), now.get(name)
+            if before == after:
+                continue
+            cause = (after or last[name])[0]
+            old, new = (side[1] if side else "absent" for side in (before, after))
+            if cause == "shape" and old.partition("[")[2] == new.partition("[")[2]:
+                cause = "dtype"
+            self._is_new((key, name, old))
+            rank = not self._is_new((key, name, new)), _CAUSES.index(cause)
+            changes.setdefault(rank, []).append(f"{name}: {old} -> {new}")
+        if not changes:
+            return "other", None
+        (_, index), found = min(changes.items())
+        more = f", and {len(found) - 2:,} more" if len(found) > 2 else ""
+        return _CAUSES[index], ", ".join(found[:2]) + more
+
+    def _is_new(self, value: Hashable) -> bool:
+        digest = hash(value)
+        new = digest not in self._hashes
+        _put(self._hashes, digest, None)
+        return new
 
     def _remember(self, key: Hashable, arguments: Arguments, replaced: Arguments | None) -> None:
         self._argument_count += len(arguments) + 1 - (0 if replaced is None else len(replaced) + 1)
@@ -141,26 +169,15 @@ def _parts(value: Any) -> dict[str, object] | None:
         if kind is tuple and all(map(_is_plain, value)):
             return None
         return {f"[{index}]": item for index, item in enumerate(items)}
+    if kind is list:
+        return _parts(tuple(value)) or {"": tuple(value)}
+    if kind is dict:
+        return {
+            f"[{key!r}]" if _is_plain(key) else f"[key {index}]": part
+            for index, (key, part) in enumerate(list(value.items()))
+        }
     if fields := inspect.getattr_static(kind, "__dataclass_fields__", None):
         parts = {f".{field}": inspect.getattr_static(value, field, None) for field in fields}
         # A slot's value cannot be seen this way, only its descriptor.
         return None if any(type(part) is MemberDescriptorType for part in parts.values()) else parts
     return None
-
-
-def _difference(last: Arguments, now: Arguments) -> tuple[str, str | None]:
-    changes: dict[str, list[str]] = {}
-    for name in {**now, **last}:
-        before, after = last.get(name), now.get(name)
-        if before == after:
-            continue
-        cause = (after or last[name])[0]
-        texts = [side[1] if side else "absent" for side in (before, after)]
-        if cause == "shape" and len({text.partition("[")[2] for text in texts}) == 1:
-            cause = "dtype"
-        changes.setdefault(cause, []).append(f"{name}: {texts[0]} -> {texts[1]}")
-    for cause in _CAUSES:
-        if found := changes.get(cause):
-            more = f", and {len(found) - 2:,} more" if len(found) > 2 else ""
-            return cause, ", ".join(found[:2]) + more
-    return "other", None

@@ -1,5 +1,6 @@
 """Sort a process's compilations into warm-up, and storms that do not end."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from itertools import pairwise
@@ -16,16 +17,18 @@ _RENEWALS = ("new_function", "new_session")
 _SUSPECT_VARIANTS = 20
 # Ten-fold cross-validation stays below this.
 _SUSPECT_RENEWALS = 12
-# More than sixteen buckets for training and as many again for evaluation.
-_MANY = 36
+# So many that come to an end are still worth telling.
+_MANY = 32
 # So many are a fault even if they come to an end.
 _CERTAIN = 64
 # A model calls one operation with many shapes from one line, so it takes this many times more.
 _SUSPECT_OPERATION_FACTOR = 2
 _CERTAIN_OPERATION_FACTOR = 4
-_NOTICEABLE_SHARE = 0.02
+_NOTICEABLE_SHARE = 0.05
 _COSTLY_SHARE = 0.25
 _TEARDOWN_S = 1.0
+# In a detail such as "tokens: f32[20] -> f32[21]".
+_OLD_VALUE = re.compile(r": .*? -> ")
 
 
 @attrs.frozen(kw_only=True)
@@ -69,7 +72,8 @@ def _judge(group: list[Compilation], end_s: float) -> Storm | None:
     durations_s = [event.duration_s for event in group if event.duration_s is not None]
     share = sum(durations_s) / max(end_s - times_s[0], 1e-3) if durations_s else 1.0
     if _keeps_pace(times_s, end_s):
-        harmful = count >= certain or share >= _NOTICEABLE_SHARE
+        least_share = _NOTICEABLE_SHARE if count >= _SUSPECT_VARIANTS else _COSTLY_SHARE
+        harmful = count >= certain or share >= least_share
     elif count >= many:
         harmful = count >= certain or (share >= _COSTLY_SHARE and _thins_out(times_s))
     else:
@@ -82,10 +86,15 @@ def _extent(group: list[Compilation]) -> tuple[int, str | None]:
     causes = Counter(event.cause for event in group if event.cause)
     renewals = Counter({cause: causes.pop(cause, 0) for cause in _RENEWALS})
     # Ten models with four shapes each are neither forty models nor forty shapes.
-    variants = run = 1
-    for event in group[1:]:
-        run = 1 if event.cause in _RENEWALS else run + 1
-        variants = max(variants, run)
+    variants = 1
+    values: set[Hashable] = set()
+    for index, event in enumerate(group):
+        if event.cause in _RENEWALS:
+            values.clear()
+        # A bucket that is compiled for training, and again for evaluation, is one bucket.
+        value, changes = _OLD_VALUE.subn("=", event.detail or "")
+        values.add(value if changes else index)
+        variants = max(variants, len(values))
     functions = renewals.total() + 1
     if functions > 1 and functions / _SUSPECT_RENEWALS >= variants / _SUSPECT_VARIANTS:
         return functions, renewals.most_common(1)[0][0]

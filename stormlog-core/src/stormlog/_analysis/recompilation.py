@@ -1,13 +1,13 @@
 """The built-in `recompilation` analyzer."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
 
 from stormlog import _series
 from stormlog._analysis.compilations import Storm, is_operation, storms
 from stormlog._events import Compilation
 from stormlog._hookspecs import hookimpl
-from stormlog._records import HOST, Finding, Process, Severity
+from stormlog._records import HOST, Finding, Location, Process, Severity
 from stormlog._storage.recording import Recording
 from stormlog._text import MIB, counted, duration, size
 
@@ -30,14 +30,29 @@ def stormlog_analyze(recording: Recording) -> Iterator[Finding]:
     for process in recording.processes:
         # Of equals the first comes first, as the later ones inherit their shapes from it.
         found = sorted(storms(recording, process), key=lambda s: (not s.harmful, -_count(s)))
-        own = [storm for storm in found if not storm.compilations[0].library]
-        for storm in own:
-            yield _finding(recording, process, storm, [])
-        # One ragged array recompiles every operation that it meets, so they make one finding.
-        rest = [storm for storm in found if storm.compilations[0].library]
-        rest.sort(key=lambda storm: (not storm.harmful, is_operation(storm.compilations[0])))
-        if rest and not any(storm.harmful >= rest[0].harmful for storm in own):
-            yield _finding(recording, process, rest[0], rest[1:])
+        faults: dict[Hashable, list[Storm]] = defaultdict(list)
+        for storm in found:
+            faults[_fault(storm)].append(storm)
+        effects = faults.pop(None, [])
+        for first, *others in faults.values():
+            yield _finding(recording, process, first, others)
+        if effects and all(first.harmful < effects[0].harmful for first, *_ in faults.values()):
+            yield _finding(recording, process, effects[0], effects[1:])
+
+
+def _fault(storm: Storm) -> Hashable:
+    """What makes storms one finding, or None for those that mostly follow from another."""
+    event = storm.compilations[0]
+    # One ragged array recompiles every operation that it meets, and the backward pass.
+    if is_operation(event) or event.subject.endswith(" (backward)"):
+        return None
+    # The parts of a function with a graph break, or of a library's model, share a calling line.
+    return event.plugin, _line(storm.compilations), event.library or event.subject
+
+
+def _line(events: list[Compilation]) -> Location | None:
+    lines = Counter(event.location for event in events if event.location)
+    return lines.most_common(1)[0][0] if lines else None
 
 
 def _count(storm: Storm) -> int:
@@ -54,18 +69,17 @@ def _finding(recording: Recording, process: Process, storm: Storm, others: list[
     alike = [event for event in group if storm.cause in (None, event.cause)]
     # A last short batch may have changed more than what keeps changing.
     example = alike[len(alike) // 2]
-    lines = Counter(event.location for event in alike if event.location)
 
     title = f"{example.subject} was compiled {count:,} times"
-    if others:
-        company = counted(len(others), "other function")
+    if names := {event.subject for event in everything} - {example.subject}:
+        company = counted(len(names), "other function")
         title = f"{example.subject} and {company} were compiled {count:,} times"
     if time_s is not None:
         title += f", taking {duration(time_s)}"
     if grown and grown >= MIB:
         title += f", while memory grew by {size(grown)}"
     why = ": ".join(filter(None, [_WHY.get(storm.cause or ""), example.detail]))
-    gave_up = any(event.gave_up for event in group)
+    gave_up = any(event.gave_up for event in everything)
     if gave_up:
         why = "; ".join(filter(None, [why, "at its limit, the framework stopped compiling it"]))
     costly = (time_s or 0) > max(10, 0.25 * recording.duration_s) or (grown or 0) > 1024 * MIB
@@ -78,7 +92,7 @@ def _finding(recording: Recording, process: Process, storm: Storm, others: list[
         cause=storm.cause,
         why=why or None,
         advice=example.advice or _GENERAL_ADVICE,
-        location=lines.most_common(1)[0][0] if lines else None,
+        location=_line(alike),
         process=process,
         device=HOST,
         bytes=grown,

@@ -22,7 +22,7 @@ _TRANSFORMS = re.compile(r"^(?:\w+\()+|\)+$")
 class _Stages(threading.local):
     """What this thread's earlier stages showed. Ahead of time, each is a call of its own."""
 
-    trace_s = 0.0
+    trace: tuple[str, float] = ("", 0.0)
     traced: tuple[_stack.Definition, "weakref.ref[Any]", Arguments] | None = None
     lowered: tuple[str, Compilation] | None = None
 
@@ -45,12 +45,12 @@ class Compilations(Collector):
     def _heard(self, event: str, duration_s: float, fun_name: str = "", **_: object) -> None:
         stages = self._stages
         if event == _TRACED:
-            # Some versions report inner traces too. The outermost ends last, and includes them.
-            stages.trace_s, stages.traced = duration_s, None
-            self._note_ahead_of_time()
+            self._traced(fun_name, duration_s)
         elif event == _LOWERED:
-            stages.lowered = fun_name, self._describe(fun_name, stages.trace_s + duration_s)
-            stages.trace_s = 0.0
+            # The last trace may be of something that was never compiled, as in `eval_shape`.
+            (traced, trace_s), stages.trace = stages.trace, ("", 0.0)
+            duration_s += trace_s if traced == _plain(fun_name) else 0.0
+            stages.lowered = fun_name, self._describe(fun_name, duration_s)
         elif event == _COMPILED:
             compilation = Compilation(subject=_plain(fun_name), library=True)
             if stages.lowered and stages.lowered[0] == fun_name:
@@ -59,8 +59,12 @@ class Compilations(Collector):
             location = user_location()
             self.sink.emit(attrs.evolve(compilation, duration_s=duration_s, location=location))
 
-    def _note_ahead_of_time(self) -> None:
+    def _traced(self, name: str, duration_s: float) -> None:
         frames = _stack.jax_frames()
+        # Some versions report inner traces too. The outermost ends last, but for those of lowering.
+        if "mlir:lower_jaxpr_to_module" in frames:
+            return
+        self._stages.trace, self._stages.traced = (_plain(name), duration_s), None
         if "pjit:cache_miss" not in frames and (call := _stack.call_in(frames, self._history)):
             with suppress(TypeError):  # not every callable can be weakly referenced
                 self._stages.traced = call.definition, weakref.ref(call.function), call.statics
@@ -76,7 +80,10 @@ class Compilations(Collector):
         library = backward or not (file and is_user_file(file))
         cause = detail = None
         if program is not None:
-            key = call.definition, backward, user_location() if library else None
+            # Under `grad` or `vmap`, the same arguments make another program.
+            modules = {frame.partition(":")[0] for frame in frames}
+            variant = backward, "ad" in modules, "batching" in modules
+            key = call.definition, variant, user_location() if library else None
             arguments = _stack.inputs_of(program, frames) | call.statics
             cause, detail = self._history.compare(key, call.function, arguments)
         remedies = _advice.JIT

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stormlog._cuda_uuid import cuda_uuid
 from stormlog.plugin import Device
 
 # PyTorch calls an AMD GPU `cuda` too.
@@ -31,7 +32,9 @@ def statistics(device: Any) -> dict[str, int]:
 def describe(name: str, device: Any) -> Device:
     """The capacity is the allocator's limit, which binds before the hardware's does."""
     limit = statistics(device).get("bytes_limit")
-    return Device(name=name, capacity_bytes=limit or None, model=device.device_kind)
+    kind, _, index = name.partition(":")
+    uuid = cuda_uuid(int(index), device.device_kind) if kind == "cuda" else None
+    return Device(name=name, capacity_bytes=limit or None, model=device.device_kind, uuid=uuid)
 
 
 def exercise(jax: Any, device: Any) -> None:

@@ -36,9 +36,9 @@ def jax_frames() -> dict[str, FrameType]:
     frames: dict[str, FrameType] = {}
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_user_file(frame.f_code.co_filename):
-        if frame.f_globals.get("__name__", "").startswith("jax."):
-            module = frame.f_globals["__name__"].rpartition(".")[2]
-            frames.setdefault(f"{module}:{frame.f_code.co_name}", frame)
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("jax."):
+            frames.setdefault(f"{module.rpartition('.')[2]}:{frame.f_code.co_name}", frame)
         frame = frame.f_back
     return frames
 
@@ -56,14 +56,20 @@ def call_in(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
     function, info = names.get("fun"), names.get("jit_info") or names.get("ji")
     if function is None or info is None:
         return None
-    if type(function) is FunctionType and "_apply_primitive" in vars(function):
+    if type(function) is FunctionType and "dispatch:apply_primitive" in frames:
         return _primitive(function.__name__, _closure(function).get("params", {}), history)
     statics = _statics(
         names, info.static_argnums, info.static_argnames, info.fun_signature, history
     )
-    if (tree := getattr(names.get("p"), "in_tree", None)) is not None:
+    if (tree := _traced(frames, "in_tree")) is not None:
         statics |= _static_fields(tree, history)
     return Call(history.definition(function), function, statics)
+
+
+def _traced(frames: dict[str, FrameType], field: str) -> Any:
+    """A field of what jit found when it traced the call."""
+    frame = frames.get("pjit:_python_pjit_helper") or frames.get("pjit:cache_miss")
+    return getattr(frame.f_locals.get("p"), field, None) if frame else None
 
 
 def _closure(function: Any) -> dict[str, Any]:
@@ -132,7 +138,11 @@ def _programs(value: Any) -> Iterator[Any]:
 
 def program_in(frames: dict[str, FrameType]) -> Any:
     frame = frames.get("pjit:_resolve_and_lower") or frames.get("pjit:_pjit_lower")
-    return frame.f_locals.get("jaxpr") if frame else None
+    if frame:
+        return frame.f_locals.get("jaxpr")
+    # In older versions, pmap is not built on jit.
+    frame = frames.get("pxla:parallel_callable")
+    return frame.f_locals.get("closed_jaxpr") if frame else None
 
 
 def _debug_info(program: Any) -> Any:
@@ -147,8 +157,7 @@ def definition_in(program: Any) -> Definition | None:
 def inputs_of(program: Any, frames: dict[str, FrameType]) -> Arguments:
     labels = getattr(_debug_info(program), "arg_names", None) or ()
     # Differentiation drops the names from the program.
-    if not any(labels) and (frame := frames.get("pjit:cache_miss")):
-        labels = getattr(frame.f_locals.get("p"), "arg_names", None) or ()
+    labels = labels if any(labels) else _traced(frames, "arg_names") or ()
     names = dict(enumerate(labels)) if len(labels) == len(program.in_avals) else {}
     inputs: Arguments = {}
     for index, array in enumerate(program.in_avals):

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from stormlog._cuda_uuid import cuda_uuid
 from stormlog.plugin import Device
 
 _WITHOUT_MEMORY = ("CPU", "TPU_SYSTEM", "XLA_CPU", "XLA_GPU")
@@ -32,10 +33,13 @@ def accelerators(context: Any) -> list[Accelerator]:
         next_index[kind] += count
         # Apple's and Intel's plugins call their devices GPU too.
         cuda = kind == "GPU" and physical not in context._pluggable_devices
+        index = int(physical.name.rpartition(":")[2])
+        model = context.get_device_details(physical).get("device_name")
         device = Device(
-            name=f"{'cuda' if cuda else kind.lower()}:{physical.name.rpartition(':')[2]}",
+            name=f"{'cuda' if cuda else kind.lower()}:{index}",
             capacity_bytes=sum(limits.get(part, 0) for part in parts) or None if cuda else None,
-            model=context.get_device_details(physical).get("device_name"),
+            model=model,
+            uuid=cuda_uuid(index, model) if cuda else None,
         )
         found.append(Accelerator(device, parts))
     return found

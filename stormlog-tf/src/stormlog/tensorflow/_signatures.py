@@ -14,6 +14,8 @@ ADVICE = {
     " tensors, or create the object once, outside the loop.",
     "new_function": "Call tf.function once, outside the loop, and pass what changes as a tensor"
     " rather than through a lambda, a partial or a closure. A method is traced for each instance.",
+    "other": "Look for a tf.device or a distribution strategy that changes, or for an argument that"
+    " is a new tf.Variable or a new object each time.",
     "new_session": "A sweep has to trace each of its models. If they are all alike, build one and"
     " reset its weights for each round.",
 }

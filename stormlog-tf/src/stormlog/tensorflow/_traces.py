@@ -68,7 +68,9 @@ class Traces(Collector):
     def _finished(self, graph: object) -> None:
         frames = list(_frames())
         builders = [frame for frame in frames if frame.f_code.co_name == _BUILDER]
-        began_s = vars(self._thread).pop("began_s", None) if len(builders) == 1 else None
+        if len(builders) != 1 or self._tracing.ops.inside_function():
+            return
+        began_s = vars(self._thread).pop("began_s", None)
         if began_s is None or any(_module(frame).startswith(_BY_DESIGN) for frame in frames):
             return
         duration_s = time.perf_counter() - began_s
@@ -84,9 +86,6 @@ class Traces(Collector):
         arguments = arguments_of(names["function_type"], self._history)
         # Of what each tf.function has one of, only this can be weakly referenced.
         cause, detail = self._history.compare(key, options.function_captures, arguments)
-        if cause == "other":
-            # A function that creates variables is traced twice.
-            cause = None if options.scope_type.name == "NO_VARIABLE_CREATION" else cause
         if self._sessions.cleared_since_last(key) and cause == "new_function":
             cause = "new_session"
         self.sink.emit(
