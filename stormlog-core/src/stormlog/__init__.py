@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from stormlog._analysis.report import Report, analyze
     from stormlog._capture.api import phase, record, step
     from stormlog._errors import StormlogError
+    from stormlog._escalation.on_demand import Inventory, inspect
     from stormlog._export import export
     from stormlog._records import Finding
     from stormlog._storage.reader import load
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Finding",
+    "Inventory",
     "Recording",
     "Report",
     "StormlogError",
     "__version__",
     "analyze",
     "export",
+    "inspect",
     "load",
     "phase",
     "record",
@@ -35,11 +38,13 @@ __all__ = [
 # Names load on first use, so that `import stormlog` costs a library next to nothing.
 _HOMES = {
     "Finding": "_records",
+    "Inventory": "_escalation.on_demand",
     "Recording": "_storage.recording",
     "Report": "_analysis.report",
     "StormlogError": "_errors",
     "analyze": "_analysis.report",
     "export": "_export",
+    "inspect": "_escalation.on_demand",
     "load": "_storage.reader",
     "phase": "_capture.api",
     "record": "_capture.api",

@@ -55,7 +55,8 @@ class Compilation(Event):
     # Whether the function is a library's, such as an operation that JAX compiles for each shape.
     library: bool = False
     # What differs from the last compilation: shape, dtype, static_argument, python_scalar,
-    # new_function or other. `detail` shows it, and `advice` is this framework's remedy.
+    # new_function, new_session (a new function, after the job cleared the old ones on purpose)
+    # or other. `detail` shows it, and `advice` is this framework's remedy.
     cause: str | None = None
     detail: str | None = None
     advice: str | None = None
@@ -75,6 +76,8 @@ class Accumulation(Event):
     what: str  # a singular noun: "Keras model"
     advice: str
     location: Location | None = None
+    # One is enough to make memory grow, as with a cache.
+    fills_itself: bool = False
 
 
 @attrs.frozen(kw_only=True)

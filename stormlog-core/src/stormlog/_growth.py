@@ -13,9 +13,12 @@ from stormlog._text import MIB
 
 LEAST_BYTES = 24 * MIB
 
+# A job's first steps bring its gradients, its optimizer's state and its workspaces.
+WARM_UP_STEPS = 2
+
 _PARTS = 4
-# Warm-up is a few steps: imports, the model, the optimizer's state, a first evaluation.
-_WARM_UP_STEPS = 3
+# Warm-up is a few jumps: imports, the model, the optimizer's state, a first evaluation.
+_WARM_UP_JUMPS = 3
 # A job often stops growing a little before it ends, to save or to tear down.
 _LONGEST_TAIL = 0.25
 
@@ -107,7 +110,7 @@ def _last_rise(rises: Sequence[float], start: int) -> int:
 
 def _is_steady(rises: Sequence[float]) -> bool:
     count = len(rises)
-    if count < 2 * _PARTS or sum(sorted(rises)[:-_WARM_UP_STEPS]) < 0.3 * sum(rises):
+    if count < 2 * _PARTS or sum(sorted(rises)[:-_WARM_UP_JUMPS]) < 0.3 * sum(rises):
         return False
     parts = [rises[count * n // _PARTS : count * (n + 1) // _PARTS] for n in range(_PARTS)]
     rates = [sum(part) / len(part) for part in parts]

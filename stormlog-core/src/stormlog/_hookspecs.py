@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from stormlog._inspectors import Inspector
     from stormlog._interfaces import Collector, Exporter
     from stormlog._records import Device, Finding
     from stormlog._storage.recording import Recording
@@ -46,6 +47,11 @@ def stormlog_check_device(device: Device) -> None:
 @hookspec
 def stormlog_collectors() -> Iterable[Collector]:
     """Return new collectors. Runs in the watcher and in each of the job's processes."""
+
+
+@hookspec
+def stormlog_inspectors() -> Iterable[Inspector]:
+    """Return new inspectors. Runs in each of the job's processes, before its first line."""
 
 
 @hookspec

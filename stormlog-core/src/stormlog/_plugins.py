@@ -15,6 +15,8 @@ from stormlog._threads import within
 T = TypeVar("T")
 
 DISABLE_VARIABLE = "STORMLOG_DISABLE"
+# It is no plugin, but is switched off in the same way.
+ESCALATION = "escalation"
 TIMEOUT_S = 5.0
 
 _PROVIDES = {

@@ -87,3 +87,5 @@ class Finding:
     device: str | None = None
     bytes: int | None = None
     evidence: dict[str, Any] = attrs.field(factory=dict)
+    # The user knows of it, so it has become `info` and fails nothing.
+    accepted: bool = False

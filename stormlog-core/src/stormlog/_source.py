@@ -28,13 +28,17 @@ def is_user_file(filename: str) -> bool:
     """Whether code with this `co_filename` is the user's own."""
     if filename.startswith("<"):
         return filename.startswith(_TYPED_IN) or (filename == "<string>" and "-c" in sys.argv[:1])
-    if filename.startswith(_OURS) or any(mark in filename for mark in _GENERATED):
+    if is_own_file(filename) or any(mark in filename for mark in _GENERATED):
         return False
     for mark in _INSTALLED:
         if mark in filename:
             return filename.rpartition(mark)[2].partition(os.sep)[0] == _main_package()
     # Cython gives its frames relative paths, and no file stands there.
     return not filename.startswith(_STANDARD_LIBRARY) and not filename.endswith((".pyx", ".pxi"))
+
+
+def is_own_file(filename: str) -> bool:
+    return filename.startswith(_OURS)
 
 
 def _main_package() -> str | None:

@@ -2,6 +2,7 @@
 
 from stormlog._events import Accumulation, Compilation, DeviceSeen, Event, Unmeasured
 from stormlog._hookspecs import hookimpl
+from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role
 from stormlog._interfaces import Collector, Exporter, Readings, Sink
 from stormlog._records import HOST, Device, Finding, Location, Process, Series
 from stormlog._source import is_user_file, user_location
@@ -10,17 +11,22 @@ from stormlog._storage.recording import Recording, Timeline
 __all__ = [
     "HOST",
     "Accumulation",
+    "Buffer",
     "Collector",
     "Compilation",
+    "Contents",
     "Device",
     "DeviceSeen",
     "Event",
     "Exporter",
     "Finding",
+    "GraphNode",
+    "Inspector",
     "Location",
     "Process",
     "Readings",
     "Recording",
+    "Role",
     "Series",
     "Sink",
     "Timeline",

@@ -1,13 +1,20 @@
 """The built-in `leak` analyzer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
 
 from stormlog import _series
+from stormlog._analysis.causes import explain
 from stormlog._analysis.compilations import active_until_s, warm_up_compilations
+from stormlog._analysis.explanations import Explanation
 from stormlog._analysis.status import ending_of
 from stormlog._analysis.trend import growth_of
-from stormlog._growth import Growth
+from stormlog._events import DeviceSeen
+from stormlog._growth import WARM_UP_STEPS, Growth
 from stormlog._hookspecs import hookimpl
+from stormlog._observations import Forecast
 from stormlog._records import HOST, Finding, Process, Severity
 from stormlog._storage.recording import Recording, Timeline
 from stormlog._text import MIB, size
@@ -21,17 +28,26 @@ _ON_HOST = (_series.ANONYMOUS, _series.HEAP_USED, _series.PRIVATE)
 
 
 @hookimpl
-def stormlog_analyze(recording: Recording) -> Iterator[Finding]:
+def stormlog_analyze(recording: Recording) -> list[Finding]:
     died = ending_of(recording).status in ("oom", "killed")
-    for process in recording.processes:
-        end_s, warm_ups = active_until_s(recording, process), _warm_ups(recording, process)
-        least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
-        for candidates in _candidates(recording, process):
-            for timeline in candidates:
-                growth = growth_of(timeline, end_s=end_s, warm_ups=warm_ups, least_s=least_s)
-                if growth and not _may_be_start_up(recording, process, growth):
-                    yield _finding(recording, process, timeline, growth, died)
-                    break
+    return _one_per_pool(f for p in recording.processes for f in _leaks(recording, p, died))
+
+
+def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Finding]:
+    end_s, warm_ups = active_until_s(recording, process), _warm_ups(recording, process)
+    least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
+    for candidates in _candidates(recording, process):
+        for timeline in candidates:
+            growth = growth_of(timeline, end_s=end_s, warm_ups=warm_ups, least_s=least_s)
+            if growth and not _may_be_start_up(recording, process, growth):
+                found = explain(recording, process, timeline, growth)
+                gained = sum(one.gain.bytes for one in found if one.gain)
+                for one in found:
+                    # Several holders divide the growth as they divided what was gained.
+                    share = one.gain.bytes / gained if one.gain and len(found) > 1 else 1.0
+                    part = attrs.evolve(growth, bytes=growth.bytes * share)
+                    yield _finding(recording, process, timeline, part, one, died)
+                break
 
 
 def _candidates(recording: Recording, process: Process) -> Iterator[list[Timeline]]:
@@ -46,7 +62,7 @@ def _candidates(recording: Recording, process: Process) -> Iterator[list[Timelin
 
 
 def _warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]]:
-    """The spans in which the process imported modules or compiled something for the first time."""
+    """The spans of the process's imports, first compilations and first steps."""
     spans = [
         (event.time_s - (event.duration_s or 0), event.time_s)
         for event in warm_up_compilations(recording, process)
@@ -54,44 +70,85 @@ def _warm_ups(recording: Recording, process: Process) -> list[tuple[float, float
     if modules := recording.timeline(_series.MODULES, process=process):
         for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
             spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
+    steps = recording.timeline(_series.STEPS, process=process)
+    if steps and steps.last >= 4 * WARM_UP_STEPS:
+        spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
     return spans
 
 
 def _may_be_start_up(recording: Recording, process: Process, growth: Growth) -> bool:
-    """From outside, imports show only in the libraries that they map."""
     rss = recording.timeline(_series.RSS, process=process)
     if rss is None or recording.timeline(_series.MODULES, process=process):
         return False
-    first, last = rss.at(growth.start_s), rss.at(growth.end_s)
     early = growth.end_s - rss.times_s[0] < _LONGEST_START_S
+    # A tool that the job calls, such as a compiler, grows until it is done.
+    if early and process.role == "child" and rss.times_s[-1] < recording.duration_s - 1:
+        return True
+    # From outside, imports show only in the libraries that they map.
+    first, last = rss.at(growth.start_s), rss.at(growth.end_s)
     return bool(early and first and last and last - first > 1.3 * growth.bytes + 16 * MIB)
 
 
 def _finding(
-    recording: Recording, process: Process, timeline: Timeline, growth: Growth, died: bool
+    recording: Recording,
+    process: Process,
+    timeline: Timeline,
+    growth: Growth,
+    explanation: Explanation,
+    died: bool,
 ) -> Finding:
     steps = recording.timeline(_series.STEPS, process=process)
     count = steps and (steps.at(growth.end_s) or 0) - (steps.at(growth.start_s) or 0)
     per_step = growth.bytes / count if count and count >= 4 else None
     device = timeline.series.device
+    bounded = not died and _levels_off_in_time(recording, device, growth, explanation)
+    what = "Bounded growth" if bounded else "Leak"
+    evidence: dict[str, Any] = {
+        "series": timeline.series.name,
+        "bytes_per_s": round(growth.bytes_per_s, 1),
+        "bytes_per_step": per_step and round(per_step, 1),
+        "start_s": round(growth.start_s, 1),
+        "end_s": round(growth.end_s, 1),
+        "start_bytes": int(growth.start_bytes),
+        **explanation.evidence,
+    }
+    if explanation.gain:
+        evidence["held"] = attrs.asdict(explanation.gain.holder)
+    for forecast in recording.events(Forecast, process=process):
+        if forecast.device == device:
+            fields = ("time_s", "limit", "free_bytes", "full_in_s", "step")
+            evidence["forecast"] = {name: getattr(forecast, name) for name in fields}
     return Finding(
         kind="leak",
-        severity=_severity(growth, timeline, died),
-        title=f"Leak of {_rate(growth, per_step)} on {device}, {size(growth.bytes)} in all",
-        cause="unknown",
-        advice="Look for a list, dict or running total that gains something at every step.",
+        severity="low" if bounded else _severity(growth, timeline, died),
+        title=f"{what} of {_rate(growth, per_step)} on {device}, {size(growth.bytes)} in all",
+        cause=explanation.cause,
+        why=explanation.why,
+        advice=explanation.advice,
+        holder=explanation.holder,
+        subject=explanation.subject,
+        location=explanation.location,
         process=process,
         device=device,
         bytes=int(growth.bytes),
-        evidence={
-            "series": timeline.series.name,
-            "bytes_per_s": round(growth.bytes_per_s, 1),
-            "bytes_per_step": per_step and round(per_step, 1),
-            "start_s": round(growth.start_s, 1),
-            "end_s": round(growth.end_s, 1),
-            "start_bytes": int(growth.start_bytes),
-        },
+        evidence=evidence,
     )
+
+
+def _capacity(recording: Recording, device: str) -> int | None:
+    seen = [event.device for event in recording.events(DeviceSeen) if event.device.name == device]
+    return next((one.capacity_bytes for one in seen if one.capacity_bytes), None)
+
+
+def _levels_off_in_time(
+    recording: Recording, device: str, growth: Growth, explanation: Explanation
+) -> bool:
+    """Whether the holder has a limit on its length, and would still fit when it reached that."""
+    gain, capacity = explanation.gain, _capacity(recording, device)
+    if not (gain and gain.holder.most_items and gain.items > 0 and capacity):
+        return False
+    full_bytes = gain.holder.most_items * gain.bytes / gain.items
+    return explanation.cause == "container" and growth.start_bytes + full_bytes < capacity
 
 
 def _rate(growth: Growth, per_step: float | None) -> str:
@@ -113,3 +170,19 @@ def _severity(growth: Growth, timeline: Timeline, died: bool) -> Severity:
         return "high"
     matters = share >= 0.05 or growth.bytes >= 256 * MIB or growth.bytes_per_s >= MIB
     return "medium" if matters else "low"
+
+
+def _one_per_pool(findings: Iterable[Finding]) -> list[Finding]:
+    """Workers that share a fault get one finding, that of the worst."""
+    merged: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: -(finding.bytes or 0)):
+        process, key = finding.process, id(finding)
+        if process and process.role == "child":
+            key = hash((process.host, process.rank, finding.device, finding.cause, finding.holder))
+        if first := merged.get(key):
+            first.evidence["workers"] = first.evidence.get("workers", 1) + 1
+            so_far = first.evidence.get("workers_bytes") or first.bytes or 0
+            first.evidence["workers_bytes"] = so_far + (finding.bytes or 0)
+        else:
+            merged[key] = finding
+    return list(merged.values())

@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from stormlog import _series
+from stormlog._analysis.accept import Rule, applied, rules
 from stormlog._analysis.devices import DeviceUse, device_uses
+from stormlog._analysis.peaks import PeakContents, peak_contents
 from stormlog._analysis.phases import PhaseUse, phase_uses
 from stormlog._analysis.status import Status, ending_of
 from stormlog._events import Ended, PluginFault, Unmeasured
@@ -35,6 +37,8 @@ class Report:
     # Most important first.
     findings: list[Finding]
     phases: list[PhaseUse]
+    # For each device, the fullest census that was taken.
+    at_peak: list[PeakContents]
     # What could not be measured or analysed, and why.
     notes: list[str]
     command: str
@@ -47,15 +51,22 @@ class Report:
         return data
 
 
-def analyze(recording: Recording | str | os.PathLike[str]) -> Report:
-    """Analyse a recording, or the one at a path, with every installed analyzer."""
-    return build_report(
-        recording if isinstance(recording, Recording) else load(recording), discover()
-    )
+def analyze(recording: Recording | str | os.PathLike[str], *, accept: Iterable[str] = ()) -> Report:
+    """Analyse a recording, or the one at a path, with every installed analyzer.
+
+    Findings whose holder, kind, cause or subject is in `accept` become `info`.
+    """
+    accepted = rules(accept)
+    recording = recording if isinstance(recording, Recording) else load(recording)
+    return build_report(recording, discover(), accepted=accepted)
 
 
 def build_report(
-    recording: Recording, plugins: list[Plugin], timeout_s: float | None = None
+    recording: Recording,
+    plugins: list[Plugin],
+    timeout_s: float | None = None,
+    *,
+    accepted: Sequence[Rule] = (),
 ) -> Report:
     if timeout_s is None:
         readings = sum(len(timeline.values) for timeline in recording.timelines())
@@ -65,6 +76,7 @@ def build_report(
         found = plugin.gather("stormlog_analyze", Finding, timeout_s, recording=recording)
         if found:
             findings += plugin.attempt(lambda found=found: _storable(found)) or []  # type: ignore[misc]
+    findings = [applied(finding, accepted) for finding in findings]
     findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -(finding.bytes or 0)))
 
     ending, devices = ending_of(recording), device_uses(recording)
@@ -78,6 +90,7 @@ def build_report(
         devices=devices,
         findings=findings,
         phases=phase_uses(recording),
+        at_peak=peak_contents(recording),
         notes=list(dict.fromkeys(_notes(recording, plugins, ending.status))),
         command=recording.command,
         duration_s=round(recording.duration_s, 3),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import median
 
 from stormlog._growth import Growth, find_growth
 from stormlog._storage.recording import Timeline
@@ -34,6 +35,17 @@ def growth_of(
             return None if _is_familiar(timeline, growth) else growth
         span_s /= _ZOOM
     return None
+
+
+def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
+    """How far a timeline's usual level moved over a span, for a series that may be noisy."""
+    quarter_s = (end_s - start_s) / 4
+
+    def level(from_s: float) -> float:
+        moments_s = (from_s + quarter_s * index / _WINDOWS for index in range(_WINDOWS))
+        return median(timeline.at(time_s) or timeline.values[0] for time_s in moments_s)
+
+    return (level(end_s - quarter_s) - level(start_s)) * 4 / 3
 
 
 def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float], list[float]]:

@@ -13,9 +13,10 @@ from stormlog._capture.notice import recording_stopped
 from stormlog._capture.phases import Phases
 from stormlog._capture.sampler import Sampler, Tree
 from stormlog._errors import message_of
+from stormlog._escalation.escalator import Escalator, inspectors_of
 from stormlog._events import Failure, Raised
 from stormlog._interfaces import Readings
-from stormlog._plugins import discover
+from stormlog._plugins import ESCALATION, disabled_names, discover
 from stormlog._records import Series
 from stormlog._source import raised_at
 from stormlog._storage.folder import RunFolder
@@ -27,7 +28,9 @@ _STEPS = Series(_series.STEPS, unit="count", kind="counter")
 _MODULES = Series(_series.MODULES, unit="count")
 _LONGEST_MESSAGE = 4000
 _LONGEST_CHAIN = 8
-_MOST_STEP_SOURCES = 256
+# An optimizer for each parameter is not unheard of.
+_MOST_STEP_SOURCES = 16384
+_STOP_TIMEOUT_S = 1.0
 
 # More than one when `record()` is used under `stormlog run`.
 active: list["Recorder"] = []
@@ -52,9 +55,12 @@ class Recorder:
             on_disk_error=lambda error: recording_stopped(error, folder.run_id),
         )
         self._reset()
-        self.sampler.add_collectors(discover(disable), ("job", "watcher") if tree else ("job",))
+        plugins = discover(disable)
+        self._inspectors = None if ESCALATION in disabled_names(disable) else inspectors_of(plugins)
+        self._escalator = self._new_escalator(forked=False)
+        self.sampler.add_collectors(plugins, ("job", "watcher") if tree else ("job",))
         self.sampler.observers.append(self._observe)
-        self.sampler.chores += [lambda: self.phases.flush(), self._notice_uncaught]
+        self.sampler.chores += [lambda: self.phases.flush(), self._notice_uncaught, self._serve]
 
     def _reset(self) -> None:
         self.marked_steps = 0
@@ -62,6 +68,15 @@ class Recorder:
         self._past_steps = 0
         self._last_error_id = id(getattr(sys, "last_value", None))
         self.phases = Phases(self.sampler.read_inline, self.sampler.emit)
+
+    def _new_escalator(self, *, forked: bool) -> Escalator | None:
+        if self._inspectors is None:
+            return None
+        return Escalator(self.sampler, self._inspectors, self._folder.path, forked=forked)
+
+    def _serve(self) -> None:
+        if self._escalator:
+            self._escalator.serve()
 
     def start(self) -> None:
         self.sampler.start()
@@ -72,10 +87,13 @@ class Recorder:
             active.remove(self)
         self.phases.close()
         self.sampler.stop()
+        if self._escalator:
+            self._escalator.wait(_STOP_TIMEOUT_S)
 
     def _restart_in_child(self) -> None:
         if self.sampler.disk_error is None:
             self._reset()
+            self._escalator = self._new_escalator(forked=True)
             self.sampler.restart_in_child(new_writer(self._folder, "recorder", self._interval_s))
 
     def _count_step(self, source: Hashable) -> None:
@@ -90,7 +108,10 @@ class Recorder:
 
     def _observe(self, time_s: float, readings: Readings) -> Readings:
         self.phases.observe_now()
-        return {_STEPS: self.marked_steps or self._past_steps or None, _MODULES: len(sys.modules)}
+        steps, modules = self.marked_steps or self._past_steps, len(sys.modules)
+        if self._escalator and not self.sampler.stopping.is_set:
+            self._escalator.observe(time_s, readings, steps=steps, modules=modules)
+        return {_STEPS: steps or None, _MODULES: modules}
 
     def _notice_uncaught(self) -> None:
         # Python leaves an uncaught exception here. Reading it spares us from replacing

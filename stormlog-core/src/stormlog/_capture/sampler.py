@@ -21,7 +21,7 @@ from stormlog._capture import imports
 from stormlog._capture.handlers import contained, is_from_signal_handler
 from stormlog._capture.marks import EarlierMarks
 from stormlog._errors import StormlogError, describe
-from stormlog._events import Event, PluginFault, ProcessSeen
+from stormlog._events import DeviceSeen, Event, PluginFault, ProcessSeen
 from stormlog._interfaces import Collector, Readings
 from stormlog._plugins import Plugin
 from stormlog._records import Series
@@ -143,6 +143,7 @@ class Sampler:
         self.on_step = on_step
         self._on_disk_error = on_disk_error
         self._slots: list[_Slot] = []
+        self.capacities: dict[str, int] = {}
         # Called with each sample on the sampling thread. What they return is stored with it.
         self.observers: list[Callable[[float, dict[Series, float | None]], Readings | None]] = []
         # Called before each flush, on the writing thread.
@@ -167,6 +168,8 @@ class Sampler:
         return time.monotonic() - self._origin_s
 
     def emit(self, event: Event, plugin: str | None = None) -> None:
+        if isinstance(event, DeviceSeen) and event.device.capacity_bytes:
+            self.capacities[event.device.name] = event.device.capacity_bytes
         self.writer.add_event(self.now_s(), plugin, event)
 
     def add_collectors(self, plugins: Iterable[Plugin], places: Collection[str]) -> None:

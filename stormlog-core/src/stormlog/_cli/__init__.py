@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stormlog._cli import analyze, doctor, export, plugins, run
+from stormlog._cli import analyze, doctor, export, inspect, plugins, run
 from stormlog._errors import StormlogError
 from stormlog._text import printable
 from stormlog._version import __version__
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_comp
 app.command(cls=run.RunCommand, context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(run.watch)
 app.command()(analyze.analyze)
+app.command()(inspect.inspect)
 app.command()(export.export)
 app.command()(plugins.plugins)
 app.command()(doctor.doctor)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import stormlog
-from stormlog._cli.options import Format, FormatOption, RecordingArgument
+from stormlog._cli.options import AcceptOption, Format, FormatOption, RecordingArgument
 from stormlog._records import SEVERITIES
 
 Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # type: ignore[misc]
@@ -20,9 +20,10 @@ def analyze(
         Threshold | None,
         typer.Option(case_sensitive=False, help="Exit 1 if a finding is this severe, or more."),
     ] = None,
+    accept: AcceptOption = None,
 ) -> None:
     """Say what a recording shows."""
-    report = stormlog.analyze(path)
+    report = stormlog.analyze(path, accept=accept or ())
     if output_format is Format.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
@@ -30,5 +31,5 @@ def analyze(
 
         print_report(report)
     failing = SEVERITIES[SEVERITIES.index(fail_on.value) :] if fail_on else ()
-    if any(finding.severity in failing for finding in report.findings):
+    if any(finding.severity in failing and not finding.accepted for finding in report.findings):
         raise typer.Exit(1)

@@ -13,6 +13,13 @@ class Format(str, Enum):
 
 
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+AcceptOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN",
+        help="A known finding's holder, kind, cause or subject. Can be repeated.",
+    ),
+]
 RecordingArgument = Annotated[
     Path, typer.Argument(metavar="PATH", help="A recording's folder.", readable=False)
 ]

@@ -8,8 +8,10 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 
 from stormlog._analysis.devices import DeviceUse
+from stormlog._analysis.peaks import PeakContents
 from stormlog._analysis.report import Report
 from stormlog._cli.console import console, table, text
+from stormlog._inventory import role_bytes, table_lines
 from stormlog._records import Finding, Location
 from stormlog._text import counted, duration, size
 
@@ -34,6 +36,8 @@ def print_report(report: Report) -> None:
     for finding in report.findings:
         parts += [*_finding(finding), ""]
     parts += map(_device, report.devices)
+    for peak in report.at_peak:
+        parts += ["", *(text(f"  {line}") for line in table_lines(peak.contents, _when(peak)))]
     if report.phases:
         rows = [
             (
@@ -59,7 +63,9 @@ def render_summary(report: Report, path: Path) -> str:
         parts += [*_finding(finding), ""]
     if more := worth_telling[_FINDINGS_IN_SUMMARY:]:
         parts += [text(f"  and {counted(len(more), 'more finding')}"), ""]
-    parts += map(_device, report.devices[:_DEVICES_IN_SUMMARY])
+    for use in report.devices[:_DEVICES_IN_SUMMARY]:
+        parts.append(_device(use))
+        parts += [_roles(p) for p in report.at_peak if _is_worth_a_line(p, use)]
     if report.notes:
         parts.append(_notes(report.notes[:_NOTES_IN_SUMMARY]))
     target = console(stderr=True)
@@ -85,17 +91,23 @@ def _headline(report: Report) -> RenderableType:
     if report.status == "failed" and report.exit_code is not None:
         words += f", with exit code {report.exit_code}"
     if report.status == "completed" and all(f.severity == "info" for f in report.findings):
-        words += ". No memory problem found"
+        accepted = sum(finding.accepted for finding in report.findings)
+        words += f". No memory problem found{f' but {accepted} accepted' if accepted else ''}"
     return text(words, "bold")
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:
-    badge = text(f"{finding.severity.upper():<8}", _STYLES.get(finding.severity, "dim"))
+    badge = text(
+        f"{'ACCEPTED' if finding.accepted else finding.severity.upper():<8}",
+        _STYLES.get(finding.severity, "dim"),
+    )
     yield table(("", ""), [(badge, text(finding.title, "bold"))]).indented(2)
     process = finding.process
     notable = process and (process.role == "child" or process.rank is not None)
+    workers = finding.evidence.get("workers")
+    others = f", and {workers - 1:,} more like it" if isinstance(workers, int) else ""
     details = [
-        ("in", process if notable else None),
+        ("in", f"{process}{others}" if notable else None),
         ("held by", finding.holder),
         (_LOCATION_LABELS.get(finding.kind, "at"), finding.location and _line(finding.location)),
         ("why", finding.why),
@@ -116,6 +128,23 @@ def _device(use: DeviceUse) -> RenderableType:
     if use.reserved_bytes:
         words += f" (its allocator reserved up to {size(use.reserved_bytes)})"
     return text(words)
+
+
+def _when(peak: PeakContents) -> str:
+    used, process = peak.contents.used_bytes, peak.process
+    share = f"at {min(used / peak.peak_bytes, 1):.0%} of" if used and peak.peak_bytes else "near"
+    notable = process and (process.role == "child" or process.rank is not None)
+    return f"{share} the peak{f' of {process}' if notable else ''}"
+
+
+def _is_worth_a_line(peak: PeakContents, use: DeviceUse) -> bool:
+    in_arrays = sum(peak.contents.roles.values())
+    return peak.contents.device == use.name and in_arrays >= 0.1 * (use.peak_bytes or 1)
+
+
+def _roles(peak: PeakContents) -> RenderableType:
+    roles = " | ".join(f"{role} {size(part)}" for role, part in role_bytes(peak.contents).items())
+    return table(("",), [(f"{_when(peak)}: {roles}",)]).indented(12)
 
 
 def _notes(notes: list[str]) -> RenderableType:

@@ -10,11 +10,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from stormlog._analysis.accept import Rule, rules
 from stormlog._capture.notice import notice
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._capture.watcher import Outcome, find_process, run_job, watch_process
+from stormlog._cli.options import AcceptOption
 from stormlog._errors import StormlogError, describe
-from stormlog._plugins import Plugin, disabled_names, discover
+from stormlog._plugins import ESCALATION, Plugin, disabled_names, discover
 from stormlog._storage.folder import claim
 from stormlog._threads import within
 
@@ -33,7 +35,8 @@ Output = Annotated[
 ]
 Interval = Annotated[float, typer.Option(metavar="SECONDS", help="The time between samples.")]
 Disable = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Switch a plugin off. Can be repeated.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Switch a plugin, or `escalation`, off. Can be repeated."),
 ]
 
 
@@ -66,18 +69,19 @@ def run(
     output: Output = None,
     interval: Interval = DEFAULT_INTERVAL_S,
     disable: Disable = None,
+    accept: AcceptOption = None,
 ) -> None:
     """Run a job, record its memory, and say what happened. Exits as the job did."""
     command, name = _command(job)
     check_interval(interval)
-    plugins = _plugins(disable or [])
+    plugins, accepted = _plugins(disable or []), rules(accept or ())
     folder = claim(output, name)
     try:
         outcome = run_job(command, folder, interval, plugins, disable or [])
     except StormlogError:
         folder.abandon()
         raise
-    _summarize(folder.path, outcome, plugins)
+    _summarize(folder.path, outcome, plugins, accepted)
     raise typer.Exit((outcome.ended and outcome.ended.exit_code) or 0)
 
 
@@ -90,15 +94,15 @@ def watch(
     """Record a running process from outside, until it ends or you press Ctrl+C."""
     process = find_process(pid)
     check_interval(interval)
-    plugins = _plugins(disable or [])
+    plugins, accepted = _plugins(disable or []), rules(())
     folder = claim(output, f"pid{pid}")
     notice(f"watching process {pid}. Ctrl+C stops watching, and leaves it running.")
-    _summarize(folder.path, watch_process(process, folder, interval, plugins), plugins)
+    _summarize(folder.path, watch_process(process, folder, interval, plugins), plugins, accepted)
 
 
 def _plugins(disable: list[str]) -> list[Plugin]:
     plugins = discover(disable)
-    names = {plugin.name for plugin in plugins}
+    names = {ESCALATION, *(plugin.name for plugin in plugins)}
     for name in disabled_names(disable) - disabled_names() - names:
         raise StormlogError(f"Cannot disable {name!r}. There are: {', '.join(sorted(names))}.")
     return plugins
@@ -126,7 +130,7 @@ def _command(job: list[str]) -> tuple[list[str], str]:
     return [sys.executable, *job], Path(first).stem
 
 
-def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin]) -> None:
+def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin], accepted: list[Rule]) -> None:
     """Whatever goes wrong here, the job's exit code stands."""
 
     def summary() -> str:
@@ -137,7 +141,8 @@ def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin]) -> None:
         from stormlog._cli.render import render_summary
         from stormlog._storage.reader import load
 
-        return render_summary(build_report(load(path), plugins, _ANALYZER_TIMEOUT_S), path)
+        report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
+        return render_summary(report, path)
 
     code = outcome.ended and outcome.ended.exit_code
     ending = "the job is over" if code is None else f"the job exited with code {code}"

@@ -8,12 +8,18 @@ from typing import Any
 from stormlog.jax import _devices
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations
-from stormlog.plugin import Collector, Device, hookimpl
+from stormlog.jax._inspector import Arrays
+from stormlog.plugin import Collector, Device, Inspector, hookimpl
 
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
     return [Allocators(), Compilations()]
+
+
+@hookimpl
+def stormlog_inspectors() -> list[Inspector]:
+    return [Arrays()]
 
 
 @hookimpl

@@ -5,22 +5,29 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from stormlog.plugin import Collector, Device, hookimpl
+from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.tensorflow import _devices
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu
+from stormlog.tensorflow._caches import DataCaches
+from stormlog.tensorflow._inspector import Tensors
 from stormlog.tensorflow._keras import Keras
 from stormlog.tensorflow._traces import Traces
 
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [Allocators(), Traces(), Keras()]
+    return [Allocators(), Traces(), Keras(), DataCaches()]
 
 
 def _is_installed(name: str) -> bool:
     spec = find_spec(name)
     # A bare folder of that name is found too, as a package with no origin.
     return bool(spec and spec.origin)
+
+
+@hookimpl
+def stormlog_inspectors() -> list[Inspector]:
+    return [Tensors()]
 
 
 @hookimpl

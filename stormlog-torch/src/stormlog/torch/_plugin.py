@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from stormlog.plugin import Collector, Device, hookimpl
+from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.torch import _devices
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
 from stormlog.torch._compilations import Compilations
+from stormlog.torch._inspector import Tensors
 from stormlog.torch._steps import Steps
 
 
@@ -14,6 +15,11 @@ from stormlog.torch._steps import Steps
 def stormlog_collectors() -> list[Collector]:
     steps = Steps()
     return [steps, Allocators(steps.device_types), Compilations()]
+
+
+@hookimpl
+def stormlog_inspectors() -> list[Inspector]:
+    return [Tensors()]
 
 
 @hookimpl

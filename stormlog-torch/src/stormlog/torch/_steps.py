@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from stormlog.plugin import Collector, Unmeasured
+from stormlog.torch._dynamo import keep_from_compiling
 
 _MOST_OPTIMIZERS = 4096
 
@@ -73,8 +74,7 @@ def _install_hook(torch: Any, optimizers: Any) -> None:
     It stays for good. Compiled code is guarded on the set of hooks, and removing one while the job
     loops over them would raise there.
     """
-    frames = torch._C._dynamo.eval_frame
-    set_eval_frame = frames.set_eval_frame
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
     def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
         compiler = set_eval_frame(None)
@@ -87,11 +87,7 @@ def _install_hook(torch: Any, optimizers: Any) -> None:
     # `torch.compiler.disable` would break the graph. Asking `is_dynamo_compiling` would make Dynamo
     # compile the end of `step`, which it otherwise leaves to Python, where the hook runs.
     vars(hook)["_torchdynamo_inline"] = _nothing
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
-    else:
-        frames.skip_code(hook.__code__)
+    keep_from_compiling(torch, hook.__code__)
     optimizers.register_optimizer_step_post_hook(hook)
 
 

@@ -1,0 +1,139 @@
+"""Decide what a growth is due to, from what the escalation and the collectors observed."""
+
+from collections import defaultdict
+
+from stormlog import _series
+from stormlog._analysis import explanations
+from stormlog._analysis.compilations import storms
+from stormlog._analysis.explanations import Explanation
+from stormlog._analysis.trend import rise_of
+from stormlog._events import Accumulation
+from stormlog._growth import Growth
+from stormlog._observations import Census, Gain, Holder, Search
+from stormlog._records import HOST, Process
+from stormlog._storage.recording import Recording, Timeline
+
+# Shares of the growth.
+_EXPLAINED = 0.3
+_MOSTLY = 0.6
+_WORTH_A_FINDING = 0.1
+_LEAST_ACCUMULATIONS = 4
+_PYTHON_OBJECT_BYTES = 64
+
+
+def explain(
+    recording: Recording, process: Process, timeline: Timeline, growth: Growth
+) -> list[Explanation]:
+    """One explanation for each holder, the largest first. Without holders, there is just one."""
+    return _Inquiry(recording, process, timeline, growth).explain()
+
+
+class _Inquiry:
+    def __init__(
+        self, recording: Recording, process: Process, timeline: Timeline, growth: Growth
+    ) -> None:
+        self._recording, self._process, self._growth = recording, process, growth
+        self._series = timeline.series
+        searches = [
+            search
+            for search in recording.events(Search, process=process)
+            if search.device == timeline.series.device and search.time_s >= growth.start_s
+        ]
+        self._stopped = next((s.stopped for s in reversed(searches) if s.stopped), None)
+        # The latest that explains it. The very last may have caught the job as it tidied up.
+        done = [search for search in reversed(searches) if search.reach]
+        self._search = max(
+            done,
+            key=lambda s: (self._share(s, *s.gains) >= _EXPLAINED, s.time_s <= growth.end_s + 1),
+            default=None,
+        )
+
+    def _share(self, search: Search, *gains: Gain) -> float:
+        return sum(gain.bytes for gain in gains) / (search.span_s or 1) / self._growth.bytes_per_s
+
+    def explain(self) -> list[Explanation]:
+        search, on_host = self._search, self._series.device == HOST
+        if on_host and self._is_copy_on_write():
+            return [explanations.of_copy_on_write(self._longest_in_parent())]
+        gains = search.gains if search else ()
+        large = [g for g in gains if search and self._share(search, g) >= _WORTH_A_FINDING]
+        framework = self._framework() if on_host else None
+        if framework:
+            # What a framework piles up shows in its own objects too, which the user cannot change.
+            large = [gain for gain in large if gain.holder.is_users and gain.holder.arrays]
+        retained = self._retained_bytes() if on_host else None
+        if search and self._share(search, *large) >= _EXPLAINED:
+            return [explanations.of_gain(gain) for gain in large]
+        if framework:
+            return [framework]
+        for gain in gains if on_host else ():
+            if explanations.is_graph(gain) or (gain.opaque_objects > 0 and not retained):
+                return [explanations.of_gain(gain)]
+        if retained:
+            survivor = next((gain for gain in gains if gain.arrays > 0), None)
+            return [explanations.of_retention(retained, survivor)]
+        if search and search.reach == "everything" and not self._are_python_objects(search):
+            return [explanations.of_native_code(search)]
+        had_recorder = self._recording.timeline(_series.MODULES, process=self._process) is not None
+        return [explanations.of_unknown(search, self._stopped, had_recorder=had_recorder)]
+
+    def _rise(self, name: str) -> float | None:
+        timeline = self._recording.timeline(name, device=HOST, process=self._process)
+        return rise_of(timeline, self._growth.start_s, self._growth.end_s) if timeline else None
+
+    def _is_copy_on_write(self) -> bool:
+        """Its private pages grow, while the pages that it has in all do not."""
+        if self._series.name != _series.PRIVATE or self._process.role != "child":
+            return False
+        rise = self._rise(_series.ANONYMOUS)
+        return rise is not None and rise < (1 - _MOSTLY) * self._growth.bytes
+
+    def _longest_in_parent(self) -> Holder | None:
+        holders = [
+            contents.longest
+            for census in self._recording.events(Census)
+            for contents in census.devices
+            if contents.longest
+        ]
+        return max(holders, key=lambda holder: holder.items or 0, default=None)
+
+    def _retained_bytes(self) -> float | None:
+        free = self._rise(_series.HEAP_FREE)
+        is_resident = self._series.name != _series.HEAP_USED
+        if free is None or not is_resident or free < _MOSTLY * self._growth.bytes:
+            return None
+        return min(free, self._growth.bytes)
+
+    def _framework(self) -> Explanation | None:
+        start_s, end_s = self._growth.start_s, self._growth.end_s
+        middle_s = (start_s + end_s) / 2
+
+        def keeps_coming(times_s: list[float]) -> bool:
+            inside = [time_s for time_s in times_s if start_s <= time_s <= end_s]
+            return len(inside) >= _LEAST_ACCUMULATIONS and inside[0] < middle_s < inside[-1]
+
+        made: dict[str, list[Accumulation]] = defaultdict(list)
+        for event in self._recording.events(Accumulation, process=self._process):
+            made[event.what].append(event)
+        for events in made.values():
+            if not events[0].fills_itself and keeps_coming([e.time_s for e in events]):
+                during = [event for event in events if start_s <= event.time_s <= end_s]
+                return explanations.of_accumulations(during, None)
+        for storm in sorted(storms(self._recording, self._process), key=lambda s: not s.harmful):
+            if keeps_coming([event.time_s for event in storm.compilations]):
+                return explanations.of_compilations(storm.compilations)
+        # Such a cache is blamed only once a search has found nothing else.
+        for what, events in made.items():
+            earlier = [e for e in events if e.fills_itself and e.time_s < middle_s]
+            if (
+                earlier
+                and self._search
+                and self._share(self._search, *self._search.gains) < _MOSTLY
+            ):
+                holder = next((h for h in self._search.natives if h.native == what), None)
+                return explanations.of_accumulations(earlier, holder)
+        return None
+
+    def _are_python_objects(self, search: Search) -> bool:
+        rate = _PYTHON_OBJECT_BYTES * search.python_blocks_per_s
+        return self._series.device == HOST and rate >= _EXPLAINED * self._growth.bytes_per_s

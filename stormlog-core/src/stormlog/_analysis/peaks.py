@@ -1,0 +1,48 @@
+"""What filled each device when it was fullest, of the moments at which a census was taken."""
+
+import attrs
+
+from stormlog import _series
+from stormlog._observations import Census, DeviceContents
+from stormlog._records import HOST, Process
+from stormlog._storage.recording import Recording
+
+
+@attrs.frozen(kw_only=True)
+class PeakContents:
+    contents: DeviceContents
+    process: Process | None
+    time_s: float
+    # That process's own peak on the device. A census can only come near it.
+    peak_bytes: int | None
+
+
+def peak_contents(recording: Recording) -> list[PeakContents]:
+    fullest: dict[str, tuple[Census, DeviceContents]] = {}
+    for census in recording.events(Census):
+        for contents in census.devices:
+            _, best = fullest.get(contents.device, (census, contents))
+            if _level(contents) >= _level(best):
+                fullest[contents.device] = census, contents
+    return [
+        PeakContents(
+            contents=contents,
+            process=census.process,
+            time_s=census.time_s,
+            peak_bytes=_peak(recording, device, census.process),
+        )
+        for device, (census, contents) in sorted(
+            fullest.items(), key=lambda d: (d[0] == HOST, d[0])
+        )
+    ]
+
+
+def _level(contents: DeviceContents) -> int:
+    return sum(contents.roles.values()) if contents.used_bytes is None else contents.used_bytes
+
+
+def _peak(recording: Recording, device: str, process: Process | None) -> int | None:
+    on_host = (_series.RSS_PEAK, _series.RSS)
+    names = on_host if device == HOST else (_series.ALLOCATED_PEAK, _series.ALLOCATED)
+    timelines = [t for n in names for t in recording.timelines(n, device=device, process=process)]
+    return max((int(timeline.peak) for timeline in timelines), default=None)

@@ -1,0 +1,69 @@
+"""The built-in `numpy` plugin: an inspector for NumPy's arrays and Python's own buffers."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from stormlog._hookspecs import hookimpl
+from stormlog._inspectors import Buffer, Contents, Inspector
+from stormlog._records import HOST
+
+
+class Buffers(Inspector):
+    def reader(self, cls: type) -> Callable[[object], Contents] | None:
+        ndarray = _loaded("numpy", "ndarray")
+        if ndarray and issubclass(cls, ndarray):
+            return _array_reader(ndarray, has_attributes=cls is not ndarray)
+        if cls is memoryview:
+            return _read_view
+        if issubclass(cls, ctypes.Array):
+            return _read_ctypes
+        if (mmap := _loaded("mmap", "mmap")) and issubclass(cls, mmap):
+            # How much of a mapping is in memory cannot be told from here, and most are files.
+            return lambda obj: Contents(referents={})
+        return None
+
+
+def _loaded(module: str, name: str) -> Any:
+    # The module may be half imported, or be the job's own file of that name.
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return found if isinstance(found, type) else None
+
+
+def _array_reader(ndarray: Any, *, has_attributes: bool) -> Callable[[object], Contents]:
+    # A subclass may have properties of these names.
+    size_of, base_of = ndarray.nbytes.__get__, ndarray.base.__get__
+
+    def read(array: object) -> Contents:
+        owner, base = array, base_of(array)
+        while issubclass(type(base), ndarray):
+            owner, base = base, base_of(base)
+        # The first field after the object's header, in every release of NumPy.
+        address = ctypes.c_size_t.from_address(id(owner) + object.__basicsize__).value
+        buffer = Buffer(
+            device=HOST, address=address, size_bytes=size_of(owner), visible_bytes=size_of(array)
+        )
+        return Contents(buffers=[buffer], base=base, referents=None if has_attributes else {})
+
+    return read
+
+
+def _read_view(view: Any) -> Contents:
+    try:
+        owner, shown = view.obj, view.nbytes
+    except ValueError:  # released
+        return Contents(referents={})
+    whole = len(owner) if type(owner) in (bytes, bytearray) else shown
+    buffer = Buffer(device=HOST, address=id(owner), size_bytes=whole, visible_bytes=shown)
+    return Contents(buffers=[buffer], base=owner, referents={})
+
+
+def _read_ctypes(array: Any) -> Contents:
+    buffer = Buffer(device=HOST, address=ctypes.addressof(array), size_bytes=ctypes.sizeof(array))
+    return Contents(buffers=[buffer], referents={})
+
+
+@hookimpl
+def stormlog_inspectors() -> list[Inspector]:
+    return [Buffers()]

@@ -1,0 +1,130 @@
+"""Follow each name through successive censuses, and pick out those that keep gaining."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import attrs
+
+from stormlog._escalation.census import Snapshot
+from stormlog._escalation.layouts import Step
+from stormlog._escalation.tree import Node, Tally, add, weight
+
+_MOST_CHANGES = 4
+_ITEMS = ("", "items")
+
+
+@attrs.frozen(kw_only=True)
+class Change:
+    """What a node gained itself between two censuses, apart from the names below it."""
+
+    span_s: float
+    tally: Tally
+    same_object: bool
+
+
+@attrs.frozen(kw_only=True)
+class Suspect:
+    node: Node
+    span_s: float
+    gained: Tally
+    # It gained in several intervals, or is one container that became longer.
+    is_confirmed: bool
+
+    @property
+    def gained_items(self) -> int:
+        return round(self.gained.get(_ITEMS, 0))
+
+    def rate(self, device: str) -> float:
+        return weight(self.gained, device) / self.span_s
+
+
+class Comparison:
+    """Only the latest census is kept, with each node's last few changes."""
+
+    def __init__(self) -> None:
+        self.latest: Snapshot | None = None
+        # Between the last two censuses.
+        self.span_s = self.python_blocks_per_s = 0.0
+        self._changes: dict[Node, list[Change]] = {}
+        # The steps to arrays whose earlier autograd graph turned up inside a later one.
+        self.carriers: set[tuple[Step, ...]] = set()
+
+    def add(self, snapshot: Snapshot) -> None:
+        earlier, self.latest = self.latest, snapshot
+        if earlier is None:
+            return
+        self.span_s = snapshot.time_s - earlier.time_s
+        self.python_blocks_per_s = (snapshot.python_blocks - earlier.python_blocks) / self.span_s
+        matches = _matches(earlier.nodes, snapshot.nodes)
+        own: dict[Node, Tally] = defaultdict(dict)
+        for node, before in matches.items():
+            gained = add(dict(node.tally), before.tally, -1)
+            add(own[node], gained)
+            if node.parent:
+                add(own[node.parent], gained, -1)
+        changes = {}
+        for node, before in matches.items():
+            tally = _beyond_the_sample(node, before) or own[node]
+            tally[_ITEMS] = (node.items or 0) - (before.items or 0)
+            change = Change(
+                span_s=self.span_s,
+                tally={key: value for key, value in tally.items() if value},
+                same_object=node.identity == before.identity and not node.is_array,
+            )
+            changes[node] = [*self._changes.get(before, ()), change][-_MOST_CHANGES:]
+            order = before.notes.graph_order
+            if order in snapshot.graph_orders and order != node.notes.graph_order:
+                self.carriers.add(tuple(link.step for link in node.path))
+        self._changes = changes
+
+    def is_lasting(self, node: Node) -> bool:
+        """Whether the name led to the same object in every census."""
+        changes = self._changes.get(node)
+        return bool(changes) and all(change.same_object for change in changes or ())
+
+    def suspects(self, device: str) -> Iterator[Suspect]:
+        for node, changes in self._changes.items():
+            gains = [weight(change.tally, device) for change in changes]
+            total = sum(gains)
+            # A step's temporaries come and go, but a leak gives nothing back.
+            if not node.parent or total <= 0 or min(gains) < -0.2 * total or max(gains[-2:]) <= 0:
+                continue
+            gained: Tally = {}
+            for change in changes:
+                add(gained, change.tally)
+            lengthened = self.is_lasting(node) and gained.get(_ITEMS, 0) > 0
+            repeated = len(gains) > 1 and sorted(gains)[-2] >= 0.1 * total
+            if repeated or len(gains) == 1:
+                span_s = sum(change.span_s for change in changes)
+                confirmed = repeated or lengthened
+                yield Suspect(node=node, span_s=span_s, gained=gained, is_confirmed=confirmed)
+
+
+def _matches(earlier: list[Node], later: list[Node]) -> dict[Node, Node]:
+    """By identity, since the shortest name of an object changes as functions come and go.
+
+    Failing that, by name, since a name can be given a larger object each time.
+    """
+    by_identity = {(n.identity, n.type): n for n in earlier if n.identity and not n.is_array}
+    by_name = {(node.parent, node.step): node for node in reversed(earlier) if node.step}
+    matches = {later[0]: earlier[0]}
+    for node in later[1:]:
+        match = None if node.is_array else by_identity.get((node.identity, node.type))
+        if match is None and node.parent in matches:
+            match = by_name.get((matches[node.parent], node.step))
+        if match:
+            matches[node] = match
+    return matches
+
+
+def _beyond_the_sample(node: Node, before: Node) -> Tally | None:
+    now, then = node.notes.extent, before.notes.extent
+    if now is None:
+        return None
+    units_then = then.units if then else before.items
+    if units_then is None or (then is None and node.notes.garbage):
+        return None
+    if then is None or now.units != units_then:
+        return add({}, now.per_unit, now.units - units_then)
+    # No longer than it was, but its items may have grown.
+    return add(add({}, now.per_unit, now.units), then.per_unit, -now.units)

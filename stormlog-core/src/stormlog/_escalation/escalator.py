@@ -1,0 +1,270 @@
+"""Decide when the recorder looks inside the job, and keep that within its budget."""
+
+import os
+import time
+from _thread import allocate_lock
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from stormlog import _series
+from stormlog._budget import Budget
+from stormlog._capture.sampler import Sampler
+from stormlog._errors import describe
+from stormlog._escalation import naming, requests
+from stormlog._escalation.census import IN_THE_BACKGROUND, ON_REQUEST, Reach, Snapshot, Surveyor
+from stormlog._escalation.forecast import Forecaster
+from stormlog._escalation.headroom import Headroom
+from stormlog._escalation.history import History
+from stormlog._escalation.search import Rise, Searcher
+from stormlog._escalation.turns import StoppedError, Turns
+from stormlog._events import PluginFault
+from stormlog._growth import WARM_UP_STEPS, Growth
+from stormlog._inspectors import Inspector
+from stormlog._interfaces import Readings
+from stormlog._observations import Census, Search
+from stormlog._plugins import Plugin
+from stormlog._records import HOST
+from stormlog._text import MIB
+from stormlog._threads import Flag, spawn
+
+_INITIAL_S, _SHARE = 1.5, 0.02
+# A census of a new high leaves this much for a leak, and takes no more than this share of time.
+_RESERVE_S, _PEAK_SHARE = 1.0, 0.005
+_LEAST_PAUSE_S = 0.3
+_SETTLED_PAUSE_S = 2.0
+_LEAST_NEW_HIGH_BYTES = 48 * MIB
+# Twice the scratch memory of the largest census.
+_LEAST_HEADROOM_BYTES = 128 * MIB
+# A walk through the libraries copies their pages into a forked worker, so the leak must be worse.
+_LARGE_IN_A_FORK_BYTES = 256 * MIB
+
+# `record()` under `stormlog run` makes two escalators, which must not both hold the job up.
+_working = [allocate_lock()]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _working.__setitem__(0, allocate_lock()))
+
+
+def inspectors_of(plugins: Sequence[Plugin]) -> dict[Inspector, str]:
+    """Each inspector, with its plugin's name."""
+    return {i: p.name for p in plugins for i in p.gather("stormlog_inspectors", Inspector)}
+
+
+def levels_in(readings: Readings, host_series: Sequence[str]) -> dict[str, float]:
+    """This process's use of each device. For the host, the first of `host_series` that was read."""
+    own = {(s.device, s.name): v for s, v in readings.items() if s.pid is None and v is not None}
+    levels = {device: v for (device, name), v in own.items() if name == _series.ALLOCATED}
+    levels.pop(HOST, None)
+    for name in reversed(host_series):
+        if (HOST, name) in own:
+            levels[HOST] = own[HOST, name]
+    return levels
+
+
+class Escalator:
+    def __init__(
+        self, sampler: Sampler, inspectors: Mapping[Inspector, str], folder: Path, *, forked: bool
+    ) -> None:
+        self._sampler, self._forked = sampler, forked
+        self._plugins = inspectors
+        self._surveyor = Surveyor(inspectors=list(inspectors), failed=self._inspector_failed)
+        self._budget = Budget(initial_s=_INITIAL_S, share=_SHARE)
+        self._headroom = Headroom()
+        self._forecaster = Forecaster(sampler.emit, sampler.capacities, self._headroom, folder)
+        self._histories: dict[str, History] = {}
+        self._heap_free = History(finds_growth=False)
+        self._modules: float | None = None
+        self._imported_s = 0.0
+        self._is_warm = False
+        self._searcher: Searcher | None = None
+        self._search_due_s = self._search_expires_s = self._peak_due_s = 0.0
+        self._counted_levels: dict[str, float] = {}
+        self._futile_censuses = 0
+        self._said: set[object] = set()
+        self._ended: Flag | None = None
+        self._charged_s = 0.0
+
+    def observe(self, now_s: float, readings: Readings, *, steps: int, modules: int) -> None:
+        """Runs with each sample, so it only keeps count and starts work on another thread."""
+        importing, self._modules = modules != self._modules, modules
+        if importing:
+            self._imported_s = now_s
+        if steps >= WARM_UP_STEPS and not self._is_warm:
+            # Gradients and the optimizer's state have just appeared.
+            self._is_warm, self._searcher, self._search_due_s = True, None, 0.0
+            self._histories.clear()
+        growing: dict[str, Growth] = {}
+        for device, level in levels_in(readings, (_series.ANONYMOUS, _series.RSS)).items():
+            history = self._histories.get(device) or self._histories.setdefault(device, History())
+            history.add(now_s, level, excused=importing and device == HOST)
+            if growth := history.growth(now_s):
+                growing[device] = growth
+        for series, value in readings.items():
+            if series.name == _series.HEAP_FREE and value is not None:
+                self._heap_free.add(now_s, value)
+        bounded = self._searcher.bounded if self._searcher else ()
+        self._forecaster.observe(
+            now_s, readings, {d: g for d, g in growing.items() if d not in bounded}, steps
+        )
+
+        if self._ended and not self._ended.is_set:
+            return
+        if growing and now_s >= self._search_due_s:
+            self._start(lambda: self._search(growing))
+        elif not growing and self._searcher and now_s > self._search_expires_s:
+            self._searcher = None
+        elif now_s >= max(self._peak_due_s, self._imported_s + _LEAST_PAUSE_S) and not growing:
+            levels = levels_in(readings, (_series.RSS,))
+            self._counted_levels.setdefault(HOST, levels.get(HOST, 0))
+            if self._is_new_high(levels) and self._budget.credit_s > _RESERVE_S:
+                self._start(self._count_peak)
+
+    def serve(self) -> None:
+        """Answer `stormlog inspect`, if it is waiting."""
+        if (not self._ended or self._ended.is_set) and (request := requests.pending()):
+            self._start(lambda: self._answer(request))
+
+    def wait(self, timeout_s: float) -> None:
+        if self._ended:
+            self._ended.wait(timeout_s)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        lock = _working[0]
+
+        def run() -> None:
+            self._charged_s = 0.0
+            try:
+                work()
+            finally:
+                self._charge()
+                lock.release()
+
+        if lock.acquire(blocking=False):
+            try:
+                self._ended = spawn(run, self._failed)
+            except RuntimeError:  # no thread to spare
+                lock.release()
+
+    def _charge(self) -> None:
+        spent_s = time.thread_time()
+        self._budget.charge(spent_s - self._charged_s)
+        self._charged_s = spent_s
+
+    def _rest(self, seconds: float) -> None:
+        self._charge()
+        if self._sampler.stopping.wait(seconds):
+            raise StoppedError("the job ended")
+
+    def _rest_within_budget(self, seconds: float) -> None:
+        self._rest(seconds)
+        # A census that has begun may overdraw a little, as its work would otherwise be lost.
+        if self._budget.credit_s < -_INITIAL_S / 2:
+            raise StoppedError("its time budget was spent")
+
+    def _check_headroom(self) -> None:
+        limit = self._headroom.on_host()
+        if limit and limit.free_bytes < _LEAST_HEADROOM_BYTES:
+            raise StoppedError(f"too little was left of {limit.name}")
+
+    def _search(self, growing: Mapping[str, Growth]) -> None:
+        duration_s = max(growth.duration_s for growth in growing.values())
+        # The detector wants several rises, so this spans at least one.
+        pause_s = max(duration_s / 4, _LEAST_PAUSE_S)
+        emit = self._sampler.emit
+        searcher = self._searcher = self._searcher or Searcher(
+            self._surveyor, self._budget, self._rest_within_budget, emit
+        )
+        try:
+            self._check_headroom()
+            if self._budget.credit_s <= 0:
+                pause_s = max(pause_s, -self._budget.credit_s / _SHARE)
+                raise StoppedError("its time budget was spent")
+            sparing = (
+                self._forked and max(g.bytes for g in growing.values()) < _LARGE_IN_A_FORK_BYTES
+            )
+            levels = self._levels()
+            snapshot = searcher.advance(
+                {device: self._rise(device, growth) for device, growth in growing.items()},
+                interval_s=pause_s,
+                furthest=Reach.LOOSE if sparing else Reach.EVERYTHING,
+                generations=(0, 1) if sparing else (0, 1, 2),
+            )
+            if self._is_new_high(levels):
+                self._store(snapshot, levels)
+        except StoppedError as error:
+            for device in growing:
+                if (device, str(error)) not in self._said and not self._sampler.stopping.is_set:
+                    self._said.add((device, str(error)))
+                    emit(Search(device=device, stopped=str(error)))
+        finally:
+            if searcher.is_settled:
+                pause_s = max(2 * pause_s, _SETTLED_PAUSE_S)
+            self._search_due_s = self._sampler.now_s() + pause_s
+            self._search_expires_s = self._search_due_s + 3 * pause_s
+
+    def _rise(self, device: str, growth: Growth) -> Rise:
+        retained = max(self._heap_free.rate(growth.start_s), 0) if device == HOST else 0
+        return Rise(bytes_per_s=growth.bytes_per_s, retained_per_s=retained)
+
+    def _levels(self) -> dict[str, float]:
+        return levels_in(self._sampler.read_inline(), (_series.RSS,))
+
+    def _is_new_high(self, levels: Mapping[str, float]) -> bool:
+        counted = self._counted_levels
+        return any(
+            level
+            > max(1.05 * counted.get(device, 0), counted.get(device, 0) + _LEAST_NEW_HIGH_BYTES)
+            for device, level in levels.items()
+        )
+
+    def _count_peak(self) -> None:
+        try:
+            # By the end of a backward pass, the high would be over.
+            if self._surveyor.is_busy():
+                return
+            self._futile_censuses += 1
+            self._check_headroom()
+            levels = self._levels()
+            turns = Turns(self._surveyor.is_busy, self._rest_within_budget)
+            snapshot = self._surveyor.take(turns, Reach.NAMES, IN_THE_BACKGROUND)
+            # The job may have moved on between the reading and the census.
+            levels = {d: min(level, levels.get(d, 0)) for d, level in self._levels().items()}
+            if self._is_new_high(levels):
+                self._futile_censuses = 0
+                self._store(snapshot, levels)
+        except StoppedError:
+            pass
+        finally:
+            pause_s = max(time.thread_time() / _PEAK_SHARE / 4, _LEAST_PAUSE_S)
+            self._peak_due_s = self._sampler.now_s() + pause_s * 2 ** min(self._futile_censuses, 16)
+
+    def _store(self, snapshot: Snapshot, levels: dict[str, float]) -> Census:
+        for device, level in levels.items():
+            self._counted_levels[device] = max(level, self._counted_levels.get(device, 0))
+        census = Census(devices=naming.contents(snapshot, levels))
+        self._sampler.emit(census)
+        return census
+
+    def _answer(self, request: requests.Request) -> None:
+        request.accept()
+        try:
+            self._check_headroom()
+            levels = self._levels()
+            reach = Reach.NAMES if self._forked else Reach.EVERYTHING
+            turns = Turns(self._surveyor.is_busy, self._rest)
+            request.answer(self._store(self._surveyor.take(turns, reach, ON_REQUEST), levels))
+        except StoppedError as error:
+            request.answer(str(error))
+        finally:
+            # The user asked, so the time is not taken from the search for leaks.
+            self._charge()
+            self._budget.charge(-time.thread_time())
+
+    def _inspector_failed(self, inspector: Inspector, error: Exception) -> None:
+        if inspector not in self._said:
+            self._said.add(inspector)
+            self._sampler.emit(PluginFault(reason=describe(error)), self._plugins[inspector])
+
+    def _failed(self, error: BaseException) -> None:
+        self._searcher = None
+        self._search_due_s = self._peak_due_s = self._sampler.now_s() + _INITIAL_S / _SHARE
+        self._sampler.own_fault(error)

@@ -1,0 +1,39 @@
+"""How much more this process can take on the host, and which limit says so."""
+
+import os
+from functools import cached_property
+from typing import NamedTuple
+
+from stormlog._host.machine import Machine, address_space_limit
+from stormlog._host.process import read_memory
+
+
+class Limit(NamedTuple):
+    free_bytes: int
+    name: str
+
+
+class Headroom:
+    @cached_property
+    def _machine(self) -> Machine:
+        return Machine(os.getpid())
+
+    def shared(self) -> Limit | None:
+        """The nearer of the limits that other processes count against too."""
+        limits = []
+        if (free := self._machine.free_bytes()) is not None:
+            limits.append(Limit(free, "the host's RAM"))
+        cgroup = self._machine.cgroup
+        if cgroup and cgroup.limit_bytes and (used := cgroup.used_bytes()) is not None:
+            limits.append(Limit(max(cgroup.limit_bytes - used, 0), "the cgroup's memory"))
+        return min(limits, default=None)
+
+    def own(self) -> Limit | None:
+        limit = address_space_limit()
+        memory = read_memory(os.getpid()) if limit else None
+        if limit is None or memory is None or memory.virtual_bytes is None:
+            return None
+        return Limit(max(limit - memory.virtual_bytes, 0), "the address space (ulimit -v)")
+
+    def on_host(self) -> Limit | None:
+        return min(filter(None, (self.shared(), self.own())), default=None)

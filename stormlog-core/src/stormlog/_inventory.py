@@ -1,0 +1,52 @@
+"""What fills a device, and what a holder holds, in words."""
+
+from collections.abc import Iterator
+
+from stormlog._inspectors import ROLES
+from stormlog._observations import DeviceContents, Holder
+from stormlog._records import HOST
+from stormlog._text import counted, printable, size
+
+
+def holder_name(holder: Holder) -> str:
+    if holder.garbage:
+        return "(garbage in reference cycles)"
+    return holder.name or "(native code or an unfinished expression)"
+
+
+def role_bytes(contents: DeviceContents) -> dict[str, int]:
+    """The parts of what the device held. They sum to `used_bytes`, where that is larger."""
+    parts: dict[str, int] = {
+        "other arrays" if role == "other" else role: contents.roles[role]
+        for role in ROLES
+        if contents.roles.get(role)
+    }
+    rest = (contents.used_bytes or 0) - sum(parts.values())
+    if rest > 0:
+        parts["not in arrays" if contents.device == HOST else "not reached"] = rest
+    return parts
+
+
+def table_lines(contents: DeviceContents, when: str) -> Iterator[str]:
+    used = "" if contents.used_bytes is None else f": {size(contents.used_bytes)}"
+    yield printable(f"{contents.device} {when}{used}")
+    for role, part in role_bytes(contents).items():
+        yield f"  {size(part):>11}  {role}"
+    if contents.holders:
+        yield "  Largest holders"
+    for holder in contents.holders:
+        amount = f"{'>' if holder.partial else ''}{size(holder.bytes)}"
+        yield printable(f"  {amount:>11}  {holder_name(holder)}   {_summary(holder)}".rstrip())
+    if contents.partial:
+        yield "  Not every object was measured, so these figures are at least so high."
+
+
+def _summary(holder: Holder) -> str:
+    parts = [holder.type]
+    if holder.items is not None:
+        parts.append(counted(holder.items, "object" if holder.garbage else "item"))
+    if holder.arrays > 1:
+        parts.append(counted(holder.arrays, "array"))
+    if holder.saved_bytes:
+        parts.append(f"{size(holder.saved_bytes)} saved for backward")
+    return ", ".join(filter(None, parts))

@@ -1,0 +1,117 @@
+"""What the escalation saw inside the job. These are observations: analyzers draw the verdicts."""
+
+import attrs
+
+from stormlog._events import Event
+from stormlog._records import Location
+
+
+@attrs.frozen(kw_only=True)
+class Holder:
+    """A name in the program, and what is reachable from it and from no shorter name."""
+
+    # None for objects that no name leads to.
+    name: str | None
+    type: str
+    # The name begins with one of the user's variables, not a library's.
+    is_users: bool = True
+    bytes: int
+    # A container's length, the class of its newest item, and the length that it cannot pass.
+    items: int | None = None
+    item_type: str | None = None
+    most_items: int | None = None
+    # Only the newest items were measured, so the true figures are higher.
+    partial: bool = False
+    arrays: int = 0
+    array_bytes: int = 0
+    # The part of `array_bytes` that the arrays show. The rest is pinned through views.
+    visible_bytes: int = 0
+    graphs: int = 0
+    graph_nodes: int = 0
+    # Held by those graphs alone.
+    saved_bytes: int = 0
+    # Objects of native classes, whose size Python cannot see.
+    opaque_objects: int = 0
+    opaque_type: str | None = None
+    # Nothing but reference cycles keeps it alive.
+    garbage: bool = False
+    # The `what` of the Accumulation that it is.
+    native: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Gain:
+    """How a holder changed between the first and the last of a few censuses."""
+
+    holder: Holder
+    # For a partial holder, its new items times the size of those that were measured.
+    bytes: int
+    items: int = 0
+    arrays: int = 0
+    graph_nodes: int = 0
+    opaque_objects: int = 0
+    # The line at which it was seen to grow.
+    location: Location | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Search(Event):
+    """Memory kept growing on `device`, so censuses taken over `span_s` were compared."""
+
+    kind = "search"
+
+    device: str
+    span_s: float = 0.0
+    # Largest first.
+    gains: tuple[Gain, ...] = ()
+    natives: tuple[Holder, ...] = ()
+    # How far the censuses went: "names" (the user's globals and all locals), "loose" (also garbage
+    # and generators) or "everything" (also the libraries' globals).
+    reach: str | None = None
+    # No limit cut them short.
+    complete: bool = False
+    # How fast the interpreter's count of small allocations rose meanwhile.
+    python_blocks_per_s: float = 0.0
+    # Why the search could not go on.
+    stopped: str | None = None
+    # What the job's frameworks advise, should native code be the cause.
+    native_advice: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class DeviceContents:
+    """What fills one device."""
+
+    device: str
+    # The allocator's figure, or the process's resident memory, as the census began.
+    used_bytes: int | None
+    # The arrays' bytes by role.
+    roles: dict[str, int]
+    holders: tuple[Holder, ...]
+    # On the host, the container with the most items, if it has very many.
+    longest: Holder | None = None
+    # Large containers or a limit kept some objects from being measured.
+    partial: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Census(Event):
+    """The process's arrays, at a new high or on request."""
+
+    kind = "census"
+
+    devices: tuple[DeviceContents, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Forecast(Event):
+    """At the rate of the time, `device` would have reached `limit` after `full_in_s`."""
+
+    kind = "forecast"
+
+    device: str
+    limit: str
+    free_bytes: int
+    bytes_per_s: float
+    full_in_s: float
+    step: int | None = None

@@ -1,0 +1,74 @@
+"""Measure JAX's arrays shard by shard, without waiting for them or making new ones."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from stormlog.jax._devices import accelerators
+from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
+
+# By the package and name of a class or of one of its bases.
+_ROLES: dict[tuple[str, str], Role] = {
+    ("flax", "Optimizer"): "optimizer state",
+    ("flax", "OptState"): "optimizer state",
+    ("flax", "Param"): "parameters",
+    ("flax", "TrainState"): "parameters",
+    ("equinox", "Module"): "parameters",
+}
+
+
+def _loaded(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+class Arrays(Inspector):
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, int], str] = {}
+
+    def reader(self, cls: type) -> Callable[[object], Contents] | None:
+        return self._read if cls is _loaded("jax._src.array", "ArrayImpl") else None
+
+    def role(self, cls: type) -> Role | None:
+        if "jax" not in sys.modules:
+            return None
+        for base in vars(type)["__mro__"].__get__(cls):
+            module = vars(type)["__dict__"].__get__(base).get("__module__")
+            package = module.partition(".")[0] if type(module) is str else ""
+            if package == "optax" and issubclass(base, tuple):
+                return "optimizer state"
+            if role := _ROLES.get((package, vars(type)["__name__"].__get__(base))):
+                return role
+        return None
+
+    def _read(self, array: Any) -> Contents:
+        if array.is_deleted():
+            return Contents(referents={})
+        sharding = array.sharding
+        devices = sharding._addressable_device_assignment
+        size = math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        # `addressable_shards` would leave an array behind for each. The job may have asked, though.
+        cached = vars(array).get("addressable_shards")
+        shards = [array] if len(devices) == 1 else [shard.data for shard in cached or ()]
+        # An array that is still being computed has no address yet, and asking would wait for it.
+        addresses = [s.unsafe_buffer_pointer() for s in shards] if array.is_ready() else []
+        on_host = sharding.memory_kind in ("pinned_host", "unpinned_host")
+        buffers = [
+            Buffer(
+                device=HOST if on_host else self._name(device),
+                address=addresses[index] if addresses else (id(array), index),
+                size_bytes=size,
+            )
+            for index, device in enumerate(devices)
+        ]
+        # `np.asarray` or `print` leaves a copy on the host with the array.
+        copy = array._npy_value
+        return Contents(buffers=buffers, referents={} if copy is None else {"_npy_value": copy})
+
+    def _name(self, device: Any) -> str:
+        if device.platform == "cpu":
+            return HOST
+        if (device.platform, device.id) not in self._names:
+            for name, known in accelerators({device.platform: device.client}):
+                self._names[known.platform, known.id] = name
+        return self._names[device.platform, device.id]
