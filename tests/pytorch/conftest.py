@@ -55,8 +55,7 @@ class Recorded:
 
 @pytest.fixture(scope="session")
 def torch_server():
-    # With a real GPU in sight, the stand-ins would be mixed with it.
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
         [sys.executable, "-c", _SERVER], env=environment, text=True, **pipes

@@ -59,7 +59,7 @@ class DriverMemory(Collector):
         self._driver: Driver | None = None
         self._connected: Flag | None = None
         self._watched: list[_Watched] = []
-        self._memory_budget = Budget(initial_s=0.1, share=0.001)
+        self._memory_budget = Budget(initial_s=0.03, share=0.0005)
         self._listing_budget = Budget(initial_s=0.1, share=0.001)
         self._found_job = False
         self._saw_unknown_owner = False

@@ -69,7 +69,8 @@ class Allocators(Collector):
         # `is_initialized` only tests flags, and is False in a fork of a process that was.
         torch = self._torch
         if torch.cuda.is_initialized():
-            for index in range(torch.cuda.device_count()):
+            # In some versions `device_count` would ask NVML or AMD's SMI, and keep the answer.
+            for index in range(torch._C._cuda_getDeviceCount()):
                 # A rank sees all of its node's GPUs, and each reading builds some 30 dicts.
                 if ("cuda", index) in self._used or torch._C._cuda_hasPrimaryContext(index):
                     yield "cuda", index

@@ -114,7 +114,7 @@ class Compilations(Collector):
         if reason := fields.get("recompile_reason"):
             return explain(reason)
         if "recompile_reason" not in fields:
-            what = "why torch.compile compiled a function again"
+            what = "why torch.compile compiles a function again, and when it gives up"
             self.sink.declare(Unmeasured(what=what, reason="this PyTorch does not report it"))
         elif function in self._functions.values():
             return "new_function", "its code object is new, or torch.compiler.reset() was called"

@@ -28,12 +28,14 @@ ADVICE = {
 }
 
 
-def explain(reason: str) -> tuple[str, str]:
+def explain(reason: str) -> tuple[str, str | None]:
     """The cause and a short detail, from a reason such as "0/1: n == 3  # x * n  # a.py:7"."""
-    guard = re.sub(r"^\S*\d+/\d+\S*: ", "", reason.strip().partition("\n")[0])
+    guard = re.sub(r"^\S*\d+/\d+\S*:\s*", "", reason.strip().partition("\n")[0])
     guard = re.split(r"\s+# ", guard)[0].strip()
     guard = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", guard)
     cause = next((cause for cause, sign in _CAUSES.items() if re.search(sign, guard)), "other")
+    if not guard:
+        return cause, None
     if cause == "new_function" and (checked := re.search(r"___check_(\w+)_id\((.+?), \d+", guard)):
         guard = f"{checked[2]} is {'another object' if checked[1] == 'obj' else 'of another type'}"
     elif guard.startswith("BACKEND_MATCH"):
