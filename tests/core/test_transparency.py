@@ -127,6 +127,26 @@ def test_children_work_as_usual_and_are_recorded(tmp_path, method):
     assert [phase["path"] for phase in run.report["phases"]] == [["in the child"]]
 
 
+def test_only_the_jobs_own_threads_make_python_warn_of_a_fork(tmp_path):
+    source = """
+        import os, threading, time, warnings
+
+        def warnings_of_a_fork():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                os.wait() if os.fork() else os._exit(0)
+            return len(caught)
+
+        print(warnings_of_a_fork())
+        import numpy  # whose threads end during a fork
+        print(warnings_of_a_fork())
+        threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+        print(warnings_of_a_fork(), len(warnings.filters))
+    """
+    write_job(tmp_path, source)
+    same_as_bare(tmp_path, ["job.py"])
+
+
 def test_a_job_may_close_every_descriptor_and_reuse_them(tmp_path):
     source = """
         import os, time

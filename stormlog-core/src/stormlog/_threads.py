@@ -7,15 +7,42 @@ import os
 import signal
 import sys
 import time
-from _thread import TIMEOUT_MAX, allocate_lock, get_ident, start_new_thread
+from _thread import TIMEOUT_MAX, allocate_lock, get_ident, get_native_id, start_new_thread
+from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
 own_threads: set[int] = set()
+# The system lists a thread before it knows its own id, and for a moment after it has ended.
+_starting: set["Flag"] = set()
+_system_ids: set[int] = set()
+_ended_system_ids: deque[int] = deque(maxlen=64)
+
+
+def _forget_threads() -> None:
+    for known in (own_threads, _starting, _system_ids, _ended_system_ids):
+        known.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=own_threads.clear)
+    os.register_at_fork(after_in_child=_forget_threads)
+
+
+def has_own_threads() -> bool:
+    return bool(_starting or _system_ids or _ended_system_ids)
+
+
+def job_has_threads() -> bool:
+    """Whether there is any thread besides the caller's and ours."""
+    try:
+        listed = set(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        threading = sys.modules.get("threading")
+        return threading is not None and threading.active_count() > 1
+    starting = len(_starting)
+    return len(listed.difference(_system_ids, _ended_system_ids)) > 1 + starting
 
 
 class Flag:
@@ -44,8 +71,12 @@ def spawn(work: Callable[[], object], failed: Callable[[BaseException], object])
     ended = Flag()
 
     def run() -> None:
+        ident = system_id = 0
         try:
-            own_threads.add(get_ident())
+            ident, system_id = get_ident(), get_native_id()
+            own_threads.add(ident)
+            _system_ids.add(system_id)
+            _starting.discard(ended)
             if sys.platform != "win32":
                 # A signal that landed here would not interrupt the job's blocking calls.
                 faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
@@ -57,13 +88,17 @@ def spawn(work: Callable[[], object], failed: Callable[[BaseException], object])
             except Exception:  # noqa: BLE001
                 pass
         finally:
-            try:
-                own_threads.discard(get_ident())
-            except MemoryError:
-                own_threads.clear()
+            _ended_system_ids.append(system_id)
+            _system_ids.discard(system_id)
+            own_threads.discard(ident)
             ended.set()
 
-    start_new_thread(run, ())
+    _starting.add(ended)
+    try:
+        start_new_thread(run, ())
+    except RuntimeError:
+        _starting.discard(ended)
+        raise
     return ended
 
 

@@ -2,13 +2,12 @@
 
 import atexit
 import os
-import re
 import sys
-import warnings
 from collections.abc import Collection, Hashable
 from contextlib import suppress
 
 from stormlog import _series
+from stormlog._capture.fork_warning import excuse_own_threads
 from stormlog._capture.notice import recording_stopped
 from stormlog._capture.phases import Phases
 from stormlog._capture.sampler import Sampler, Tree
@@ -22,7 +21,6 @@ from stormlog._source import raised_at
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import new_writer
 from stormlog._storage.secrets import hide_secrets
-from stormlog._threads import own_threads
 
 _STEPS = Series(_series.STEPS, unit="count", kind="counter")
 _MODULES = Series(_series.MODULES, unit="count")
@@ -152,21 +150,7 @@ def _restart_all() -> None:
             recorder._restart_in_child()
 
 
-_FORK_WARNING = ("ignore", re.compile(r"This process .* is multi-threaded"), Warning, None, 0)
-
-
-def _excuse_own_threads() -> None:
-    """Python 3.12 warns of a fork with threads alive. If all are ours, the job must not see it."""
-    with suppress(Exception):
-        filters: list[object] = warnings.filters  # type: ignore[assignment]
-        if _FORK_WARNING in filters:
-            filters.remove(_FORK_WARNING)
-        if own_threads and len(os.listdir("/proc/self/task")) <= len(own_threads) + 1:
-            filters.insert(0, _FORK_WARNING)
-
-
 atexit.register(_stop_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)
-    if sys.version_info >= (3, 12):
-        os.register_at_fork(before=_excuse_own_threads)
+excuse_own_threads()
