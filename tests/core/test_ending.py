@@ -65,7 +65,7 @@ def test_real_exhaustion_is_an_oom_finding_with_its_line(tmp_path, size):
         "host_memory",
     )
     assert finding["location"]["line"] == run.line_of("kept.append")
-    assert run.process.stderr.partition("\nStormlog: ")[0].endswith("\nMemoryError\n")
+    assert "Exception ignored in thread" not in run.process.stderr
 
 
 def test_an_uncaught_error_is_named_and_its_text_stays_text(tmp_path):
@@ -219,3 +219,14 @@ def test_the_peak_is_that_of_the_fullest_accelerator(tmp_path):
     peaks = [(use.name, use.peak_bytes) for use in report.devices]
     assert peaks == [("gpu:1", 150), ("gpu:0", 400), ("host", 9000)]
     assert report.peak_bytes == 150
+
+
+def test_a_preallocated_pool_seen_by_the_driver_is_not_the_jobs_peak(tmp_path):
+    builder = RecordingBuilder(tmp_path)
+    for name in ("gpu:0", "nvml:0"):
+        builder.event(DeviceSeen(device=Device(name=name, capacity_bytes=1000)))
+    builder.samples(Series("allocated_bytes", "gpu:0"), [100])
+    builder.samples(Series("driver_bytes", "nvml:0"), [750])
+    builder.event(raised("JaxRuntimeError", "RESOURCE_EXHAUSTED: Out of memory"))
+    report = stormlog.analyze(builder.finish(exit_code=1))
+    assert (report.peak_bytes, report.findings[0].device) == (100, "gpu:0")

@@ -65,7 +65,7 @@ def device_uses(recording: Recording) -> list[DeviceUse]:
                 reserved_bytes=_peak(group, _series.RESERVED, _series.RESERVED_PEAK),
             )
             uses.append(use)
-    return sorted(uses, key=lambda use: (use.name == HOST, -_fullness(use), -(use.peak_bytes or 0)))
+    return sorted(uses, key=_order)
 
 
 def _phase_peaks(recording: Recording) -> dict[tuple[Process | None, str], int]:
@@ -78,8 +78,11 @@ def _phase_peaks(recording: Recording) -> dict[tuple[Process | None, str], int]:
     return peaks
 
 
-def _fullness(use: DeviceUse) -> float:
-    return (use.peak_bytes or 0) / use.capacity_bytes if use.capacity_bytes else 0.0
+def _order(use: DeviceUse) -> tuple[bool, bool, float, int]:
+    """A driver's figure may be an idle context, or the pool of a device that is also listed."""
+    peak = use.peak_bytes or 0
+    fullness = peak / use.capacity_bytes if use.capacity_bytes else 0.0
+    return use.name == HOST, use.allocated_bytes is None, -fullness, -peak
 
 
 def _highest(values: Iterable[float | None]) -> int | None:

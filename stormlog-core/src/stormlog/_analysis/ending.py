@@ -54,15 +54,17 @@ def _first_line(message: str) -> str:
     return message.strip().partition("\n")[0][:300]
 
 
+def _only_device(uses: list[DeviceUse]) -> str | None:
+    """The device of a message that names none, if the job allocated on just one."""
+    accelerators = [use for use in uses if use.name != HOST]
+    used = [use for use in accelerators if use.allocated_bytes] or accelerators or uses
+    return used[0].name if len(used) == 1 else None
+
+
 def _oom_error(
     recording: Recording, raised: Raised, message: OomMessage, uses: list[DeviceUse]
 ) -> Finding:
-    # A message that names no device is about the only kind that the job used.
-    name = (
-        HOST
-        if message.on_host
-        else message.device or (uses[0].name if len(uses) < 3 and uses else None)
-    )
+    name = HOST if message.on_host else message.device or _only_device(uses)
     use = next((use for use in uses if use.name == name), None)
     capacity = message.capacity_bytes or (use.capacity_bytes if use else None)
     requested = message.requested_bytes
