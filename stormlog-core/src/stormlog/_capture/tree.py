@@ -12,6 +12,8 @@ from stormlog._storage.secrets import command_line
 
 # A child may still show its parent's command when it is found, so it is read again.
 _SETTLED_S = 1.0
+# After a scan that found only other people's processes, as most do on a busy machine.
+_AFTER_MISS_S = 0.25
 
 
 class ProcessTree:
@@ -23,13 +25,19 @@ class ProcessTree:
         self._known: set[int] = set()
         self._newest_pid: bytes | None = None
         self._budget = Budget(initial_s=0.2, share=0.001)
-        self._scanned_s = 0.0
+        self._scanned_s = self._resting_until_s = 0.0
         self._unsettled: dict[int, tuple[float, ProcessSeen | None]] = {
             root_pid: (time.monotonic(), None)
         }
 
     def update(self) -> list[ProcessSeen]:
-        now_s, newest_pid = time.monotonic(), _newest_pid()
+        now_s = time.monotonic()
+        if now_s >= self._resting_until_s:
+            self._scan_if_stale(now_s)
+        return list(self._describe(now_s)) if self._unsettled else []
+
+    def _scan_if_stale(self, now_s: float) -> None:
+        newest_pid = _newest_pid()
         # Births move the kernel's pid counter. Deaths do not, but they can wait.
         stale = newest_pid is None or newest_pid != self._newest_pid
         stale |= len(self.pids) > 1 and now_s - self._scanned_s > 2
@@ -37,7 +45,6 @@ class ProcessTree:
             self._newest_pid, self._scanned_s = newest_pid, now_s
             with self._budget.spend():
                 self._scan(now_s)
-        return list(self._describe(now_s)) if self._unsettled else []
 
     def _scan(self, now_s: float) -> None:
         alive = set(psutil.pids())
@@ -50,6 +57,8 @@ class ProcessTree:
             for child in children.get(pid, ()):
                 members.append(child)
                 self._unsettled[child] = (now_s, None)
+        if self._known and members == self.pids:
+            self._resting_until_s = now_s + _AFTER_MISS_S
         self.pids, self._known = members, alive
 
     def _describe(self, now_s: float) -> Iterator[ProcessSeen]:

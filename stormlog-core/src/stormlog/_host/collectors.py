@@ -44,6 +44,8 @@ class OwnMemory(Collector):
 
 
 class CHeap(Collector):
+    every_s = 0.5
+
     def start(self) -> None:
         self._budget = Budget(initial_s=0.05, share=0.001)
         if reason := heap.unreadable_reason():
