@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from stormlog._errors import StormlogError
     from stormlog._escalation.on_demand import Inventory, inspect
     from stormlog._export import export
+    from stormlog._load import load
     from stormlog._records import Finding
-    from stormlog._storage.reader import load
     from stormlog._storage.recording import Recording
 
 __all__ = [
@@ -45,7 +45,7 @@ _HOMES = {
     "analyze": "_analysis.report",
     "export": "_export",
     "inspect": "_escalation.on_demand",
-    "load": "_storage.reader",
+    "load": "_load",
     "phase": "_capture.api",
     "record": "_capture.api",
     "step": "_capture.api",

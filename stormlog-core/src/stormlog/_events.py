@@ -81,6 +81,19 @@ class Accumulation(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Imported(Event):
+    """A reader made this recording from another tool's file. `Draft` describes the fields."""
+
+    kind = "imported"
+
+    format: str
+    figures: dict[str, int]
+    partial: tuple[str, ...]
+    notes: tuple[str, ...]
+    dump: bool
+
+
+@attrs.frozen(kw_only=True)
 class PluginFault(Event):
     """`plugin` was set aside for `reason`, or works again if `reason` is None."""
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stormlog._errors import StormlogError, describe
 from stormlog._interfaces import Exporter
+from stormlog._load import load
 from stormlog._plugins import discover
 from stormlog._storage.format import RUN_FILE
-from stormlog._storage.reader import load
 from stormlog._storage.recording import Recording
 from stormlog._threads import within
 
@@ -37,6 +37,8 @@ def export(
     if os.path.isdir(target):
         raise StormlogError(f"{output} is a folder. Name a file to write.")
     real, folder = Path(os.path.realpath(target)), loaded.path.resolve()
+    if real == folder:
+        raise StormlogError(f"{output} is the file that is being read. Write it elsewhere.")
     if real == folder / RUN_FILE or real.parent.parent == folder:
         raise StormlogError(f"{output} lies among the recording's own files. Write it elsewhere.")
 

@@ -10,7 +10,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from stormlog._inspectors import Inspector
-    from stormlog._interfaces import Collector, Exporter
+    from stormlog._interfaces import Collector, Exporter, Reader
     from stormlog._records import Device, Finding
     from stormlog._storage.recording import Recording
 
@@ -65,3 +65,8 @@ def stormlog_analyze(recording: Recording) -> Iterable[Finding]:
 @hookspec
 def stormlog_exporters() -> Iterable[Exporter]:
     """Return the formats that this plugin writes."""
+
+
+@hookspec
+def stormlog_readers() -> Iterable[Reader]:
+    """Return the kinds of file that this plugin reads, possibly on a machine with no framework."""

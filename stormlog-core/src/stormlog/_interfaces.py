@@ -13,6 +13,7 @@ from stormlog._events import Event
 from stormlog._records import Series
 
 if TYPE_CHECKING:
+    from stormlog._storage.input import Input
     from stormlog._storage.recording import Recording
 
 Readings = Mapping[Series, float | None]
@@ -82,3 +83,18 @@ class Exporter:
 
     name: str
     write: Callable[[Recording, Path], Any]
+
+
+@attrs.frozen(kw_only=True)
+class Reader:
+    """A kind of file or folder that `analyze`, `export` and `load` accept beside recordings.
+
+    `recognises` judges by content, from the input's `head`. `read` fills a `Draft` and finishes
+    it, or raises StormlogError if nothing at all can be read.
+    """
+
+    name: str
+    recognises: Callable[[Input], bool]
+    read: Callable[[Input], Recording]
+    # It takes nearly anything, so it is asked after the others.
+    last_resort: bool = False

@@ -25,6 +25,7 @@ _PROVIDES = {
     "stormlog_inspectors": "inspectors",
     "stormlog_analyze": "analyzers",
     "stormlog_exporters": "exporters",
+    "stormlog_readers": "readers",
 }
 
 # Plugins that `stormlog.testing.registered` adds to the installed ones.

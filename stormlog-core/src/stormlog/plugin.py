@@ -3,9 +3,11 @@
 from stormlog._events import Accumulation, Compilation, DeviceSeen, Event, Unmeasured
 from stormlog._hookspecs import hookimpl
 from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role
-from stormlog._interfaces import Collector, Exporter, Readings, Sink
+from stormlog._interfaces import Collector, Exporter, Reader, Readings, Sink
 from stormlog._records import HOST, Device, Finding, Location, Process, Series
 from stormlog._source import is_user_file, user_location
+from stormlog._storage.draft import Draft
+from stormlog._storage.input import Input
 from stormlog._storage.recording import Recording, Timeline
 
 __all__ = [
@@ -17,13 +19,16 @@ __all__ = [
     "Contents",
     "Device",
     "DeviceSeen",
+    "Draft",
     "Event",
     "Exporter",
     "Finding",
     "GraphNode",
+    "Input",
     "Inspector",
     "Location",
     "Process",
+    "Reader",
     "Readings",
     "Recording",
     "Role",

@@ -14,7 +14,7 @@ from stormlog._interfaces import Collector, Readings
 from stormlog._records import Device, Series
 from stormlog._storage.folder import claim
 from stormlog._storage.format import Closed, Manifest
-from stormlog._storage.reader import load
+from stormlog._storage.reader import read_folder
 from stormlog._storage.recording import Recording
 from stormlog._storage.writer import Writer
 
@@ -95,7 +95,7 @@ class RecordingBuilder:
         for pid, writer in self._writers.items():
             writer.add_event(self._ends_s[pid], None, Closed())
             writer.flush(self._ends_s[pid])
-        return load(self._folder.path)
+        return read_folder(self._folder.path)
 
 
 class FakeDevice:

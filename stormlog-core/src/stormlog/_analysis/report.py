@@ -13,11 +13,11 @@ from stormlog._analysis.devices import DeviceUse, device_uses
 from stormlog._analysis.peaks import PeakContents, peak_contents
 from stormlog._analysis.phases import PhaseUse, phase_uses
 from stormlog._analysis.status import Status, ending_of
-from stormlog._events import Ended, PluginFault, Unmeasured
+from stormlog._events import Ended, Imported, PluginFault, Unmeasured
+from stormlog._load import load
 from stormlog._plugins import Plugin, discover
 from stormlog._records import SEVERITIES, Finding
 from stormlog._storage.format import Dropped, converter
-from stormlog._storage.reader import load
 from stormlog._storage.recording import Recording
 from stormlog._text import counted
 
@@ -26,10 +26,22 @@ _ANALYZER_TIMEOUT_PER_READING_S = 1e-5
 
 
 @attrs.frozen(kw_only=True)
+class FileRead:
+    """The file that a reader turned into the recording."""
+
+    format: str
+    partial: bool
+    # It describes one moment, and the devices' allocated and reserved bytes are as of then.
+    dump: bool
+    figures: dict[str, int]
+
+
+@attrs.frozen(kw_only=True)
 class Report:
     """What a recording shows. None stands for what is unknown."""
 
-    status: Status
+    # None for a whole file of another tool that does not show how the job ended.
+    status: Status | None
     exit_code: int | None
     # The job's peak on its fullest accelerator, or on the host if it used none.
     peak_bytes: int | None
@@ -44,6 +56,7 @@ class Report:
     command: str
     duration_s: float
     steps: int | None
+    file: FileRead | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `stormlog analyze --format json` prints."""
@@ -83,8 +96,9 @@ def build_report(
     steps = max(
         (int(timeline.last) for timeline in recording.timelines(_series.STEPS)), default=None
     )
+    file = _file_read(recording)
     return Report(
-        status=ending.status,
+        status=_status(ending.status, file, findings),
         exit_code=ending.ended.exit_code if ending.ended else None,
         peak_bytes=devices[0].peak_bytes if devices else None,
         devices=devices,
@@ -95,7 +109,24 @@ def build_report(
         command=recording.command,
         duration_s=round(recording.duration_s, 3),
         steps=steps,
+        file=file,
     )
+
+
+def _file_read(recording: Recording) -> FileRead | None:
+    for read in recording.events(Imported):
+        return FileRead(
+            format=read.format, partial=bool(read.partial), dump=read.dump, figures=read.figures
+        )
+    return None
+
+
+def _status(status: Status, file: FileRead | None, findings: list[Finding]) -> Status | None:
+    if file is None or status != "incomplete":
+        return status
+    if any(finding.kind == "oom" for finding in findings):
+        return "oom"
+    return "incomplete" if file.partial else None
 
 
 def _storable(findings: list[Finding]) -> list[Finding]:
@@ -110,7 +141,10 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
             "Watched from outside only: no recorder ran in the job, so there are no framework"
             " figures, steps or lines. That takes `stormlog run` and Stormlog in the job's Python."
         )
-    if status == "incomplete":
+    for read in recording.events(Imported):
+        yield from (f"This result is partial: {reason}." for reason in read.partial)
+        yield from read.notes
+    if status == "incomplete" and not recording.events(Imported):
         if recording.events(Ended):
             yield "The process ended, but only its parent can learn its exit code."
         else:

@@ -7,7 +7,13 @@ from typing import Annotated
 import typer
 
 import stormlog
-from stormlog._cli.options import AcceptOption, Format, FormatOption, RecordingArgument
+from stormlog._cli.options import (
+    AcceptOption,
+    ColumnsOption,
+    Format,
+    FormatOption,
+    RecordingArgument,
+)
 from stormlog._records import SEVERITIES
 
 Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # type: ignore[misc]
@@ -21,9 +27,10 @@ def analyze(
         typer.Option(case_sensitive=False, help="Exit 1 if a finding is this severe, or more."),
     ] = None,
     accept: AcceptOption = None,
+    columns: ColumnsOption = None,
 ) -> None:
-    """Say what a recording shows."""
-    report = stormlog.analyze(path, accept=accept or ())
+    """Say what a recording, a log, a memory snapshot or a profile shows."""
+    report = stormlog.analyze(stormlog.load(path, columns=columns), accept=accept or ())
     if output_format is Format.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stormlog
-from stormlog._cli.options import RecordingArgument
+from stormlog._cli.options import ColumnsOption, RecordingArgument
 
 
 def export(
@@ -15,6 +15,7 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.", readable=False)
     ],
+    columns: ColumnsOption = None,
 ) -> None:
     """Write a recording as one file, for other tools."""
-    stormlog.export(path, output, to=to)
+    stormlog.export(stormlog.load(path, columns=columns), output, to=to)

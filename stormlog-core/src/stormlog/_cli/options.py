@@ -21,5 +21,17 @@ AcceptOption = Annotated[
     ),
 ]
 RecordingArgument = Annotated[
-    Path, typer.Argument(metavar="PATH", help="A recording's folder.", readable=False)
+    Path,
+    typer.Argument(
+        metavar="PATH",
+        help="A recording's folder, a file that a reader knows, or - for standard input.",
+        readable=False,
+    ),
+]
+ColumnsOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAMES",
+        help="The columns of an nvidia-smi log with no header, as given to --query-gpu.",
+    ),
 ]

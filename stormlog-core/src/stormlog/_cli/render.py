@@ -85,6 +85,8 @@ def _nearby(path: str) -> str:
 
 
 def _headline(report: Report) -> RenderableType:
+    if report.file or not report.status:
+        return text(f"Stormlog: {_file_headline(report)}", "bold")
     words = f"Stormlog: {_STATUS[report.status]} {duration(report.duration_s)}"
     if report.steps:
         words += f" and {counted(report.steps, 'step')}"
@@ -94,6 +96,15 @@ def _headline(report: Report) -> RenderableType:
         accepted = sum(finding.accepted for finding in report.findings)
         words += f". No memory problem found{f' but {accepted} accepted' if accepted else ''}"
     return text(words, "bold")
+
+
+def _file_headline(report: Report) -> str:
+    words = report.file.format if report.file else "recording"
+    if report.file and report.file.partial:
+        words += ", partial"
+    if report.duration_s:
+        words += f", covering {duration(report.duration_s)}"
+    return f"out of memory ({words})" if report.status == "oom" else words
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:

@@ -139,7 +139,7 @@ def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin], accepted: li
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         from stormlog._analysis.report import build_report
         from stormlog._cli.render import render_summary
-        from stormlog._storage.reader import load
+        from stormlog._load import load
 
         report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
         return render_summary(report, path)

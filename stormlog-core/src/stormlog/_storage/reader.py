@@ -1,6 +1,5 @@
 """Open a recording: join its writers' parts on one clock."""
 
-import os
 from collections import defaultdict
 from pathlib import Path
 
@@ -24,14 +23,15 @@ from stormlog._storage.segments import Floats, Part, read_part
 _ProcessKey = tuple[str, int]
 
 
-def load(path: str | os.PathLike[str]) -> Recording:
-    """Read the recording in a folder, even if it is still being written or was cut short."""
-    folder = Path(path)
+def read_folder(folder: Path) -> Recording:
     try:
         parts, skipped = _read_parts(folder)
     except OSError as error:
-        raise StormlogError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+        raise StormlogError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
+    return assemble(folder, parts, skipped)
 
+
+def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
     starts = _starts_unix_s(parts)
     started_unix_s = min(starts, default=0.0)
     processes = _processes(parts)
@@ -74,7 +74,7 @@ def load(path: str | os.PathLike[str]) -> Recording:
             )
         )
     return Recording(
-        path=folder,
+        path=path,
         command=parts[0].manifest.command if parts else "",
         started_unix_s=started_unix_s,
         duration_s=max((source.end_s for source in sources), default=0.0),

@@ -1,0 +1,91 @@
+"""A file, folder or pipe as a reader sees it: unpacked, decoded, and read once."""
+
+import codecs
+import importlib
+import io
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO, cast
+
+HEAD_BYTES = 2**16
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\xfd7zXZ\0": "lzma"}
+_MOST_LAYERS = 2
+
+
+class Input:
+    """What `stormlog analyze` was given. Only the reader that recognises it may open it, once."""
+
+    def __init__(self, path: Path, stack: ExitStack, columns: str | None = None) -> None:
+        self.path = path
+        self.name = "standard input" if str(path) == "-" else str(path)
+        # The user's names for the columns of a table that has no header.
+        self.columns = columns.split(",") if columns else None
+        # The first 64 KiB, decompressed. A folder has none.
+        self.head = b""
+        self._damage: list[str] = []
+        if str(path) != "-" and path.is_dir():
+            return
+        file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+        self._bytes = _Peeked(file, "file", self._damage)
+        for _ in range(_MOST_LAYERS):
+            for magic, module in _COMPRESSIONS.items():
+                if self._bytes.head.startswith(magic):
+                    packed = importlib.import_module(module).open(io.BufferedReader(self._bytes))
+                    self._bytes = _Peeked(packed, f"{module} data", self._damage)
+        self.head = self._bytes.head
+
+    @property
+    def text_head(self) -> str:
+        """`head`, decoded as `open_text` would."""
+        return self.head.decode(_encoding(self.head), "replace")
+
+    def open(self) -> BinaryIO:
+        """The whole content, decompressed. Damage ends it early, and makes the result partial."""
+        return cast(BinaryIO, io.BufferedReader(self._bytes, HEAD_BYTES))
+
+    def open_text(self) -> TextIO:
+        """The same as text, from UTF-8 or UTF-16, with every line ending as a newline."""
+        return io.TextIOWrapper(self.open(), _encoding(self.head), "replace")
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # The tail of a UTF-16 file has no mark, but every other byte of it is zero.
+    even, odd = (half.count(0) / (len(half) or 1) for half in (head[::2], head[1::2]))
+    if abs(even - odd) > 0.7:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8-sig"
+
+
+class _Peeked(io.RawIOBase):
+    """A stream whose start has been looked at, which a pipe would not allow twice."""
+
+    def __init__(self, stream: Any, what: str, damage: list[str]) -> None:
+        self._stream, self._what, self._damage = stream, what, damage
+        self._ended = False
+        self.head = b""
+        while len(self.head) < HEAD_BYTES and (more := self._more(HEAD_BYTES - len(self.head))):
+            self.head += more
+        self._unread = self.head
+
+    def _more(self, count: int) -> bytes:
+        data = b""
+        try:
+            data = b"" if self._ended else self._stream.read1(count)
+        except EOFError:
+            self._damage.append(f"the {self._what} is cut short")
+        except Exception as error:  # noqa: BLE001 - each decompressor has a class of its own
+            self._damage.append(f"the {self._what} is damaged ({error})")
+        self._ended = not data
+        return data
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread[: len(buffer)] or self._more(len(buffer))
+        self._unread = self._unread[len(data) :]
+        buffer[: len(data)] = data
+        return len(data)
