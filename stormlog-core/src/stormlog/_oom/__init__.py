@@ -1,0 +1,1 @@
+"""Read out-of-memory messages, and say why the request failed."""

@@ -1,0 +1,50 @@
+"""What is known of one out-of-memory failure."""
+
+import re
+
+import attrs
+
+# A setting that advice may name, and how it is written when it is on.
+_SETTINGS = {
+    "expandable_segments": r"expandable_segments['\"]?\s*[:=]\s*True"
+    r"|expandable_segments(?: not supported|: memory mapping failed)",
+    "max_split_size_mb": r"max_split_size_mb['\"]?\s*[:=]\s*\d",
+    "cudaMallocAsync": r"backend\s*:\s*cudaMallocAsync",
+    "TF_GPU_ALLOCATOR": r"TF_GPU_ALLOCATOR\W{1,6}cuda_malloc_async|Using CUDA malloc Async",
+    "TF_FORCE_GPU_ALLOW_GROWTH": r"TF_FORCE_GPU_ALLOW_GROWTH\W{1,6}true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": r"XLA_PYTHON_CLIENT_PREALLOCATE\W{1,6}(?:false|0)",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": r"XLA_(?:PYTHON_)?CLIENT_MEM_FRACTION\W{1,6}\d",
+    "XLA_PYTHON_CLIENT_ALLOCATOR": r"XLA_PYTHON_CLIENT_ALLOCATOR\W{1,6}(?:platform|cuda_async|vmm)",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Figures:
+    """The state of the device when a request failed. None is unknown."""
+
+    # torch, jax, tensorflow, numpy, cupy, nccl, python, or system for the kernel or a scheduler.
+    framework: str | None = None
+    device: str | None = None
+    shared_memory: bool = False
+    # The process was killed for it, so there is no request.
+    killed: bool = False
+    # The request is the scratch memory of one compiled program, or its whole plan.
+    compiled_program: bool = False
+    requested_bytes: int | None = None
+    capacity_bytes: int | None = None
+    allocated_bytes: int | None = None
+    # All that the allocator holds, `allocated_bytes` included.
+    reserved_bytes: int | None = None
+    free_bytes: int | None = None
+    # A cap on this process's allocator that is below the capacity.
+    allowed_bytes: int | None = None
+    other_processes_bytes: int | None = None
+    # This process's memory that the allocator does not hold.
+    outside_bytes: int | None = None
+    # From `settings_on`.
+    settings: frozenset[str] = frozenset()
+
+
+def settings_on(text: str) -> frozenset[str]:
+    """The allocator settings that are on, in text such as "NAME=value NAME=key:value"."""
+    return frozenset(name for name, on in _SETTINGS.items() if re.search(on, text, re.IGNORECASE))
