@@ -1,0 +1,1 @@
+"""The records and files of Stormlog 0.4."""
