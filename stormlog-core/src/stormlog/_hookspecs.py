@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from stormlog._estimates.estimator import Estimator
     from stormlog._inspectors import Inspector
     from stormlog._interfaces import Collector, Exporter, Reader
     from stormlog._records import Device, Finding
@@ -60,6 +61,11 @@ def stormlog_analyze(recording: Recording) -> Iterable[Finding]:
 
     Runs outside the job, possibly on a machine with no framework and no GPU.
     """
+
+
+@hookspec
+def stormlog_estimators() -> Iterable[Estimator]:
+    """Return the frameworks that this plugin adds to `stormlog fit`. Import none of them yet."""
 
 
 @hookspec

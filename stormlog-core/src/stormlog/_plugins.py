@@ -24,6 +24,7 @@ _PROVIDES = {
     "stormlog_collectors": "collectors",
     "stormlog_inspectors": "inspectors",
     "stormlog_analyze": "analyzers",
+    "stormlog_estimators": "estimators",
     "stormlog_exporters": "exporters",
     "stormlog_readers": "readers",
 }

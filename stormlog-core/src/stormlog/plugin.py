@@ -1,5 +1,9 @@
 """Everything that a plugin needs. Importing it loads no framework and no numpy."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from stormlog._errors import StormlogError
 from stormlog._events import Accumulation, Compilation, DeviceSeen, Event, Unmeasured
 from stormlog._hookspecs import hookimpl
 from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role
@@ -9,6 +13,24 @@ from stormlog._source import is_user_file, user_location
 from stormlog._storage.draft import Draft
 from stormlog._storage.input import Input
 from stormlog._storage.recording import Recording, Timeline
+
+if TYPE_CHECKING:
+    from stormlog._estimates.estimator import Estimator, cannot_estimate
+    from stormlog._estimates.result import Estimate, Part
+else:
+    # Each of the job's processes imports this module at its start, and needs none of these.
+    _HOMES = {
+        "Estimate": "_estimates.result",
+        "Estimator": "_estimates.estimator",
+        "Part": "_estimates.result",
+        "cannot_estimate": "_estimates.estimator",
+    }
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"stormlog.{_HOMES[name]}"), name)
+
 
 __all__ = [
     "HOST",
@@ -20,6 +42,8 @@ __all__ = [
     "Device",
     "DeviceSeen",
     "Draft",
+    "Estimate",
+    "Estimator",
     "Event",
     "Exporter",
     "Finding",
@@ -27,6 +51,7 @@ __all__ = [
     "Input",
     "Inspector",
     "Location",
+    "Part",
     "Process",
     "Reader",
     "Readings",
@@ -34,8 +59,10 @@ __all__ = [
     "Role",
     "Series",
     "Sink",
+    "StormlogError",
     "Timeline",
     "Unmeasured",
+    "cannot_estimate",
     "hookimpl",
     "is_user_file",
     "user_location",

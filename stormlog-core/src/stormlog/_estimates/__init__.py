@@ -1,0 +1,1 @@
+"""What every framework's estimate shares, and the search behind `stormlog fit`."""
