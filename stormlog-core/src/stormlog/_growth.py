@@ -17,6 +17,8 @@ LEAST_BYTES = 24 * MIB
 WARM_UP_STEPS = 2
 
 _PARTS = 4
+# A dip is narrow if it lasts less than twice this fraction of the view.
+_NARROW = 24
 # Warm-up is a few jumps: imports, the model, the optimizer's state, a first evaluation.
 _WARM_UP_JUMPS = 3
 # A job often stops growing a little before it ends, to save or to tear down.
@@ -54,9 +56,37 @@ def find_growth(
     """
     if len(lows) <= 2 * _PARTS:
         return None
-    ends = {_top(lows), len(lows) - 1}
-    found = (_rise_until(end, times_s, lows, excused, least_s, least_bytes) for end in ends)
-    return max(filter(None, found), key=lambda growth: growth.bytes, default=None)
+    # Many jobs need less while they evaluate, and such dips would hide how the rest moves.
+    for levels in (_without_dips(lows), lows):
+        found = [
+            growth
+            for end in {_top(lows), len(lows) - 1}
+            if (growth := _rise_until(end, times_s, levels, excused, least_s, least_bytes))
+            and (levels is lows or _lifts_the_dips(growth, times_s, lows))
+        ]
+        if found:
+            return max(found, key=lambda growth: growth.bytes)
+    return None
+
+
+def _without_dips(lows: Sequence[float]) -> list[float]:
+    """Fill in the narrow valleys, and leave slopes and steps as they are."""
+    reach = len(lows) // _NARROW
+    edged = [*[lows[0]] * 2 * reach, *lows, *[lows[-1]] * 2 * reach]
+    highs = [max(edged[index : index + 2 * reach + 1]) for index in range(len(lows) + 2 * reach)]
+    return [min(highs[index : index + 2 * reach + 1]) for index in range(len(lows))]
+
+
+def _lifts_the_dips(growth: Growth, times_s: Sequence[float], lows: Sequence[float]) -> bool:
+    """If the dips return to where they were, it is only the peaks that grow."""
+    inside = [v for t, v in zip(times_s, lows, strict=True) if growth.start_s <= t <= growth.end_s]
+    half = len(inside) // 2
+    return min(inside[half:]) - min(inside[:half]) >= 0.2 * growth.bytes
+
+
+def fills_what_was_allocated(resident: float, virtual: float | None, heap: float | None) -> bool:
+    """Whether these rises are the first writes to a block that exists, as in np.zeros(huge)."""
+    return virtual is not None and max(virtual, heap or 0) < 0.2 * resident
 
 
 def _top(lows: Sequence[float]) -> int:
@@ -92,10 +122,21 @@ def _rise_until(
         if times_s[-1] - times_s[stop] > _LONGEST_TAIL * (times_s[-1] - times_s[start]):
             continue
         if _is_steady(rises[start:stop]) and not _has_happened_before(lows, floor, start, stop):
+            # What is left of warm-up, and noise at the end, lift the floor but not the usual slope.
+            usual = _usual_slope(times_s[start : stop + 1], lows[start : stop + 1]) * span_s
             return Growth(
-                start_s=times_s[start], end_s=times_s[stop], start_bytes=floor[start], bytes=total
+                start_s=times_s[start],
+                end_s=times_s[stop],
+                start_bytes=floor[start],
+                bytes=usual if 0.4 * total < usual < total else total,
             )
     return None
+
+
+def _usual_slope(times_s: Sequence[float], lows: Sequence[float]) -> float:
+    half = len(lows) // 2
+    pairs = zip(times_s, lows, times_s[half:], lows[half:], strict=False)
+    return median((after - before) / (end_s - start_s) for start_s, before, end_s, after in pairs)
 
 
 def _last_rise(rises: Sequence[float], start: int) -> int:
@@ -110,7 +151,11 @@ def _last_rise(rises: Sequence[float], start: int) -> int:
 
 def _is_steady(rises: Sequence[float]) -> bool:
     count = len(rises)
-    if count < 2 * _PARTS or sum(sorted(rises)[:-_WARM_UP_JUMPS]) < 0.3 * sum(rises):
+    if count < 2 * _PARTS:
+        return False
+    ordinary = sorted(rises)[:-_WARM_UP_JUMPS]
+    # Noise lifts the floor a little, which must not pass for the first half of a late rise.
+    if sum(ordinary) < 0.3 * sum(rises) or sum(rises[: count // 2]) < 0.15 * sum(ordinary):
         return False
     parts = [rises[count * n // _PARTS : count * (n + 1) // _PARTS] for n in range(_PARTS)]
     rates = [sum(part) / len(part) for part in parts]

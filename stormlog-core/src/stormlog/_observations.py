@@ -53,6 +53,12 @@ class Gain:
     # The line at which it was seen to grow.
     location: Location | None = None
 
+    @property
+    def most_bytes(self) -> float | None:
+        """The holder's size when it is full, if its length has a limit."""
+        limit = self.holder.most_items
+        return limit * self.bytes / self.items if limit and self.items > 0 else None
+
 
 @attrs.frozen(kw_only=True)
 class Search(Event):

@@ -8,7 +8,7 @@ from stormlog._analysis.compilations import storms
 from stormlog._analysis.explanations import Explanation
 from stormlog._analysis.trend import rise_of
 from stormlog._events import Accumulation
-from stormlog._growth import Growth
+from stormlog._growth import Growth, fills_what_was_allocated
 from stormlog._observations import Census, Gain, Holder, Search
 from stormlog._records import HOST, Process
 from stormlog._storage.recording import Recording, Timeline
@@ -69,6 +69,8 @@ class _Inquiry:
         for gain in gains if on_host else ():
             if explanations.is_graph(gain) or (gain.opaque_objects > 0 and not retained):
                 return [explanations.of_gain(gain)]
+        if on_host and (untouched := self._untouched_bytes()) is not None:
+            return [explanations.of_first_writes(self._growth.bytes + untouched)]
         if retained:
             survivor = next((gain for gain in gains if gain.arrays > 0), None)
             return [explanations.of_retention(retained, survivor)]
@@ -103,6 +105,15 @@ class _Inquiry:
         if free is None or not is_resident or free < _MOSTLY * self._growth.bytes:
             return None
         return min(free, self._growth.bytes)
+
+    def _untouched_bytes(self) -> float | None:
+        """If memory only fills up, how much of the heap is allocated but not yet resident."""
+        rises = self._rise(_series.VIRTUAL), self._rise(_series.HEAP_USED)
+        if not fills_what_was_allocated(self._growth.bytes, *rises):
+            return None
+        heap = self._recording.timeline(_series.HEAP_USED, process=self._process)
+        allocated = (heap.at(self._growth.end_s) if heap else None) or 0
+        return max(allocated - self._growth.start_bytes - self._growth.bytes, 0)
 
     def _framework(self) -> Explanation | None:
         start_s, end_s = self._growth.start_s, self._growth.end_s

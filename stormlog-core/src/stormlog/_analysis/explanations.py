@@ -24,6 +24,8 @@ class Explanation:
     location: Location | None = None
     subject: str | None = None
     gain: Gain | None = None
+    # How much more it can take at most, if it cannot grow for ever.
+    most_bytes: float | None = None
     evidence: dict[str, Any] = attrs.field(factory=dict)
 
 
@@ -40,7 +42,13 @@ def of_gain(gain: Gain) -> Explanation:
     else:
         cause, why, advice = "container", _contents(holder, gain), _container_advice(holder, gain)
     return Explanation(
-        cause=cause, why=why, advice=advice, holder=holder.name, location=gain.location, gain=gain
+        cause=cause,
+        why=why,
+        advice=advice,
+        holder=holder.name,
+        location=gain.location,
+        gain=gain,
+        most_bytes=gain.most_bytes if cause == "container" else None,
     )
 
 
@@ -159,6 +167,16 @@ def of_retention(free_bytes: float, survivor: Gain | None) -> Explanation:
         location=survivor.location if survivor else None,
         gain=survivor,
         evidence={"heap_free_growth_bytes": int(free_bytes)},
+    )
+
+
+def of_first_writes(most_bytes: float) -> Explanation:
+    return Explanation(
+        cause="unknown",
+        why="nothing new is allocated: the pages of a block that exists, such as a preallocated"
+        " buffer, become resident as they are first written",
+        advice="Make sure that the whole block fits. `stormlog inspect PID` lists the largest.",
+        most_bytes=most_bytes,
     )
 
 

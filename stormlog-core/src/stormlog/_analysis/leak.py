@@ -143,12 +143,8 @@ def _capacity(recording: Recording, device: str) -> int | None:
 def _levels_off_in_time(
     recording: Recording, device: str, growth: Growth, explanation: Explanation
 ) -> bool:
-    """Whether the holder has a limit on its length, and would still fit when it reached that."""
-    gain, capacity = explanation.gain, _capacity(recording, device)
-    if not (gain and gain.holder.most_items and gain.items > 0 and capacity):
-        return False
-    full_bytes = gain.holder.most_items * gain.bytes / gain.items
-    return explanation.cause == "container" and growth.start_bytes + full_bytes < capacity
+    most, capacity = explanation.most_bytes, _capacity(recording, device)
+    return bool(most is not None and capacity and growth.start_bytes + most < capacity)
 
 
 def _rate(growth: Growth, per_step: float | None) -> str:

@@ -61,9 +61,12 @@ def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float]
 
 
 def _is_familiar(timeline: Timeline, growth: Growth) -> bool:
-    """Whether a late rise only returns to a level that the job has held for longer before."""
+    """Whether a late rise only returns to a level that the job has held before."""
     before = int(timeline.times_s.searchsorted(growth.start_s))
-    high = timeline.values[:before] >= growth.start_bytes + 0.75 * growth.bytes
-    held_s = (timeline.times_s[1 : before + 1] - timeline.times_s[:before])[high].sum()
+    below = timeline.values[: before + 1] < growth.start_bytes + 0.75 * growth.bytes
+    below[0] = True
+    # From the first reading above the level to the next below it.
+    edges_s = timeline.times_s[1 : before + 1][below[1:] != below[:-1]]
+    held_s = (edges_s[1::2] - edges_s[: len(edges_s) // 2 * 2 : 2]).max(initial=0)
     late = growth.duration_s < 0.25 * (growth.end_s - timeline.times_s[0])
-    return bool(late and held_s > 0.2 * growth.duration_s)
+    return bool(late and held_s > 0.15 * growth.duration_s)

@@ -17,7 +17,6 @@ from stormlog._escalation.tree import TOP, Extent, Node, add
 from stormlog._escalation.turns import Turns
 from stormlog._escalation.walk import Limits, Walk
 from stormlog._inspectors import Inspector
-from stormlog._source import is_user_file
 
 IN_THE_BACKGROUND = Limits(
     objects=300_000, per_variable=25_000, per_container=15_000, per_plain_container=1_000
@@ -30,6 +29,7 @@ GARBAGE = Variable("", "garbage")
 UNNAMED = Variable("", "unnamed")
 
 _NEWEST_OBJECTS = 10_000
+_LEAST_UNNAMED_ITEMS = 8
 _NEW_TURN = True
 
 
@@ -119,7 +119,7 @@ def _stages(
     if reach >= Reach.LOOSE:
         for generation in generations:
             yield generation == 2
-            _add_generators(walk, generation)
+            walk.add_unnamed(loose.generators(generation))
         yield from walk.finish()
         yield _NEW_TURN
         yield from _count_garbage(walk, generations)
@@ -128,22 +128,13 @@ def _stages(
         yield from walk.start_at(roots.of_library_modules())
         yield from walk.finish()
         yield _NEW_TURN
-        _add_unnamed(walk, generations)
-        yield from walk.finish()
+        yield from _count_unnamed(walk, generations)
     yield from walk.tree.total()
 
 
-def _add_generators(walk: Walk, generation: int) -> None:
-    found = loose.instances(types.GeneratorType, generation)
-    walk.add_unnamed(g for g in found if is_user_file(g.gi_code.co_filename))  # type: ignore[attr-defined]
-
-
-def _newest(generations: Sequence[int]) -> list[object]:
-    return [o for age in reversed(generations) for o in loose.newest(age, _NEWEST_OBJECTS)]
-
-
 def _count_garbage(walk: Walk, generations: Sequence[int]) -> Iterator[None]:
-    garbage = loose.garbage_among([o for o in _newest(generations) if id(o) not in walk.seen])
+    with loose.newest(generations, _NEWEST_OBJECTS, walk.seen) as found:
+        garbage = loose.garbage_among(found)
     tree = walk.tree
     node = tree.grow(TOP, GARBAGE, 0, None)
     layouts = Counter(map(walk.layout_of, garbage))
@@ -162,15 +153,15 @@ def _count_garbage(walk: Walk, generations: Sequence[int]) -> Iterator[None]:
         notes.extent = Extent(units=loose.population(generations), per_unit=per_object)
 
 
-def _add_unnamed(walk: Walk, generations: Sequence[int]) -> None:
+def _count_unnamed(walk: Walk, generations: Sequence[int]) -> Iterator[None]:
     """Arrays and containers held by native code or an unfinished expression."""
-    found = [o for o in _newest(generations) if id(o) not in walk.seen]
     node = walk.tree.grow(TOP, UNNAMED, 0, None)
-    layouts = map(walk.layout_of, found)
-    held = [
-        obj
-        for obj, layout in zip(found, layouts, strict=True)
-        if layout.kind is Kind.MEASURED or (layout.is_builtin_container and layout.length(obj) > 8)
-    ]
-    held.sort(key=lambda obj: -walk.layout_of(obj).length(obj))
-    walk.add_unnamed(held, node)
+    with loose.newest(generations, _NEWEST_OBJECTS, walk.seen) as found:
+        # Lists are what comprehensions and `list()` build. They go first, to claim their items.
+        lists = (obj for obj in found if type(obj) is list and len(obj) > _LEAST_UNNAMED_ITEMS)
+        own = {id(found), *map(id, vars(walk.tree).values())}
+        walk.add_unnamed((obj for obj in lists if id(obj) not in own), node)
+    yield from walk.finish()
+    with loose.newest(generations, _NEWEST_OBJECTS, walk.seen) as found:
+        walk.add_unnamed((obj for obj in found if walk.layout_of(obj).kind is Kind.MEASURED), node)
+    yield from walk.finish()

@@ -18,7 +18,7 @@ from stormlog._escalation.history import History
 from stormlog._escalation.search import Rise, Searcher
 from stormlog._escalation.turns import StoppedError, Turns
 from stormlog._events import PluginFault
-from stormlog._growth import WARM_UP_STEPS, Growth
+from stormlog._growth import WARM_UP_STEPS, Growth, fills_what_was_allocated
 from stormlog._inspectors import Inspector
 from stormlog._interfaces import Readings
 from stormlog._observations import Census, Search
@@ -27,6 +27,7 @@ from stormlog._records import HOST
 from stormlog._text import MIB
 from stormlog._threads import Flag, spawn
 
+_TRENDS = (_series.HEAP_FREE, _series.HEAP_USED, _series.VIRTUAL)
 _INITIAL_S, _SHARE = 1.5, 0.02
 # A census of a new high leaves this much for a leak, and takes no more than this share of time.
 _RESERVE_S, _PEAK_SHARE = 1.0, 0.005
@@ -71,7 +72,8 @@ class Escalator:
         self._headroom = Headroom()
         self._forecaster = Forecaster(sampler.emit, sampler.capacities, self._headroom, folder)
         self._histories: dict[str, History] = {}
-        self._heap_free = History(finds_growth=False)
+        self._trends = {name: History(finds_growth=False) for name in _TRENDS}
+        self._latest: dict[str, float] = {}
         self._modules: float | None = None
         self._imported_s = 0.0
         self._is_warm = False
@@ -99,12 +101,10 @@ class Escalator:
             if growth := history.growth(now_s):
                 growing[device] = growth
         for series, value in readings.items():
-            if series.name == _series.HEAP_FREE and value is not None:
-                self._heap_free.add(now_s, value)
-        bounded = self._searcher.bounded if self._searcher else ()
-        self._forecaster.observe(
-            now_s, readings, {d: g for d, g in growing.items() if d not in bounded}, steps
-        )
+            if series.name in self._trends and series.pid is None and value is not None:
+                self._trends[series.name].add(now_s, value)
+                self._latest[series.name] = value
+        self._forecaster.observe(now_s, readings, growing, self._most_bytes, steps)
 
         if self._ended and not self._ended.is_set:
             return
@@ -202,8 +202,26 @@ class Escalator:
             self._search_expires_s = self._search_due_s + 3 * pause_s
 
     def _rise(self, device: str, growth: Growth) -> Rise:
-        retained = max(self._heap_free.rate(growth.start_s), 0) if device == HOST else 0
-        return Rise(bytes_per_s=growth.bytes_per_s, retained_per_s=retained)
+        rate = growth.bytes_per_s
+        if device != HOST:
+            return Rise(bytes_per_s=rate)
+        retained = max(self._trends[_series.HEAP_FREE].rate(growth.start_s), 0)
+        return Rise(bytes_per_s=rate, ownerless_per_s=rate if self._fills(growth) else retained)
+
+    def _fills(self, growth: Growth) -> bool:
+        virtual, heap = (
+            self._trends[name].rate(growth.start_s) if name in self._latest else None
+            for name in (_series.VIRTUAL, _series.HEAP_USED)
+        )
+        return fills_what_was_allocated(growth.bytes_per_s, virtual, heap)
+
+    def _most_bytes(self, device: str, growth: Growth) -> float | None:
+        """How much more the growth can take, if it has a bound."""
+        if self._searcher and device in self._searcher.most_bytes:
+            return self._searcher.most_bytes[device]
+        if device == HOST and self._fills(growth):
+            return self._latest.get(_series.HEAP_USED, 0) - growth.start_bytes - growth.bytes
+        return None
 
     def _levels(self) -> dict[str, float]:
         return levels_in(self._sampler.read_inline(), (_series.RSS,))

@@ -40,8 +40,14 @@ class Forecaster:
         self._is_done = False
 
     def observe(
-        self, now_s: float, readings: Readings, growing: Mapping[str, Growth], steps: int
+        self,
+        now_s: float,
+        readings: Readings,
+        growing: Mapping[str, Growth],
+        most_bytes: Callable[[str, Growth], float | None],
+        steps: int,
     ) -> None:
+        """`most_bytes` says how much more a growth can take, if it has a bound."""
         if self._is_done:
             return
         self._steps.add(now_s, steps)
@@ -50,9 +56,11 @@ class Forecaster:
         self._due_s = now_s + _EVERY_S
         found = []
         for device, growth in growing.items():
+            most = most_bytes(device, growth)
+            reach_s = min(_LONGEST_REACH * growth.duration_s, _LONGEST_S)
             for limit, free, rate in self._limits(now_s, device, growth, readings):
-                reach_s = min(_LONGEST_REACH * growth.duration_s, _LONGEST_S)
-                if growth.duration_s >= _LEAST_S and free / rate <= reach_s:
+                levels_off = most is not None and most < free
+                if growth.duration_s >= _LEAST_S and free / rate <= reach_s and not levels_off:
                     steps_per_s = self._steps.rate(growth.start_s)
                     forecast = Forecast(
                         device=device,

@@ -34,7 +34,7 @@ _NEVER_MEASURED = (
     *(types.ModuleType, types.CodeType, types.NoneType, bool, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
 )
-_LRU_CACHE: Any = type(functools.lru_cache(len))
+_LRU_CACHE: Any = functools.lru_cache(len).__class__
 _PLAIN_NAMES = {
     *vars(builtins),
     *(cls.__name__ for cls in vars(types).values() if type(cls) is type),

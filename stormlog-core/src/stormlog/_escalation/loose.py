@@ -3,46 +3,67 @@
 import gc
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, compress, repeat
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+from stormlog._source import is_user_file
 
 _NEVER_GARBAGE = (type, ModuleType, CodeType)
 _LONGEST_CONTAINER = 4096
 
 
-def _select(generation: int, pick: Callable[[list[object]], Iterable[object]]) -> list[object]:
-    """The objects of a generation that the lazy, C-only iterator `pick(objects)` yields.
+def _select(
+    generation: int, pick: Callable[[list[object]], Iterable[object]], picked: list[object]
+) -> None:
+    """Add to `picked` what the lazy, C-only iterator `pick(objects)` yields of a generation.
 
     The full list refers to tuples that other threads are still building, and they crash if they run
     while it exists. So it is made, read and emptied inside one call that runs no bytecode.
     """
     objects: list[object] = []
-    fill = map(objects.extend, map(gc.get_objects, [generation]))
-    empty = map(list.clear, [objects])
+    fill = filter(None, map(objects.extend, map(gc.get_objects, [generation])))
+    empty = filter(None, map(list.clear, [objects]))
     try:
-        return list(chain(fill, pick(objects), empty))[1:-1]
+        picked.extend(chain(fill, pick(objects), empty))
     finally:
         objects.clear()
 
 
-def instances(cls: type, generation: int) -> list[object]:
-    return _select(
-        generation,
-        lambda objects: compress(objects, map(operator.is_, map(type, objects), repeat(cls))),
-    )
+def generators(generation: int) -> list[object]:
+    """Those of the user's."""
+    found: list[Any] = []
+    _select(generation, lambda objects: compress(objects, _are(objects, GeneratorType)), found)
+    return [generator for generator in found if is_user_file(generator.gi_code.co_filename)]
 
 
-def newest(generation: int, limit: int) -> list[object]:
-    """The objects that joined a generation last, oldest first, without its tuples."""
+def _are(objects: list[object], cls: type) -> Iterator[bool]:
+    return map(operator.is_, map(type, objects), repeat(cls))
+
+
+@contextmanager
+def newest(generations: Sequence[int], limit: int, known: set[int]) -> Iterator[list[object]]:
+    """The objects that joined each generation last, without tuples and those with `known` ids."""
 
     def pick(objects: list[object]) -> Iterable[object]:
-        trim = map(objects.__delitem__, [slice(None, -limit)])
-        types = map(type, objects)
-        no_tuples = compress(objects, map(operator.not_, map(issubclass, types, repeat(tuple))))
-        return chain(filter(None, trim), no_tuples)
+        trim = filter(None, map(objects.__delitem__, [slice(None, -limit)]))
+        are_tuples = map(issubclass, map(type, objects), repeat(tuple))
+        return chain(trim, compress(objects, map(operator.not_, are_tuples)))
 
-    return _select(generation, pick)
+    picked: list[object] = []
+    unknown: list[object] = []
+    try:
+        for generation in generations:
+            _select(generation, pick, picked)
+        unknown += [o for o in picked if id(o) not in known and o is not unknown]
+        picked.clear()
+        yield unknown
+    finally:
+        # They hold our own new objects too, themselves included, and so would be cycles.
+        picked.clear()
+        unknown.clear()
 
 
 def population(generations: Sequence[int]) -> int:

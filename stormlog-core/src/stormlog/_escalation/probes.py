@@ -83,7 +83,7 @@ class ProbeMaker:
                     objects = [namespace, *found]
                     break
         else:
-            generators = (g for age in range(3) for g in loose.instances(types.GeneratorType, age))
+            generators = (g for age in range(3) for g in loose.generators(age))
             objects = next(([None, g] for g in generators if id(g) == first.identity), [])
         for node in path[1:]:
             if not objects or not (found := _find(node, self._tables(objects[-1]))):

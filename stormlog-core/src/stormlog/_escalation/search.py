@@ -32,10 +32,9 @@ _TRACE_POLL_S = 0.05
 
 @attrs.frozen(kw_only=True)
 class Rise:
-    """A device's growth. Freed memory that the allocator keeps has no holder to look for."""
-
     bytes_per_s: float
-    retained_per_s: float = 0.0
+    # The part with no holder to look for: freed memory that the allocator keeps, or first writes.
+    ownerless_per_s: float = 0.0
 
 
 class Searcher:
@@ -54,8 +53,8 @@ class Searcher:
         self._traces: dict[str | None, int] = {}
         # More censuses would only bring the figures up to date.
         self.is_settled = False
-        # Devices whose growth is all in containers that cannot pass a set length.
-        self.bounded: set[str] = set()
+        # For devices whose growth is in a container of limited length, its size when full.
+        self.most_bytes: dict[str, float] = {}
 
     def advance(
         self,
@@ -118,13 +117,13 @@ class Searcher:
 
     def _may_explain(self, device: str, rise: Rise, only_confirmed: bool) -> bool:
         groups = self._groups(device, rise, confirmed=only_confirmed)
-        found = sum(group.rate(device) for group in groups) + rise.retained_per_s
+        found = sum(group.rate(device) for group in groups) + rise.ownerless_per_s
         return found >= _EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
 
     def _is_worth_tracing(self, group: Group, device: str, rise: Rise, is_first: bool) -> bool:
         if group.name in self._locations or self._traces.get(group.name, 0) >= _MOST_TRACES:
             return False
-        strands_the_heap = is_first and rise.retained_per_s >= _EXPLAINED * rise.bytes_per_s
+        strands_the_heap = is_first and rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s
         large = group.rate(device) >= _WORTH_TRACING * rise.bytes_per_s
         return large or strands_the_heap or _hides_its_size(group)
 
@@ -158,9 +157,9 @@ class Searcher:
                 attrs.evolve(g.gain(device, span_s), location=self._locations.get(g.name))
                 for g in found
             )
-            self.bounded.discard(device)
-            if gains and gains[0].holder.most_items:
-                self.bounded.add(device)
+            self.most_bytes.pop(device, None)
+            if gains and gains[0].most_bytes is not None:
+                self.most_bytes[device] = gains[0].most_bytes
             self._emit(
                 Search(
                     device=device,

@@ -23,11 +23,12 @@ _SHARES_RESERVE_S = 0.15
 
 
 @functools.lru_cache(maxsize=1024)
-def _memory_series(pid: int | None) -> tuple[Series, Series, Series]:
+def _memory_series(pid: int | None) -> tuple[Series, ...]:
     return (
         Series(_series.RSS, pid=pid),
         Series(_series.RSS_PEAK, pid=pid, kind="peak"),
         Series(_series.ANONYMOUS, pid=pid),
+        Series(_series.VIRTUAL, pid=pid),
     )
 
 

@@ -1,0 +1,170 @@
+"""Looking inside the job runs none of its code, keeps nothing alive and changes nothing."""
+
+import gc
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+from censuses import Censuses, held
+
+from stormlog._escalation.census import Limits, Reach
+from support import MIB
+
+CALLS = []
+
+
+def tell(name, result=None):
+    def method(*arguments):
+        CALLS.append(name)
+        return result
+
+    return method
+
+
+class Meta(type):
+    __hash__ = tell("class hash", 0)
+    __eq__ = tell("class eq", False)
+    __getattr__ = tell("class getattr")
+
+
+NOSY = {
+    "__len__": tell("len", 0),
+    "__iter__": tell("iter", iter(())),
+    "__reversed__": tell("reversed", iter(())),
+    "__getitem__": tell("getitem"),
+    "__repr__": tell("repr", ""),
+    "__str__": tell("str", ""),
+    "__bool__": tell("bool", True),
+    "__sizeof__": tell("sizeof", 0),
+    "__getattribute__": tell("getattribute"),
+    "__eq__": tell("eq", False),
+    "__hash__": lambda self: 1,
+    **{name: property(tell(name)) for name in ("__dict__", "__class__", "nbytes", "base", "items")},
+}
+
+
+@pytest.mark.parametrize("reach", Reach)
+def test_no_code_of_the_users_runs(reach):
+    def nosy(base, *arguments):
+        return Meta(f"Nosy{base.__name__}", (base,), dict(NOSY))(*arguments)
+
+    blocks = [np.ones(MIB, "u1") for _ in range(3)]
+    plain = nosy(object)
+    object.__setattr__(plain, "block", blocks[0])
+    things = [
+        plain,
+        nosy(list, [blocks[1]] * 300),
+        nosy(dict, {plain: blocks[2]}),
+        nosy(tuple, [plain]),
+        nosy(set, [plain]),
+        nosy(np.ndarray, (MIB,), "u1"),
+        nosy(Exception),
+    ]
+    del blocks, plain
+    CALLS.clear()
+    Censuses(reach).take()
+    holder = held("things in test_no_code_of_the_users_runs()")
+    assert CALLS == []
+    assert (holder.items, holder.array_bytes) == (len(things), 4 * MIB)
+
+
+@pytest.mark.parametrize("reach", Reach)
+def test_nothing_is_kept_alive_even_with_the_collector_off(reach):
+    gc.disable()
+    try:
+        teacher, kept = np.ones(MIB, "u1"), []
+        alive = weakref.ref(teacher)
+        censuses = Censuses(reach)
+        censuses.gains(lambda: kept.append(np.ones(MIB, "u1")), censuses=2)
+        censuses.line(lambda: kept.append(np.ones(MIB, "u1")))
+        del teacher
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+class Keeper(list):
+    pass
+
+
+def test_a_traced_holder_is_freed_as_soon_as_the_job_drops_it():
+    box, censuses = {"kept": Keeper()}, Censuses()
+    alive = weakref.ref(box["kept"])
+    censuses.gains(lambda: box["kept"].append(np.ones(MIB, "u1")))
+    with censuses.watching():
+        box["kept"].append(None)
+        assert alive() is not None
+        box.clear()
+        assert alive() is None
+
+
+def test_a_thread_that_builds_tuples_survives_censuses_of_everything():
+    errors, stop = [], threading.Event()
+
+    def build():
+        try:
+            while not stop.is_set():
+                tuple(token for token in range(3000))
+        except SystemError as error:
+            errors.append(error)
+
+    thread, censuses = threading.Thread(target=build), Censuses(Reach.LOOSE)
+    thread.start()
+    try:
+        for _ in range(4):
+            censuses.take()
+    finally:
+        stop.set()
+        thread.join()
+    assert errors == []
+
+
+def test_the_interpreters_settings_are_as_they_were():
+    kept, censuses = [], Censuses()
+    before = sys.getswitchinterval(), sys.gettrace(), gc.isenabled(), gc.get_threshold()
+    censuses.gains(lambda: kept.append(np.ones(MIB, "u1")))
+    assert censuses.line(lambda: kept.append(np.ones(MIB, "u1")))
+    assert (sys.getswitchinterval(), sys.gettrace(), gc.isenabled(), gc.get_threshold()) == before
+
+
+def test_the_jobs_own_tracer_goes_on_undisturbed():
+    kept, censuses, calls = [], Censuses(), []
+
+    def step():
+        kept.append(np.ones(MIB, "u1"))
+
+    def tracer(frame, event, argument):
+        calls.append(frame.f_code is step.__code__)
+
+    censuses.gains(step)
+    earlier = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        censuses.line(step)
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(earlier)
+    assert sum(calls) == 4
+
+
+def test_a_walk_stops_at_its_limit_and_says_so():
+    forest = [[[[index] for index in range(40)] for _ in range(40)] for _ in range(40)]
+    limits = Limits(objects=10**6, per_variable=2000, per_container=100, per_plain_container=100)
+    beside = {"deep": {"down": [np.ones(MIB, "u1")]}}
+    snapshot = Censuses().take(limits=limits)
+    assert snapshot.is_cut
+    steps = [node.step for node in snapshot.nodes if node.identity == id(beside["deep"]["down"])]
+    assert steps == ["['down']"]
+    assert len(forest) == 40
+
+
+def test_the_job_runs_between_the_turns_of_a_long_census(monkeypatch):
+    monkeypatch.setattr("stormlog._escalation.turns._TURN_S", 0.0)
+    rests = []
+    monkeypatch.setattr(time, "sleep", rests.append)
+    rows = [[index] for index in range(5000)]
+    assert held("rows in test_the_job_runs_between_the_turns_of_a_long_census()").items == len(rows)
+    assert sum(seconds > 0 for seconds in rests) > 3

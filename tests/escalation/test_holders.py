@@ -1,0 +1,297 @@
+"""Whatever keeps the memory is named as its author would write it, with the line that feeds it."""
+
+import collections
+import functools
+import gc
+import queue
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+from censuses import Censuses, held
+
+from stormlog._escalation.census import Reach
+from support import MIB
+
+BLOCK = 2**18
+
+
+def block():
+    return np.ones(BLOCK, "u1")
+
+
+def program(tmp_path, monkeypatch, source):
+    """Load `source` as the user's main module, and return its `step`."""
+    path = tmp_path / "program.py"
+    path.write_text(source)
+    module = types.ModuleType("__mp_main__")
+    vars(module).update(__file__=str(path), block=block, np=np)
+    vars(module).update(collections=collections, functools=functools, queue=queue, sys=sys)
+    vars(module).update(threading=threading)
+    monkeypatch.setitem(sys.modules, "__mp_main__", module)
+    exec(compile(source, str(path), "exec"), vars(module))
+    return module.step
+
+
+def scope(qualified):
+    """Code objects know their class or enclosing function from Python 3.11 on."""
+    return qualified if sys.version_info >= (3, 11) else qualified.rpartition(".")[2]
+
+
+HOLDERS = {
+    "history": """
+history = []
+def step():
+    batch = block()
+    history.append(batch)  # grows
+    batch.sum()
+""",
+    "trainer.logs['images']": """
+class Trainer:
+    def __init__(self):
+        self.weights = np.ones(2**26, "u1")
+        self.logs = {"loss": [], "images": []}
+trainer = Trainer()
+def step():
+    trainer.logs["loss"].append(0.5)
+    trainer.logs["images"].append(block())  # grows
+""",
+    "meter._values": """
+class Meter:
+    __slots__ = ("_values",)
+meter = Meter()
+meter._values = collections.deque()
+def step():
+    meter._values.appendleft(block())  # grows
+""",
+    "Registry.known": """
+class Registry:
+    known = {}
+def step():
+    Registry.known[object()] = block()  # grows
+""",
+    f"kept in the closure of {scope('make().step()')}": """
+def make():
+    kept = []
+    def step():
+        kept.append(block())  # grows
+    return step
+step = make()
+""",
+    "memo, a default argument of step()": """
+def step(memo=[]):
+    memo.append(block())  # grows
+""",
+    "seen in batches()": """
+def batches():
+    seen = []
+    while True:
+        seen.append(block())  # grows
+        yield
+stream = batches()
+def step():
+    next(stream)
+""",
+    "load": """
+@functools.cache
+def load(key):
+    return block()
+def step():
+    load(object())  # grows
+""",
+    "results.queue": """
+results = queue.Queue()
+def step():
+    results.put(block())  # grows
+""",
+    "hooks[0].__self__.outputs": """
+class Hook:
+    def __init__(self):
+        self.outputs = []
+    def save(self):
+        self.outputs.append(block())  # grows
+hooks = [Hook().save]
+def step():
+    for hook in hooks:
+        hook()
+""",
+    "errors": """
+errors = []
+def fail():
+    batch = block()
+    raise ValueError(batch.shape)
+def step():
+    try:
+        fail()
+    except ValueError as error:
+        errors.append(error)  # grows
+""",
+    "layers[*].saved": """
+class Layer:
+    def __init__(self):
+        self.saved = []
+layers = [Layer() for _ in range(6)]
+def step():
+    for layer in layers:
+        layer.saved.append(block())  # grows
+""",
+    "everything": """
+everything = block()
+def step():
+    global everything
+    everything = np.concatenate([everything, block()])  # grows
+""",
+    "last": """
+class Link:
+    def __init__(self, previous):
+        self.previous, self.data = previous, block()
+last = None
+def step():
+    global last
+    last = Link(last)  # grows
+""",
+    "state.history": """
+State = collections.namedtuple("State", "weights history")
+state = State(block(), ())
+def step():
+    global state
+    state = State(block(), (*state.history, block()))  # grows
+""",
+    "rows": """
+rows = [f"{index:0100d}" for index in range(50_000)]
+def step():
+    rows.extend([f"{index:0100d}" for index in range(2_000)])  # grows
+""",
+    "by_class": """
+by_class = {label: [] for label in range(1000)}
+def step():
+    for kept in by_class.values(): kept.append(bytes(300))  # grows
+""",
+    "log": """
+log = bytearray()
+def step():
+    log.extend(bytes(2**20))  # grows
+""",
+    "Out": """
+_oh = Out = {}
+def step():
+    Out[len(Out)] = globals()[f"_{len(Out)}"] = globals()["_"] = block()  # grows
+""",
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_the_holder_and_its_line_are_named(name, tmp_path, monkeypatch):
+    step, censuses = program(tmp_path, monkeypatch, HOLDERS[name]), Censuses()
+    assert censuses.gains(step)[0].holder.name == name
+    assert censuses.line(step).endswith("# grows")
+
+
+def test_a_local_of_another_thread_is_named():
+    asks, done = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def work():
+        backlog = []
+        while asks.get():
+            backlog.append(block())
+            done.put(True)
+
+    def step():
+        asks.put(True)
+        done.get()
+
+    thread, censuses = threading.Thread(target=work), Censuses()
+    thread.start()
+    try:
+        assert censuses.gains(step)[0].holder.name.startswith("backlog in ")
+        assert censuses.line(step) == "backlog.append(block())"
+    finally:
+        asks.put(False)
+        thread.join()
+
+
+def test_a_generator_that_only_a_loop_holds_is_found():
+    def batches():
+        seen = []
+        for _ in range(4):
+            seen += [block(), block()]
+            yield
+
+    censuses = Censuses(Reach.LOOSE)
+    for _ in batches():
+        censuses.take()
+    assert censuses.groups()[0].name.startswith("seen in ")
+
+
+def test_a_global_of_a_library_is_found(monkeypatch):
+    monkeypatch.setattr(queue, "everything_put", [], raising=False)
+    step = functools.partial(lambda: sys.modules["queue"].everything_put.append(block()))
+    (first, *_) = Censuses(Reach.EVERYTHING).gains(step, censuses=3)
+    assert (first.holder.name, first.holder.is_users) == ("queue.everything_put", False)
+
+
+class Batch:
+    def __init__(self):
+        self.pixels, self.me = block(), (self,)
+
+
+def test_garbage_in_cycles_is_found_and_left_uncollected():
+    gc.collect()
+    gc.disable()
+    try:
+        censuses = Censuses(Reach.LOOSE)
+        holder = censuses.gains(Batch)[0].holder
+        assert (holder.garbage, holder.item_type, holder.items) == (True, "Batch", 16)
+        assert holder.array_bytes == 16 * BLOCK
+        assert sum(type(obj) is Batch for obj in gc.get_objects()) == 16
+    finally:
+        gc.enable()
+
+
+def test_a_cycle_that_is_still_in_use_is_no_garbage():
+    batches = []
+    holder = Censuses(Reach.LOOSE).gains(lambda: batches.append(Batch()))[0].holder
+    assert holder.name.startswith("batches in ")
+    assert not holder.garbage
+
+
+def test_temporaries_and_full_buffers_are_not_blamed():
+    ring, scratch, sizes = collections.deque(maxlen=4), {}, iter([3, 9, 2, 12] * 4)
+
+    def step():
+        ring.append(block())
+        scratch["batch"] = np.ones(next(sizes) * BLOCK, "u1")
+
+    for _ in range(4):
+        ring.append(block())
+    gains = Censuses().gains(step, steps=1, censuses=5)
+    assert [gain.holder.name for gain in gains if gain.bytes > BLOCK / 2] == []
+
+
+def test_views_and_aliases_count_once():
+    whole = np.ones((64, MIB // 64), "u1")
+    rows = [*whole, whole.T, memoryview(whole), np.asarray(memoryview(whole))]
+    del whole
+    holder = held("rows in test_views_and_aliases_count_once()")
+    assert (holder.array_bytes, holder.arrays) == (MIB, len(rows))
+
+
+def test_a_view_is_charged_with_all_that_it_pins():
+    firsts = [np.ones((512, 512), "u1")[0] for _ in range(8)]
+    holder = held("firsts in test_a_view_is_charged_with_all_that_it_pins()")
+    assert (holder.visible_bytes, holder.array_bytes) == (512 * len(firsts), 8 * 512 * 512)
+
+
+def test_a_mapped_file_is_not_counted_as_held(tmp_path):
+    data = {"mapped": np.memmap(tmp_path / "rows", "u1", "w+", shape=8 * MIB), "read": block()}
+    holder = held("data in test_a_mapped_file_is_not_counted_as_held()")
+    assert holder.array_bytes == data["read"].nbytes
+
+
+def test_a_long_container_says_that_only_a_part_was_measured():
+    words = [f"{index:0100d}" for index in range(200_000)]
+    holder = held("words in test_a_long_container_says_that_only_a_part_was_measured()")
+    assert (holder.items, holder.partial) == (len(words), True)
+    assert holder.bytes < sum(map(sys.getsizeof, words))

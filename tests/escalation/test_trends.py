@@ -1,0 +1,107 @@
+"""The leak analyzer on generated recordings: what is a leak, and what only looks like one."""
+
+import numpy as np
+import pytest
+
+import stormlog
+from stormlog.plugin import Device, DeviceSeen, Series
+from stormlog.testing import RecordingBuilder
+from support import MIB
+
+GIB = 1024 * MIB
+HOUR = 3600
+MEMORY = 80 * GIB
+SEEDS = range(5)
+
+
+def alarms(tmp_path, values, interval_s, *, series=("allocated_bytes", "cuda:0"), **ending):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.event(DeviceSeen(device=Device(name=series[1], capacity_bytes=MEMORY)))
+    builder.samples(Series(*series), map(int, values), interval_s=interval_s)
+    findings = stormlog.analyze(builder.finish(**ending)).findings
+    return [f for f in findings if f.kind == "leak" and f.severity not in ("info", "low")]
+
+
+def a_day(seed, *, per_hour=0.0, noise=GIB):
+    """Training with a warm-up, a step's activations, and an evaluation every two hours."""
+    random, times_s = np.random.default_rng(seed), np.arange(0, 24 * HOUR, 20.0)
+    warm_up = 20 * GIB * np.minimum(times_s / random.uniform(60, 1800), 1)
+    activations = random.uniform(0, 15 * GIB, len(times_s))
+    evaluating = (times_s + random.uniform(0, HOUR)) % (2 * HOUR) < 600
+    # Some jobs need more while they evaluate, and others less.
+    evaluation = evaluating * random.choice([12 * GIB, -4 * GIB]) * (times_s > HOUR)
+    jitter = random.normal(0, noise / 4, len(times_s))
+    return 2 * GIB + warm_up + activations + evaluation + jitter + per_hour * times_s / HOUR
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("per_hour", [0.01 * MEMORY, 0.01 * 22 * GIB], ids=["of-device", "of-use"])
+def test_one_percent_an_hour_is_found_with_its_rate(tmp_path, seed, per_hour):
+    (leak,) = alarms(tmp_path, a_day(seed, per_hour=per_hour), 20)
+    assert leak.evidence["bytes_per_s"] * HOUR == pytest.approx(per_hour, rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_same_day_without_a_leak_raises_no_alarm(tmp_path, seed):
+    assert alarms(tmp_path, a_day(seed), 20) == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_leak_that_begins_in_the_evening_is_found(tmp_path, seed):
+    values = a_day(seed)
+    hours = np.arange(len(values)) * 20 / HOUR
+    (leak,) = alarms(tmp_path, values + np.maximum(hours - 19, 0) * 3 * GIB, 20)
+    assert leak.evidence["start_s"] / HOUR == pytest.approx(19, abs=1.5)
+
+
+T = np.linspace(0, 1, 1200)
+HEALTHY = {
+    "level": 0 * T,
+    "one step up": T > 0.6,
+    "three steps up": (T > 0.2) * 1.0 + (T > 0.5) + (T > 0.8),
+    "fills for a third": np.minimum(3 * T, 1),
+    "fills for two thirds": np.minimum(1.5 * T, 1),
+    "fills ever more slowly": 1 - np.exp(-5 * T),
+    "sawtooth": (T * 7.6) % 1,
+    "two and a half teeth": (T * 2.7) % 1,
+    "spikes that grow": T * (np.arange(len(T)) % 40 == 0),
+    "teeth that grow": T * ((T * 25) % 1),
+    "a climb that is given back": np.where(T < 0.6, T, 0),
+}
+LEAKING = {
+    "a line": T,
+    "faster and faster": T**2,
+    "a stair for each of ten epochs": np.floor(T * 10) / 10,
+    "under a sawtooth": T + (T * 12) % 1,
+    "after a large warm-up": np.minimum(T * 20, 1) * 8 + T,
+    "only in the second half": np.maximum(T - 0.5, 0),
+    "with a step up in the middle": T + (T > 0.55),
+    "released as the job ends": np.where(T < 0.97, T, 0),
+}
+
+
+@pytest.mark.parametrize("shape", HEALTHY)
+def test_these_shapes_are_no_leak(tmp_path, shape):
+    assert alarms(tmp_path, 4 * GIB + 2 * GIB * HEALTHY[shape], 1) == []
+
+
+@pytest.mark.parametrize("shape", LEAKING)
+def test_these_shapes_are_a_leak(tmp_path, shape):
+    assert len(alarms(tmp_path, 4 * GIB + 2 * GIB * LEAKING[shape], 1)) == 1
+
+
+def test_the_rate_leaves_out_the_warm_up(tmp_path):
+    (leak,) = alarms(tmp_path, GIB + GIB * (np.minimum(T * 10, 1) * 3 + T), 1)
+    assert leak.evidence["bytes_per_s"] == pytest.approx(GIB / len(T), rel=0.15)
+
+
+def test_a_last_short_climb_counts_if_the_job_was_killed(tmp_path):
+    values = 4 * GIB + 2000 * GIB * np.maximum(T - 0.98, 0)
+    (leak,) = alarms(tmp_path, values, 1, signal=9)
+    assert leak.severity == "high"
+
+
+def test_with_no_recorder_the_finding_gives_no_guess(tmp_path):
+    (leak,) = alarms(tmp_path, GIB + GIB * T, 1, series=("rss_bytes", "host"))
+    assert (leak.cause, leak.holder, leak.location) == ("unknown", None, None)
+    assert "from outside" in leak.why
