@@ -147,6 +147,13 @@ def test_lengths_in_random_order_are_a_fault_only_when_many(record, lengths, exp
         assert len(alarms(record(compiled(times_s), end_s))) == expected
 
 
+def test_a_fault_is_still_one_when_the_machine_slows_down_half_way(record):
+    slow = compiled(
+        [7 + step for step in range(10)], values=range(60, 70), duration_s=0.9, **OPERATION
+    )
+    assert len(alarms(record(compiled(evenly(60), **OPERATION) + slow))) == 1
+
+
 def test_new_models_are_blamed_rather_than_each_models_last_batch(record):
     events = compiled(evenly(14, 0.3), "new_function") + compiled(np.add(evenly(15, 0.3), -0.2))[1:]
     (finding,) = alarms(record(events))

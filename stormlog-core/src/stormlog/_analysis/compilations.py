@@ -69,9 +69,9 @@ def _judge(group: list[Compilation], end_s: float) -> Storm | None:
     if count < suspect:
         return None
     times_s = [event.time_s for event in group]
-    durations_s = [event.duration_s for event in group if event.duration_s is not None]
-    share = sum(durations_s) / max(end_s - times_s[0], 1e-3) if durations_s else 1.0
-    if _keeps_pace(times_s, end_s):
+    # What was not timed is not known to be cheap.
+    share = _time_s(group) / max(end_s - times_s[0], 1e-3) or 1.0
+    if _keeps_pace(group, end_s):
         least_share = _NOTICEABLE_SHARE if count >= _SUSPECT_VARIANTS else _COSTLY_SHARE
         harmful = count >= certain or share >= least_share
     elif count >= many:
@@ -101,13 +101,18 @@ def _extent(group: list[Compilation]) -> tuple[int, str | None]:
     return variants, causes.most_common(1)[0][0] if causes else None
 
 
-def _keeps_pace(times_s: list[float], end_s: float) -> bool:
+def _keeps_pace(group: list[Compilation], end_s: float) -> bool:
     """Initialisation stops, and buckets are met ever more rarely. A fault goes on to the end."""
-    longest_gap_s = max(later - earlier for earlier, later in pairwise(times_s))
-    middle_s = (times_s[0] + end_s) / 2
-    late = sum(time_s > middle_s for time_s in times_s)
-    going = end_s - times_s[-1] <= max(2 * longest_gap_s, _TEARDOWN_S)
-    return going and late >= 0.25 * len(times_s)
+    longest_gap_s = max(later.time_s - earlier.time_s for earlier, later in pairwise(group))
+    if end_s - group[-1].time_s > max(2 * longest_gap_s, _TEARDOWN_S):
+        return False
+    late = [event for event in group if event.time_s > (group[0].time_s + end_s) / 2]
+    # When the machine gets busy or the inputs grow, there are fewer, but they take as long.
+    return len(late) >= 0.25 * len(group) or _time_s(late) > 0.25 * _time_s(group)
+
+
+def _time_s(events: list[Compilation]) -> float:
+    return sum(event.duration_s or 0.0 for event in events)
 
 
 def _thins_out(times_s: list[float]) -> bool:

@@ -43,17 +43,17 @@ class Compilations(Collector):
         self._monitoring = jax.monitoring
 
     def _heard(self, event: str, duration_s: float, fun_name: str = "", **_: object) -> None:
-        stages = self._stages
+        stages, name = self._stages, _plain(fun_name)
         if event == _TRACED:
-            self._traced(fun_name, duration_s)
+            self._traced(name, duration_s)
         elif event == _LOWERED:
             # The last trace may be of something that was never compiled, as in `eval_shape`.
             (traced, trace_s), stages.trace = stages.trace, ("", 0.0)
-            duration_s += trace_s if traced == _plain(fun_name) else 0.0
-            stages.lowered = fun_name, self._describe(fun_name, duration_s)
+            duration_s += trace_s if traced == name else 0.0
+            stages.lowered = name, self._describe(name, duration_s)
         elif event == _COMPILED:
-            compilation = Compilation(subject=_plain(fun_name), library=True)
-            if stages.lowered and stages.lowered[0] == fun_name:
+            compilation = Compilation(subject=name, library=True)
+            if stages.lowered and stages.lowered[0] == name:
                 compilation, stages.lowered = stages.lowered[1], None
             duration_s += compilation.duration_s or 0.0
             location = user_location()
@@ -64,7 +64,7 @@ class Compilations(Collector):
         # Some versions report inner traces too. The outermost ends last, but for those of lowering.
         if "mlir:lower_jaxpr_to_module" in frames:
             return
-        self._stages.trace, self._stages.traced = (_plain(name), duration_s), None
+        self._stages.trace, self._stages.traced = (name, duration_s), None
         if "pjit:cache_miss" not in frames and (call := _stack.call_in(frames, self._history)):
             with suppress(TypeError):  # not every callable can be weakly referenced
                 self._stages.traced = call.definition, weakref.ref(call.function), call.statics
@@ -103,7 +103,7 @@ class Compilations(Collector):
 
     def _call_of(self, program: Any, name: str) -> _stack.Call:
         """For a program that is compiled after the call that traced it has returned."""
-        definition = _stack.definition_in(program) or (_plain(name), None, None)
+        definition = _stack.definition_in(program) or (name, None, None)
         traced, self._stages.traced = self._stages.traced, None
         if traced and traced[0] == definition:
             return _stack.Call(definition, traced[1](), traced[2])
@@ -116,4 +116,5 @@ class Compilations(Collector):
 
 
 def _plain(name: str) -> str:
+    """Each stage spells it differently: "step", "jit(step)"."""
     return _TRANSFORMS.sub("", name) or "a function"
