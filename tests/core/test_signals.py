@@ -75,12 +75,10 @@ def test_a_burst_of_signals_to_the_group_is_not_repeated(job):
 
 @pytest.mark.parametrize("pattern", ["job.py", "stormlog run", "python"])
 def test_signalling_processes_by_their_command_line_reaches_the_job_once(job, pattern):
-    for process in job.processes():
-        if pattern in " ".join(process.cmdline()):
-            process.terminate()
-    os.kill(job.watcher.pid, SIGUSR2)
-    received = list(iter(job.next_signal, SIGUSR2))
-    assert received + job.further_signals() == [SIGTERM]
+    for process in [p for p in reversed(job.processes()) if pattern in " ".join(p.cmdline())]:
+        process.terminate()
+    assert job.next_signal() == SIGTERM
+    assert job.further_signals() == []
 
 
 def test_a_job_that_left_the_group_still_gets_the_groups_signals(start, tmp_path):

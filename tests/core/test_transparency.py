@@ -166,6 +166,22 @@ def test_inherited_descriptors_reach_the_job(tmp_path):
     assert (tmp_path / "log").read_text() == "hello"
 
 
+def test_a_command_inherits_its_environment_with_two_variables_added(tmp_path):
+    command = [STORMLOG, "run", "--", "/usr/bin/env"]
+    output = subprocess.check_output(command, cwd=tmp_path, env={"ONLY": "this"}, text=True)
+    names = {line.partition("=")[0] for line in output.splitlines()}
+    assert names == {"ONLY", "PYTHONPATH", "_STORMLOG_RUN"}
+
+
+def test_the_exit_code_survives_a_parent_that_ignores_its_children(tmp_path):
+    launcher = (
+        "import os, signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN);"
+        " os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", launcher, STORMLOG, "run", "--", "sh", "-c", "exit 5"]
+    assert subprocess.call(command, cwd=tmp_path) == 5
+
+
 def test_input_pdb_and_ctrl_c_work_in_a_terminal(tmp_path):
     source = """
         import sys, time

@@ -52,8 +52,12 @@ def run_job(
     }
     search_path = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}
+    _restore_locale(environment)
 
     writer = new_writer(folder, "watcher", interval_s, command)
+    if hasattr(signal, "SIGCHLD"):
+        # If our parent left it ignored, the kernel would discard the job's exit code.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     relay = Relay(command)
     try:
         job = subprocess.Popen(command, env=environment, close_fds=False)
@@ -75,6 +79,16 @@ def run_job(
     relay.detach()
     ended = attrs.evolve(_ended(job.wait()), interrupted=relay.interrupted, peak_bytes=peak_bytes)
     return _finish(sampler, ended)
+
+
+def _restore_locale(environment: dict[str, str]) -> None:
+    """In the C locale Python has set LC_CTYPE for itself, which would change other programs."""
+    with suppress(OSError, psutil.Error):
+        if environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+            given = psutil.Process().environ()
+            del environment["LC_CTYPE"]
+            if "LC_CTYPE" in given:
+                environment["LC_CTYPE"] = given["LC_CTYPE"]
 
 
 def find_process(pid: int) -> psutil.Process:
