@@ -3,6 +3,7 @@
 They bypass `threading`, so a job that counts, joins or traces its threads does not find them.
 """
 
+import mmap
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_ROOM_BYTES = 16 * 2**20
 
 own_threads: set[int] = set()
 # The system lists a thread before it knows its own id, and for a moment after it has ended.
@@ -67,7 +70,17 @@ class Flag:
 
 
 def spawn(work: Callable[[], object], failed: Callable[[BaseException], object]) -> Flag:
-    """Run `work` in the background, and return a flag that is set when it has ended."""
+    """Run `work` in the background, and return a flag that is set when it has ended.
+
+    Raises RuntimeError if no thread can be started.
+    """
+    try:
+        # A thread with no memory for its first frame would say so on the job's stderr.
+        mmap.mmap(-1, _ROOM_BYTES, access=mmap.ACCESS_COPY).close()
+    except TimeoutError:  # never the kernel's, but a job's own alarm
+        raise
+    except (OSError, MemoryError):
+        raise RuntimeError("there is no memory for a thread") from None
     ended = Flag()
 
     def run() -> None:
