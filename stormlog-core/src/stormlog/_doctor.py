@@ -16,8 +16,8 @@ from pathlib import Path
 
 import attrs
 
-from stormlog._analysis.oom_message import parse_oom
 from stormlog._errors import describe
+from stormlog._oom.message import parse_oom
 from stormlog._plugins import Plugin, discover
 from stormlog._records import Device
 from stormlog._storage.format import converter

@@ -6,10 +6,10 @@ import attrs
 
 from stormlog import _series
 from stormlog._analysis.devices import DeviceUse, device_uses
-from stormlog._analysis.oom_message import OomMessage
 from stormlog._analysis.status import Ending, ending_of
 from stormlog._events import Raised
 from stormlog._hookspecs import hookimpl
+from stormlog._oom.figures import Figures
 from stormlog._records import HOST, Finding
 from stormlog._storage.recording import Recording
 from stormlog._text import size
@@ -62,9 +62,9 @@ def _only_device(uses: list[DeviceUse]) -> str | None:
 
 
 def _oom_error(
-    recording: Recording, raised: Raised, message: OomMessage, uses: list[DeviceUse]
+    recording: Recording, raised: Raised, message: Figures, uses: list[DeviceUse]
 ) -> Finding:
-    name = HOST if message.on_host else message.device or _only_device(uses)
+    name = message.device or _only_device(uses)
     use = next((use for use in uses if use.name == name), None)
     capacity = message.capacity_bytes or (use.capacity_bytes if use else None)
     requested = message.requested_bytes

@@ -8,8 +8,9 @@ import attrs
 import psutil
 
 from stormlog import _series
-from stormlog._analysis.oom_message import OomMessage, parse_oom
 from stormlog._events import Ended, Failure, Raised
+from stormlog._oom.figures import Figures
+from stormlog._oom.message import parse_oom
 from stormlog._storage.identity import boot_id, host_name
 from stormlog._storage.recording import Recording, Source
 
@@ -30,7 +31,7 @@ class Ending:
     ended: Ended | None = None
     failure: Failure | None = None
     # The link in the failure's chain that was the out-of-memory error, and what it says.
-    oom: tuple[Raised, OomMessage] | None = None
+    oom: tuple[Raised, Figures] | None = None
     kernel_oom_kills: int = 0
 
 

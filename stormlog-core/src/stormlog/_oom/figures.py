@@ -4,13 +4,16 @@ import re
 
 import attrs
 
+# Messages give two decimals of a GiB.
+ROUNDING = 0.01
+
 # A setting that advice may name, and how it is written when it is on.
 _SETTINGS = {
     "expandable_segments": r"expandable_segments['\"]?\s*[:=]\s*True"
-    r"|expandable_segments(?: not supported|: memory mapping failed)",
+    r"|expandable_segments(?: ?not ?supported|: ?memory ?mapping ?failed)",
     "max_split_size_mb": r"max_split_size_mb['\"]?\s*[:=]\s*\d",
     "cudaMallocAsync": r"backend\s*:\s*cudaMallocAsync",
-    "TF_GPU_ALLOCATOR": r"TF_GPU_ALLOCATOR\W{1,6}cuda_malloc_async|Using CUDA malloc Async",
+    "TF_GPU_ALLOCATOR": r"TF_GPU_ALLOCATOR\W{1,6}cuda_malloc_async|Using ?CUDA ?malloc ?Async",
     "TF_FORCE_GPU_ALLOW_GROWTH": r"TF_FORCE_GPU_ALLOW_GROWTH\W{1,6}true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": r"XLA_PYTHON_CLIENT_PREALLOCATE\W{1,6}(?:false|0)",
     "XLA_PYTHON_CLIENT_MEM_FRACTION": r"XLA_(?:PYTHON_)?CLIENT_MEM_FRACTION\W{1,6}\d",

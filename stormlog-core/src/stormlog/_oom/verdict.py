@@ -3,14 +3,12 @@
 import attrs
 
 from stormlog._oom.advice import advice_for
-from stormlog._oom.figures import Figures
+from stormlog._oom.figures import ROUNDING, Figures
 from stormlog._records import HOST, Finding
 from stormlog._text import size
 
 # The shares of the capacity from which a part is large enough to take the blame.
 _OTHERS_SHARE, _OUTSIDE_SHARE, _CACHED_SHARE, _LIVE_SHARE = 0.10, 0.20, 0.10, 0.75
-# Messages give two decimals of a GiB.
-_ROUNDING = 0.01
 
 
 @attrs.frozen
@@ -64,9 +62,12 @@ def _cause(figures: Figures) -> tuple[str, str]:
     if figures.device == HOST:
         return "host_memory", _on_host(figures)
     free = _free(figures)
-    if requested is None or not capacity or free is None:
+    if requested is None or free is None or not (capacity or figures.reserved_bytes):
         return "unknown", _what_is_missing(figures)
-    return _on_device(figures, requested, capacity, free)
+    if capacity:
+        return _on_device(figures, requested, capacity, free)
+    cause, why = _on_device(figures, requested, (figures.reserved_bytes or 0) + free, free)
+    return cause, f"{why} (the capacity is not known, so other processes may hold more)"
 
 
 def _on_host(figures: Figures) -> str:
@@ -76,8 +77,8 @@ def _on_host(figures: Figures) -> str:
         words = "the host or the job's cgroup ran out of memory, and the process was killed"
     if used is not None:
         words += f" while it held {size(used)}"
-    if figures.capacity_bytes:
-        words += f"; the limit is {size(figures.capacity_bytes)}"
+    if limit := figures.allowed_bytes or figures.capacity_bytes:
+        words += f"; the limit is {size(limit)}"
     return words
 
 
@@ -99,7 +100,7 @@ def _on_device(figures: Figures, requested: int, capacity: int, free: int) -> tu
     def share(part: int) -> str:
         return f"{size(part)} of {size(capacity)} ({part / capacity:.0%})"
 
-    if allowed and short <= 0 and live + cached + requested >= allowed * (1 - _ROUNDING):
+    if allowed and short <= 0 and live + cached + requested >= allowed * (1 - ROUNDING):
         return "process_cap", (
             f"{asked}, but this process is allowed {size(allowed)} and its allocator already"
             f" holds {size(live + cached)}"
@@ -117,17 +118,19 @@ def _on_device(figures: Figures, requested: int, capacity: int, free: int) -> tu
             f" {size(short)}, but in pieces that are too small"
         )
     asked += f" and {size(cached)} cached" if cached else ""
-    if short > cached and live >= _LIVE_SHARE * capacity:
+    unexplained = capacity - free - live - cached - others - outside
+    # Where the size of the cache is not known, it may be all that is unexplained.
+    has_cache = figures.reserved_bytes is None and "cudaMallocAsync" not in figures.settings
+    if short > cached + (unexplained if has_cache else 0) and live >= _LIVE_SHARE * capacity:
         return "live_tensors", (
             f"{asked}, {size(short - cached)} too little; live tensors hold {share(live)}"
         )
     if figures.allocated_bytes is None:
         return "unknown", f"{asked}, of {size(capacity)}; what holds the rest is not known"
     why = f"{asked}; live tensors hold {share(live)}"
-    unexplained = capacity - free - live - cached - others - outside
     if unexplained >= _OTHERS_SHARE * capacity:
         return "unknown", (
-            f"{why}, and {size(unexplained)} is held by other processes or outside the allocator,"
+            f"{why}, and {size(unexplained)} is held by other processes or elsewhere in this one,"
             " which these figures do not tell apart"
         )
     if short <= cached:
@@ -141,7 +144,8 @@ def _what_is_missing(figures: Figures) -> str:
         "the device's capacity": figures.capacity_bytes,
         "the memory in use": figures.allocated_bytes,
     }
-    known = [f"{what} is {size(count)}" for what, count in needed.items() if count is not None]
-    missing = " or ".join(what for what, count in needed.items() if count is None)
-    unsaid = f"the cause cannot be told without {missing or 'a capacity above zero'}"
-    return f"{' and '.join(known)}, but {unsaid}" if known else unsaid
+    given = needed | {"free memory": figures.free_bytes, "the cap": figures.allowed_bytes}
+    known = [f"{what} is {size(count)}" for what, count in given.items() if count is not None]
+    missing = ", ".join(what for what, count in needed.items() if count is None)
+    unsaid = f"not known: {missing or 'free memory'}"
+    return f"{', '.join(known)}; {unsaid}" if known else unsaid

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stormlog._analysis.oom_message import parse_oom
 from stormlog._errors import message_of
 from stormlog._legacy.formats.files import system_info, write_json
 from stormlog._legacy.formats.sessions import SessionSummary, session_fields
+from stormlog._oom.message import parse_oom
 from stormlog._storage.secrets import hide_secrets
 from stormlog._text import MIB
 
