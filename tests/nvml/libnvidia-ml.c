@@ -21,11 +21,12 @@ enum { MOST = 64, MIG_SLOTS = 7 };
 
 typedef unsigned long long u64;
 typedef struct { u64 total, free, used; } Memory;
+typedef struct { unsigned version; u64 total, reserved, free, used; } Memory2;
 typedef struct { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; } Process;
 typedef struct {
     int found, whole_gpus, instances, init_error, init_delay_ms;
     int handle_error, memory_error, list_error, list_cpu_us;
-    u64 total, used;
+    u64 total, used, reserve;
     unsigned count;
     Process processes[MOST];
 } View;
@@ -54,6 +55,7 @@ static View look(const char *call, int wanted) {
                 view.found = sscanf(line, "gpu %*d %llu %llu %d %d %d %d", &view.total, &view.used,
                                     &view.handle_error, &view.memory_error, &view.list_error,
                                     &view.list_cpu_us);
+            if (id == wanted) view.reserve = view.used;
         } else if (sscanf(line, "process %d %u %llu %d", &id, &pid, &bytes, &shown) == 4 &&
                    id == wanted) {
             view.used += bytes;
@@ -128,6 +130,13 @@ int nvmlDeviceGetUUID(void *handle, char *text, unsigned size) {
 int nvmlDeviceGetMemoryInfo(void *handle, Memory *memory) {
     View view = look("memory", id_of(handle));
     *memory = (Memory){view.total, view.total - view.used, view.used};
+    return !sessions ? UNINITIALIZED : view.instances ? NO_PERMISSION : view.memory_error;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void *handle, Memory2 *memory) {
+    View view = look("reserve", id_of(handle));
+    *memory = (Memory2){memory->version, view.total, view.reserve, view.total - view.used,
+                        view.used - view.reserve};
     return !sessions ? UNINITIALIZED : view.instances ? NO_PERMISSION : view.memory_error;
 }
 

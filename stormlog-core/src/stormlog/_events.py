@@ -31,6 +31,23 @@ class DeviceSeen(Event):
 
 
 @attrs.frozen(kw_only=True)
+class AllocatorSeen(Event):
+    """How a framework's allocator on `device` is set up, so that no advice repeats it."""
+
+    kind = "allocator"
+
+    device: str
+    # As they would be written in a shell: "NAME=value NAME=key:value".
+    settings: str = ""
+    # The most that it may take, if that is less than the device. With `preallocated` it takes all
+    # of that at once, as one pool.
+    limit_bytes: int | None = None
+    preallocated: bool = False
+    # How to make it leave room for another framework.
+    sharing_advice: str | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Unmeasured(Event):
     """Why a figure is unknown."""
 
@@ -91,6 +108,7 @@ class Imported(Event):
     partial: tuple[str, ...]
     notes: tuple[str, ...]
     dump: bool
+    status: str | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -16,8 +16,8 @@ class Series:
     """A quantity that a collector samples. docs/recording.md lists the names that analyzers use.
 
     With `scope="process"` it describes process `pid`, by default the one that samples it. With
-    `scope="device"` it describes the device as a whole. A `peak` is a high-water mark that the
-    system keeps, so it includes what happened between samples.
+    `scope="device"` it describes the device as a whole, or a `pid` that is no part of the job. A
+    `peak` is a high-water mark that the system keeps, so it includes what happened between samples.
     """
 
     name: str = attrs.field(validator=attrs.validators.instance_of(str))

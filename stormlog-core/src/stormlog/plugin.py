@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from stormlog._errors import StormlogError
-from stormlog._events import Accumulation, Compilation, DeviceSeen, Event, Unmeasured
+from stormlog._events import Accumulation, AllocatorSeen, Compilation, DeviceSeen, Event, Unmeasured
 from stormlog._hookspecs import hookimpl
 from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role
 from stormlog._interfaces import Collector, Exporter, Reader, Readings, Sink
@@ -35,6 +35,7 @@ else:
 __all__ = [
     "HOST",
     "Accumulation",
+    "AllocatorSeen",
     "Buffer",
     "Collector",
     "Compilation",

@@ -1,13 +1,13 @@
 """Each device's peak, from the best figure that was measured."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import attrs
 
 from stormlog import _series
-from stormlog._events import DeviceSeen, Ended, PhaseRuns
-from stormlog._records import HOST, Device, Process
+from stormlog._analysis.hardware import Hardware, hardware_of
+from stormlog._events import Ended, PhaseRuns
+from stormlog._records import HOST, Process
 from stormlog._storage.recording import Recording, Timeline
 
 _HOST_LEVELS = (_series.JOB, _series.RSS, _series.RSS_PEAK)
@@ -26,46 +26,32 @@ class DeviceUse:
 
 def device_uses(recording: Recording) -> list[DeviceUse]:
     """The accelerators that the job touched, fullest first, and then the host."""
-    # A process's "cuda:0" need not be another's, and NVML has its own numbering.
-    known: dict[tuple[str, str | None, int | None, str], Device] = {}
-    for seen, source in recording._sourced(DeviceSeen):
-        pid = source.process.pid if source.process else None
-        for owner in (pid, None):
-            known[source.manifest.host, seen.plugin, owner, seen.device.name] = seen.device
+    uses = (device_use(recording, hardware) for hardware in hardware_of(recording))
+    return sorted(filter(None, uses), key=_order)
 
-    timelines: dict[tuple[str, str], list[Timeline]] = defaultdict(list)
-    devices: dict[tuple[str, str], list[Device]] = defaultdict(list)
-    for timeline in recording.timelines():
-        host, plugin, name = timeline.host, timeline.plugin, timeline.series.device
-        device = known.get((host, plugin, timeline.series.pid, name))
-        device = device or known.get((host, plugin, None, name), Device(name=name))
-        key = host, device.uuid or name
-        timelines[key].append(timeline)
-        # The job's own name for the device goes first.
-        devices[key].insert(0 if timeline.series.name == _series.ALLOCATED else 99, device)
 
-    uses, phase_peaks = [], _phase_peaks(recording)
-    for key, group in timelines.items():
-        name = devices[key][0].name
-        capacity = next(filter(None, (device.capacity_bytes for device in devices[key])), None)
-        in_phases = [phase_peaks.get((t.process, t.series.device)) for t in group]
-        if name == HOST:
-            ended = [event.peak_bytes for event in recording.events(Ended)]
-            levels = [t.peak for t in group if t.series.name in _HOST_LEVELS]
-            peak = _highest([*ended, *levels, *in_phases])
-            uses.append(DeviceUse(name=name, peak_bytes=peak, capacity_bytes=capacity))
-            continue
-        allocated = _highest([_peak(group, _series.ALLOCATED, _series.ALLOCATED_PEAK), *in_phases])
-        if peak := allocated or _peak(group, _series.DRIVER, None):
-            use = DeviceUse(
-                name=name,
-                peak_bytes=peak,
-                capacity_bytes=capacity,
-                allocated_bytes=allocated,
-                reserved_bytes=_peak(group, _series.RESERVED, _series.RESERVED_PEAK),
-            )
-            uses.append(use)
-    return sorted(uses, key=_order)
+def device_use(recording: Recording, hardware: Hardware) -> DeviceUse | None:
+    name, group = hardware.name, list(hardware.devices)
+    # An allocator's limit binds before the hardware's does.
+    descriptions = hardware.described_by(_series.ALLOCATED)
+    capacity = next(filter(None, (device.capacity_bytes for device in descriptions)), None)
+    phase_peaks = _phase_peaks(recording)
+    in_phases = [phase_peaks.get((t.process, t.series.device)) for t in group]
+    if name == HOST:
+        ended = [event.peak_bytes for event in recording.events(Ended)]
+        levels = [timeline.peak for timeline in hardware.timelines(*_HOST_LEVELS)]
+        peak = _highest([*ended, *levels, *in_phases])
+        return DeviceUse(name=name, peak_bytes=peak, capacity_bytes=capacity)
+    allocated = _highest([_peak(group, _series.ALLOCATED, _series.ALLOCATED_PEAK), *in_phases])
+    if not (peak := allocated or _peak(group, _series.DRIVER, None)):
+        return None
+    return DeviceUse(
+        name=name,
+        peak_bytes=peak,
+        capacity_bytes=capacity,
+        allocated_bytes=allocated,
+        reserved_bytes=_peak(group, _series.RESERVED, _series.RESERVED_PEAK),
+    )
 
 
 def _phase_peaks(recording: Recording) -> dict[tuple[Process | None, str], int]:

@@ -34,11 +34,11 @@ def stormlog_analyze(recording: Recording) -> list[Finding]:
 
 
 def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Finding]:
-    end_s, warm_ups = active_until_s(recording, process), _warm_ups(recording, process)
+    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
     least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
     for candidates in _candidates(recording, process):
         for timeline in candidates:
-            growth = growth_of(timeline, end_s=end_s, warm_ups=warm_ups, least_s=least_s)
+            growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
             if growth and not _may_be_start_up(recording, process, growth):
                 found = explain(recording, process, timeline, growth)
                 gained = sum(one.gain.bytes for one in found if one.gain)
@@ -61,7 +61,7 @@ def _candidates(recording: Recording, process: Process) -> Iterator[list[Timelin
             yield [timeline]
 
 
-def _warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]]:
+def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]]:
     """The spans of the process's imports, first compilations and first steps."""
     spans = [
         (event.time_s - (event.duration_s or 0), event.time_s)

@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
 from stormlog import _series
 from stormlog._analysis.accept import Rule, applied, rules
+from stormlog._analysis.accounts import Account, accounts_of
 from stormlog._analysis.devices import DeviceUse, device_uses
 from stormlog._analysis.peaks import PeakContents, peak_contents
 from stormlog._analysis.phases import PhaseUse, phase_uses
@@ -46,6 +47,8 @@ class Report:
     # The job's peak on its fullest accelerator, or on the host if it used none.
     peak_bytes: int | None
     devices: list[DeviceUse]
+    # For each device, the parts that sum to its total.
+    ledger: list[Account]
     # Most important first.
     findings: list[Finding]
     phases: list[PhaseUse]
@@ -98,10 +101,11 @@ def build_report(
     )
     file = _file_read(recording)
     return Report(
-        status=_status(ending.status, file, findings),
+        status=_status(recording, ending.status, findings),
         exit_code=ending.ended.exit_code if ending.ended else None,
         peak_bytes=devices[0].peak_bytes if devices else None,
         devices=devices,
+        ledger=accounts_of(recording),
         findings=findings,
         phases=phase_uses(recording),
         at_peak=peak_contents(recording),
@@ -121,12 +125,13 @@ def _file_read(recording: Recording) -> FileRead | None:
     return None
 
 
-def _status(status: Status, file: FileRead | None, findings: list[Finding]) -> Status | None:
-    if file is None or status != "incomplete":
+def _status(recording: Recording, status: Status, findings: list[Finding]) -> Status | None:
+    read = next(iter(recording.events(Imported)), None)
+    if read is None or status != "incomplete":
         return status
     if any(finding.kind == "oom" for finding in findings):
         return "oom"
-    return "incomplete" if file.partial else None
+    return cast(Status | None, read.status or ("incomplete" if read.partial else None))
 
 
 def _storable(findings: list[Finding]) -> list[Finding]:

@@ -11,6 +11,7 @@ from stormlog._analysis.devices import DeviceUse
 from stormlog._analysis.peaks import PeakContents
 from stormlog._analysis.report import Report
 from stormlog._cli.console import console, table, text
+from stormlog._cli.ledger import ledger_line, ledger_table
 from stormlog._inventory import role_bytes, table_lines
 from stormlog._records import Finding, Location
 from stormlog._text import counted, duration, size
@@ -36,6 +37,9 @@ def print_report(report: Report) -> None:
     for finding in report.findings:
         parts += [*_finding(finding), ""]
     parts += map(_device, report.devices)
+    names = [account.device for account in report.ledger]
+    for account in report.ledger:
+        parts += ["", ledger_table(account, is_ambiguous=names.count(account.device) > 1)]
     for peak in report.at_peak:
         parts += ["", *(text(f"  {line}") for line in table_lines(peak.contents, _when(peak)))]
     if report.phases:
@@ -65,6 +69,8 @@ def render_summary(report: Report, path: Path) -> str:
         parts += [text(f"  and {counted(len(more), 'more finding')}"), ""]
     for use in report.devices[:_DEVICES_IN_SUMMARY]:
         parts.append(_device(use))
+        if use is report.devices[0]:
+            parts += ledger_line(report.ledger, use)
         parts += [_roles(p) for p in report.at_peak if _is_worth_a_line(p, use)]
     if report.notes:
         parts.append(_notes(report.notes[:_NOTES_IN_SUMMARY]))

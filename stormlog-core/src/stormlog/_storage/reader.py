@@ -59,7 +59,7 @@ def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
     timelines = []
     for (series, plugin, host), timeline_pieces in pieces.items():
         process = None
-        if series.pid is not None:
+        if series.scope == "process" and series.pid is not None:
             unseen = Process(pid=series.pid, role="child", host=host)
             process = processes.setdefault((host, series.pid), unseen)
         times, values = _merge(timeline_pieces)

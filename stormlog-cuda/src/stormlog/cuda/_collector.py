@@ -29,6 +29,8 @@ class _Watched:
     gpu: Gpu
     used: Series
     free: Series
+    reserve: Series
+    reserve_bytes: int | None
     used_bytes: int | None = None
     # What was true when the processes were last listed.
     listed_s: float = -math.inf
@@ -78,6 +80,8 @@ class DriverMemory(Collector):
                 gpu,
                 used=Series(_series.USED, gpu.device.name, scope="device"),
                 free=Series(_series.FREE, gpu.device.name, scope="device"),
+                reserve=Series(_series.DRIVER_RESERVE, gpu.device.name, scope="device"),
+                reserve_bytes=gpu.reserve_bytes(),
             )
             for gpu in driver.gpus
         ]
@@ -98,6 +102,7 @@ class DriverMemory(Collector):
                 memory = each.gpu.memory()
                 each.used_bytes = readings[each.used] = memory and memory.used
                 readings[each.free] = memory and memory.free
+                readings[each.reserve] = memory and each.reserve_bytes
             pids, now_s = set(self.sink.pids()), time.monotonic()
             due = [each for each in watched if each.needs_listing(pids, now_s)]
         # Longest unlisted first, so that each GPU gets its turn when the budget is short.
@@ -114,6 +119,13 @@ class DriverMemory(Collector):
             return {}
         job = {pid: size for pid, size in listed.items() if pid in pids}
         watched.listed_used_bytes = watched.used_bytes
+        # One that has left holds nothing. In a container, one of these is the job itself.
+        readings: dict[Series, float | None] = {
+            Series(_series.NEIGHBOUR, name, scope="device", pid=pid): (
+                0 if pid in job else listed.get(pid, 0)
+            )
+            for pid in watched.others | (listed.keys() - pids)
+        }
         watched.others, watched.holds_job = listed.keys() - pids, bool(job)
         self._found_job |= bool(job)
         if None in job.values():
@@ -122,7 +134,7 @@ class DriverMemory(Collector):
         if not (self._found_job or self._saw_unknown_owner):
             # Some drivers list nothing at all to a container.
             self._saw_unknown_owner = has_foreign_pids(listed) if listed else watched.has_filled()
-        return {Series(_series.DRIVER, name, pid=pid): size for pid, size in job.items()}
+        return readings | {Series(_series.DRIVER, name, pid=pid): n for pid, n in job.items()}
 
     def stop(self) -> None:
         if self._connected and not self._connected.is_set:

@@ -131,6 +131,12 @@ class Gpu:
         """An object with `total`, `used` and `free`. `used` includes the driver's own reserve."""
         return self._ask(self._nvml.nvmlDeviceGetMemoryInfo, "the memory in use")
 
+    def reserve_bytes(self) -> int | None:
+        """What the driver keeps for itself. Only those from version 510 on say."""
+        nvml = self._nvml
+        memory = self._ask(lambda handle: nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2))
+        return None if memory is None else int(memory.reserved)
+
     def processes(self) -> dict[int, int | None] | None:
         """The bytes that each computing process holds. This can take milliseconds."""
         listed = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses, "each process's memory")

@@ -1,13 +1,17 @@
 """Read the counters of XLA's allocators, once the job has started a backend."""
 
 import atexit
+import os
 from typing import Any, Literal
 
 from stormlog.jax._devices import accelerators, describe, statistics
-from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 
 NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
 NO_COUNTERS = "its allocator keeps no statistics (see XLA_PYTHON_CLIENT_ALLOCATOR)"
+
+_PREALLOCATE, _ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"
+_SETTINGS = (_PREALLOCATE, _ALLOCATOR, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 # XLA's `bytes_reserved` is something else: the memory that it holds is its pool.
 _FIGURES: dict[str, tuple[str, Literal["gauge", "peak"]]] = {
@@ -58,6 +62,7 @@ class Allocators(Collector):
 
     def _first_seen(self, name: str, device: Any) -> dict[str, Series]:
         self.sink.declare(DeviceSeen(device=describe(name, device)))
+        self.sink.declare(_allocator(name, statistics(device)))
         if "bytes_in_use" not in statistics(device):
             self.sink.declare(Unmeasured(what=f"JAX's memory on {name}", reason=NO_COUNTERS))
         return {key: Series(figure, name, kind=kind) for key, (figure, kind) in _FIGURES.items()}
@@ -71,3 +76,14 @@ class Allocators(Collector):
     def stop(self) -> None:
         if self._bridge is not None:
             atexit.unregister(self._exit_handler)
+
+
+def _allocator(name: str, stats: dict[str, int]) -> AllocatorSeen:
+    preallocated = "pool_bytes" in stats and os.getenv(_PREALLOCATE) not in ("false", "False", "0")
+    return AllocatorSeen(
+        device=name,
+        settings=" ".join(f"{key}={os.environ[key]}" for key in _SETTINGS if key in os.environ),
+        limit_bytes=stats.get("bytes_limit") or None,
+        preallocated=preallocated,
+        sharing_advice=f"Set {_PREALLOCATE}=false." if preallocated else None,
+    )

@@ -3,11 +3,12 @@
 import os
 from typing import Any
 
-from stormlog.plugin import HOST, Collector, DeviceSeen, Readings, Series, Unmeasured
-from stormlog.tensorflow._devices import accelerators
+from stormlog.plugin import HOST, AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.tensorflow._devices import Accelerator, accelerators
 
 NO_CPU_COUNTERS = "the CPU backend has no full counters, so the host's figures are used"
 NO_POOL = "TensorFlow does not report the size of its pool"
+_GROWTH, _ALLOCATOR = "TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR"
 
 
 class Allocators(Collector):
@@ -54,6 +55,7 @@ class Allocators(Collector):
             self.sink.declare(DeviceSeen(device=accelerator.device))
             if _has_counters(context, accelerator.parts[0]):
                 counted[name] = accelerator.parts
+                self.sink.declare(_allocator(accelerator))
                 self.sink.declare(Unmeasured(what="TensorFlow's reserved memory", reason=NO_POOL))
             else:
                 reason = "its allocator keeps no statistics"
@@ -68,6 +70,25 @@ class Allocators(Collector):
         # The parent's devices are of no use here, and their locks may be held for ever.
         if self._running_context():
             self._contexts = None
+
+
+def _allocator(accelerator: Accelerator) -> AllocatorSeen:
+    # The variable overrides what the job asked for, either way.
+    grows = {"true": True, "false": False}.get(os.getenv(_GROWTH, ""), accelerator.grows)
+    limit = accelerator.device.capacity_bytes
+    preallocated = bool(limit) and not grows and _ALLOCATOR not in os.environ
+    return AllocatorSeen(
+        device=accelerator.device.name,
+        settings=" ".join(f"{k}={os.environ[k]}" for k in (_GROWTH, _ALLOCATOR) if k in os.environ),
+        limit_bytes=limit,
+        preallocated=preallocated,
+        sharing_advice=(
+            f"Set {_GROWTH}=true, or if TensorFlow only feeds data, call"
+            " tf.config.set_visible_devices([], 'GPU') first."
+            if preallocated
+            else None
+        ),
+    )
 
 
 def counts_on_cpu(context: Any) -> bool:

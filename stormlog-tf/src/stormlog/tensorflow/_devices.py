@@ -17,6 +17,8 @@ class Accelerator:
     device: Device
     # TensorFlow's names for it, such as "GPU:0". There are several if the job has split it.
     parts: tuple[str, ...]
+    # The job has called `set_memory_growth`.
+    grows: bool
 
 
 def accelerators(context: Any) -> list[Accelerator]:
@@ -41,7 +43,7 @@ def accelerators(context: Any) -> list[Accelerator]:
             model=model,
             uuid=cuda_uuid(index, model) if cuda else None,
         )
-        found.append(Accelerator(device, parts))
+        found.append(Accelerator(device, parts, bool(context._memory_growth_map.get(physical))))
     return found
 
 

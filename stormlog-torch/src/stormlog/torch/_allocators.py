@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from typing import Any, Literal
 
-from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 from stormlog.torch._capture_mode import relaxed
 from stormlog.torch._devices import built_for, describe
 
 NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
+# The first that is set wins.
+_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 # Series name: its kind, its unit, and its path in `memory_stats_as_nested_dict`.
 _Figures = dict[str, tuple[Literal["gauge", "peak", "counter"], str, tuple[str, ...]]]
@@ -111,6 +113,7 @@ class Allocators(Collector):
     def _first_use(self, kind: str, index: int) -> dict[Series, tuple[str, ...]]:
         device = describe(self._torch, kind, index)
         self.sink.declare(DeviceSeen(device=device))
+        self._declare_settings(device.name)
         allocator = self._allocator(kind)
         if allocator != "native":
             what = f"split blocks, allocation retries and caught out-of-memory errors on {kind}"
@@ -121,6 +124,13 @@ class Allocators(Collector):
             Series(name, device.name, kind=series_kind, unit=unit): path
             for name, (series_kind, unit, path) in figures.items()
         }
+
+    def _declare_settings(self, device: str) -> None:
+        # Newer versions also tell what the job has set in its code.
+        latest = getattr(self._torch._C, "_accelerator_getAllocatorSettings", str)()
+        name = next((name for name in _SETTINGS if name in os.environ), _SETTINGS[-1])
+        values = ",".join(filter(None, dict.fromkeys((os.environ.get(name), latest))))
+        self.sink.declare(AllocatorSeen(device=device, settings=values and f"{name}={values}"))
 
     def _read_mps(self) -> Readings:
         """Any of `torch.mps`'s own calls would start Metal, after which a fork may crash."""
@@ -167,6 +177,9 @@ class Allocators(Collector):
     def stop(self) -> None:
         if self._torch is not None:
             self._explain_absence()
+            for (kind, index), paths in list(self._used.items()):
+                if paths:
+                    self._declare_settings(f"{kind}:{index}")
 
 
 def _follow(stats: Any, path: tuple[str, ...]) -> Any:

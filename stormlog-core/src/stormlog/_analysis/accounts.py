@@ -1,0 +1,67 @@
+"""Each ledger as a report shows it: at the peak, and at a few moments over time."""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from stormlog._analysis.devices import device_use
+from stormlog._analysis.ledger import LABELS, Entry, Ledger, ledgers_of
+from stormlog._records import HOST
+from stormlog._storage.recording import Recording
+
+_MOMENTS = 25
+
+
+@attrs.frozen(kw_only=True)
+class Account:
+    device: str
+    host: str
+    uuid: str | None
+    total_bytes: int | None
+    at_peak: Entry
+    over_time: list[Entry]
+
+
+def accounts_of(recording: Recording) -> list[Account]:
+    """The fullest accelerator first, and the hosts last."""
+    accounts = []
+    for ledger in ledgers_of(recording):
+        use = device_use(recording, ledger.hardware)
+        is_own_figure = use and (ledger.tenants or ledger.device == HOST)
+        account = Account(
+            device=ledger.device,
+            host=ledger.hardware.host,
+            uuid=next(filter(None, (d.uuid for d in ledger.hardware.described_by())), None),
+            total_bytes=ledger.total_bytes,
+            at_peak=ledger.at_peak(use.peak_bytes if use and is_own_figure else None),
+            over_time=entries(ledger, ledger.times_s[0], ledger.times_s[-1], _MOMENTS),
+        )
+        if len(labelled(account.at_peak)) > 1:
+            accounts.append(account)
+    return sorted(accounts, key=lambda a: (a.device == HOST, -a.at_peak.known("live", "job")))
+
+
+def entries(ledger: Ledger, start_s: float, end_s: float, count: int) -> list[Entry]:
+    found = map(ledger.at, np.linspace(start_s, end_s, count).tolist())
+    return list({entry.time_s: entry for entry in found}.values())
+
+
+def labelled(entry: Entry) -> dict[str, int]:
+    """The parts that are known. A remainder is named for what it holds."""
+    parts = entry.parts
+    unknown = [name for name, part in parts.items() if part is None and name != "fragmented"]
+    labels = dict(LABELS)
+    if parts.get("fragmented", 0) is None:
+        labels["cached"] = "cached, unused"
+    if parts.get("live") is not None:
+        labels["job"] = "the rest of the job"
+    if parts.get("job") is not None:
+        unknown = [name for name in unknown if name in ("other_processes", "free")]
+    if unknown:
+        labels["unexplained"] = _either([labels[name].partition(",")[0] for name in unknown])
+    return {labels[name]: part for name, part in parts.items() if part is not None}
+
+
+def _either(names: Sequence[str]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -1,0 +1,123 @@
+"""Find an allocator that is short of room: fragmented, or retrying its requests."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stormlog import _series
+from stormlog._analysis.ledger import Ledger
+from stormlog._analysis.levels import held
+from stormlog._analysis.tenants import Allocator
+from stormlog._growth import WARM_UP_STEPS
+from stormlog._oom.advice import advice_for
+from stormlog._oom.figures import Figures, settings_on
+from stormlog._records import Finding
+from stormlog._storage.recording import Recording
+from stormlog._text import counted, duration, size
+
+_FRAGMENTED_SHARE = 0.1
+# Choosing cuDNN's algorithms for a new shape tries workspaces that cannot fit.
+_ALARMING_RETRIES = 3
+
+
+def short_of_room(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
+    """One finding for each allocator at most, since retries are how fragmentation shows."""
+    for allocator in ledger.allocators:
+        retries_s = retry_times_s(recording, allocator)
+        if finding := _fragmentation(ledger, allocator, retries_s):
+            yield finding
+        elif retries_s:
+            yield _retries(ledger, allocator, retries_s)
+
+
+def retry_times_s(recording: Recording, allocator: Allocator) -> list[float]:
+    """When it emptied its cache to meet a request, and succeeded, after the job's first steps."""
+    retries, ooms = map(allocator.timelines.get, (_series.ALLOC_RETRIES, _series.OOMS))
+    if retries is None:
+        return []
+    counts = np.diff(retries.values, prepend=retries.values[0]).clip(min=0)
+    if ooms:
+        # Each failure was retried first.
+        failed = held(ooms, retries.times_s)
+        counts = (counts - np.diff(failed, prepend=failed[0]).clip(min=0)).clip(min=0)
+    steps = recording.timeline(_series.STEPS, process=retries.process)
+    if steps and steps.last > WARM_UP_STEPS:
+        counts *= held(steps, retries.times_s) >= WARM_UP_STEPS
+    times_s: list[float] = np.repeat(retries.times_s, counts.astype(int)).tolist()
+    return times_s
+
+
+def _figures(ledger: Ledger, allocator: Allocator) -> Figures:
+    settings = settings_on(allocator.seen.settings)
+    return Figures(framework=allocator.live.plugin, device=ledger.device, settings=settings)
+
+
+def _fragmentation(ledger: Ledger, allocator: Allocator, retries_s: list[float]) -> Finding | None:
+    live, reserved, total = allocator.live, allocator.reserved, ledger.total_bytes
+    split = allocator.timelines.get(_series.INACTIVE_SPLIT)
+    if not (total and reserved and split):
+        return None
+    # Between steps most of the cache is in split blocks that the next step fills again. Only what
+    # stays empty even when the job needs most is lost.
+    mark = allocator.timelines.get(_series.ALLOCATED_PEAK)
+    most = np.maximum.accumulate(live.values)
+    most = np.maximum(most, held(mark, live.times_s)) if mark else most
+    lost = np.minimum(held(split, live.times_s), held(reserved, live.times_s) - most)
+    worst = int(lost.argmax())
+    time_s, lost_bytes = float(live.times_s[worst]), int(lost[worst])
+    if lost_bytes < _FRAGMENTED_SHARE * total:
+        return None
+    if not (retries_s or ledger.was_tight(time_s, time_s)):
+        return None
+    holds = int(reserved.at(time_s) or 0)
+    why = f"the allocator held {size(holds)} for tensors that never took more than"
+    why += f" {size(most[worst])}; the gaps between them can be neither joined nor given back"
+    if retries_s:
+        why += f", and {counted(len(retries_s), 'request')} succeeded only on a second try"
+    advice = advice_for("fragmentation", _figures(ledger, allocator))
+    return Finding(
+        kind="fragmentation",
+        severity="medium" if retries_s else "low",
+        title=f"{size(lost_bytes)} of {ledger.device} ({lost_bytes / total:.0%}) is fragmented",
+        why=why,
+        advice=f"{advice} That can win back up to {size(lost_bytes)}.",
+        process=live.process,
+        device=ledger.device,
+        bytes=lost_bytes,
+        evidence={
+            "time_s": round(time_s, 1),
+            "allocated_bytes": int(most[worst]),
+            "reserved_bytes": holds,
+            "capacity_bytes": total,
+            "retries": len(retries_s),
+            "settings": allocator.seen.settings,
+        },
+    )
+
+
+def _retries(ledger: Ledger, allocator: Allocator, retries_s: list[float]) -> Finding:
+    peak, figures = ledger.at_peak(), _figures(ledger, allocator)
+    live, total = peak.known("live"), ledger.total_bytes
+    share = f" of {size(total)}" if total else ""
+    if total and live >= 0.75 * total:
+        advice = advice_for("live_tensors", figures)
+    else:
+        advice = f"See the ledger for what else fills it. {advice_for('fragmentation', figures)}"
+    return Finding(
+        kind="allocation_retries",
+        severity="medium" if len(retries_s) >= _ALARMING_RETRIES else "low",
+        title=f"{ledger.device} is nearly out of memory: {counted(len(retries_s), 'request')}"
+        " succeeded only on a second try",
+        why=f"from {duration(retries_s[0])} on, the allocator had to stall the device and empty its"
+        f" cache to find room; live tensors reached {size(live)}{share}",
+        advice=advice,
+        process=allocator.live.process,
+        device=ledger.device,
+        evidence={
+            "retries": len(retries_s),
+            "first_s": round(retries_s[0], 1),
+            "last_s": round(retries_s[-1], 1),
+            "allocated_bytes": live,
+            "capacity_bytes": total,
+        },
+    )

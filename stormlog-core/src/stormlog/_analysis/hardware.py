@@ -1,0 +1,80 @@
+"""Tell which timelines describe one piece of hardware, whatever each plugin calls it."""
+
+from collections import defaultdict
+
+import attrs
+
+from stormlog import _series
+from stormlog._events import DeviceSeen
+from stormlog._records import HOST, Device
+from stormlog._storage.recording import Recording, Timeline
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Hardware:
+    # The job's own name for it, if it has one.
+    name: str
+    host: str
+    # Each timeline, with the device as its plugin described it.
+    devices: dict[Timeline, Device]
+
+    def timelines(self, *names: str) -> list[Timeline]:
+        return [timeline for timeline in self.devices if timeline.series.name in names]
+
+    def timeline(self, name: str) -> Timeline | None:
+        return next(iter(self.timelines(name)), None)
+
+    def described_by(self, *names: str) -> list[Device]:
+        """Its descriptions, those that came with these series first."""
+        return [self.devices[t] for t in (*self.timelines(*names), *self.devices)]
+
+
+def hardware_of(recording: Recording) -> list[Hardware]:
+    devices = _devices(recording)
+    # The driver's list of a host's devices, and the ones on which it has seen each process.
+    listed: dict[str, set[Device]] = defaultdict(set)
+    holding: dict[object, set[Device]] = defaultdict(set)
+    opened: dict[object, set[str]] = defaultdict(set)
+    for timeline, device in devices.items():
+        name, owner = timeline.series.name, (timeline.host, timeline.series.pid)
+        if name in (_series.USED, _series.DRIVER):
+            listed[timeline.host].add(device)
+        if name == _series.DRIVER:
+            holding[owner].add(device)
+        elif name == _series.ALLOCATED and device.name != HOST:
+            opened[owner].add(device.name)
+
+    groups: dict[tuple[str, str], dict[Timeline, Device]] = defaultdict(dict)
+    for timeline, device in devices.items():
+        owner, same = (timeline.host, timeline.series.pid), device
+        known = listed[timeline.host]
+        is_listed = device in known or (device.uuid and device.uuid in {d.uuid for d in known})
+        # Without a UUID, or with that of a MIG instance's parent, one candidate still settles it.
+        if not is_listed and opened[owner] == {device.name} and device.name.startswith("cuda"):
+            candidates = holding[owner] or known
+            if len(candidates) == 1 and (holding[owner] or _may_be(device, *candidates)):
+                (same,) = candidates
+        groups[timeline.host, same.uuid or same.name][timeline] = device
+
+    found = [Hardware(name="", host=host, devices=group) for (host, _), group in groups.items()]
+    return [attrs.evolve(h, name=h.described_by(_series.ALLOCATED)[0].name) for h in found]
+
+
+def _may_be(device: Device, listed: Device) -> bool:
+    is_another = device.uuid and not device.uuid.startswith("MIG-")
+    return not is_another and device.model in (None, listed.model)
+
+
+def _devices(recording: Recording) -> dict[Timeline, Device]:
+    # A process's "cuda:0" need not be another's, and NVML has its own numbering.
+    known: dict[tuple[str, str | None, int | None, str], Device] = {}
+    for seen, source in recording._sourced(DeviceSeen):
+        pid = source.process.pid if source.process else None
+        for owner in (pid, None):
+            known[source.manifest.host, seen.plugin, owner, seen.device.name] = seen.device
+    devices = {}
+    for timeline in recording.timelines():
+        host, plugin, name = timeline.host, timeline.plugin, timeline.series.device
+        device = known.get((host, plugin, timeline.series.pid, name))
+        devices[timeline] = device or known.get((host, plugin, None, name), Device(name=name))
+    return devices
