@@ -146,6 +146,16 @@ def test_a_python_without_stormlog_is_watched_from_outside(tmp_path):
     assert 80 * MIB < stormlog.analyze(tmp_path / "recording").peak_bytes < 100 * MIB
 
 
+def test_a_recorder_that_cannot_start_spares_the_job_and_the_summary_says_why(tmp_path):
+    (tmp_path / "old").mkdir()
+    write_job(tmp_path / "old", "raise ImportError('too old')", "cattrs.py")
+    job = 'PYTHONPATH="$PYTHONPATH:old" "$0" -c "print(1)"'
+    result = cli("run", "--", "sh", "-c", job, sys.executable, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "1\n")
+    assert result.stderr.startswith("\nStormlog: completed")
+    assert "a recorder could not start (ImportError: too old)" in result.stderr
+
+
 def test_watch_follows_a_running_process_to_its_end(start, tmp_path):
     job = "print(flush=True); input(); held = b'x' * (80 * 2**20); input(); raise SystemExit(3)"
     target = start(sys.executable, "-c", job)

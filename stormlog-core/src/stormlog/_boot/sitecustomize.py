@@ -52,6 +52,19 @@ def _modules_beside_the_script():
     }
 
 
+def _leave_reason(error):
+    # type: (Exception) -> None
+    """For the watcher to record, since nothing of Stormlog's may work in this Python."""
+    try:
+        import json
+
+        folder = json.loads(os.environ["_STORMLOG_RUN"])["folder"]
+        with open(os.path.join(folder, "no-recorder.txt"), "wb") as file:
+            file.write((type(error).__name__ + ": " + str(error)).encode("utf-8", "replace"))
+    except Exception:  # noqa: BLE001 - the summary still says that there was no recorder
+        pass
+
+
 def _boot():
     # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
@@ -65,10 +78,10 @@ def _boot():
     finally:
         sys.modules.setdefault("sitecustomize", this)
         if sys.version_info >= (3, 10) and "_STORMLOG_RUN" in os.environ:
-            try:  # noqa: SIM105 - contextlib would be one more import
+            try:
                 _start_recorder()
-            except Exception:  # noqa: BLE001 - the summary says that the job had no recorder
-                pass
+            except Exception as error:  # noqa: BLE001 - the job runs without a recorder
+                _leave_reason(error)
 
 
 _boot()

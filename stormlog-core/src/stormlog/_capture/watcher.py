@@ -18,7 +18,7 @@ from stormlog._capture.sampler import Sampler
 from stormlog._capture.signals import Relay
 from stormlog._capture.tree import ProcessTree
 from stormlog._errors import StormlogError
-from stormlog._events import Ended
+from stormlog._events import Ended, PluginFault
 from stormlog._host.process import read_memory
 from stormlog._plugins import Plugin, disabled_names
 from stormlog._storage.folder import RunFolder
@@ -26,6 +26,8 @@ from stormlog._storage.identity import RUN_VARIABLE, new_writer
 from stormlog._storage.writer import Writer
 
 _BOOT_FOLDER = str(Path(__file__).parent.parent / "_boot")
+# Written by _boot/sitecustomize.py.
+_NO_RECORDER_FILE = "no-recorder.txt"
 _JOB_HOOKS = {"stormlog_collectors", "stormlog_inspectors"}
 
 
@@ -77,6 +79,10 @@ def run_job(
         if own and mark > (own.peak_bytes or own.rss_bytes) * 1.05:
             peak_bytes = mark
     relay.detach()
+    with suppress(OSError):
+        reason = (folder.path / _NO_RECORDER_FILE).read_text("utf-8", "replace")
+        sampler.emit(PluginFault(reason=f"a recorder could not start ({reason})"))
+        (folder.path / _NO_RECORDER_FILE).unlink()
     ended = attrs.evolve(_ended(job.wait()), interrupted=relay.interrupted, peak_bytes=peak_bytes)
     return _finish(sampler, ended)
 
