@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import attrs
 
@@ -11,6 +11,7 @@ from stormlog import _series
 from stormlog._analysis.accept import Rule, applied, rules
 from stormlog._analysis.accounts import Account, accounts_of
 from stormlog._analysis.devices import DeviceUse, device_uses
+from stormlog._analysis.files import FileRead, devices_in_file, file_read, status_in_file
 from stormlog._analysis.peaks import PeakContents, peak_contents
 from stormlog._analysis.phases import PhaseUse, phase_uses
 from stormlog._analysis.status import Status, ending_of
@@ -24,17 +25,6 @@ from stormlog._text import counted
 
 _ANALYZER_TIMEOUT_S = 10.0
 _ANALYZER_TIMEOUT_PER_READING_S = 1e-5
-
-
-@attrs.frozen(kw_only=True)
-class FileRead:
-    """The file that a reader turned into the recording."""
-
-    format: str
-    partial: bool
-    # It describes one moment, and the devices' allocated and reserved bytes are as of then.
-    dump: bool
-    figures: dict[str, int]
 
 
 @attrs.frozen(kw_only=True)
@@ -64,6 +54,10 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The object that `stormlog analyze --format json` prints."""
         data: dict[str, Any] = converter.unstructure(self)
+        for finding in data["findings"]:
+            # A file may name a rank and no process.
+            if finding["process"] and not finding["process"]["pid"]:
+                finding["process"]["pid"] = None
         return data
 
 
@@ -95,13 +89,13 @@ def build_report(
     findings = [applied(finding, accepted) for finding in findings]
     findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -(finding.bytes or 0)))
 
-    ending, devices = ending_of(recording), device_uses(recording)
+    ending, file = ending_of(recording), file_read(recording)
+    devices = devices_in_file(file, recording) if file else device_uses(recording)
     steps = max(
         (int(timeline.last) for timeline in recording.timelines(_series.STEPS)), default=None
     )
-    file = _file_read(recording)
     return Report(
-        status=_status(recording, ending.status, findings),
+        status=status_in_file(recording, ending.status, findings),
         exit_code=ending.ended.exit_code if ending.ended else None,
         peak_bytes=devices[0].peak_bytes if devices else None,
         devices=devices,
@@ -115,23 +109,6 @@ def build_report(
         steps=steps,
         file=file,
     )
-
-
-def _file_read(recording: Recording) -> FileRead | None:
-    for read in recording.events(Imported):
-        return FileRead(
-            format=read.format, partial=bool(read.partial), dump=read.dump, figures=read.figures
-        )
-    return None
-
-
-def _status(recording: Recording, status: Status, findings: list[Finding]) -> Status | None:
-    read = next(iter(recording.events(Imported)), None)
-    if read is None or status != "incomplete":
-        return status
-    if any(finding.kind == "oom" for finding in findings):
-        return "oom"
-    return cast(Status | None, read.status or ("incomplete" if read.partial else None))
 
 
 def _storable(findings: list[Finding]) -> list[Finding]:

@@ -28,6 +28,8 @@ class Draft:
         self.started_unix_s = 0.0
         # Totals and counts of the file itself, which the report shows under `file`.
         self.figures: dict[str, int] = {}
+        # One of the report's statuses, if the file states one but gives no exit code.
+        self.status: str | None = None
         self._source, self._format_name = source, format_name
         self._parts: dict[tuple[str, int], Part] = {}
         self._partial: list[str] = []
@@ -73,6 +75,7 @@ class Draft:
             partial=(*self._source._damage, *self._partial),
             notes=tuple(self._notes),
             dump=dump,
+            status=self.status,
         )
         host, pid = next(iter(self._parts), ("", 0))
         self.event(imported, pid=pid, host=host)

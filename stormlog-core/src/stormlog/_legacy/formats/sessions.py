@@ -56,3 +56,13 @@ def session_fields(session: SessionSummary | None) -> dict[str, Any]:
         "session_status": session and session.status,
         "session": session and dict(vars(session)),
     }
+
+
+def session_from(stored: Any) -> SessionSummary | None:
+    """What a manifest says of a session, unless that is damaged."""
+    if not isinstance(stored, dict):
+        return None
+    named = isinstance(stored.get("session_id"), str) and stored.get("status") in STATUSES
+    if not (named and isinstance(stored.get("started_at_ns"), int)):
+        return None
+    return SessionSummary(**{k: stored[k] for k in SessionSummary.__match_args__ if k in stored})

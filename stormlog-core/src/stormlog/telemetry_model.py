@@ -1,0 +1,15 @@
+"""Projected telemetry records, as in Stormlog 0.4."""
+
+from stormlog._legacy.formats.projection import (
+    ProjectedTelemetryRecord,
+    project_telemetry_event,
+    project_telemetry_events,
+    projected_record_to_dict,
+)
+
+__all__ = [
+    "ProjectedTelemetryRecord",
+    "project_telemetry_event",
+    "project_telemetry_events",
+    "projected_record_to_dict",
+]
