@@ -5,13 +5,12 @@ import time
 from contextlib import contextmanager
 
 from stormlog._escalation import naming
-from stormlog._escalation.census import Reach, Surveyor
+from stormlog._escalation.census import ALL_GENERATIONS, Elsewhere, Surveyor
 from stormlog._escalation.compare import Comparison
 from stormlog._escalation.escalator import inspectors_of
 from stormlog._escalation.lines import LineWatch
 from stormlog._escalation.probes import ProbeMaker
 from stormlog._escalation.tracing import tracing
-from stormlog._escalation.turns import Turns
 from stormlog._plugins import discover
 from support import wait_until
 
@@ -21,14 +20,15 @@ def _fail(inspector, error):
 
 
 class Censuses:
-    def __init__(self, reach=Reach.NAMES):
+    def __init__(self, wide=False):
         self.surveyor = Surveyor(inspectors=list(inspectors_of(discover())), failed=_fail)
-        self.comparison, self.reach = Comparison(), reach
+        self.comparison, self.elsewhere = Comparison(), Elsewhere() if wide else None
 
     def take(self, **options):
-        turns = Turns(self.surveyor.is_busy, time.sleep)
         carriers = self.comparison.carriers
-        snapshot = self.surveyor.take(turns, self.reach, carriers=carriers, **options)
+        snapshot = self.surveyor.take(
+            time.sleep, elsewhere=self.elsewhere, carriers=carriers, **options
+        )
         self.comparison.add(snapshot)
         return snapshot
 
@@ -47,7 +47,9 @@ class Censuses:
     @contextmanager
     def watching(self):
         """Trace the top holder from another thread, as the escalation does."""
-        probe = ProbeMaker(self.comparison, self.surveyor.inspectors).probe(self.groups()[0])
+        probe = ProbeMaker(self.comparison, self.surveyor.inspectors, ALL_GENERATIONS).probe(
+            self.groups()[0]
+        )
         watch = LineWatch([probe], allowance_s=60, longest_s=60)
         del probe
         started, over = threading.Event(), threading.Event()

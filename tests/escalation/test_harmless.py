@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from censuses import Censuses, held
 
-from stormlog._escalation.census import Limits, Reach
+from stormlog._escalation.census import Limits
 from support import MIB
 
 CALLS = []
@@ -46,8 +46,8 @@ NOSY = {
 }
 
 
-@pytest.mark.parametrize("reach", Reach)
-def test_no_code_of_the_users_runs(reach):
+@pytest.mark.parametrize("wide", [False, True])
+def test_no_code_of_the_users_runs(wide):
     def nosy(base, *arguments):
         return Meta(f"Nosy{base.__name__}", (base,), dict(NOSY))(*arguments)
 
@@ -65,19 +65,19 @@ def test_no_code_of_the_users_runs(reach):
     ]
     del blocks, plain
     CALLS.clear()
-    Censuses(reach).take()
+    Censuses(wide).take()
     holder = held("things in test_no_code_of_the_users_runs()")
     assert CALLS == []
     assert (holder.items, holder.array_bytes) == (len(things), 4 * MIB)
 
 
-@pytest.mark.parametrize("reach", Reach)
-def test_nothing_is_kept_alive_even_with_the_collector_off(reach):
+@pytest.mark.parametrize("wide", [False, True])
+def test_nothing_is_kept_alive_even_with_the_collector_off(wide):
     gc.disable()
     try:
         teacher, kept = np.ones(MIB, "u1"), []
         alive = weakref.ref(teacher)
-        censuses = Censuses(reach)
+        censuses = Censuses(wide)
         censuses.gains(lambda: kept.append(np.ones(MIB, "u1")), censuses=2)
         censuses.line(lambda: kept.append(np.ones(MIB, "u1")))
         del teacher
@@ -111,7 +111,7 @@ def test_a_thread_that_builds_tuples_survives_censuses_of_everything():
         except SystemError as error:
             errors.append(error)
 
-    thread, censuses = threading.Thread(target=build), Censuses(Reach.LOOSE)
+    thread, censuses = threading.Thread(target=build), Censuses(wide=True)
     thread.start()
     try:
         for _ in range(4):

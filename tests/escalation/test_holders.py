@@ -6,13 +6,14 @@ import gc
 import queue
 import sys
 import threading
+import time
 import types
 
 import numpy as np
 import pytest
 from censuses import Censuses, held
 
-from stormlog._escalation.census import Reach
+from stormlog._escalation.naming import spell
 from support import MIB
 
 BLOCK = 2**18
@@ -219,7 +220,7 @@ def test_a_generator_that_only_a_loop_holds_is_found():
             seen += [block(), block()]
             yield
 
-    censuses = Censuses(Reach.LOOSE)
+    censuses = Censuses(wide=True)
     for _ in batches():
         censuses.take()
     assert censuses.groups()[0].name.startswith("seen in ")
@@ -227,9 +228,13 @@ def test_a_generator_that_only_a_loop_holds_is_found():
 
 def test_a_global_of_a_library_is_found(monkeypatch):
     monkeypatch.setattr(queue, "everything_put", [], raising=False)
-    step = functools.partial(lambda: sys.modules["queue"].everything_put.append(block()))
-    (first, *_) = Censuses(Reach.EVERYTHING).gains(step, censuses=3)
-    assert (first.holder.name, first.holder.is_users) == ("queue.everything_put", False)
+    censuses = Censuses(wide=True)
+    censuses.gains(lambda: queue.everything_put.append(block()), steps=10)
+    identity = censuses.groups()[0].node.identity
+    assert (
+        spell(censuses.surveyor.path_in_libraries(time.sleep, identity)) == "queue.everything_put"
+    )
+    assert "everything_put.append" in censuses.line(lambda: queue.everything_put.append(block()))
 
 
 class Batch:
@@ -241,7 +246,7 @@ def test_garbage_in_cycles_is_found_and_left_uncollected():
     gc.collect()
     gc.disable()
     try:
-        censuses = Censuses(Reach.LOOSE)
+        censuses = Censuses(wide=True)
         holder = censuses.gains(Batch)[0].holder
         assert (holder.garbage, holder.item_type, holder.items) == (True, "Batch", 16)
         assert holder.array_bytes == 16 * BLOCK
@@ -252,7 +257,7 @@ def test_garbage_in_cycles_is_found_and_left_uncollected():
 
 def test_a_cycle_that_is_still_in_use_is_no_garbage():
     batches = []
-    holder = Censuses(Reach.LOOSE).gains(lambda: batches.append(Batch()))[0].holder
+    holder = Censuses(wide=True).gains(lambda: batches.append(Batch()))[0].holder
     assert holder.name.startswith("batches in ")
     assert not holder.garbage
 

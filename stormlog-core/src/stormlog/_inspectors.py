@@ -68,7 +68,7 @@ class Inspector:
         return GraphNode(order=None)
 
     def is_busy(self) -> bool:
-        """Whether native code may be changing arrays right now, as in a backward pass."""
+        """Whether another thread may be freeing what you would read, as a backward pass does."""
         return False
 
     def native_advice(self) -> str | None:

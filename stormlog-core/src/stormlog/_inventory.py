@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from stormlog._inspectors import ROLES
 from stormlog._observations import DeviceContents, Holder
-from stormlog._records import HOST
 from stormlog._text import counted, printable, size
 
 
@@ -23,7 +22,7 @@ def role_bytes(contents: DeviceContents) -> dict[str, int]:
     }
     rest = (contents.used_bytes or 0) - sum(parts.values())
     if rest > 0:
-        parts["not in arrays" if contents.device == HOST else "not reached"] = rest
+        parts["everything else"] = rest
     return parts
 
 

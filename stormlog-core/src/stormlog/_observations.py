@@ -71,11 +71,10 @@ class Search(Event):
     # Largest first.
     gains: tuple[Gain, ...] = ()
     natives: tuple[Holder, ...] = ()
-    # How far the censuses went: "names" (the user's globals and all locals), "loose" (also garbage
-    # and generators) or "everything" (also the libraries' globals).
-    reach: str | None = None
-    # No limit cut them short.
-    complete: bool = False
+    # Beside the user's globals and all locals, it covered garbage and every other container.
+    is_wide: bool = False
+    # No limit cut the walk short.
+    is_complete: bool = False
     # How fast the interpreter's count of small allocations rose meanwhile.
     python_blocks_per_s: float = 0.0
     # Why the search could not go on.

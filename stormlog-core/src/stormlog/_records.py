@@ -66,6 +66,8 @@ class Process:
     command: str = ""
 
     def __str__(self) -> str:
+        if not self.pid:
+            return "the job" if self.rank is None else f"rank {self.rank}"
         label = f"{'worker' if self.role == 'child' else 'process'} {self.pid}"
         return label if self.rank is None else f"{label} (rank {self.rank})"
 

@@ -41,7 +41,7 @@ class _Inquiry:
         ]
         self._stopped = next((s.stopped for s in reversed(searches) if s.stopped), None)
         # The latest that explains it. The very last may have caught the job as it tidied up.
-        done = [search for search in reversed(searches) if search.reach]
+        done = [search for search in reversed(searches) if not search.stopped]
         self._search = max(
             done,
             key=lambda s: (self._share(s, *s.gains) >= _EXPLAINED, s.time_s <= growth.end_s + 1),
@@ -74,7 +74,7 @@ class _Inquiry:
         if retained:
             survivor = next((gain for gain in gains if gain.arrays > 0), None)
             return [explanations.of_retention(retained, survivor)]
-        if search and search.reach == "everything" and not self._are_python_objects(search):
+        if search and search.is_wide and not self._are_python_objects(search):
             return [explanations.of_native_code(search)]
         had_recorder = self._recording.timeline(_series.MODULES, process=self._process) is not None
         return [explanations.of_unknown(search, self._stopped, had_recorder=had_recorder)]

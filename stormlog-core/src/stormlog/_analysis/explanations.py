@@ -96,8 +96,8 @@ def _view(holder: Holder) -> tuple[str, str]:
 
 def _unnamed(holder: Holder) -> tuple[str, str]:
     return (
-        f"{size(holder.bytes)}, with {counted(holder.arrays, 'array')}, belong to no variable: an"
-        " unfinished comprehension or call holds them, or native code does",
+        f"{size(holder.bytes)}, with {counted(holder.arrays, 'array')}, belong to no variable of"
+        " yours: an unfinished comprehension or call holds them, or a library does",
         "Reduce each result before the next, rather than collecting them all first. Close any"
         " gradient tape, profiler or hook that is open across steps.",
     )
@@ -222,7 +222,7 @@ def of_accumulations(events: Sequence[Accumulation], holder: Holder | None) -> E
 
 
 def of_native_code(search: Search) -> Explanation:
-    reached = "no Python object grows" if search.complete else "no Python object in reach grows"
+    reached = f"no variable or container {'' if search.is_complete else 'in reach '}grows"
     general = (
         "Check that whatever an extension or ctypes allocates is freed or closed. If input shapes"
         " vary, a library may be caching something for each."
@@ -240,7 +240,7 @@ def of_unknown(search: Search | None, stopped: str | None, *, had_recorder: bool
         advice = "Run it under `stormlog run`, in a Python that has Stormlog, to name the holder."
         return Explanation(cause="unknown", why=why, advice=advice)
     facts = []
-    if search and search.reach:
+    if search:
         facts.append("none of the variables that were searched grows by this much")
     if stopped:
         facts.append(f"the search for the holder stopped, since {stopped}")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
+from stormlog import _series
 from stormlog._growth import Growth, find_growth
 from stormlog._storage.recording import Timeline
 
@@ -51,6 +52,11 @@ def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
 def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float], list[float]]:
     count = max(min(int((end_s - start_s) / _SHORTEST_WINDOW_S), _WINDOWS), 1)
     edges_s = [start_s + (end_s - start_s) * index / count for index in range(count + 1)]
+    if timeline.series.name == _series.PRIVATE:
+        import numpy as np  # not at the top: the watcher imports the analyzers before it needs them
+
+        # It is costly and so read ever more rarely, which would make a slope look like stairs.
+        return edges_s[:-1], np.interp(edges_s[:-1], timeline.times_s, timeline.values).tolist()
     cuts = timeline.times_s.searchsorted(edges_s, side="right").tolist()
     # Each window begins with the value that it inherits from the one before.
     lows = [

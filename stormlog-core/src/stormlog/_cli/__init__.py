@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stormlog._cli import analyze, doctor, export, inspect, plugins, run
+from stormlog._cli import analyze, diagnose, doctor, export, inspect, plugins, run
 from stormlog._errors import StormlogError
 from stormlog._text import printable
 from stormlog._version import __version__
@@ -20,6 +20,7 @@ app.command()(inspect.inspect)
 app.command()(export.export)
 app.command()(plugins.plugins)
 app.command()(doctor.doctor)
+app.command()(diagnose.diagnose)
 
 
 def _print_version(wanted: bool) -> None:

@@ -29,14 +29,22 @@ _STATUS = {
     "running": "still running after",
     "incomplete": "the recording ends after",
 }
-_LOCATION_LABELS = {"leak": "grows at", "recompilation": "called at", "oom": "failed at"}
+_LOCATION_LABELS = {
+    "leak": "grows at",
+    "recompilation": "called at",
+    "oom": "failed at",
+    "holder": "made at",
+}
 
 
 def print_report(report: Report) -> None:
     parts = [_headline(report), text(f"  {report.command}", "dim"), ""]
     for finding in report.findings:
         parts += [*_finding(finding), ""]
-    parts += map(_device, report.devices)
+    is_dump = report.file and report.file.dump
+    parts += map(_dumped_device if is_dump else _device, report.devices)
+    if report.file and report.file.figures:
+        parts.append(text(f"  In the file: {_figures(report.file.figures)}"))
     names = [account.device for account in report.ledger]
     for account in report.ledger:
         parts += ["", ledger_table(account, is_ambiguous=names.count(account.device) > 1)]
@@ -145,6 +153,25 @@ def _device(use: DeviceUse) -> RenderableType:
     if use.reserved_bytes:
         words += f" (its allocator reserved up to {size(use.reserved_bytes)})"
     return text(words)
+
+
+def _dumped_device(use: DeviceUse) -> RenderableType:
+    levels = {"allocated": use.allocated_bytes, "reserved": use.reserved_bytes}
+    known = [f"{size(level)} {name}" for name, level in levels.items() if level is not None]
+    words = f"  {use.name}: {', '.join(known)}"
+    if use.capacity_bytes:
+        words += f" of {size(use.capacity_bytes)}"
+    if use.peak_bytes != use.allocated_bytes:
+        words += f" at the end, and {size(use.peak_bytes)} allocated at the peak"
+    return text(words)
+
+
+def _figures(figures: dict[str, int]) -> str:
+    return " | ".join(
+        f"{name.removesuffix('_bytes').replace('_', ' ')} "
+        + (size(value) if name.endswith("_bytes") else f"{value:,}")
+        for name, value in figures.items()
+    )
 
 
 def _when(peak: PeakContents) -> str:

@@ -19,8 +19,10 @@ class Arrays:
         tree: Tree,
         layout_of: Callable[[object], Layout],
         failed: Callable[[Inspector, Exception], None],
+        secure: Callable[[], None],
     ) -> None:
         self._tree, self._layout_of, self._failed = tree, layout_of, failed
+        self._secure = secure
         self._sizes: dict[str, dict[Hashable, int]] = {}
         self._roles: dict[str, dict[Hashable, Role]] = {}
         self.graph_orders: set[int] = set()
@@ -28,6 +30,7 @@ class Arrays:
     def read(self, obj: object, layout: Layout) -> Contents:
         if layout.read is None or layout.inspector is None:
             return _NOTHING
+        self._secure()
         try:
             return layout.read(obj)
         except Exception as error:  # noqa: BLE001 - a plugin's code
@@ -35,6 +38,7 @@ class Arrays:
             return _NOTHING
 
     def graph_node(self, inspector: Inspector, node: object) -> GraphNode:
+        self._secure()
         try:
             return inspector.graph_node(node)
         except Exception as error:  # noqa: BLE001 - a plugin's code

@@ -1,12 +1,13 @@
 """Take a census: one walk over the job's objects, as far as it is asked to reach."""
 
-import enum
 import sys
 import time
 import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
 
 import attrs
 
@@ -24,30 +25,32 @@ IN_THE_BACKGROUND = Limits(
 ON_REQUEST = Limits(
     objects=600_000, per_variable=200_000, per_container=200_000, per_plain_container=50_000
 )
+ALL_GENERATIONS = (0, 1, 2)
 
 GARBAGE = Variable("", "garbage")
 UNNAMED = Variable("", "unnamed")
 
-_NEWEST_OBJECTS = 10_000
-_LEAST_UNNAMED_ITEMS = 8
+_NEWEST_OBJECTS = 12_000
+_MOST_GROWN = 64
 _NEW_TURN = True
 
 
-class Reach(enum.IntEnum):
-    """Each costs more than the one before, and includes it."""
+@attrs.define(kw_only=True)
+class Elsewhere:
+    """Asks for what the user's names do not reach, too: garbage, and containers that get longer.
 
-    # The user's globals, and every running function's locals.
-    NAMES = 0
-    # Garbage in cycles, and the user's generators that only a `for` loop holds.
-    LOOSE = 1
-    # The libraries' globals, and new objects that nothing in Python holds.
-    EVERYTHING = 2
+    A walk through the libraries takes seconds. To compare every container's length does not.
+    """
+
+    generations: Sequence[int] = ALL_GENERATIONS
+    # At the last census, by id.
+    lengths: dict[int, int] = attrs.field(factory=dict)
+    grown: set[int] = attrs.field(factory=set)
 
 
 @attrs.frozen(kw_only=True)
 class Snapshot:
     time_s: float
-    reach: Reach
     # Each after its parent.
     nodes: list[Node]
     roles: dict[str, dict[str, int]]
@@ -73,28 +76,25 @@ class Surveyor:
 
     def take(
         self,
-        turns: Turns,
-        reach: Reach,
+        rest: Callable[[float], object],
         limits: Limits = IN_THE_BACKGROUND,
         *,
+        elsewhere: Elsewhere | None = None,
         carriers: Collection[tuple[Step, ...]] = (),
-        generations: Sequence[int] = (0, 1, 2),
     ) -> Snapshot:
-        with turns.taken():
-            time_s, blocks, roots = time.monotonic(), sys.getallocatedblocks(), Roots()
-            walk = Walk(roots, self.inspectors, limits, self.failed)
-            try:
-                for new_turn in _stages(walk, roots, reach, carriers, generations):
-                    if new_turn or turns.is_over():
-                        walk.let_go()
-                        turns.next()
-                        walk.let_go()
-                roles, orders = walk.arrays.by_role(), walk.arrays.graph_orders
-            finally:
-                walk.close()
+        """From the user's globals, and from the locals of every running function."""
+        with self._walking(rest, limits) as (walk, roots, run):
+            time_s, blocks = time.monotonic(), sys.getallocatedblocks()
+            # First, before the walk's own objects are the newest.
+            garbage = loose.garbage(elsewhere.generations, _NEWEST_OBJECTS) if elsewhere else []
+            run(_from_names(walk, roots, carriers))
+            if elsewhere:
+                run(_count_garbage(walk, garbage, elsewhere.generations))
+                run(_from_elsewhere(walk, elsewhere))
+            run(walk.tree.total())
+            roles, orders = walk.arrays.by_role(), walk.arrays.graph_orders
         return Snapshot(
             time_s=time_s,
-            reach=reach,
             nodes=walk.tree.pruned(),
             roles=roles,
             graph_orders=orders,
@@ -102,46 +102,81 @@ class Surveyor:
             python_blocks=blocks,
         )
 
+    def path_in_libraries(self, rest: Callable[[float], object], identity: int) -> Sequence[Step]:
+        """The shortest way to an object from any module's globals, if there is one."""
+        with self._walking(rest, IN_THE_BACKGROUND) as (walk, roots, run):
+            walk.enters_libraries = True
+            for stage in (walk.start_at(roots.of_library_modules()), walk.expand()):
+                run(takewhile(lambda _: identity not in walk.seen, stage))
+        identities = walk.tree.identities
+        return walk.tree.path(identities.index(identity)) if identity in identities else ()
 
-def _stages(
-    walk: Walk,
-    roots: Roots,
-    reach: Reach,
-    carriers: Collection[tuple[Step, ...]],
-    generations: Sequence[int],
-) -> Iterator[bool | None]:
-    """Yields wherever the job may run, and `_NEW_TURN` before a step that cannot be split."""
-    # Frames are read without a pause, since one that is held keeps its variables past its return.
+    @contextmanager
+    def _walking(
+        self, rest: Callable[[float], object], limits: Limits
+    ) -> Iterator[tuple[Walk, Roots, Callable[[Iterator[bool | None]], None]]]:
+        turns = Turns(self.is_busy, rest)
+
+        def run(stage: Iterator[bool | None]) -> None:
+            """A stage yields where the job may run, and `_NEW_TURN` before a step that is long."""
+            for wants_new_turn in stage:
+                if wants_new_turn or turns.is_over():
+                    turns.next()
+                    walk.let_go()
+
+        with turns.taken():
+            roots = Roots()
+            walk = Walk(roots, self.inspectors, limits, self.failed, turns.secure)
+            try:
+                yield walk, roots, run
+            finally:
+                walk.close()
+
+
+def _from_names(walk: Walk, roots: Roots, carriers: Collection[tuple[Step, ...]]) -> Iterator[None]:
     for group in (roots.of_the_user, roots.of_library_frames):
+        yield
+        # With no pause, since a frame that is held keeps its variables past its return.
         for _ in walk.start_at(group()):
             pass
         yield from walk.finish(carriers)
-    if reach >= Reach.LOOSE:
-        for generation in generations:
-            yield generation == 2
-            walk.add_unnamed(loose.generators(generation))
-        yield from walk.finish()
-        yield _NEW_TURN
-        yield from _count_garbage(walk, generations)
-    if reach >= Reach.EVERYTHING:
-        walk.enters_libraries = True
-        yield from walk.start_at(roots.of_library_modules())
-        yield from walk.finish()
-        yield _NEW_TURN
-        yield from _count_unnamed(walk, generations)
-    yield from walk.tree.total()
 
 
-def _count_garbage(walk: Walk, generations: Sequence[int]) -> Iterator[None]:
-    with loose.newest(generations, _NEWEST_OBJECTS, walk.seen) as found:
-        garbage = loose.garbage_among(found)
+def _from_elsewhere(walk: Walk, elsewhere: Elsewhere) -> Iterator[bool | None]:
+    lengths: dict[int, int] = {}
+    for generation in elsewhere.generations:
+        yield generation == ALL_GENERATIONS[-1] and _NEW_TURN
+        _add_keepers(walk, generation, elsewhere, lengths)
+    elsewhere.lengths = lengths
+    yield from walk.finish()
+    yield _NEW_TURN
+    with loose.newest(elsewhere.generations, _NEWEST_OBJECTS) as found:
+        arrays = (obj for obj in found if walk.layout_of(obj).kind is Kind.MEASURED)
+        walk.add_unnamed(arrays, walk.tree.grow(TOP, UNNAMED, 0, None))
+    yield from walk.finish()
+
+
+def _add_keepers(
+    walk: Walk, generation: int, elsewhere: Elsewhere, lengths: dict[int, int]
+) -> None:
+    generators, containers = loose.keepers([generation])
+    own = {id(v) for part in (walk, walk.tree, walk.arrays) for v in vars(part).values()}
+    others = {key: c for c in containers if (key := id(c)) not in walk.seen and key not in own}
+    lengths.update(zip(others, map(len, others.values()), strict=True))
+    for key, length in elsewhere.lengths.items():
+        if lengths.get(key, 0) > length and len(elsewhere.grown) < _MOST_GROWN:
+            elsewhere.grown.add(key)
+    grown = [others[key] for key in elsewhere.grown if key in others]
+    walk.add_unnamed([*generators, *filter(loose.is_whole, grown)])
+
+
+def _count_garbage(walk: Walk, garbage: list[object], generations: Sequence[int]) -> Iterator[None]:
     tree = walk.tree
     node = tree.grow(TOP, GARBAGE, 0, None)
     layouts = Counter(map(walk.layout_of, garbage))
-    commonest = sorted(layouts, key=lambda layout: (layout.is_users, layouts[layout]))[-1:]
     notes = tree.note(node)
     notes.garbage = True
-    for layout in commonest:
+    for layout in sorted(layouts, key=lambda layout: (layout.is_users, layouts[layout]))[-1:]:
         notes.item_type, tree.lengths[node] = layout.name, layouts[layout]
         notes.garbage_class = weakref.ref(layout.cls) if layout.is_users else None
     count = len(garbage)
@@ -151,17 +186,3 @@ def _count_garbage(walk: Walk, generations: Sequence[int]) -> Iterator[None]:
         # Older garbage is out of sight, so its growth shows only in the collector's own count.
         per_object = add({}, tree.own_tally(node), 1 / count)
         notes.extent = Extent(units=loose.population(generations), per_unit=per_object)
-
-
-def _count_unnamed(walk: Walk, generations: Sequence[int]) -> Iterator[None]:
-    """Arrays and containers held by native code or an unfinished expression."""
-    node = walk.tree.grow(TOP, UNNAMED, 0, None)
-    with loose.newest(generations, _NEWEST_OBJECTS, walk.seen) as found:
-        # Lists are what comprehensions and `list()` build. They go first, to claim their items.
-        lists = (obj for obj in found if type(obj) is list and len(obj) > _LEAST_UNNAMED_ITEMS)
-        own = {id(found), *map(id, vars(walk.tree).values())}
-        walk.add_unnamed((obj for obj in lists if id(obj) not in own), node)
-    yield from walk.finish()
-    with loose.newest(generations, _NEWEST_OBJECTS, walk.seen) as found:
-        walk.add_unnamed((obj for obj in found if walk.layout_of(obj).kind is Kind.MEASURED), node)
-    yield from walk.finish()

@@ -11,12 +11,12 @@ from stormlog._budget import Budget
 from stormlog._capture.sampler import Sampler
 from stormlog._errors import describe
 from stormlog._escalation import naming, requests
-from stormlog._escalation.census import IN_THE_BACKGROUND, ON_REQUEST, Reach, Snapshot, Surveyor
+from stormlog._escalation.census import ALL_GENERATIONS, ON_REQUEST, Elsewhere, Snapshot, Surveyor
 from stormlog._escalation.forecast import Forecaster
 from stormlog._escalation.headroom import Headroom
 from stormlog._escalation.history import History
 from stormlog._escalation.search import Rise, Searcher
-from stormlog._escalation.turns import StoppedError, Turns
+from stormlog._escalation.turns import StoppedError
 from stormlog._events import PluginFault
 from stormlog._growth import WARM_UP_STEPS, Growth, fills_what_was_allocated
 from stormlog._inspectors import Inspector
@@ -36,7 +36,8 @@ _SETTLED_PAUSE_S = 2.0
 _LEAST_NEW_HIGH_BYTES = 48 * MIB
 # Twice the scratch memory of the largest census.
 _LEAST_HEADROOM_BYTES = 128 * MIB
-# A walk through the libraries copies their pages into a forked worker, so the leak must be worse.
+# To list the old objects copies their pages into a forked worker, so the leak must be worse.
+_YOUNG = (0, 1)
 _LARGE_IN_A_FORK_BYTES = 256 * MIB
 
 # `record()` under `stormlog run` makes two escalators, which must not both hold the job up.
@@ -185,8 +186,7 @@ class Escalator:
             snapshot = searcher.advance(
                 {device: self._rise(device, growth) for device, growth in growing.items()},
                 interval_s=pause_s,
-                furthest=Reach.LOOSE if sparing else Reach.EVERYTHING,
-                generations=(0, 1) if sparing else (0, 1, 2),
+                generations=_YOUNG if sparing else ALL_GENERATIONS,
             )
             if self._is_new_high(levels):
                 self._store(snapshot, levels)
@@ -242,8 +242,7 @@ class Escalator:
             self._futile_censuses += 1
             self._check_headroom()
             levels = self._levels()
-            turns = Turns(self._surveyor.is_busy, self._rest_within_budget)
-            snapshot = self._surveyor.take(turns, Reach.NAMES, IN_THE_BACKGROUND)
+            snapshot = self._surveyor.take(self._rest_within_budget)
             # The job may have moved on between the reading and the census.
             levels = {d: min(level, levels.get(d, 0)) for d, level in self._levels().items()}
             if self._is_new_high(levels):
@@ -267,9 +266,9 @@ class Escalator:
         try:
             self._check_headroom()
             levels = self._levels()
-            reach = Reach.NAMES if self._forked else Reach.EVERYTHING
-            turns = Turns(self._surveyor.is_busy, self._rest)
-            request.answer(self._store(self._surveyor.take(turns, reach, ON_REQUEST), levels))
+            elsewhere = Elsewhere(generations=_YOUNG if self._forked else ALL_GENERATIONS)
+            snapshot = self._surveyor.take(self._rest, ON_REQUEST, elsewhere=elsewhere)
+            request.answer(self._store(snapshot, levels))
         except StoppedError as error:
             request.answer(str(error))
         finally:

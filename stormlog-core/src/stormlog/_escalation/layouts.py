@@ -34,7 +34,8 @@ _NEVER_MEASURED = (
     *(types.ModuleType, types.CodeType, types.NoneType, bool, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
 )
-_LRU_CACHE: Any = functools.lru_cache(len).__class__
+_LRU_CACHE: type = type(functools.lru_cache(len))
+_cache_info = vars(_LRU_CACHE)["cache_info"]
 _PLAIN_NAMES = {
     *vars(builtins),
     *(cls.__name__ for cls in vars(types).values() if type(cls) is type),
@@ -156,7 +157,7 @@ class Layout:
     def length(self, obj: Any) -> int:
         """The number of items, or -1 for what is no container."""
         if self.cls is _LRU_CACHE:
-            return int(_LRU_CACHE.cache_info(obj).currsize)
+            return int(_cache_info(obj).currsize)
         return int(self.container.__len__(obj)) if self.container else -1
 
     def most_items(self, obj: Any) -> int | None:
@@ -164,7 +165,7 @@ class Layout:
         if self.container is deque:
             limit = vars(deque)["maxlen"].__get__(obj)
         elif self.cls is _LRU_CACHE:
-            limit = _LRU_CACHE.cache_info(obj).maxsize
+            limit = _cache_info(obj).maxsize
         return limit
 
     def newest(self, obj: Any, limit: int, *, skipping: int = 0) -> list[object]:
@@ -251,7 +252,7 @@ def _cache_entries(cache: object, limit: int, skipping: int) -> list[object]:
     """An `lru_cache`'s results and keys. A bounded one refers to them itself, oldest first."""
     referents, own = gc.get_referents(cache), vars(cache)
     store: Any = next((r for r in reversed(referents) if type(r) is dict and r is not own), {})
-    if _LRU_CACHE.cache_info(cache).maxsize is None:
+    if _cache_info(cache).maxsize is None:
         views = (reversed(store.values()), reversed(store))
         return [entry for view in views for entry in list(islice(view, skipping, limit))]
     entries = [r for r in takewhile(lambda r: r is not store, referents) if type(r) is not type]

@@ -1,10 +1,11 @@
-"""Ask the garbage collector for objects that no name leads to. It is never made to collect."""
+"""Ask the garbage collector for objects that no name of the user's leads to. It never collects."""
 
 import gc
 import operator
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, compress, repeat
 from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
@@ -12,74 +13,90 @@ from typing import Any
 from stormlog._source import is_user_file
 
 _NEVER_GARBAGE = (type, ModuleType, CodeType)
+_CONTAINERS = set(map(id, (list, dict, set, deque, OrderedDict, defaultdict)))
+_KEEPERS = {*_CONTAINERS, id(GeneratorType)}
+_LEAST_ITEMS = 8
 _LONGEST_CONTAINER = 4096
 
 
-def _select(
-    generation: int, pick: Callable[[list[object]], Iterable[object]], picked: list[object]
-) -> None:
-    """Add to `picked` what the lazy, C-only iterator `pick(objects)` yields of a generation.
+@contextmanager
+def _selected(
+    generations: Iterable[int], pick: Callable[[list[Any]], Iterable[object]]
+) -> Iterator[list[Any]]:
+    """What the lazy, C-only iterator `pick(objects)` yields of each generation.
 
     The full list refers to tuples that other threads are still building, and they crash if they run
     while it exists. So it is made, read and emptied inside one call that runs no bytecode.
     """
     objects: list[object] = []
-    fill = filter(None, map(objects.extend, map(gc.get_objects, [generation])))
-    empty = filter(None, map(list.clear, [objects]))
-    try:
-        picked.extend(chain(fill, pick(objects), empty))
-    finally:
-        objects.clear()
-
-
-def generators(generation: int) -> list[object]:
-    """Those of the user's."""
-    found: list[Any] = []
-    _select(generation, lambda objects: compress(objects, _are(objects, GeneratorType)), found)
-    return [generator for generator in found if is_user_file(generator.gi_code.co_filename)]
-
-
-def _are(objects: list[object], cls: type) -> Iterator[bool]:
-    return map(operator.is_, map(type, objects), repeat(cls))
-
-
-@contextmanager
-def newest(generations: Sequence[int], limit: int, known: set[int]) -> Iterator[list[object]]:
-    """The objects that joined each generation last, without tuples and those with `known` ids."""
-
-    def pick(objects: list[object]) -> Iterable[object]:
-        trim = filter(None, map(objects.__delitem__, [slice(None, -limit)]))
-        are_tuples = map(issubclass, map(type, objects), repeat(tuple))
-        return chain(trim, compress(objects, map(operator.not_, are_tuples)))
-
     picked: list[object] = []
-    unknown: list[object] = []
     try:
         for generation in generations:
-            _select(generation, pick, picked)
-        unknown += [o for o in picked if id(o) not in known and o is not unknown]
-        picked.clear()
-        yield unknown
+            fill = _only_effects(objects.extend, map(gc.get_objects, [generation]))
+            empty = _only_effects(list.clear, [objects])
+            picked.extend(chain(fill, pick(objects), empty))
+        yield picked
     finally:
         # They hold our own new objects too, themselves included, and so would be cycles.
+        objects.clear()
         picked.clear()
-        unknown.clear()
+
+
+def _only_effects(act: Callable[[Any], object], arguments: Iterable[Any]) -> Iterator[object]:
+    return filter(None, map(act, arguments))
+
+
+def _of_types(objects: list[Any], type_ids: set[int]) -> Iterator[Any]:
+    # By id, since hashing a class would ask its metaclass.
+    return compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
+
+
+def keepers(generations: Sequence[int]) -> tuple[list[object], list[Any]]:
+    """The user's generators, and every plain container with more than a few items."""
+    with _selected(generations, lambda objects: _of_types(objects, _KEEPERS)) as found:
+        generators = list(_of_types(found, {id(GeneratorType)}))
+        containers = list(_of_types(found, _CONTAINERS))
+        long = list(compress(containers, map(_LEAST_ITEMS.__lt__, map(len, containers))))
+        own = {id(found)}
+        containers.clear()
+    # The collector does not list a dict of plain values or NumPy arrays, but it lists its owner.
+    owners = [c for c in long if type(c) is dict and len(c) < _LONGEST_CONTAINER]
+    inner = list(_of_types(gc.get_referents(*owners), {id(dict)}))
+    long += [d for d in inner if len(d) > _LEAST_ITEMS and not gc.is_tracked(d)]
+    users = [g for g in generators if is_user_file(g.gi_code.co_filename)]
+    return users, [container for container in long if id(container) not in own]
+
+
+def is_whole(container: Any) -> bool:
+    """C code makes a list at its full length and fills it later. To read a gap would crash."""
+    return type(container) is not list or len(gc.get_referents(container)) == len(container)
 
 
 def population(generations: Sequence[int]) -> int:
     return sum(map(len, map(gc.get_objects, generations)))
 
 
-def garbage_among(objects: list[object]) -> list[object]:
-    """Those that only each other keep alive. `objects` is emptied, and nothing else may hold them.
+def newest(generations: Sequence[int], limit: int) -> AbstractContextManager[list[Any]]:
+    """The objects that joined each generation last, without its tuples."""
+
+    def pick(objects: list[object]) -> Iterable[object]:
+        are_tuples = map(issubclass, map(type, objects), repeat(tuple))
+        trim = _only_effects(objects.__delitem__, [slice(None, -limit)])
+        return chain(trim, compress(objects, map(operator.not_, are_tuples)))
+
+    return _selected(generations, pick)
+
+
+def garbage(generations: Sequence[int], limit: int) -> list[object]:
+    """Those of the newest objects that only keep each other alive.
 
     This is the collector's own test: take the references among them from their counts, and what
     has none left, and cannot be reached from one that has, is garbage.
     """
-    members = {id(o): o for o in objects if not issubclass(type(o), _NEVER_GARBAGE)}
-    objects.clear()
+    with newest(generations, limit) as found:
+        members = {id(obj): obj for obj in found if not issubclass(type(obj), _NEVER_GARBAGE)}
     edges = _edges(members)
-    # The probe has no references but ours, so its count is that of an object held from nowhere.
+    # This list has no references but ours, so its count is that of an object held from nowhere.
     probe: list[object] = []
     members[key := id(probe)] = probe
     del probe
@@ -94,12 +111,12 @@ def garbage_among(objects: list[object]) -> list[object]:
     return [members[key] for key in counts]
 
 
-def _edges(members: dict[int, object]) -> dict[int, Sequence[int]]:
+def _edges(members: dict[int, Any]) -> dict[int, Sequence[int]]:
     edges: dict[int, Sequence[int]] = {}
     queue = list(members.values())
     for obj in queue:
         cls = type(obj)
-        if (cls is list or cls is dict or cls is set) and len(obj) > _LONGEST_CONTAINER:  # type: ignore[arg-type]
+        if id(cls) in _CONTAINERS and len(obj) > _LONGEST_CONTAINER:
             continue
         referents = gc.get_referents(obj)
         # A tuple that another object refers to is complete, and may close a cycle.

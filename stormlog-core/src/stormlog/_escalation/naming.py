@@ -35,6 +35,10 @@ def spell(steps: Sequence[Step]) -> str | None:
     return f"{name}, through {outer}" if outer else name
 
 
+def is_users(steps: Sequence[Step]) -> bool:
+    return any(isinstance(step, Variable) and step.is_users and step.name for step in steps)
+
+
 def holder(node: Node, device: str, tally: Tally | None = None, name: str | None = None) -> Holder:
     figures = node.tally if tally is None else tally
     notes = node.notes
@@ -45,7 +49,7 @@ def holder(node: Node, device: str, tally: Tally | None = None, name: str | None
     return Holder(
         name=name or spell([link.step for link in node.path]),
         type=node.type,
-        is_users=any(isinstance(link.step, Variable) and link.step.is_users for link in node.path),
+        is_users=is_users([link.step for link in node.path]),
         bytes=figure("bytes"),
         items=node.items,
         item_type=notes.item_type,
@@ -74,6 +78,11 @@ class Group:
     @property
     def name(self) -> str | None:
         return spell(self.steps)
+
+    @property
+    def key(self) -> object:
+        """The same from one census to the next."""
+        return self.name or (self.steps[0], self.node.path[0].identity)
 
     @property
     def span_s(self) -> float:
@@ -110,12 +119,14 @@ class Group:
 
 def grouped(suspects: Iterable[Suspect], device: str) -> list[Group]:
     """Fastest first."""
-    families: dict[tuple[Step, ...], list[Suspect]] = defaultdict(list)
+    families: dict[tuple[int, tuple[Step, ...]], list[Suspect]] = defaultdict(list)
     for suspect in sorted(suspects, key=lambda suspect: -suspect.rate(device)):
         steps = _before_any_chain(suspect.node.path)
-        families[tuple(ANY_ITEM if _is_item(step) else step for step in steps)].append(suspect)
+        # Two containers that no name leads to are two holders.
+        origin = 0 if steps[0] else suspect.node.path[0].identity
+        families[origin, tuple(ANY_ITEM if _is_item(s) else s for s in steps)].append(suspect)
     groups = []
-    for pattern, members in families.items():
+    for (_, pattern), members in families.items():
         # A much smaller sibling, such as the losses beside the logits, is no part of the fault.
         members = [m for m in members if m.rate(device) >= 0.1 * members[0].rate(device)]
         columns = zip(*([link.step for link in m.node.path] for m in members), strict=False)

@@ -13,10 +13,10 @@ from stormlog import _series
 from stormlog._capture.recorder import active
 from stormlog._errors import StormlogError, describe
 from stormlog._escalation import naming
-from stormlog._escalation.census import ON_REQUEST, Reach, Surveyor
+from stormlog._escalation.census import ON_REQUEST, Elsewhere, Surveyor
 from stormlog._escalation.escalator import inspectors_of, levels_in
 from stormlog._escalation.requests import Request
-from stormlog._escalation.turns import Turns
+from stormlog._escalation.turns import StoppedError
 from stormlog._host.process import read_memory
 from stormlog._inventory import table_lines
 from stormlog._observations import Census, DeviceContents
@@ -56,10 +56,11 @@ def inspect() -> Inventory:
     levels = levels_in(active[0].sampler.read_inline(), (_series.RSS,)) if active else {}
     if memory := read_memory(os.getpid()):
         levels[HOST] = memory.rss_bytes
-    # The caller may be a hook inside the backward pass, which would never end while we waited.
-    turns = Turns(lambda: False, lambda seconds: None)
     surveyor = Surveyor(inspectors=list(inspectors), failed=failed)
-    snapshot = surveyor.take(turns, Reach.EVERYTHING, ON_REQUEST)
+    try:
+        snapshot = surveyor.take(time.sleep, ON_REQUEST, elsewhere=Elsewhere())
+    except StoppedError as error:
+        raise StormlogError(f"Cannot take a census: {error}.") from None
     census = Census(devices=naming.contents(snapshot, levels))
     for recorder in active:
         recorder.sampler.emit(census)

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from stormlog._escalation import frames, loose
+from stormlog._escalation.census import GARBAGE, UNNAMED
 from stormlog._escalation.compare import Comparison
 from stormlog._escalation.layouts import Kind, Layout, Step, Table, Variable
 from stormlog._escalation.naming import Group
@@ -48,8 +49,10 @@ class Probe:
 
 
 class ProbeMaker:
-    def __init__(self, comparison: Comparison, inspectors: Sequence[Inspector]) -> None:
-        self._comparison, self._roots = comparison, Roots()
+    def __init__(
+        self, comparison: Comparison, inspectors: Sequence[Inspector], generations: Sequence[int]
+    ) -> None:
+        self._comparison, self._roots, self._generations = comparison, Roots(), generations
         self._layout_of = functools.partial(_layout, {}, inspectors, self._roots.user_modules)
 
     def probe(self, group: Group) -> Probe | None:
@@ -58,6 +61,8 @@ class ProbeMaker:
             # Each instance refers to its class, so that count rises on the line that makes one.
             return Probe(cls, sys.getrefcount) if (cls := reference()) else None
         path = node.path
+        if path[0].step in (GARBAGE, UNNAMED):
+            return None
         objects = self._resolve(path)
         if len(objects) > len(path) and self._comparison.is_lasting(node):
             layout = self._layout_of(objects[-1])
@@ -75,16 +80,14 @@ class ProbeMaker:
         roots, first = self._roots, path[0]
         objects: list[object] = []
         if first.step:
-            namespaces = chain(
-                roots.of_the_user(), roots.of_library_frames(), roots.of_library_modules()
-            )
-            for namespace, table in namespaces:
+            for namespace, table in chain(roots.of_the_user(), roots.of_library_frames()):
                 if found := _find(first, [table], by_identity=False):
                     objects = [namespace, *found]
                     break
         else:
-            generators = (g for age in range(3) for g in loose.generators(age))
-            objects = next(([None, g] for g in generators if id(g) == first.identity), [])
+            keepers = chain(*loose.keepers(self._generations))
+            same = (obj for obj in keepers if id(obj) == first.identity and loose.is_whole(obj))
+            objects = next(([None, obj] for obj in same), [])
         for node in path[1:]:
             if not objects or not (found := _find(node, self._tables(objects[-1]))):
                 break

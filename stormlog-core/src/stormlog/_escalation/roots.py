@@ -39,6 +39,8 @@ class Roots:
             yield namespace, _globals_table(namespace, is_users=True)
         for frame in mine:
             yield frame, frame_table(frame)
+        # In a notebook or a debugger, the last error keeps the variables of the call that failed.
+        yield vars(sys), (Variable, ["sys.last_value"], [vars(sys).get("last_value")])
 
     def of_library_frames(self) -> Iterator[Root]:
         for frame in running_frames():

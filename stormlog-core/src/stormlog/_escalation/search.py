@@ -1,21 +1,23 @@
-"""The search for what holds memory that keeps growing: censuses, ever further, and then a trace."""
+"""The search for what holds memory that keeps growing: censuses, wider if need be, and a trace."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
 from stormlog._budget import Budget
 from stormlog._escalation import naming
-from stormlog._escalation.census import Reach, Snapshot, Surveyor
+from stormlog._escalation.census import ALL_GENERATIONS, Elsewhere, Snapshot, Surveyor
 from stormlog._escalation.compare import Comparison
+from stormlog._escalation.layouts import Step
 from stormlog._escalation.lines import LineWatch
 from stormlog._escalation.naming import Group
 from stormlog._escalation.probes import ProbeMaker
 from stormlog._escalation.tracing import tracing
 from stormlog._escalation.turns import Turns
 from stormlog._events import Event
-from stormlog._observations import Search
+from stormlog._observations import Gain, Search
 from stormlog._records import HOST, Location
 
 # A share of a device's growth.
@@ -25,7 +27,9 @@ _MOST_GAINS = 6
 _MOST_TRACED = 3
 _MOST_TRACES = 3
 # Enough to tell a leak from temporaries, and the array that carries a graph from its neighbours.
-_CENSUSES_TO_SETTLE = 5
+_TO_SETTLE = 5
+# One census to note the lengths, and two to measure the containers that got longer.
+_WIDE_TO_SETTLE = 3
 _LONGEST_TRACE_S = 0.5
 _TRACE_POLL_S = 0.05
 
@@ -47,60 +51,70 @@ class Searcher:
     ) -> None:
         self._surveyor, self._budget, self._rest, self._emit = surveyor, budget, rest, emit
         self._comparison = Comparison()
-        self._reach = Reach.NAMES
-        self._censuses_at_reach = 0
-        self._locations: dict[str | None, Location] = {}
-        self._traces: dict[str | None, int] = {}
+        self._elsewhere: Elsewhere | None = None
+        # Since the search began, or was widened.
+        self._censuses = 0
+        self._generations: Sequence[int] = ALL_GENERATIONS
+        self._locations: dict[object, Location] = {}
+        self._traces: Counter[object] = Counter()
+        self._library_paths: dict[object, Sequence[Step]] = {}
         # More censuses would only bring the figures up to date.
         self.is_settled = False
         # For devices whose growth is in a container of limited length, its size when full.
         self.most_bytes: dict[str, float] = {}
 
     def advance(
-        self,
-        rises: Mapping[str, Rise],
-        *,
-        interval_s: float,
-        furthest: Reach,
-        generations: Sequence[int],
+        self, rises: Mapping[str, Rise], *, interval_s: float, generations: Sequence[int]
     ) -> Snapshot:
-        """Take the next census, report what it shows, and return it."""
-        snapshot = self._take(generations)
-        if self._censuses_at_reach == 1:
+        """Take the next census, report what it shows, and return it.
+
+        Each result is reported as soon as it is known, since the job may die at any moment.
+        """
+        self._generations = generations
+        snapshot = self._take()
+        if self._censuses == 1:
             return snapshot
         groups = {device: self._groups(device, rise) for device, rise in rises.items()}
         self._report(groups, snapshot)
-        wanted = [
+        notable = [
             group
             for device, found in groups.items()
             for group in found[:_MOST_TRACED]
-            if self._is_worth_tracing(group, device, rises[device], group is found[0])
+            if _is_notable(group, device, rises[device], is_first=group is found[0])
         ]
-        if wanted:
-            self._trace(wanted, interval_s)
+        if self._trace([g for g in notable if g.key not in self._locations], interval_s):
             self._report(groups, snapshot)
+        for group in notable:
+            if self._name_in_libraries(group):
+                self._report(groups, snapshot)
 
-        enough = self._censuses_at_reach >= _CENSUSES_TO_SETTLE
-        lacking = [d for d, rise in rises.items() if not self._may_explain(d, rise, enough)]
-        if lacking and self._reach < furthest:
-            self._reach, self._censuses_at_reach = Reach(self._reach + 1), 0
-            self.is_settled = False
-            self._take(generations)
-        else:
-            deep = self._reach is Reach.EVERYTHING and self._censuses_at_reach >= 3
-            self.is_settled = enough or deep
+        self.is_settled = self._censuses >= (_WIDE_TO_SETTLE if self._elsewhere else _TO_SETTLE)
+        explained = all(self._may_explain(d, rise, self.is_settled) for d, rise in rises.items())
+        if not (explained or self._elsewhere):
+            self._elsewhere, self._censuses, self.is_settled = Elsewhere(), 0, False
+            self._take()
         return snapshot
 
-    def _take(self, generations: Sequence[int]) -> Snapshot:
-        snapshot = self._surveyor.take(
-            Turns(self._surveyor.is_busy, self._rest),
-            self._reach,
-            carriers=self._comparison.carriers,
-            generations=generations,
-        )
+    def _take(self) -> Snapshot:
+        if self._elsewhere:
+            self._elsewhere.generations = self._generations
+        carriers = self._comparison.carriers
+        snapshot = self._surveyor.take(self._rest, elsewhere=self._elsewhere, carriers=carriers)
         self._comparison.add(snapshot)
-        self._censuses_at_reach += 1
+        self._censuses += 1
         return snapshot
+
+    def _name_in_libraries(self, group: Group) -> bool:
+        is_container = not group.name and not group.steps[0]
+        if not is_container or group.key in self._library_paths:
+            return False
+        if self._generations != ALL_GENERATIONS:
+            return False
+        # It is tried once, even if the budget ends it.
+        self._library_paths[group.key] = ()
+        path = self._surveyor.path_in_libraries(self._rest, group.node.path[0].identity)
+        self._library_paths[group.key] = path and [*path, *group.steps[1:]]
+        return bool(path)
 
     def _groups(self, device: str, rise: Rise, *, confirmed: bool = True) -> list[Group]:
         suspects = [
@@ -120,21 +134,16 @@ class Searcher:
         found = sum(group.rate(device) for group in groups) + rise.ownerless_per_s
         return found >= _EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
 
-    def _is_worth_tracing(self, group: Group, device: str, rise: Rise, is_first: bool) -> bool:
-        if group.name in self._locations or self._traces.get(group.name, 0) >= _MOST_TRACES:
+    def _trace(self, groups: list[Group], interval_s: float) -> bool:
+        groups = [group for group in groups if self._traces[group.key] < _MOST_TRACES]
+        if not groups or self._budget.credit_s <= 0:
             return False
-        strands_the_heap = is_first and rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s
-        large = group.rate(device) >= _WORTH_TRACING * rise.bytes_per_s
-        return large or strands_the_heap or _hides_its_size(group)
-
-    def _trace(self, groups: list[Group], interval_s: float) -> None:
+        self._traces.update(group.key for group in groups)
         with Turns(self._surveyor.is_busy, self._rest).taken():
-            maker = ProbeMaker(self._comparison, self._surveyor.inspectors)
-            probes = {group.name: probe for group in groups if (probe := maker.probe(group))}
+            maker = ProbeMaker(self._comparison, self._surveyor.inspectors, self._generations)
+            probes = {group.key: probe for group in groups if (probe := maker.probe(group))}
         if not probes:
-            return
-        for name in probes:
-            self._traces[name] = self._traces.get(name, 0) + 1
+            return False
         allowance_s = min(self._budget.credit_s, _LONGEST_TRACE_S)
         longest_s = 3 * interval_s
         watch = LineWatch(list(probes.values()), allowance_s=allowance_s, longest_s=longest_s)
@@ -145,18 +154,24 @@ class Searcher:
                     self._rest(_TRACE_POLL_S)
         finally:
             self._budget.charge(watch.spent_s)
-        for name, location in zip(probes, watch.locations(), strict=True):
-            if location:
-                self._locations[name] = location
+        found = {key: line for key, line in zip(probes, watch.locations(), strict=True) if line}
+        self._locations |= found
+        return bool(found)
+
+    def _gain(self, group: Group, device: str, span_s: float) -> Gain:
+        gain = group.gain(device, span_s)
+        holder = gain.holder
+        if path := self._library_paths.get(group.key):
+            holder = attrs.evolve(holder, name=naming.spell(path), is_users=naming.is_users(path))
+        return attrs.evolve(gain, holder=holder, location=self._locations.get(group.key))
 
     def _report(self, groups: Mapping[str, list[Group]], snapshot: Snapshot) -> None:
         natives = [naming.holder(node, HOST) for node in snapshot.nodes if node.notes.native]
+        is_wide = bool(self._elsewhere) and self._censuses >= _WIDE_TO_SETTLE
+        is_wide &= self._generations == ALL_GENERATIONS
         for device, found in groups.items():
             span_s = found[0].span_s if found else self._comparison.span_s
-            gains = tuple(
-                attrs.evolve(g.gain(device, span_s), location=self._locations.get(g.name))
-                for g in found
-            )
+            gains = tuple(self._gain(group, device, span_s) for group in found)
             self.most_bytes.pop(device, None)
             if gains and gains[0].most_bytes is not None:
                 self.most_bytes[device] = gains[0].most_bytes
@@ -166,12 +181,18 @@ class Searcher:
                     span_s=round(span_s, 3),
                     gains=gains,
                     natives=tuple(natives[:_MOST_GAINS]) if device == HOST else (),
-                    reach=snapshot.reach.name.lower(),
-                    complete=not snapshot.is_cut,
+                    is_wide=is_wide,
+                    is_complete=not snapshot.is_cut,
                     python_blocks_per_s=round(self._comparison.python_blocks_per_s),
                     native_advice=tuple(self._surveyor.native_advice()),
                 )
             )
+
+
+def _is_notable(group: Group, device: str, rise: Rise, *, is_first: bool) -> bool:
+    strands_the_heap = is_first and rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s
+    is_large = group.rate(device) >= _WORTH_TRACING * rise.bytes_per_s
+    return is_large or strands_the_heap or _hides_its_size(group)
 
 
 def _hides_its_size(group: Group) -> bool:

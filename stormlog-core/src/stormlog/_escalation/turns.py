@@ -10,6 +10,8 @@ from contextlib import contextmanager
 _TURN_S = 0.08
 # A waiting thread asks for the interpreter only after this long, which no turn should reach.
 _UNDISTURBED_S = 0.2
+# Handing the interpreter to another thread and back takes longer than this.
+_SHORTEST_SWITCH_S = 40e-6
 _REST_S = 0.02
 _POLL_S = 0.002
 _LONGEST_WAIT_S = 30.0
@@ -25,7 +27,7 @@ class Turns:
     def __init__(self, is_busy: Callable[[], bool], rest: Callable[[float], object]) -> None:
         """`rest(seconds)` waits between turns, and may raise StoppedError."""
         self._is_busy, self._rest = is_busy, rest
-        self._ends_s = 0.0
+        self._ends_s = self._secured_s = 0.0
 
     @contextmanager
     def taken(self) -> Iterator[None]:
@@ -37,6 +39,12 @@ class Turns:
 
     def is_over(self) -> bool:
         return time.monotonic() > self._ends_s
+
+    def secure(self) -> None:
+        """Call before reading native state. If the job got in after all, wait until it is safe."""
+        if time.monotonic() - self._secured_s > _SHORTEST_SWITCH_S and self._is_busy():
+            self.next()
+        self._secured_s = time.monotonic()
 
     def next(self) -> None:
         _restore_interval()

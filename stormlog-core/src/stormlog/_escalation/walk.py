@@ -7,6 +7,7 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import attrs
@@ -49,9 +50,10 @@ class Walk:
         inspectors: Sequence[Inspector],
         limits: Limits,
         failed: Callable[[Inspector, Exception], None],
+        secure: Callable[[], None],
     ) -> None:
         self.tree = Tree()
-        self.arrays = Arrays(self.tree, self.layout_of, failed)
+        self.arrays = Arrays(self.tree, self.layout_of, failed, secure)
         self.seen = set(map(id, roots.namespaces.values()))
         # A limit kept some objects from being reached.
         self.is_cut = False
@@ -78,7 +80,7 @@ class Walk:
         waiting[TOP] = []
         counts = list(map(sys.getrefcount, waiting.values()))
         ours = counts[-1]
-        for node in [node for node, count in zip(waiting, counts, strict=True) if count <= ours]:
+        for node in list(compress(waiting, map(ours.__ge__, counts))):
             del waiting[node]
 
     def close(self) -> None:
@@ -100,7 +102,7 @@ class Walk:
         """Visit all that is queued. The arrays at the paths `carriers` claim their graphs first."""
         while self._queue or self._optimizers or self._long:
             if self._queue:
-                yield from self._expand_queued()
+                yield from self.expand()
             elif self._optimizers:
                 # Later than models, whose parameters they also refer to.
                 self._queue += self._optimizers
@@ -114,7 +116,8 @@ class Walk:
         for _, node in graphs:
             yield from self._count_graph(self._waiting.pop(-node, None), node)
 
-    def _expand_queued(self) -> Iterator[None]:
+    def expand(self) -> Iterator[None]:
+        """Open the queued objects, and all that they lead to but long containers."""
         tree, limits, queue = self.tree, self._limits, self._queue
         while queue:
             node = queue.popleft()
@@ -140,7 +143,7 @@ class Walk:
         if is_long:
             self._waiting[node] = obj
             self._long.append(node)
-        if length > 1 and not is_long and node < self._limits.per_variable:
+        if length > 1 and not is_long and not self.enters_libraries:
             self._describe_items(obj, layout, node)
         if (attributes := layout.attributes(obj)) is not None and layout.kind is not _CLASS:
             self.seen.add(id(attributes))

@@ -20,6 +20,8 @@ _HEAP_FREE = Series(_series.HEAP_FREE)
 _SHARES_EVERY_S = 0.25
 # Routine readings leave this much of their budget for when the tree reaches a new high.
 _SHARES_RESERVE_S = 0.15
+# The rest is spread over about this long, so that readings thin out and never stop.
+_SHARES_SPREAD_S = 12.0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,8 +69,8 @@ class TreeMemory(Collector):
 
     def start(self) -> None:
         self._status_budget = Budget(initial_s=0.3, share=0.002)
-        self._shares_budget = Budget(initial_s=0.4, share=0.002)
-        self._shares_read_s = 0.0
+        self._shares_budget = Budget(initial_s=0.9, share=0.002)
+        self._shares_read_s = self._shares_cost_s = 0.0
         self._highest_sum = 0
         self._previous: set[int] = set()
 
@@ -89,8 +91,10 @@ class TreeMemory(Collector):
         if len(memories) == 1:
             readings[_JOB] = rss_sum
         elif memories and settled and self._shares_are_due(rss_sum):
-            with self._shares_budget.spend():
-                readings |= self._read_shares(list(memories))
+            started_s = time.thread_time()
+            readings |= self._read_shares(list(memories))
+            self._shares_cost_s = time.thread_time() - started_s
+            self._shares_budget.charge(self._shares_cost_s)
             self._shares_read_s = time.monotonic()
             self._highest_sum = max(self._highest_sum, rss_sum)
         return readings
@@ -100,7 +104,8 @@ class TreeMemory(Collector):
         if rss_sum > 1.05 * self._highest_sum:
             return credit_s > 0
         waited_s = time.monotonic() - self._shares_read_s
-        return credit_s > _SHARES_RESERVE_S and waited_s > _SHARES_EVERY_S
+        allowed_s = (credit_s - _SHARES_RESERVE_S) * waited_s / _SHARES_SPREAD_S
+        return allowed_s > self._shares_cost_s and waited_s > _SHARES_EVERY_S
 
     def _read_shares(self, pids: list[int]) -> dict[Series, float | None]:
         # A reading fails if the process replaces its program just then.

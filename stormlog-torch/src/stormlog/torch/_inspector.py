@@ -1,7 +1,10 @@
 """Measure tensors by their storage, and follow what autograd saves."""
 
+import dis
 import gc
+import os
 import sys
+from _thread import get_ident
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -12,6 +15,8 @@ from stormlog.torch._dynamo import keep_from_compiling
 # The sequence number that every AccumulateGrad has.
 _LEAF = 2**64 - 1
 _IN_BACKWARD = ("_engine_run_backward", "backward", "grad")
+_AUTOGRAD_FOLDER = os.path.join("torch", "autograd", "")
+_SETTING = (dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"], dis.EXTENDED_ARG)
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -78,10 +83,13 @@ class Tensors(Inspector):
         return self._saved_names[cls.__name__]
 
     def is_busy(self) -> bool:
-        # The engine frees what is saved, and replaces gradients, without holding the interpreter.
-        if _torch() is None:
+        torch = _torch()
+        # Inside a hook, the backward pass is waiting for us.
+        if torch is None or torch._C._current_graph_task_id() != -1:
             return False
-        return any(map(_is_in_backward, sys._current_frames().values()))
+        frames = sys._current_frames()
+        del frames[get_ident()]
+        return any(map(_may_be_freeing, frames.values()))
 
     def native_advice(self) -> str | None:
         return _NATIVE_ADVICE if _torch() else None
@@ -91,12 +99,19 @@ class Tensors(Inspector):
             keep_from_compiling(torch, code)
 
 
-def _is_in_backward(frame: Any) -> bool:
+def _may_be_freeing(frame: Any) -> bool:
+    """Whether a thread has let go of the interpreter while a gradient or saved tensor is dying.
+
+    The backward pass does so, and so does `weight.grad = None`: the old gradient stays attached
+    until its destructor has returned. To read it then would crash the job.
+    """
     while frame is not None:
         code = frame.f_code
-        if code.co_name in _IN_BACKWARD and "torch/autograd/" in code.co_filename.replace(
-            "\\", "/"
-        ):
+        if code.co_name in _IN_BACKWARD and _AUTOGRAD_FOLDER in code.co_filename:
+            return True
+        if "grad" in code.co_names and code.co_code[frame.f_lasti] in _SETTING:
+            return True
+        if ("setattr" in code.co_names or "delattr" in code.co_names) and "grad" in code.co_consts:
             return True
         frame = frame.f_back
     return False
@@ -145,8 +160,10 @@ def _saved_tensors(cls: type, name: str, node: Any) -> list[Any]:
 
 def _leaf_buffers(torch: Any, node: Any) -> list[Buffer]:
     leaf = node.variable
-    is_parameter = type.__subclasscheck__(torch.nn.Parameter, type(leaf))
-    return list(_read(torch, leaf, is_parameter, False).buffers)
+    # Every step's graph ends in the same parameters, which the model holds anyway.
+    if type.__subclasscheck__(torch.nn.Parameter, type(leaf)):
+        return []
+    return list(_read(torch, leaf, False, False).buffers)
 
 
 def _buffers(torch: Any, tensor: Any, role: Role | None) -> list[Buffer]:
