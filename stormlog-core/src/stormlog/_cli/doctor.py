@@ -33,6 +33,18 @@ def doctor(
     output_format: FormatOption = Format.text,
 ) -> None:
     """Show versions, devices and limits, and what cannot be measured here."""
+    result, examined = survey(check=check)
+    if output_format is Format.json:
+        print(json.dumps(result, indent=2))
+    else:
+        _print(result, examined)
+    if check and any(
+        e.error or any(c.verdict != "works" for c in e.checks.values()) for e in examined
+    ):
+        raise typer.Exit(1)
+
+
+def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
     from concurrent.futures import ThreadPoolExecutor
 
     from stormlog import _doctor
@@ -64,14 +76,7 @@ def doctor(
         "examined": converter.unstructure(examined, list[_doctor.Examination]),
         "problems": list(_doctor.install_problems()),
     }
-    if output_format is Format.json:
-        print(json.dumps(result, indent=2))
-    else:
-        _print(result, examined)
-    if check and any(
-        e.error or any(c.verdict != "works" for c in e.checks.values()) for e in examined
-    ):
-        raise typer.Exit(1)
+    return result, examined
 
 
 def _print(result: dict[str, Any], examined: list["Examination"]) -> None:

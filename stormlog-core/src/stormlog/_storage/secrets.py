@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-_HIDDEN = "<hidden>"
+HIDDEN = "<hidden>"
 _SHORTEST_SECRET = 6
 _LONGEST_COMMAND = 1000
 
@@ -16,14 +16,15 @@ _SECRET_NAME = re.compile(
     rf"(?:^|_)(?:{_WORDS}|authorization|cookie|webhook)(?:$|_)|(?:token|secret|password|_pwd|_pat)$",
     re.IGNORECASE,
 )
-_NAME = rf"(?:[\w.-]*[-_.])?(?:{_WORDS})"
-_SECRET_ARGUMENT = re.compile(_NAME, re.IGNORECASE)
+NAME_OF_SECRET = rf"(?:[\w.-]*[-_.])?(?:{_WORDS})"
+_SECRET_ARGUMENT = re.compile(NAME_OF_SECRET, re.IGNORECASE)
 # Within one argument, which may be a whole shell command.
 _SECRET_SETTING = re.compile(
-    rf"""(?<![\w.-])({_NAME}=|(?=-){_NAME}\s+)("[^"]*"|'[^']*'|[^\s&]+)""", re.IGNORECASE
+    rf"""(?<![\w.-])({NAME_OF_SECRET}=|(?=-){NAME_OF_SECRET}\s+)("[^"]*"|'[^']*'|[^\s&]+)""",
+    re.IGNORECASE,
 )
 _URL_SECRET = re.compile(
-    rf"(://)[^/\s]+(?=@)|([?&](?:{_NAME}|[\w-]*signature|sig)=)[^\s&'\"]+", re.IGNORECASE
+    rf"(://)[^/\s]+(?=@)|([?&](?:{NAME_OF_SECRET}|[\w-]*signature|sig)=)[^\s&'\"]+", re.IGNORECASE
 )
 # The format's own words. SORT_KEY=series must not make a recording unreadable.
 _STRUCTURAL = {"kind", "plugin", "series", "writer"}
@@ -47,8 +48,8 @@ def hide_secrets(data: Any) -> Any:
     def clean(item: Any) -> Any:
         if isinstance(item, str):
             for secret in secrets:
-                item = item.replace(secret, _HIDDEN)
-            return _URL_SECRET.sub(rf"\1\2{_HIDDEN}", item)
+                item = item.replace(secret, HIDDEN)
+            return _URL_SECRET.sub(rf"\1\2{HIDDEN}", item)
         if isinstance(item, dict):
             return {key: v if key in _STRUCTURAL else clean(v) for key, v in item.items()}
         if isinstance(item, list | tuple):
@@ -64,10 +65,10 @@ def command_line(arguments: list[str]) -> str:
     for previous, argument in zip(["", *arguments], hide_secrets(arguments), strict=False):
         name, equals, _ = argument.partition("=")
         if previous.startswith("-") and _SECRET_ARGUMENT.fullmatch(previous):
-            shown.append(_HIDDEN)
+            shown.append(HIDDEN)
         # After `sh -c`, what follows the first setting is the command and no part of its value.
         elif equals and _SECRET_ARGUMENT.fullmatch(name) and not re.fullmatch(r"-\w*c", previous):
-            shown.append(f"{name}={_HIDDEN}")
+            shown.append(f"{name}={HIDDEN}")
         else:
-            shown += _SECRET_SETTING.sub(rf"\1{_HIDDEN}", argument).split()
+            shown += _SECRET_SETTING.sub(rf"\1{HIDDEN}", argument).split()
     return " ".join(shown)[:_LONGEST_COMMAND]

@@ -1,0 +1,65 @@
+"""What a report says of a recording that a reader made from another tool's file."""
+
+from typing import cast
+
+import attrs
+
+from stormlog import _series
+from stormlog._analysis.devices import DeviceUse, device_use
+from stormlog._analysis.hardware import Hardware, hardware_of
+from stormlog._analysis.status import Status
+from stormlog._events import Imported
+from stormlog._records import HOST, Finding
+from stormlog._storage.recording import Recording
+
+
+@attrs.frozen(kw_only=True)
+class FileRead:
+    format: str
+    partial: bool
+    # It describes one moment, and the devices' allocated and reserved bytes are as of then.
+    dump: bool
+    figures: dict[str, int]
+
+
+def file_read(recording: Recording) -> FileRead | None:
+    for read in recording.events(Imported):
+        return FileRead(
+            format=read.format, partial=bool(read.partial), dump=read.dump, figures=read.figures
+        )
+    return None
+
+
+def status_in_file(
+    recording: Recording, recorded: Status, findings: list[Finding]
+) -> Status | None:
+    read = next(iter(recording.events(Imported)), None)
+    if read is None or recorded != "incomplete":
+        return recorded
+    if any(f.kind == "oom" and (f.severity == "critical" or f.accepted) for f in findings):
+        return "oom"
+    return cast(Status | None, read.status or ("incomplete" if read.partial else None))
+
+
+def devices_in_file(file: FileRead, recording: Recording) -> list[DeviceUse]:
+    """Every device that the file has figures for, since it cannot know which the job used."""
+    uses = filter(None, (_use(file, recording, hardware) for hardware in hardware_of(recording)))
+    return sorted(uses, key=lambda use: (use.name == HOST, -(use.peak_bytes or 0), use.name))
+
+
+def _use(file: FileRead, recording: Recording, hardware: Hardware) -> DeviceUse | None:
+    use = device_use(recording, hardware)
+    capacity = next(filter(None, (d.capacity_bytes for d in hardware.described_by())), None)
+    level = hardware.timeline(_series.ALLOCATED) or hardware.timeline(_series.USED)
+    if use is None and level:
+        use = DeviceUse(name=hardware.name, peak_bytes=int(level.peak), capacity_bytes=capacity)
+    if use is None or not file.dump:
+        return use
+
+    def last(name: str) -> int | None:
+        timelines = hardware.timelines(name)
+        return int(sum(timeline.last for timeline in timelines)) if timelines else None
+
+    return attrs.evolve(
+        use, allocated_bytes=last(_series.ALLOCATED), reserved_bytes=last(_series.RESERVED)
+    )

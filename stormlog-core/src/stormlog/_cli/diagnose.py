@@ -1,0 +1,49 @@
+"""`stormlog diagnose`."""
+
+import os
+import platform
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import stormlog
+from stormlog._cli.doctor import survey
+from stormlog._cli.options import ColumnsOption
+from stormlog._text import printable, size
+
+# The environment is not included, but for the settings that decide how memory is used.
+_SETTINGS = ("PYTORCH_", "XLA_", "TF_GPU_", "TF_FORCE_", "JAX_PLATFORM", "MALLOC_", "STORMLOG_")
+
+
+def diagnose(
+    path: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[PATH]", help="A recording, or any file that `analyze` reads.", readable=False
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The ZIP file to write.", readable=False
+        ),
+    ] = None,
+    columns: ColumnsOption = None,
+) -> None:
+    """Write one file for a bug report, with user names, home paths and secrets left out."""
+    from stormlog._bundle import write_bundle
+
+    recording = None if path is None else stormlog.load(path, columns=columns)
+    settings = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_SETTINGS) or name.endswith("_VISIBLE_DEVICES")
+    }
+    machine = {"platform": platform.platform(), "settings": settings, **survey(check=False)[0]}
+    output = output or Path(f"stormlog-bundle-{time.strftime('%Y%m%d-%H%M%S')}.zip")
+    write_bundle(output, machine, recording)
+    print(printable(f"Wrote {output} ({size(output.stat().st_size)})."))
+    if recording:
+        print("It holds the job's command, error messages and blamed lines. Look before you share.")

@@ -1,0 +1,87 @@
+"""What the readers' events and samples show."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from stormlog import _series
+from stormlog._analysis.trend import growth_of
+from stormlog._oom.verdict import oom_finding
+from stormlog._readers.events import Holdings, OomReported
+from stormlog._records import Finding, Process
+from stormlog._storage.recording import Recording
+from stormlog._text import counted, duration, size
+
+_LINES_SHOWN = 5
+_SMALLEST_SHARE = 0.01
+# From outside, a job that loads its model looks like one that leaks.
+_LEAST_GROWTH_S = 60.0
+
+
+def findings(recording: Recording) -> Iterator[Finding]:
+    yield from map(_failure, recording.events(OomReported))
+    for held in recording.events(Holdings):
+        yield from _holders(held)
+    yield from _growth(recording)
+
+
+def _failure(reported: OomReported) -> Finding:
+    finding = oom_finding(reported.figures)
+    if reported.suspected:
+        finding = attrs.evolve(
+            finding,
+            severity="high",
+            title="Possibly out of memory",
+            why="lack of memory is the usual reason for this message, but nothing here proves it",
+            advice="Look for an out-of-memory kill in dmesg or the scheduler's accounting.",
+        )
+    where = [f"line {reported.line:,}"] if reported.line else []
+    if reported.count > 1:
+        where.append(f"the last of {reported.count:,} like it")
+    is_named = reported.pid is not None or reported.rank is not None
+    return attrs.evolve(
+        finding,
+        severity="medium" if reported.outlived else finding.severity,
+        title=f"{finding.title} ({', '.join(where)})" if where else finding.title,
+        location=reported.location,
+        process=Process(pid=reported.pid or 0, rank=reported.rank) if is_named else None,
+        evidence=finding.evidence
+        | {"error": reported.text, "line": reported.line, "count": reported.count},
+    )
+
+
+def _holders(held: Holdings) -> Iterator[Finding]:
+    for line in held.lines[:_LINES_SHOWN]:
+        if (share := line.bytes / held.total_bytes) >= _SMALLEST_SHARE:
+            title = f"{size(line.bytes)} on {held.device}, {share:.0%} of all {held.moment}"
+            title += f", in {counted(line.blocks, 'block')}"
+            yield Finding(
+                kind="holder",
+                severity="info",
+                title=f"{title} made {line.origin}" if line.origin else title,
+                location=line.location,
+                device=held.device,
+                bytes=line.bytes,
+                evidence={"total_bytes": held.total_bytes, "blocks": line.blocks},
+            )
+
+
+def _growth(recording: Recording) -> Iterator[Finding]:
+    """The leak analyzer follows processes, and a log of the driver's figures has none."""
+    if any(timeline.process for timeline in recording.timelines()):
+        return
+    for used in recording.timelines(_series.USED):
+        growth = growth_of(used, end_s=recording.duration_s, warm_ups=(), least_s=_LEAST_GROWTH_S)
+        if growth:
+            yield Finding(
+                kind="leak",
+                severity="medium",
+                title=f"Steady growth on {used.series.device}, {size(growth.bytes)} in"
+                f" {duration(growth.duration_s)}",
+                cause="unknown",
+                why="this is the whole device, so it may also be an allocator's cache or a new job",
+                advice="Run the job under `stormlog run` to see what holds it.",
+                device=used.series.device,
+                bytes=int(growth.bytes),
+                evidence={"bytes_per_s": round(growth.bytes_per_s, 1), "start_s": growth.start_s},
+            )

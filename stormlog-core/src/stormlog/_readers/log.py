@@ -1,0 +1,156 @@
+"""Read a log or a pasted error, in constant memory."""
+
+import itertools
+import re
+import string
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TextIO
+
+import attrs
+
+from stormlog import _series
+from stormlog._errors import StormlogError
+from stormlog._events import DeviceSeen
+from stormlog._interfaces import Reader
+from stormlog._oom.figures import Figures
+from stormlog._oom.message import messages
+from stormlog._oom.wordings import HINTS
+from stormlog._readers.log_failures import Failures
+from stormlog._readers.log_lines import Line, Speaker, bare_lines, without_colour
+from stormlog._readers.tracebacks import user_line
+from stormlog._records import HOST, Device, Series
+from stormlog._storage.draft import Draft
+from stormlog._storage.input import Input
+from stormlog._storage.recording import Recording
+from stormlog._text import counted
+
+_BLOCK_CHARACTERS = 2**16
+# How far outside its block a message is followed, in lines.
+_OVERLAP = 50
+_LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_HINTS = {stem.encode(): [word.encode() for word in words] for stem, words in HINTS.items()}
+_CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_NO_LOG = {
+    "a script. `stormlog run` records one": re.compile(r"#!|(?:from [\w.]+ )?import [\w.]+"),
+    "JSON of no known kind": re.compile(r'\{\s*\n\s*"|\[\s*(?:[{"]|\[\s*[\d{])|\{.*\s*\Z'),
+    "HTML or XML of no known kind": re.compile(r"<(?:\?xml|!doctype|html|svg)", re.I),
+}
+
+
+def _is_text(source: Input) -> bool:
+    # A crash can leave a hole of zeros in a log.
+    text = re.sub("\0{64,}", "", source.text_head)
+    binary = len(_CONTROL.findall(text)) + text.count("\0") + text.count("\ufffd") / 20
+    return bool(text.strip()) and binary < 0.02 * len(text)
+
+
+@attrs.define(slots=False)
+class _Block:
+    text: str
+    first_line: int
+
+    def has_hint(self, before: "_Block") -> bool:
+        text = before.text[-64:] + self.text
+        squeezed = text.encode(errors="replace").translate(_LOWER_CASE, b" \t\n")
+        return any(
+            stem in squeezed and any(word in squeezed for word in words)
+            for stem, words in _HINTS.items()
+        )
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return list(bare_lines(self.text, self.first_line)) if self.text else []
+
+
+def _blocks(file: TextIO) -> Iterator[_Block]:
+    """Whole lines, unless one is longer than a block. An empty block is the last."""
+    number, is_open = 1, False
+    while text := file.read(_BLOCK_CHARACTERS):
+        text += file.readline(_BLOCK_CHARACTERS)
+        yield _Block(without_colour(text), number)
+        number += text.count("\n")
+        is_open = not text.endswith("\n")
+    yield _Block("", number + is_open)
+
+
+def _hinted_blocks(file: TextIO, draft: Draft) -> Iterator[tuple[_Block, _Block, _Block]]:
+    """Each block in which a message may start, between its neighbours."""
+    before, is_hinted = _Block("", 1), None
+    for block, after in itertools.pairwise(_blocks(file)):
+        is_hinted = block.has_hint(before) if is_hinted is None else is_hinted
+        # A message may start at the very end of a block, and have its hint in the next.
+        is_next_hinted = after.has_hint(block)
+        if is_hinted or is_next_hinted:
+            yield before, block, after
+        before, is_hinted = block, is_next_hinted
+        draft.figures["lines"] = after.first_line - 1
+
+
+def _read(source: Input) -> Recording:
+    draft, failures = Draft(source, READER.name), Failures()
+    for before, block, after in _hinted_blocks(source.open_text(), draft):
+        _scan(before.lines, block.lines, after.lines, failures)
+    reported = failures.reported()
+    for event in reported:
+        draft.event(event)
+    for figures in {e.figures.device: e.figures for e in reported if not e.outlived}.values():
+        _add_device(draft, figures)
+    for number in failures.cut_short():
+        draft.partial(f"the message on line {number:,} is cut short")
+    if failures.left_out:
+        draft.note(f"Left out {counted(failures.left_out, 'message')} of further processes.")
+    if failures.made_do:
+        draft.note("The allocator warned that it had to make do with less, which is no failure.")
+    if not reported:
+        _refuse_other_text(source)
+        draft.note("No out-of-memory error was found in this log.")
+    return draft.finish(dump=True)
+
+
+def _scan(before: list[Line], lines: list[Line], after: list[Line], failures: Failures) -> None:
+    """Take the messages that start in `lines`. Each process's output is read apart."""
+    by_speaker: dict[Speaker, tuple[list[Line], ...]] = defaultdict(lambda: ([], [], []))
+    for part, some in enumerate((before, lines, after)):
+        for line in some:
+            by_speaker[line.speaker][part].append(line)
+    found = []
+    for earlier, own, later in by_speaker.values():
+        stream = earlier + own + later[:_OVERLAP]
+        texts, skipped = [line.text for line in stream], max(len(earlier) - _OVERLAP, 0)
+        failures.notice(texts[skipped:], context=len(earlier) - skipped)
+        for message in messages(texts[skipped:]) if own else ():
+            index = skipped + message.line
+            if len(earlier) <= index < len(earlier) + len(own):
+                found.append((stream[index], message, user_line(texts, index)))
+    for line, message, location in sorted(found, key=lambda item: item[0].number):
+        failures.add(line, message, location)
+
+
+def _add_device(draft: Draft, figures: Figures) -> None:
+    name = figures.device or "device"
+    reserved, outside = figures.reserved_bytes, figures.outside_bytes
+    readings = {
+        Series(_series.ALLOCATED, name): figures.allocated_bytes,
+        Series(_series.RESERVED, name): reserved,
+        Series(_series.DRIVER, name): None
+        if reserved is None or outside is None
+        else reserved + outside,
+        Series(_series.FREE, name, scope="device"): figures.free_bytes,
+    }
+    if name != HOST and figures.allocated_bytes is not None:
+        draft.event(DeviceSeen(device=Device(name=name, capacity_bytes=figures.capacity_bytes)))
+        for series, value in readings.items():
+            if value is not None:
+                draft.samples(series, [0.0], [value])
+
+
+def _refuse_other_text(source: Input) -> None:
+    start = source.text_head.lstrip()
+    for kind, pattern in _NO_LOG.items():
+        if pattern.match(start) or ("script" in kind and source.path.suffix == ".py"):
+            raise StormlogError(f"{source.name} is not a recording or a log, but {kind}.")
+
+
+READER = Reader(name="log", recognises=_is_text, read=_read, last_resort=True)

@@ -1,0 +1,132 @@
+"""Gather a log's messages into failures: few, however long the log is."""
+
+import re
+from collections.abc import Sequence
+
+import attrs
+
+from stormlog._oom.figures import settings_on
+from stormlog._oom.message import Message, continued
+from stormlog._oom.verdict import verdict
+from stormlog._readers.events import OomReported
+from stormlog._readers.log_lines import Line, Speaker
+from stormlog._records import Location
+from stormlog._storage.secrets import hide_secrets
+
+_MOST_SPEAKERS = 64
+_LONGEST_TEXT = 1000
+# A message that recommends a setting is no sign that it is on.
+_RECOMMENDED = re.compile(
+    r"(?:tryset|considerset|maybe|pleaseset|suggest|recommend).{0,80}?(?:true|async|false|_mb:\d)"
+)
+_NO_FAILURE = "thecallerindicatesthatthisisnotafailure"
+
+
+@attrs.define
+class _Failure:
+    line: Line
+    message: Message
+    location: Location | None
+    count: int = 1
+
+    @property
+    def cause(self) -> str:
+        return verdict(self.message.figures).cause
+
+
+@attrs.define
+class _Stream:
+    """One process's last failure of each kind, in the order in which they were last seen."""
+
+    by_kind: dict[object, _Failure] = attrs.field(factory=dict)
+    # A report of which more may follow.
+    report: _Failure | None = None
+
+    def close(self) -> None:
+        if self.report:
+            self.keep(self.report)
+        self.report = None
+
+    def keep(self, failure: _Failure) -> None:
+        kind = failure.cause, failure.message.wording.vague
+        if earlier := self.by_kind.get(kind):
+            failure.count += earlier.count
+            # A launcher often repeats the message, without its traceback.
+            if failure.location is None and earlier.message.figures == failure.message.figures:
+                failure.line, failure.location = earlier.line, earlier.location
+        self.by_kind[kind] = failure
+
+
+class Failures:
+    def __init__(self) -> None:
+        self.left_out = 0
+        # The allocator warned of a request that its caller could do without.
+        self.made_do = False
+        self._settings: set[str] = set()
+        self._streams: dict[Speaker, _Stream] = {}
+
+    def notice(self, lines: Sequence[str], context: int) -> None:
+        """Note settings and warnings. The first lines are only `context`, and were seen before."""
+        seen, new = (
+            "".join("".join(part).lower().split()) for part in (lines[:context], lines[context:])
+        )
+        blanked = _RECOMMENDED.sub(lambda match: " " * len(match[0]), seen + new)
+        self._settings |= settings_on(blanked[len(seen) :])
+        self.made_do |= _NO_FAILURE in new
+
+    def add(self, line: Line, message: Message, location: Location | None) -> None:
+        # The kernel and the scheduler are no rank, whatever line theirs follows.
+        is_system = message.figures.framework == "system"
+        speaker = Speaker() if is_system else line.speaker
+        if speaker not in self._streams and len(self._streams) >= _MOST_SPEAKERS and not is_system:
+            self.left_out += 1
+            return
+        stream = self._streams.setdefault(speaker, _Stream())
+        line = Line(line.number, speaker, line.text.strip()[:_LONGEST_TEXT])
+        failure = _Failure(line, message, None if is_system else location)
+        if stream.report and (whole := continued(stream.report.message, message)):
+            stream.report = _Failure(line, whole, failure.location or stream.report.location)
+        elif message.wording.report:
+            stream.close()
+            stream.report = failure
+        else:
+            stream.keep(failure)
+
+    def _worth_telling(self) -> list[_Failure]:
+        for stream in self._streams.values():
+            stream.close()
+        every = [one for stream in self._streams.values() for one in stream.by_kind.values()]
+
+        def is_echo(one: _Failure, of: _Failure) -> bool:
+            wording, other = one.message.wording, of.message.wording
+            if (wording.vague, wording.suspected) > (other.vague, other.suspected):
+                return one.cause in ("unknown", of.cause)
+            # A launcher repeats a rank's error without the rank's tag.
+            is_repeated = one.line.speaker == Speaker() != of.line.speaker
+            return is_repeated and one.message.figures == of.message.figures
+
+        told = [one for one in every if not any(is_echo(one, other) for other in every)]
+        return sorted(told, key=lambda one: one.line.number)
+
+    def reported(self) -> list[OomReported]:
+        told = self._worth_telling()
+        last = {one.line.speaker: one for one in told if not one.message.wording.vague}
+        return [
+            OomReported(
+                figures=attrs.evolve(
+                    one.message.figures, settings=one.message.figures.settings | self._settings
+                ),
+                location=one.location,
+                rank=one.line.speaker.rank,
+                pid=one.message.pid or one.line.speaker.pid,
+                line=one.line.number,
+                text=hide_secrets(one.line.text),
+                count=1 if one.message.wording.vague else one.count,
+                outlived=last.get(one.line.speaker, one).line.number > one.line.number,
+                suspected=one.message.wording.suspected,
+            )
+            for one in told
+        ]
+
+    def cut_short(self) -> list[int]:
+        return [one.line.number for one in self._worth_telling() if one.message.cut_short]

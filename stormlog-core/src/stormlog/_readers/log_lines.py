@@ -1,0 +1,92 @@
+"""Take from a log's lines what launchers, loggers and terminals have added to them."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# Colour codes, also as `cat -v`, `less`, a browser, JSON and syslog spell them.
+_ESCAPES = re.compile(
+    r"(?:\x1b|\^\[|␛|\\u001[bB]|\\x1[bB]|\\033|#033)\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"
+)
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
+_DATE = r"(?:\d{4}[-/])?\d\d[-/]\d\d(?:/\d{4})?"
+_LEVEL = r"(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)"
+_PREFIX = re.compile(
+    r"\s*(?:"
+    # torchrun, mpirun, srun --label, Ray and vLLM
+    r"\[(?:(?i:rank)[ _:=]?|default)(?P<rank>\d{1,7})(?:/\d+)?\]:?"
+    r"|\[\d+,(?P<mpi>\d{1,7})\]<std(?:out|err)>:"
+    r"|(?P<task>\d{1,5}):(?: |$)|\[(?P<pmi>\d{1,5})\] "
+    r"|\([\w.:-]*? ?pid=(?P<pid>\d{1,9})[^()]*\)"
+    # docker compose, kubectl --prefix and pdsh
+    r"|(?P<service>[\w.-]+[-_]\d+) +\| |\[(?P<pod>pod/[\w./-]+)\]"
+    r"|(?P<host>\d+(?:\.\d+){3}|(?i:worker|node|gpu|host)[\w.-]*\d): "
+    # Times, levels and the logger's own source line.
+    rf"|\[?(?:{_DATE}[T _])?{_CLOCK}\]?:?(?: std(?:out|err) [FP] )?|\[ *\d+\.\d+\]"
+    rf"|\[?[IWEF]\d{{4}} {_CLOCK}(?: +\d+)?|[A-Z][a-z]{{2}} +\d+ {_CLOCK} \S+ [\w./\[\]-]+:"
+    rf"|\[{_LEVEL}\]:?|{_LEVEL}\b:?|(?:[IWEF] +(?:\d+ )?|\[)?\S+\.(?:py|cc|cpp|h):\d+\]"
+    # pytest, quotation, and the rules of a box or a logger.
+    r"|E {3}|> |[|│-] )"
+)
+_BORDER = " \t│|"
+# A line with no tag of its own may be the rest of a tagged one that a terminal wrapped.
+_MOST_WRAPS = 12
+
+
+class Speaker(NamedTuple):
+    rank: int | None = None
+    pid: int | None = None
+    host: str | None = None
+
+
+class Line(NamedTuple):
+    number: int
+    speaker: Speaker
+    text: str
+
+
+def without_colour(text: str) -> str:
+    return _ESCAPES.sub("", text) if "[" in text or "\x1b" in text else text
+
+
+def bare_lines(text: str, first_number: int) -> Iterator[Line]:
+    speaker, untagged = Speaker(), 0
+    for number, raw in enumerate(text.removesuffix("\n").split("\n"), first_number):
+        for content in _unpacked(raw):
+            tags: dict[str, str] = {}
+            start = 0
+            while prefix := _PREFIX.match(content, start):
+                start = prefix.end()
+                if prefix.lastgroup:
+                    tags[prefix.lastgroup] = prefix[prefix.lastgroup]
+            untagged = 0 if tags else untagged + 1
+            if tags:
+                speaker = _speaker(tags)
+            elif untagged > _MOST_WRAPS or content.startswith("Traceback"):
+                speaker = Speaker()
+            yield Line(number, speaker, content[start:].rstrip(_BORDER))
+
+
+def _unpacked(line: str) -> list[str]:
+    """A structured log or a notebook keeps a whole traceback in one JSON string."""
+    stripped = line.strip().removesuffix(",")
+    if stripped.startswith(('{"', '"')):
+        try:
+            record = json.loads(stripped, strict=False)
+        except (ValueError, RecursionError):
+            return line.replace('\\"', '"').split("\\n")
+        values = record.values() if isinstance(record, dict) else [record]
+        texts = [value for value in values if isinstance(value, str) and " " in value]
+        return [part for text in texts for part in text.splitlines()] or [line]
+    return [line]
+
+
+def _speaker(tags: dict[str, str]) -> Speaker:
+    def first(*names: str) -> str | None:
+        return next((tags[name] for name in names if name in tags), None)
+
+    rank, pid = first("rank", "mpi", "task", "pmi"), first("pid")
+    return Speaker(
+        int(rank) if rank else None, int(pid) if pid else None, first("service", "pod", "host")
+    )

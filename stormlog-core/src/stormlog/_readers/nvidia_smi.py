@@ -1,0 +1,179 @@
+"""Read the CSV logs of `nvidia-smi --query-gpu`."""
+
+import itertools
+import math
+from array import array
+from collections import Counter
+from typing import Any
+
+import attrs
+import numpy as np
+
+from stormlog import _series
+from stormlog._errors import StormlogError
+from stormlog._events import DeviceSeen
+from stormlog._interfaces import Reader
+from stormlog._readers import smi_table
+from stormlog._readers.smi_table import FREE, RESERVED, TOTAL, USED, Row, rows_of
+from stormlog._records import Device, Series
+from stormlog._storage.draft import Draft
+from stormlog._storage.input import Input
+from stormlog._storage.recording import Recording
+from stormlog._text import counted
+
+_DELIMITERS = ",;\t"
+_MOST_TITLE_LINES = 10
+_SIZES = (USED, FREE, TOTAL, RESERVED)
+_SERIES = {USED: _series.USED, FREE: _series.FREE, RESERVED: _series.DRIVER_RESERVE}
+_IDENTITY = ("index", "uuid", "pci.bus.id", "name")
+# One query's rows, one for each GPU, come within this time of each other.
+_SAME_QUERY_S = 0.25
+
+
+@attrs.frozen
+class _Layout:
+    delimiter: str
+    # The number of lines above the first row, the header among them if there is one.
+    skipped: int
+    header: Row | None
+    first_rows: list[Row]
+
+
+def _layout(source: Input) -> _Layout | None:
+    lines = source.text_head.splitlines()
+    lines = lines[:-1] if len(lines) > 100 else lines
+    for delimiter in sorted(_DELIMITERS, key=source.text_head.count, reverse=True):
+        rows = list(rows_of((line[:2000] for line in lines), delimiter))
+        filled = [row for row in rows if any(row)]
+        for number, row in enumerate(rows[:_MOST_TITLE_LINES], 1):
+            if any(name.startswith("memory.") for name in smi_table.column_names(row)):
+                # A job's own log may begin with one query.
+                below = [len(other) == len(row) for other in rows[number:] if any(other)]
+                if sum(below) >= len(below) / 2:
+                    return _Layout(delimiter, number, row, [])
+        bare = [row for row in filled if smi_table.is_bare_row(row)]
+        width = Counter(map(len, bare)).most_common(1)
+        if width and width[0][1] > len(filled) / 2:
+            return _Layout(delimiter, 0, None, [row for row in bare if len(row) == width[0][0]])
+    return _Layout(",", 0, None, []) if source.columns and lines else None
+
+
+def _names(source: Input, layout: _Layout, draft: Draft) -> Row:
+    shown = layout.header or next(iter(layout.first_rows), None)
+    if source.columns and shown and len(source.columns) != len(shown):
+        raise StormlogError(
+            f"--columns names {counted(len(source.columns), 'column')}, but {source.name} has"
+            f" {len(shown)}."
+        )
+    names = source.columns or layout.header
+    if not names:
+        names = smi_table.guess_columns(layout.first_rows, source.name)
+        draft.note(
+            f"It has no header, and column {names.index(USED) + 1} was taken for {USED}. If that is"
+            " wrong, name the columns with --columns."
+        )
+    if not smi_table.has_use(smi_table.column_names(names)):
+        raise StormlogError(
+            f"The columns of {source.name} include neither {USED} nor both {FREE} and {TOTAL}."
+        )
+    return names
+
+
+def _read(source: Input) -> Recording:
+    draft, layout = Draft(source, READER.name), _layout(source)
+    assert layout is not None
+    names = _names(source, layout, draft)
+    columns = smi_table.column_names(names)
+    sizes = {name: columns[name] for name in _SIZES if name in columns}
+    identity = {name: columns[name][0] for name in _IDENTITY if name in columns}
+    clock = columns["timestamp"][0] if "timestamp" in columns else None
+
+    # For each row: which GPU it names, its time, and its sizes.
+    table, gpus = array("d"), dict[tuple[str, ...], int]()
+    bad_count, first_bad = 0, None
+    rows = enumerate(rows_of(source.open_text(), layout.delimiter), 1)
+    for number, row in itertools.islice(rows, layout.skipped, None):
+        if row == layout.header or not any(row):
+            continue
+        try:
+            if len(row) < len(names) or any(row[len(names) :]):
+                raise ValueError
+            values = [smi_table.size_bytes(row[place], unit) for place, unit in sizes.values()]
+            time_s = None if clock is None else smi_table.unix_s(row[clock])
+        except ValueError:
+            bad_count, first_bad = bad_count + 1, first_bad or number
+            continue
+        gpu = gpus.setdefault(tuple(row[place] for place in identity.values()), len(gpus))
+        table.extend((gpu, math.nan if time_s is None else time_s, *values))
+    if not table:
+        cause = f"line {first_bad:,} does not fit its columns" if first_bad else "it has no rows"
+        raise StormlogError(f"Cannot read {source.name} as an nvidia-smi log: {cause}.")
+    if bad_count:
+        draft.partial(
+            f"{counted(bad_count, 'row')} cut short or damaged, first on line {first_bad:,}"
+        )
+
+    which, times_s, *levels = np.frombuffer(table).reshape(-1, 2 + len(sizes)).T
+    by_name = dict(zip(sizes, levels, strict=True))
+    labels = [dict(zip(identity, values, strict=True)) for values in gpus]
+    _add_gpus(draft, labels, which, _seconds(draft, times_s), by_name)
+    return draft.finish()
+
+
+def _seconds(draft: Draft, unix_s: Any) -> Any:
+    known = np.isfinite(unix_s)
+    if not known.any():
+        draft.note("It has no times that could be read, so only its peaks are known.")
+        return np.zeros_like(unix_s)
+    draft.started_unix_s = float(unix_s[known].min())
+    rows = np.arange(len(unix_s))
+    return (np.interp(rows, rows[known], unix_s[known]) - draft.started_unix_s).round(3)
+
+
+def _add_gpus(
+    draft: Draft, labels: list[dict[str, str]], which: Any, times_s: Any, sizes: dict[str, Any]
+) -> None:
+    if USED not in sizes:
+        sizes[USED] = sizes[TOTAL] - sizes[FREE]
+    draft.figures["rows"] = len(which)
+    if np.isnan(sizes[USED]).all():
+        draft.note("The device gave no figure for its memory in any row.")
+    if labels[0].keys() <= {"name"} and (places := _places_in_query(times_s)) is not None:
+        firsts = np.unique(places, return_index=True)[1]
+        labels, which = [labels[int(which[row])] for row in firsts], places
+        draft.note(f"It has no index column. Its times show {len(labels)} GPUs, taken in order.")
+    for number, label in enumerate(labels):
+        own, name = which == number, f"nvml:{label.get('index', number)}"
+        total = np.nan_to_num(sizes[TOTAL][own]).max() if TOTAL in sizes else 0
+        device = Device(
+            name=name,
+            capacity_bytes=int(total) or None,
+            model=label.get("name"),
+            uuid=label.get("uuid"),
+        )
+        draft.event(DeviceSeen(device=device))
+        for column in _SERIES.keys() & sizes.keys():
+            series = Series(_SERIES[column], name, scope="device")
+            draft.samples(series, times_s[own], sizes[column][own])
+
+
+def _places_in_query(times_s: Any) -> Any:
+    """Each row's place among those of its query, if the times show several rows to a query."""
+    gaps_s = np.diff(times_s)
+    if not gaps_s.any():
+        return None
+    between = gaps_s > min(np.quantile(gaps_s, 0.95) / 3, _SAME_QUERY_S)
+    starts = np.flatnonzero(np.append(True, between))
+    lengths = np.diff(starts, append=len(times_s))
+    usual = int(np.bincount(lengths).argmax())
+    if usual == 1 or len(starts) < 2 or (lengths == usual).mean() < 0.6:
+        return None
+    places = np.arange(len(times_s)) - np.repeat(starts, lengths)
+    # The log may begin in the middle of a query.
+    places[: lengths[0]] += max(usual - lengths[0], 0)
+    return places % usual
+
+
+READER = Reader(
+    name="nvidia-smi log", recognises=lambda source: _layout(source) is not None, read=_read
+)

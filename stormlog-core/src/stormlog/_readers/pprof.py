@@ -1,0 +1,177 @@
+"""Read JAX's device memory profiles, which are pprof's protocol buffers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from stormlog import _series
+from stormlog._errors import StormlogError
+from stormlog._interfaces import Reader
+from stormlog._readers.frames import blamed
+from stormlog._readers.holdings import holdings
+from stormlog._records import Location, Series
+from stormlog._storage.draft import Draft
+from stormlog._storage.input import Input
+from stormlog._storage.recording import Recording
+
+# The field numbers of a Profile.
+_SAMPLE_TYPE, _SAMPLE, _LOCATION, _FUNCTION, _STRING = 1, 2, 4, 5, 6
+# A sample type, or the string table's empty first entry.
+_START = re.compile(rb"\x0a[\x04-\x08]\x08.{1,3}\x10|\x32\x00\x32[\x01-\x1f]", re.DOTALL)
+_FIXED_BYTES = {1: 8, 5: 4}
+
+_Message = dict[int, list[Any]]
+
+
+@attrs.frozen
+class _Sample:
+    locations: list[int]
+    values: list[int]
+    labels: dict[int, int]
+
+
+@attrs.define
+class _Profile:
+    """Text stands as its index in `strings`."""
+
+    units: list[int] = attrs.field(factory=list)
+    samples: list[_Sample] = attrs.field(factory=list)
+    # Each location's functions and lines, and each function's file and name.
+    locations: dict[int, list[tuple[int, int]]] = attrs.field(factory=dict)
+    functions: dict[int, tuple[int, int]] = attrs.field(factory=dict)
+    strings: dict[int, str] = attrs.field(factory=dict)
+
+    def add(self, number: int, content: bytes) -> None:
+        if number == _STRING:
+            self.strings[len(self.strings)] = content.decode(errors="replace")
+        elif number == _SAMPLE_TYPE:
+            self.units.append(_numbers(content, 2)[0])
+        elif number == _SAMPLE:
+            sample = _message(content)
+            labels = {_numbers(label, 1)[0]: _numbers(label, 2)[0] for label in sample[3]}
+            self.samples.append(_Sample(_packed(sample[1]), _packed(sample[2]), labels))
+        elif number == _LOCATION:
+            lines = (_numbers(line, 1, 2) for line in _message(content)[4])
+            self.locations[_numbers(content, 1)[0]] = [(function, n) for function, n in lines]
+        elif number == _FUNCTION:
+            identity, name, file = _numbers(content, 1, 2, 4)
+            self.functions[identity] = file, name
+
+    def stack(self, sample: _Sample) -> Iterator[tuple[str, int, str | None]]:
+        for location in sample.locations:
+            for function, line in self.locations.get(location, ()):
+                file, name = self.functions.get(function, (0, 0))
+                if self.strings.get(file):
+                    yield self.strings[file], line, self.strings.get(name)
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise EOFError if at + 10 > len(data) else ValueError
+
+
+def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
+    at = 0
+    while at < len(data):
+        key, at = _varint(data, at)
+        number, wire = divmod(key, 8)
+        if not number or wire not in (0, 2, *_FIXED_BYTES):
+            raise ValueError
+        value, at = (_FIXED_BYTES[wire], at) if wire in _FIXED_BYTES else _varint(data, at)
+        if wire and at + value > len(data):
+            raise EOFError
+        yield number, data[at : at + value] if wire else value
+        at += value if wire else 0
+
+
+def _message(data: bytes) -> _Message:
+    message: _Message = defaultdict(list)
+    for number, value in _fields(data):
+        message[number].append(value)
+    return message
+
+
+def _numbers(data: bytes, *numbers: int) -> list[int]:
+    message = _message(data)
+    return [next(iter(_packed(message[number])), 0) for number in numbers]
+
+
+def _packed(items: list[Any]) -> list[int]:
+    values = []
+    for item in items:
+        at = 0
+        while isinstance(item, bytes) and at < len(item):
+            value, at = _varint(item, at)
+            values.append(value)
+        if isinstance(item, int):
+            values.append(item)
+    return values
+
+
+def _parse(data: bytes) -> tuple[_Profile, str | None]:
+    profile = _Profile()
+    try:
+        for number, content in _fields(data):
+            profile.add(number, content)
+    except EOFError:
+        return profile, "the profile is cut short"
+    except (ValueError, TypeError, AttributeError):
+        return profile, "the profile is damaged"
+    # A cut between two fields leaves a valid message, but the text comes last.
+    is_whole = all(name in profile.strings for _, name in profile.functions.values())
+    return profile, None if is_whole and profile.strings else "the profile is cut short"
+
+
+def _read(source: Input) -> Recording:
+    draft = Draft(source, READER.name)
+    profile, damage = _parse(source.open().read())
+    units = [profile.strings.get(unit) for unit in profile.units]
+    if damage and not profile.samples:
+        raise StormlogError(f"Cannot read {source.name}: {damage}, before its first sample.")
+    if "bytes" not in units and not (damage and len(units) == 2):
+        raise StormlogError(f"{source.name} is a pprof profile, but not one of memory.")
+    # JAX writes a count and then the bytes.
+    column = len(units) - 1 - units[::-1].index("bytes") if "bytes" in units else 1
+    counts = units.index("count") if "count" in units else None
+
+    buffers: dict[str, list[tuple[Location | str, int, int]]] = defaultdict(list)
+    totals: dict[str | None, int] = defaultdict(int)
+    for sample in profile.samples:
+        values = dict(enumerate(sample.values))
+        labels = {profile.strings.get(k): profile.strings.get(v) for k, v in sample.labels.items()}
+        size, kind = values.get(column, 0), None if None in labels else labels.get("kind", "buffer")
+        if size >= 2**63:
+            damage = "the profile is damaged: a size is negative"
+            continue
+        totals[kind] += size
+        if kind == "buffer":
+            count = 1 if counts is None else values.get(counts, 1)
+            made = blamed(profile.stack(sample))
+            buffers[labels.get("device") or "device"].append((made, size, count))
+
+    draft.figures["total_live_bytes"] = sum(totals.values())
+    if None not in totals:
+        draft.figures |= {f"{kind}_bytes": totals[kind] for kind in ("buffer", "executable")}
+    draft.figures["samples"] = len(profile.samples)
+    for device, blocks in buffers.items():
+        held = holdings(device, "its buffers", blocks)
+        draft.event(held)
+        draft.samples(Series(_series.ALLOCATED, device), [0.0], [held.total_bytes])
+    if damage:
+        lost = ", and has lost the labels that tell buffers from executables" * (None in totals)
+        draft.partial(damage + lost)
+    return draft.finish(dump=True)
+
+
+READER = Reader(
+    name="JAX device memory profile",
+    recognises=lambda source: bool(_START.match(source.head)),
+    read=_read,
+)

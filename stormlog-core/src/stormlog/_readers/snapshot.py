@@ -1,0 +1,212 @@
+"""Read the memory snapshots of PyTorch's allocator, in their old and new forms."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from stormlog import _series
+from stormlog._errors import StormlogError, describe
+from stormlog._interfaces import Reader
+from stormlog._oom.figures import Figures, settings_on
+from stormlog._readers.events import OomReported
+from stormlog._readers.frames import blamed
+from stormlog._readers.holdings import holdings
+from stormlog._readers.plain_pickle import NotPlainError, load_plain
+from stormlog._readers.replay import Block, Replay, replay
+from stormlog._records import Location, Series
+from stormlog._storage.draft import Draft
+from stormlog._storage.input import Input
+from stormlog._storage.recording import Recording
+from stormlog._text import counted
+
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p0\n|[}\]]q\0|c[\w.]+\n[\w.]+\n[(pq]")
+_JSON = re.compile(r'\s*(?:\{\s*"(?:segments|device_traces)"|\[\s*\{[^\[]*"total_size")')
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError, IndexError)
+
+_Entry = dict[str, Any]
+
+
+@attrs.define
+class _Device:
+    allocated: int = 0
+    reserved: int = 0
+    # Free, but in segments that cannot be given back because a part of them is in use.
+    split: int = 0
+    blocks: dict[int, Block] = attrs.field(factory=dict)
+    trace: Sequence[_Entry] = ()
+
+
+def _is_snapshot(source: Input) -> bool:
+    return bool(_PICKLE.match(source.head) or _JSON.match(source.text_head))
+
+
+def _read(source: Input) -> Recording:
+    draft = Draft(source, READER.name)
+    snapshot = _load(source, draft)
+    devices: dict[int, _Device] = defaultdict(_Device)
+    whole = sum(_add_segment(segment, devices) for segment in snapshot["segments"])
+    if skipped := len(snapshot["segments"]) - whole:
+        if not whole:
+            raise StormlogError(f"{source.name} is no memory snapshot: it has no valid segment.")
+        draft.partial(f"{counted(skipped, 'segment')} could not be understood")
+    traces = snapshot.get("device_traces")
+    for index, trace in enumerate(traces if isinstance(traces, list) else ()):
+        if trace and isinstance(trace, list):
+            devices[index].trace = trace
+    draft.figures |= {
+        "allocated_bytes": sum(device.allocated for device in devices.values()),
+        "reserved_bytes": sum(device.reserved for device in devices.values()),
+        "inactive_split_bytes": sum(device.split for device in devices.values()),
+        "segments": whole,
+        "trace_events": sum(len(device.trace) for device in devices.values()),
+    }
+
+    times_us = {index: _times_us(device.trace) for index, device in devices.items()}
+    known = [times for times in times_us.values() if times is not None]
+    start_us = min((times[0] for times in known), default=0.0)
+    end_s = max(((times[-1] - start_us) / 1e6 for times in known), default=0.0)
+    draft.started_unix_s = start_us / 1e6
+    settings = settings_on(str(snapshot.get("allocator_settings")))
+    for index, device in sorted(devices.items()):
+        times = times_us[index]
+        times_s = None if times is None else (times - start_us) / 1e6
+        _add_device(draft, f"cuda:{index}", device, times_s, end_s, settings)
+    if not draft.figures["trace_events"] > len(devices):
+        draft.note(
+            "It has no history, so the peak is that of the dump itself. To get one, call"
+            " torch.cuda.memory._record_memory_history() early in the job."
+        )
+    return draft.finish(dump=True)
+
+
+def _load(source: Input, draft: Draft) -> dict[str, Any]:
+    try:
+        if _PICKLE.match(source.head):
+            content, damage = load_plain(source.open().read())
+        else:
+            content, damage = json.load(source.open_text()), None
+    except NotPlainError as error:
+        raise StormlogError(
+            f"{source.name} is no memory snapshot: it is a pickle that refers to code"
+            f" ({str(error)[:100]}), which Stormlog refuses to load. Nothing was run."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise StormlogError(f"{source.name} is cut short or damaged: {error}.") from None
+    if damage:
+        segments = [item for item in content if isinstance(item, dict) and "total_size" in item]
+        if not segments:
+            raise StormlogError(f"Cannot read {source.name}: {damage}, before its first segment.")
+        # A trace is anchored at its end, so its start alone would give wrong levels.
+        draft.partial(f"{damage}, so only the segments before that are counted, and no history")
+        return {"segments": segments}
+    snapshot = {"segments": content} if isinstance(content, list) else content
+    if not (isinstance(snapshot, dict) and isinstance(snapshot.get("segments"), list)):
+        raise StormlogError(
+            f"{source.name} is a pickle, but no memory snapshot: it has no segments."
+        )
+    return snapshot
+
+
+def _count(value: object) -> int:
+    if not (isinstance(value, int) and 0 <= value < 2**60):
+        raise ValueError(f"{value!r} is no size")
+    return value
+
+
+def _add_segment(segment: Any, devices: dict[int, _Device]) -> bool:
+    try:
+        index, total = _count(segment.get("device", 0)), _count(segment["total_size"])
+        address, blocks, inactive = segment.get("address", id(segment)), {}, 0
+        for block in segment["blocks"]:
+            # The old form has no addresses, and keeps the frames in a block's history.
+            address, size = block.get("address", address), _count(block["size"])
+            if block["state"] == "active_allocated":
+                frames = block.get("frames") or (block.get("history") or [{}])[0].get("frames")
+                blocks[address] = size, frames or ()
+            elif block["state"] == "inactive":
+                inactive += size
+            address += size
+        allocated = _count(segment.get("allocated_size", sum(n for n, _ in blocks.values())))
+    except _MALFORMED:
+        return False
+    device = devices[index]
+    device.allocated += allocated
+    device.reserved += total
+    device.split += inactive if inactive < total and not segment.get("is_expandable") else 0
+    device.blocks |= blocks
+    return True
+
+
+def _times_us(trace: Sequence[_Entry]) -> Any:
+    """The time of each moment of the replay, or None for the old form, which has no clock."""
+    try:
+        times = np.array([entry["time_us"] for entry in (*trace[:1], *trace)], dtype=float)
+    except _MALFORMED:
+        return None
+    return np.maximum.accumulate(times) if len(times) and np.isfinite(times).all() else None
+
+
+def _add_device(
+    draft: Draft, name: str, device: _Device, times_s: Any, end_s: float, settings: frozenset[str]
+) -> None:
+    try:
+        past = replay(device.trace, device.blocks, device.reserved)
+        failure = _last_failure(name, device.trace, past, settings)
+    except _MALFORMED as error:
+        draft.partial(f"the history of {name} could not be understood ({describe(error)})")
+        past, times_s, failure = replay((), device.blocks, device.reserved), None, None
+    for level, mark, levels, last in (
+        (_series.ALLOCATED, _series.ALLOCATED_PEAK, past.allocated, device.allocated),
+        (_series.RESERVED, _series.RESERVED_PEAK, past.reserved, device.reserved),
+    ):
+        if times_s is None:
+            draft.samples(Series(mark, name, kind="peak"), [end_s], [levels.max()])
+        else:
+            changed = np.diff(levels, prepend=-1) != 0
+            draft.samples(Series(level, name), times_s[changed], levels[changed])
+        draft.samples(Series(level, name), [end_s], [last])
+
+    peak = int(past.allocated.argmax())
+    made = ((_made_at(frames), size, 1) for size, frames in past.alive_at(peak))
+    moment = "at the peak" if len(device.trace) > 1 else "at the dump"
+    draft.event(holdings(name, moment, made, end_s if times_s is None else float(times_s[peak])))
+    if failure:
+        draft.event(attrs.evolve(failure, time_s=end_s))
+
+
+def _made_at(frames: Sequence[Any] | None) -> Location | str:
+    if frames is None:
+        return "before the history began"
+    try:
+        return blamed((f["filename"], _count(f["line"]), f.get("name")) for f in frames)
+    except _MALFORMED:
+        return "with a damaged stack"
+
+
+def _last_failure(
+    name: str, trace: Sequence[_Entry], past: Replay, settings: frozenset[str]
+) -> OomReported | None:
+    moments = [moment for moment, entry in enumerate(trace, 1) if entry["action"] == "oom"]
+    if not moments:
+        return None
+    entry = trace[moments[-1] - 1]
+    made, free = _made_at(entry.get("frames", ())), entry.get("device_free")
+    figures = Figures(
+        framework="torch",
+        device=name,
+        requested_bytes=_count(entry["size"]),
+        allocated_bytes=int(past.allocated[moments[-1]]),
+        reserved_bytes=int(past.reserved[moments[-1]]),
+        free_bytes=None if free is None else _count(free),
+        settings=settings,
+    )
+    location = made if isinstance(made, Location) else None
+    return OomReported(figures=figures, location=location, count=len(moments))
+
+
+READER = Reader(name="PyTorch memory snapshot", recognises=_is_snapshot, read=_read)
