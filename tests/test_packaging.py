@@ -23,6 +23,8 @@ MEMBERS = sorted(path.parent.name for path in ROOT.glob("stormlog-*/pyproject.to
 PLUGINS = [member for member in MEMBERS if member != CORE]
 FRAMEWORKS = {"torch", "jax", "jaxlib", "tensorflow", "keras", "pynvml"}
 HEAVY = FRAMEWORKS | {"numpy", "typer", "rich"}
+# These are named to `stormlog._lazy.require`, and not in an import statement.
+LOADED_ON_USE = {"matplotlib", "plotly"}
 # What each plugin may import besides the standard library, attrs and numpy.
 OWN_FRAMEWORKS = {
     "stormlog-torch": {"torch"},
@@ -133,15 +135,37 @@ def test_the_core_imports_no_framework_and_no_plugin():
 def test_the_core_requires_exactly_what_it_imports():
     imported = {name.partition(".")[0] for _, name in imports_of(CORE)}
     required = {Requirement(text).name for text in requirements(CORE)}
-    assert imported - sys.stdlib_module_names - {"stormlog"} == required
+    assert (imported - sys.stdlib_module_names - {"stormlog"}) | LOADED_ON_USE == required
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)
-def test_a_plugin_imports_only_the_public_interface_and_its_own_framework(plugin):
+def test_a_plugin_reaches_the_engine_only_through_the_public_interface(plugin):
     public = [f"stormlog.plugin.{name}" for name in stormlog.plugin.__all__]
+    # Shared helpers and the 0.4 facades. They stay private, so each member pins the core's version.
+    helpers = ("_budget", "_calls", "_cuda_uuid", "_errors", "_legacy", "_threads")
+    assert f"{CORE}=={stormlog.__version__}" in requirements(plugin)
     libraries = [*sys.stdlib_module_names, "attrs", "numpy", *OWN_FRAMEWORKS[plugin]]
-    allowed = [*public, *libraries, subpackage(plugin)]
-    assert [found for found in imports_of(plugin) if not is_within(found[1], *allowed)] == []
+    allowed = [*public, *(f"stormlog.{name}" for name in helpers), *libraries, subpackage(plugin)]
+    # Its public modules re-export 0.4's names, which live in the core.
+    facades = ("stormlog._legacy", "stormlog._lazy", "stormlog._version")
+    found = [(file, name) for file, name in imports_of(plugin) if not is_within(name, *allowed)]
+    assert [(f, name) for f, name in found if is_private(f) or not is_within(name, *facades)] == []
+
+
+def is_private(file):
+    return file.startswith("_") and file != "__init__.py"
+
+
+@pytest.mark.parametrize("member", MEMBERS)
+def test_the_engine_never_imports_the_facades(member):
+    source = ROOT / member / "src"
+    engine = [
+        path
+        for path in source.rglob("*.py")
+        if "_legacy" not in path.parts and any(map(is_private, path.relative_to(source).parts))
+    ]
+    assert engine
+    assert [path for path in engine if "stormlog._legacy" in path.read_text()] == []
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,18 @@ def test_nothing_is_kept_alive_even_with_the_collector_off(wide):
         gc.enable()
 
 
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_census_leaves_no_garbage(wide):
+    kept, censuses = [], Censuses(wide)
+    gc.collect()
+    gc.disable()
+    try:
+        censuses.gains(lambda: kept.append(np.ones(MIB, "u1")), censuses=3)
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
+
+
 class Keeper(list):
     pass
 

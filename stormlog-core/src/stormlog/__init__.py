@@ -1,9 +1,9 @@
 """Stormlog says what holds a job's memory, which line made it and what to change."""
 
-import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from stormlog import _lazy
 from stormlog._version import __version__
 
 # The framework distributions add their sub-packages from other folders.
@@ -18,21 +18,99 @@ if TYPE_CHECKING:
     from stormlog._load import load
     from stormlog._records import Finding
     from stormlog._storage.recording import Recording
+    from stormlog.analyzer import GapFinding, MemoryAnalyzer
+    from stormlog.context_profiler import profile_context, profile_function
+    from stormlog.cpu_profiler import CPUMemoryProfiler, CPUMemoryTracker
+    from stormlog.device_collectors import (
+        DeviceMemoryCapabilities,
+        DeviceMemoryCollector,
+        DeviceMemorySample,
+        build_device_memory_collector,
+        detect_torch_runtime_backend,
+    )
+    from stormlog.oom_flight_recorder import (
+        OOMExceptionClassification,
+        OOMFlightRecorder,
+        OOMFlightRecorderConfig,
+        classify_oom_exception,
+    )
+    from stormlog.profiler import GPUMemoryProfiler, MemorySnapshot, ProfileResult
+    from stormlog.telemetry import (
+        ProjectedTelemetryRecord,
+        TelemetryEventV2,
+        TelemetryEventV3,
+        TelemetryEventV4,
+        load_telemetry_events,
+        project_telemetry_event,
+        project_telemetry_events,
+        resolve_distributed_identity,
+        telemetry_event_from_record,
+        telemetry_event_to_dict,
+        validate_telemetry_record,
+    )
+    from stormlog.timeline_markers import (
+        TimelineMarker,
+        derive_session_timeline_markers,
+        derive_timeline_markers,
+        timeline_marker_to_dict,
+    )
+    from stormlog.tracker import MemoryTracker, TrackingEvent
+    from stormlog.utils import convert_bytes, format_bytes, get_gpu_info
+    from stormlog.visualizer import MemoryVisualizer
 
 __all__ = [
+    "CPUMemoryProfiler",
+    "CPUMemoryTracker",
+    "DeviceMemoryCapabilities",
+    "DeviceMemoryCollector",
+    "DeviceMemorySample",
     "Finding",
+    "GPUMemoryProfiler",
+    "GapFinding",
     "Inventory",
+    "MemoryAnalyzer",
+    "MemorySnapshot",
+    "MemoryTracker",
+    "MemoryVisualizer",
+    "OOMExceptionClassification",
+    "OOMFlightRecorder",
+    "OOMFlightRecorderConfig",
+    "ProfileResult",
+    "ProjectedTelemetryRecord",
     "Recording",
     "Report",
     "StormlogError",
+    "TelemetryEventV2",
+    "TelemetryEventV3",
+    "TelemetryEventV4",
+    "TimelineMarker",
+    "TrackingEvent",
     "__version__",
     "analyze",
+    "build_device_memory_collector",
+    "classify_oom_exception",
+    "convert_bytes",
+    "derive_session_timeline_markers",
+    "derive_timeline_markers",
+    "detect_torch_runtime_backend",
     "export",
+    "format_bytes",
+    "get_gpu_info",
     "inspect",
     "load",
+    "load_telemetry_events",
     "phase",
+    "profile_context",
+    "profile_function",
+    "project_telemetry_event",
+    "project_telemetry_events",
     "record",
+    "resolve_distributed_identity",
     "step",
+    "telemetry_event_from_record",
+    "telemetry_event_to_dict",
+    "timeline_marker_to_dict",
+    "validate_telemetry_record",
 ]
 
 # Names load on first use, so that `import stormlog` costs a library next to nothing.
@@ -49,15 +127,58 @@ _HOMES = {
     "phase": "_capture.api",
     "record": "_capture.api",
     "step": "_capture.api",
+    # Stormlog 0.4's names.
+    "CPUMemoryProfiler": "cpu_profiler",
+    "CPUMemoryTracker": "cpu_profiler",
+    "DeviceMemoryCapabilities": "device_collectors",
+    "DeviceMemoryCollector": "device_collectors",
+    "DeviceMemorySample": "device_collectors",
+    "GPUMemoryProfiler": "profiler",
+    "GapFinding": "analyzer",
+    "MemoryAnalyzer": "analyzer",
+    "MemorySnapshot": "profiler",
+    "MemoryTracker": "tracker",
+    "MemoryVisualizer": "visualizer",
+    "OOMExceptionClassification": "oom_flight_recorder",
+    "OOMFlightRecorder": "oom_flight_recorder",
+    "OOMFlightRecorderConfig": "oom_flight_recorder",
+    "ProfileResult": "profiler",
+    "ProjectedTelemetryRecord": "telemetry",
+    "TelemetryEventV2": "telemetry",
+    "TelemetryEventV3": "telemetry",
+    "TelemetryEventV4": "telemetry",
+    "TimelineMarker": "timeline_markers",
+    "TrackingEvent": "tracker",
+    "build_device_memory_collector": "device_collectors",
+    "classify_oom_exception": "oom_flight_recorder",
+    "convert_bytes": "utils",
+    "derive_session_timeline_markers": "timeline_markers",
+    "derive_timeline_markers": "timeline_markers",
+    "detect_torch_runtime_backend": "device_collectors",
+    "format_bytes": "utils",
+    "get_gpu_info": "utils",
+    "load_telemetry_events": "telemetry",
+    "profile_context": "context_profiler",
+    "profile_function": "context_profiler",
+    "project_telemetry_event": "telemetry",
+    "project_telemetry_events": "telemetry",
+    "resolve_distributed_identity": "telemetry",
+    "telemetry_event_from_record": "telemetry",
+    "telemetry_event_to_dict": "telemetry",
+    "timeline_marker_to_dict": "timeline_markers",
+    "validate_telemetry_record": "telemetry",
 }
+# Programs choose between the GPU's classes and the CPU's by whether these can be imported.
+_NEED_PYTORCH = ("GPUMemoryProfiler", "profile_context", "profile_function")
+_load_name = _lazy.loader(__name__, _HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"stormlog.{_HOMES[name]}"), name)
-    return value
+    if name in _NEED_PYTORCH:
+        _lazy.check_installed("torch")
+    return _load_name(name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    has_pytorch = _lazy.is_installed("stormlog.torch") and _lazy.is_installed("torch")
+    return [name for name in __all__ if has_pytorch or name not in _NEED_PYTORCH]

@@ -7,6 +7,7 @@ from typing import Any
 
 from stormlog._hookspecs import hookimpl
 from stormlog._inspectors import Buffer, Contents, Inspector
+from stormlog._interfaces import Collector
 from stormlog._records import HOST
 
 
@@ -62,6 +63,23 @@ def _read_view(view: Any) -> Contents:
 def _read_ctypes(array: Any) -> Contents:
     buffer = Buffer(device=HOST, address=ctypes.addressof(array), size_bytes=ctypes.sizeof(array))
     return Contents(buffers=[buffer], referents={})
+
+
+class FailedArrays(Collector):
+    every_s = 60.0
+
+    def start(self) -> None:
+        for core in ("_core", "core"):
+            self.sink.when_imported(f"numpy.{core}._exceptions", self._attach)
+
+    def _attach(self, exceptions: Any) -> None:
+        if cls := vars(exceptions).get("_ArrayMemoryError"):
+            self.sink.watch_errors(cls)
+
+
+@hookimpl
+def stormlog_collectors() -> list[Collector]:
+    return [FailedArrays()]
 
 
 @hookimpl

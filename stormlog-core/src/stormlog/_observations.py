@@ -2,7 +2,7 @@
 
 import attrs
 
-from stormlog._events import Event
+from stormlog._events import Event, Raised
 from stormlog._records import Location
 
 
@@ -120,3 +120,32 @@ class Forecast(Event):
     bytes_per_s: float
     full_in_s: float
     step: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class OutOfMemory(Event):
+    """An error that may be for lack of memory, with the process as it was then."""
+
+    kind = "out_of_memory"
+
+    error: Raised
+    caught: bool
+    # With those just before it that were not stored.
+    count: int = 1
+    rss_bytes: int | None = None
+    virtual_bytes: int | None = None
+    address_space_limit_bytes: int | None = None
+    devices: tuple[DeviceContents, ...] = ()
+    # Why a census that was tried gave nothing.
+    no_census: str | None = None
+    # What the collectors kept, relative to the recording's folder.
+    files: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class NewHigh(Event):
+    """The main thread was at this line when the process's host memory reached a new high."""
+
+    kind = "new_high"
+
+    location: Location

@@ -22,8 +22,10 @@ class Rule:
     pattern: re.Pattern[str]
 
     def matches(self, finding: Finding) -> bool:
-        values = [getattr(finding, field) or "" for field in self.fields]
-        if "holder" in self.fields:
+        # To accept a holder's growth is not to accept the failure that it leads to.
+        fields = [name for name in self.fields if (name, finding.kind) != ("holder", "oom")]
+        values = [getattr(finding, field) or "" for field in fields]
+        if "holder" in fields:
             # "history" is enough for "history in train()".
             values.append(re.split(" in |, ", finding.holder or "")[0])
         return any(value and self.pattern.fullmatch(value) for value in values)

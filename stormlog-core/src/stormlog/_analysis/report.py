@@ -15,6 +15,7 @@ from stormlog._analysis.files import FileRead, devices_in_file, file_read, statu
 from stormlog._analysis.peaks import PeakContents, peak_contents
 from stormlog._analysis.phases import PhaseUse, phase_uses
 from stormlog._analysis.status import Status, ending_of
+from stormlog._analysis.story import told_as_one
 from stormlog._events import Ended, Imported, PluginFault, Unmeasured
 from stormlog._load import load
 from stormlog._plugins import Plugin, discover
@@ -86,7 +87,7 @@ def build_report(
         found = plugin.gather("stormlog_analyze", Finding, timeout_s, recording=recording)
         if found:
             findings += plugin.attempt(lambda found=found: _storable(found)) or []  # type: ignore[misc]
-    findings = [applied(finding, accepted) for finding in findings]
+    findings = [applied(finding, accepted) for finding in told_as_one(findings)]
     findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -(finding.bytes or 0)))
 
     ending, file = ending_of(recording), file_read(recording)

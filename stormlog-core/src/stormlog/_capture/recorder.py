@@ -7,25 +7,21 @@ from collections.abc import Collection, Hashable
 from contextlib import suppress
 
 from stormlog import _series
+from stormlog._capture.flight import FlightRecorder, chain_of, raised
 from stormlog._capture.fork_warning import excuse_own_threads
 from stormlog._capture.notice import recording_stopped
 from stormlog._capture.phases import Phases
 from stormlog._capture.sampler import Sampler, Tree
-from stormlog._errors import message_of
 from stormlog._escalation.escalator import Escalator, inspectors_of
-from stormlog._events import Failure, Raised
+from stormlog._events import Failure
 from stormlog._interfaces import Readings
 from stormlog._plugins import ESCALATION, disabled_names, discover
 from stormlog._records import Series
-from stormlog._source import raised_at
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import new_writer
-from stormlog._storage.secrets import hide_secrets
 
 _STEPS = Series(_series.STEPS, unit="count", kind="counter")
 _MODULES = Series(_series.MODULES, unit="count")
-_LONGEST_MESSAGE = 4000
-_LONGEST_CHAIN = 8
 # An optimizer for each parameter is not unheard of.
 _MOST_STEP_SOURCES = 16384
 _STOP_TIMEOUT_S = 1.0
@@ -52,6 +48,8 @@ class Recorder:
             on_step=self._count_step,
             on_disk_error=lambda error: recording_stopped(error, folder.run_id),
         )
+        self._flight = FlightRecorder(self.sampler, lambda: self._escalator)
+        self.sampler.on_error_class = self._flight.watch
         self._reset()
         plugins = discover(disable)
         self._inspectors = None if ESCALATION in disabled_names(disable) else inspectors_of(plugins)
@@ -61,6 +59,7 @@ class Recorder:
         self.sampler.chores += [lambda: self.phases.flush(), self._notice_uncaught, self._serve]
 
     def _reset(self) -> None:
+        self._flight.reset()
         self.marked_steps = 0
         self._found_steps: dict[Hashable, int] = {}
         self._past_steps = 0
@@ -83,6 +82,7 @@ class Recorder:
     def stop(self) -> None:
         with suppress(ValueError):
             active.remove(self)
+        self._flight.close()
         self.phases.close()
         self.sampler.stop()
         if self._escalator:
@@ -106,6 +106,7 @@ class Recorder:
 
     def _observe(self, time_s: float, readings: Readings) -> Readings:
         self.phases.observe_now()
+        self._flight.observe(readings)
         steps, modules = self.marked_steps or self._past_steps, len(sys.modules)
         if self._escalator and not self.sampler.stopping.is_set:
             self._escalator.observe(time_s, readings, steps=steps, modules=modules)
@@ -120,21 +121,9 @@ class Recorder:
             self.record_failure(error)
 
     def record_failure(self, error: BaseException) -> None:
-        chain: list[Raised] = []
-        link: BaseException | None = error
-        while link is not None and len(chain) < _LONGEST_CHAIN:
-            kind = "MemoryError" if isinstance(link, MemoryError) else type(link).__name__
-            message = _shorten(hide_secrets(message_of(link)))
-            chain.append(Raised(type=kind, message=message, location=raised_at(link.__traceback__)))
-            link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
-        self.sampler.emit(Failure(chain=tuple(chain)))
+        self.sampler.emit(Failure(chain=tuple(map(raised, chain_of(error)))))
         self.sampler.tell(lambda collector: collector.failed(error))
-
-
-def _shorten(message: str) -> str:
-    # An error relayed from a worker ends with its cause, and XLA's begin with it.
-    half = _LONGEST_MESSAGE // 2
-    return message if len(message) <= 2 * half else f"{message[:half]}\n...\n{message[-half:]}"
+        self._flight.uncaught(error)
 
 
 def _stop_all() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stormlog._cli import analyze, diagnose, doctor, export, inspect, plugins, run
+from stormlog._cli import analyze, diagnose, doctor, export, fit, inspect, plugins, run
 from stormlog._errors import StormlogError
 from stormlog._text import printable
 from stormlog._version import __version__
@@ -18,6 +18,7 @@ app.command()(run.watch)
 app.command()(analyze.analyze)
 app.command()(inspect.inspect)
 app.command()(export.export)
+app.command()(fit.fit)
 app.command()(plugins.plugins)
 app.command()(doctor.doctor)
 app.command()(diagnose.diagnose)

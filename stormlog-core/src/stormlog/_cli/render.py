@@ -70,6 +70,8 @@ def print_report(report: Report) -> None:
 
 def render_summary(report: Report, path: Path) -> str:
     worth_telling = [finding for finding in report.findings if finding.severity != "info"]
+    # The out-of-memory finding tells those.
+    worth_telling = [f for f in worth_telling if not f.evidence.get("led_to_oom")]
     parts = ["", _headline(report), ""]
     for finding in worth_telling[:_FINDINGS_IN_SUMMARY]:
         parts += [*_finding(finding), ""]
@@ -134,12 +136,24 @@ def _finding(finding: Finding) -> Iterator[RenderableType]:
     details = [
         ("in", f"{process}{others}" if notable else None),
         ("held by", finding.holder),
-        (_LOCATION_LABELS.get(finding.kind, "at"), finding.location and _line(finding.location)),
+        *_lines(finding),
         ("why", finding.why),
         ("fix", finding.advice),
+        ("kept", ", ".join(finding.evidence.get("files", ())) if finding.kind == "oom" else None),
     ]
     if rows := [(text(f"{label:<9}", "dim"), value) for label, value in details if value]:
         yield table(("", ""), rows).indented(12)
+
+
+def _lines(finding: Finding) -> Iterator[tuple[str, str]]:
+    growth = finding.evidence.get("growth") if finding.kind == "oom" else None
+    grows_at = Location(**growth["location"]) if growth and growth["location"] else None
+    if grows_at:
+        yield "grows at", _line(grows_at)
+    # The kernel does not say where the process was when it killed it.
+    label = "last at" if "oom_kills" in finding.evidence else _LOCATION_LABELS.get(finding.kind)
+    if finding.location and finding.location != grows_at:
+        yield label or "at", _line(finding.location)
 
 
 def _line(location: Location) -> str:

@@ -116,6 +116,8 @@ def _command(job: list[str]) -> tuple[list[str], str]:
             raise StormlogError("Give a command after --.")
         if not shutil.which(rest[0]):
             problem = "is not executable" if os.path.exists(rest[0]) else "was not found"
+            if shutil.which(nearby := os.path.join(".", rest[0])):
+                problem = f"is not on the PATH. Write {nearby}"
             raise StormlogError(f"The command {rest[0]} {problem}.")
         return rest, Path(next((word for word in rest if word.endswith(".py")), rest[0])).stem
     if first.startswith("-m"):

@@ -81,9 +81,10 @@ class Surveyor:
         *,
         elsewhere: Elsewhere | None = None,
         carriers: Collection[tuple[Step, ...]] = (),
+        unwound: Sequence[types.FrameType] = (),
     ) -> Snapshot:
         """From the user's globals, and from the locals of every running function."""
-        with self._walking(rest, limits) as (walk, roots, run):
+        with self._walking(rest, limits, unwound) as (walk, roots, run):
             time_s, blocks = time.monotonic(), sys.getallocatedblocks()
             # First, before the walk's own objects are the newest.
             garbage = loose.garbage(elsewhere.generations, _NEWEST_OBJECTS) if elsewhere else []
@@ -113,7 +114,10 @@ class Surveyor:
 
     @contextmanager
     def _walking(
-        self, rest: Callable[[float], object], limits: Limits
+        self,
+        rest: Callable[[float], object],
+        limits: Limits,
+        unwound: Sequence[types.FrameType] = (),
     ) -> Iterator[tuple[Walk, Roots, Callable[[Iterator[bool | None]], None]]]:
         turns = Turns(self.is_busy, rest)
 
@@ -125,7 +129,7 @@ class Surveyor:
                     walk.let_go()
 
         with turns.taken():
-            roots = Roots()
+            roots = Roots(unwound)
             walk = Walk(roots, self.inspectors, limits, self.failed, turns.secure)
             try:
                 yield walk, roots, run

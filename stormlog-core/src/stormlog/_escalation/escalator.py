@@ -5,23 +5,32 @@ import time
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 
 from stormlog import _series
 from stormlog._budget import Budget
 from stormlog._capture.sampler import Sampler
 from stormlog._errors import describe
 from stormlog._escalation import naming, requests
-from stormlog._escalation.census import ALL_GENERATIONS, ON_REQUEST, Elsewhere, Snapshot, Surveyor
+from stormlog._escalation.census import (
+    ALL_GENERATIONS,
+    IN_THE_BACKGROUND,
+    ON_REQUEST,
+    Elsewhere,
+    Snapshot,
+    Surveyor,
+)
 from stormlog._escalation.forecast import Forecaster
 from stormlog._escalation.headroom import Headroom
 from stormlog._escalation.history import History
 from stormlog._escalation.search import Rise, Searcher
 from stormlog._escalation.turns import StoppedError
+from stormlog._escalation.walk import Limits
 from stormlog._events import PluginFault
 from stormlog._growth import WARM_UP_STEPS, Growth, fills_what_was_allocated
 from stormlog._inspectors import Inspector
 from stormlog._interfaces import Readings
-from stormlog._observations import Census, Search
+from stormlog._observations import Census, DeviceContents, Search
 from stormlog._plugins import Plugin
 from stormlog._records import HOST
 from stormlog._text import MIB
@@ -36,6 +45,10 @@ _SETTLED_PAUSE_S = 2.0
 _LEAST_NEW_HIGH_BYTES = 48 * MIB
 # Twice the scratch memory of the largest census.
 _LEAST_HEADROOM_BYTES = 128 * MIB
+_LEAST_AT_FAILURE_BYTES = 16 * MIB
+_AT_FAILURE = Limits(
+    objects=20_000, per_variable=8_000, per_container=4_000, per_plain_container=1_000
+)
 # To list the old objects copies their pages into a forked worker, so the leak must be worse.
 _YOUNG = (0, 1)
 _LARGE_IN_A_FORK_BYTES = 256 * MIB
@@ -123,6 +136,29 @@ class Escalator:
         """Answer `stormlog inspect`, if it is waiting."""
         if (not self._ended or self._ended.is_set) and (request := requests.pending()):
             self._start(lambda: self._answer(request))
+
+    def at_failure(
+        self, unwound: Sequence[FrameType], deadline_s: float, *, is_fatal: bool
+    ) -> tuple[DeviceContents, ...]:
+        """A census on the calling thread, small enough to fit when memory has run out."""
+
+        def rest(seconds: float) -> None:
+            if time.monotonic() + seconds > deadline_s:
+                raise StoppedError("the job could not be kept waiting")
+            time.sleep(seconds)
+
+        # Past the address space's limit a request merely fails. Past this one the kernel kills.
+        if (shared := self._headroom.shared()) and shared.free_bytes < _LEAST_AT_FAILURE_BYTES:
+            raise StoppedError(f"too little was left of {shared.name}")
+        limit, lock = self._headroom.on_host(), _working[0]
+        has_room = is_fatal and (limit is None or limit.free_bytes >= _LEAST_HEADROOM_BYTES)
+        if not lock.acquire(timeout=max(deadline_s - time.monotonic(), 0)):
+            raise StoppedError("another census was running")
+        try:
+            levels, limits = self._levels(), IN_THE_BACKGROUND if has_room else _AT_FAILURE
+            return naming.contents(self._surveyor.take(rest, limits, unwound=unwound), levels)
+        finally:
+            lock.release()
 
     def wait(self, timeout_s: float) -> None:
         if self._ended:

@@ -51,6 +51,14 @@ def _of_types(objects: list[Any], type_ids: set[int]) -> Iterator[Any]:
     return compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
 
 
+def instances(generation: int, cls: type) -> list[Any]:
+    def pick(objects: list[object]) -> Iterable[object]:
+        return compress(objects, map(issubclass, map(type, objects), repeat(cls)))
+
+    with _selected([generation], pick) as found:
+        return found.copy()
+
+
 def keepers(generations: Sequence[int]) -> tuple[list[object], list[Any]]:
     """The user's generators, and every plain container with more than a few items."""
     with _selected(generations, lambda objects: _of_types(objects, _KEEPERS)) as found:
@@ -95,6 +103,14 @@ def garbage(generations: Sequence[int], limit: int) -> list[object]:
     """
     with newest(generations, limit) as found:
         members = {id(obj): obj for obj in found if not issubclass(type(obj), _NEVER_GARBAGE)}
+    try:
+        return _unreachable(members)
+    finally:
+        # One of them may be this function's own cell for `members`.
+        members.clear()
+
+
+def _unreachable(members: dict[int, Any]) -> list[object]:
     edges = _edges(members)
     # This list has no references but ours, so its count is that of an object held from nowhere.
     probe: list[object] = []

@@ -2,7 +2,7 @@
 
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stormlog._escalation.layouts import Table, Variable, frame_table, globals_of
@@ -14,7 +14,9 @@ Root = tuple[object, Table]
 
 
 class Roots:
-    def __init__(self) -> None:
+    def __init__(self, unwound: Sequence[types.FrameType] = ()) -> None:
+        # The frames of an exception's traceback, which no longer run.
+        self._unwound = unwound
         # Every module's globals, by the module's name. Walks enter them here or not at all.
         self.namespaces: dict[str, dict[str, Any]] = {
             name: globals_of(module)
@@ -29,8 +31,11 @@ class Roots:
             return name == "__main__"
         return file.endswith(".py") and is_user_file(file)
 
+    def _frames(self) -> list[types.FrameType]:
+        return list(dict.fromkeys([*running_frames(), *self._unwound]))
+
     def of_the_user(self) -> Iterator[Root]:
-        mine = [frame for frame in running_frames() if is_user_file(frame.f_code.co_filename)]
+        mine = [frame for frame in self._frames() if is_user_file(frame.f_code.co_filename)]
         # Code run by `exec` or `runpy` has globals that belong to no module.
         spaces = {id(frame.f_globals): frame.f_globals for frame in mine}
         for name in sorted(self.user_modules, key=lambda name: (name != "__main__", name)):
@@ -43,7 +48,7 @@ class Roots:
         yield vars(sys), (Variable, ["sys.last_value"], [vars(sys).get("last_value")])
 
     def of_library_frames(self) -> Iterator[Root]:
-        for frame in running_frames():
+        for frame in self._frames():
             if not is_user_file(frame.f_code.co_filename):
                 yield frame, frame_table(frame)
 

@@ -1,9 +1,9 @@
 """The `tensorflow` plugin's hooks. Only those that `doctor` calls, in a child, import it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.tensorflow import _devices
@@ -12,6 +12,9 @@ from stormlog.tensorflow._caches import DataCaches
 from stormlog.tensorflow._inspector import Tensors
 from stormlog.tensorflow._keras import Keras
 from stormlog.tensorflow._traces import Traces
+
+if TYPE_CHECKING:
+    from stormlog.plugin import Estimate, Estimator
 
 
 @hookimpl
@@ -28,6 +31,18 @@ def _is_installed(name: str) -> bool:
 @hookimpl
 def stormlog_inspectors() -> list[Inspector]:
     return [Tensors()]
+
+
+@hookimpl
+def stormlog_estimators() -> list["Estimator"]:
+    from stormlog.plugin import Estimator
+
+    def estimate(function: Callable[[], object]) -> "Estimate":
+        from stormlog.tensorflow._estimate import estimate_for_fit
+
+        return estimate_for_fit(function)
+
+    return [Estimator(name="tensorflow", packages=("tensorflow", "keras"), estimate=estimate)]
 
 
 @hookimpl

@@ -1,25 +1,42 @@
 """The `torch` plugin's hooks. Only those that `doctor` calls, in a child process, import torch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.torch import _devices
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
 from stormlog.torch._compilations import Compilations
 from stormlog.torch._inspector import Tensors
+from stormlog.torch._snapshots import Snapshots
 from stormlog.torch._steps import Steps
+
+if TYPE_CHECKING:
+    from stormlog.plugin import Estimate, Estimator
 
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
     steps = Steps()
-    return [steps, Allocators(steps.device_types), Compilations()]
+    return [steps, Allocators(steps.device_types), Compilations(), Snapshots()]
 
 
 @hookimpl
 def stormlog_inspectors() -> list[Inspector]:
     return [Tensors()]
+
+
+@hookimpl
+def stormlog_estimators() -> list["Estimator"]:
+    from stormlog.plugin import Estimator
+
+    def estimate(function: Callable[[], object]) -> "Estimate":
+        from stormlog.torch._estimate import estimate_for_fit
+
+        return estimate_for_fit(function)
+
+    return [Estimator(name="torch", packages=("torch",), estimate=estimate)]
 
 
 @hookimpl

@@ -1,0 +1,205 @@
+"""The forecast, `inspect`, `--accept` and standing down, as users meet them."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import stormlog
+from stormlog.plugin import Buffer, Contents, Inspector, hookimpl
+from stormlog.testing import FakeDevice, registered
+from support import MIB, STORMLOG, cli, run_job, wait_until, write_job
+
+# It leaks until its own recording shows `until`, so that a slow machine only takes longer.
+LEAKING = """
+    import glob, resource, time
+    import numpy as np
+    import stormlog
+
+    def recorded(text):
+        return any(text in open(path).read() for path in glob.glob("recording/*/events-*"))
+
+    size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + {room_mib} * 2**20,) * 2)
+    images, labels = [], []
+    for step in range({most_steps}):
+        images.append(np.ones({kib} * 1024, "u1"))
+        labels.append(np.ones({kib} * 512, "u1"))
+        stormlog.step()
+        time.sleep(0.02)
+        if step > 180 and step % 10 == 0 and recorded({until!r}):
+            break
+"""
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture(scope="module")
+def leaking(tmp_path_factory):
+    source = LEAKING.format(room_mib=2048, most_steps=1500, kib=512, until='"forecast"')
+    return run_job(tmp_path_factory.mktemp("leaking"), source)
+
+
+@needs_proc
+def test_each_of_two_holders_gets_its_finding_and_its_line(leaking):
+    assert [(f["holder"], f["location"]["line"]) for f in leaking.alarms] == [
+        ("images", leaking.line_of("images.append")),
+        ("labels", leaking.line_of("labels.append")),
+    ]
+    per_step = [alarm["evidence"]["bytes_per_step"] for alarm in leaking.alarms]
+    assert per_step == pytest.approx([MIB / 2, MIB / 4], rel=0.15)
+
+
+@needs_proc
+def test_one_forecast_names_the_limit_that_binds(leaking):
+    (warning,) = [line for line in leaking.process.stderr.splitlines() if "at this rate" in line]
+    step = re.fullmatch(r".*\(ulimit -v\) is full in about .*, near step ([\d,]+)\.", warning)[1]
+    # Our own threads take some of the address space too.
+    assert 2048 / 0.75 * 0.7 < int(step.replace(",", "")) < 2048 / 0.75 * 1.2
+
+
+@needs_proc
+@pytest.mark.parametrize(
+    ("accepted", "exit_code"),
+    [
+        ([], 1),
+        (["images"], 1),
+        (["images", "holder=lab*"], 0),
+        (["kind=leak"], 0),
+        (["container"], 0),
+        (["kind=images", "image"], 1),
+        (["colour=red"], 2),
+    ],
+)
+def test_only_growth_that_was_not_accepted_fails(leaking, accepted, exit_code):
+    options = [word for pattern in accepted for word in ("--accept", pattern)]
+    result = cli("analyze", leaking.folder, "--fail-on", "medium", *options, cwd=leaking.folder)
+    assert result.returncode == exit_code
+
+
+@needs_proc
+def test_an_accepted_finding_stays_in_the_report(leaking, monkeypatch):
+    monkeypatch.setenv("STORMLOG_ACCEPT", "other;images")
+    leaks = [f for f in stormlog.analyze(leaking.folder).findings if f.kind == "leak"]
+    assert [(f.holder, f.accepted, f.severity == "info") for f in leaks] == [
+        ("labels", False, False),
+        ("images", True, True),
+    ]
+
+
+@needs_proc
+def test_near_the_limit_it_stands_down_and_gives_no_guess(tmp_path):
+    source = LEAKING.format(room_mib=120, most_steps=220, kib=192, until="too little")
+    # Each new thread would otherwise reserve an arena of its own.
+    (leak,) = run_job(tmp_path, source, env={"MALLOC_ARENA_MAX": "1"}).alarms
+    assert (leak["cause"], leak["holder"]) == ("unknown", None)
+    assert "too little was left of the address space" in leak["why"]
+
+
+@needs_proc
+def test_switched_off_it_takes_no_census(tmp_path):
+    source = LEAKING.format(room_mib=2048, most_steps=180, kib=512, until="")
+    run = run_job(tmp_path, source, "--disable", "escalation")
+    assert [(leak["cause"], leak["holder"]) for leak in run.alarms] == [("unknown", None)]
+    assert run.report["at_peak"] == []
+
+
+WAITING = """
+    import glob, sys
+    import numpy as np
+
+    def main():
+        table = {"\\x1b[31mrows": np.ones(96 * 2**20, "u1")}
+        print("ready", flush=True)
+        sys.stdin.read()
+
+    main()
+"""
+
+
+def test_a_running_job_says_what_fills_it_and_its_peak_is_explained(tmp_path):
+    write_job(tmp_path, WAITING)
+    command = [STORMLOG, "run", "-o", "recording", "job.py"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as watcher:
+        assert watcher.stdout.readline() == "ready\n"
+        # With no leak and no request.
+        wait_until(lambda: stormlog.analyze(tmp_path / "recording").at_peak)
+        as_text = cli("inspect", watcher.pid, cwd=tmp_path).stdout
+        as_json = cli("inspect", watcher.pid, "--format", "json", cwd=tmp_path).stdout
+        summary = watcher.communicate()[1]
+    ((host,),) = [process["devices"] for process in json.loads(as_json)]
+    assert host["roles"] == {"other": 96 * MIB}
+    assert host["holders"][0]["name"] == "table in main()"
+    assert re.search(r"96\.0 MiB +table in main\(\)", as_text)
+    assert "other arrays 96.0 MiB" in summary
+
+
+def test_a_process_that_is_not_recorded_gets_a_clear_error(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
+        result = cli("inspect", process.pid, cwd=tmp_path)
+        process.communicate(b"\n")
+    assert result.returncode == 2
+    assert "must run under `stormlog run`" in result.stderr
+
+
+class Trainer:
+    def __init__(self):
+        self.cache, self.batch = [np.ones(200 * MIB, "u1")], np.ones(100 * MIB, "u1")
+
+
+def test_inspect_needs_no_recording_and_splits_an_object_into_its_parts():
+    trainer = Trainer()
+    inventory = stormlog.inspect()
+    first, second = inventory.devices[-1].holders[:2]
+    assert (first.name.split()[0], first.array_bytes) == ("trainer.cache", trainer.cache[0].nbytes)
+    assert second.name.split()[0] == "trainer.batch"
+    assert re.search(r"200\.0 MiB +trainer\.cache", str(inventory))
+
+
+class Block:
+    pass
+
+
+class Blocks(Inspector):
+    """A made-up accelerator's arrays, of 1 GiB each."""
+
+    def reader(self, cls):
+        return self.read if cls is Block else None
+
+    def read(self, block):
+        return Contents(buffers=[Buffer(device="fake:0", address=id(block), size_bytes=2**30)])
+
+    @hookimpl
+    def stormlog_inspectors(self):
+        return [self]
+
+
+def test_a_leak_on_an_accelerator_gets_its_holder_and_forecast(tmp_path, capfd):
+    device, blocks = FakeDevice(capacity_bytes=9000 * 2**30), []
+
+    def leak():
+        for _ in range(20):
+            blocks.append(Block())
+            device.allocate(2**30)
+            time.sleep(0.02)
+        found = [f for f in stormlog.analyze(run.path).findings if f.device == "fake:0"]
+        return found and found[0].location and "forecast" in found[0].evidence and found[0]
+
+    with registered(device), registered(Blocks(), "blocks"), stormlog.record(tmp_path / "r") as run:
+        finding = wait_until(leak)
+    assert finding.holder.startswith("blocks in ")
+    assert finding.location.source == "blocks.append(Block())"
+    assert "at this rate fake:0 is full in about" in capfd.readouterr().err
+
+
+def test_an_inspector_that_raises_is_named_and_the_rest_is_counted():
+    broken, things = Blocks(), [Block(), np.ones(64 * MIB, "u1")]
+    broken.read = lambda block: 1 / 0
+    with registered(broken, "blocks"):
+        inventory = stormlog.inspect()
+    assert "Plugin blocks failed on some objects: ZeroDivisionError" in inventory.notes[0]
+    assert inventory.devices[-1].holders[0].array_bytes == things[1].nbytes
