@@ -26,6 +26,7 @@ class OpenPhase:
     first_marks: dict[str, float] = attrs.field(factory=dict)
     peaks: dict[str, tuple[float, bool]] = attrs.field(factory=dict)
     changed: bool = True
+    at_entry: Readings = attrs.field(factory=dict)
 
     def observe(self, readings: Readings) -> None:
         for series, value in readings.items():
@@ -57,18 +58,24 @@ class _Totals:
 class Phases:
     """Runs of one phase are summed between flushes, so a phase per step costs no disk."""
 
-    def __init__(self, read: Callable[[], Readings], emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, read: Callable[[], Readings], emit: Callable[[Event], None], fast_share: float = 0.002
+    ) -> None:
+        """`fast_share` is how much of a core may go to looking for spikes, in the long run."""
         self._read, self._emit = read, emit
         self._lock = RLock()
         self._open: set[OpenPhase] = set()
         self._totals: dict[tuple[str, ...], _Totals] = {}
-        self._budget = Budget(initial_s=0.25, share=0.002)
+        self._budget = Budget(initial_s=0.25, share=fast_share)
         self._fast_ended: Flag | None = None
         self._closing = Flag()
 
     def enter(self, path: tuple[str, ...]) -> OpenPhase:
-        phase = OpenPhase(path, time.monotonic())
-        phase.observe(self._read())
+        earlier = list(self._open)
+        phase = OpenPhase(path, time.monotonic(), at_entry=self._read())
+        # No phase's peak may be lower than that of one inside it.
+        for observer in (*earlier, phase):
+            observer.observe(phase.at_entry)
         self._open.add(phase)
         idle = self._fast_ended is None or self._fast_ended.is_set
         if idle and self._budget.credit_s > 0.01:
@@ -76,28 +83,32 @@ class Phases:
                 self._fast_ended = spawn(self._sample_fast, lambda error: None)
         return phase
 
-    def exit(self, phase: OpenPhase) -> None:
+    def exit(self, phase: OpenPhase) -> Readings:
+        """End the phase, and return its last readings."""
         if phase not in self._open:  # it began before a fork
-            return
-        self.observe_now()
-        with self._lock:
-            self._open.discard(phase)
-            totals = self._totals.setdefault(phase.path, _Totals())
-            totals.count += 1
-            totals.duration_s += time.monotonic() - phase.started_s
-            totals.include(phase)
+            return {}
+        try:
+            return self.observe_now()
+        finally:
+            with self._lock:
+                self._open.discard(phase)
+                totals = self._totals.setdefault(phase.path, _Totals())
+                totals.count += 1
+                totals.duration_s += time.monotonic() - phase.started_s
+                totals.include(phase)
 
-    def observe_now(self) -> None:
+    def observe_now(self) -> Readings:
         # A phase that opens during the reading must not be given figures from before it.
-        if phases := list(self._open):
-            readings = self._read()
-            for phase in phases:
-                phase.observe(readings)
+        phases = list(self._open)
+        readings = self._read() if phases else {}
+        for phase in phases:
+            phase.observe(readings)
+        return readings
 
     def _sample_fast(self) -> None:
         """A spike below the high-water mark leaves no trace in it, so look often while we can."""
         wanted_s, charged_s = time.monotonic(), 0.0
-        while self._budget.credit_s > 0 and not self._closing.wait(_FAST_INTERVAL_S):
+        while self._budget.credit_s > 0 and not self._closing.is_set:
             if self._open:
                 wanted_s = time.monotonic()
                 self.observe_now()
@@ -106,6 +117,7 @@ class Phases:
             spent_s = time.thread_time()
             self._budget.charge(spent_s - charged_s)
             charged_s = spent_s
+            self._closing.wait(_FAST_INTERVAL_S)
 
     def flush(self) -> None:
         with self._lock:

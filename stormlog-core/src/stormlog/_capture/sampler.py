@@ -14,6 +14,7 @@ from _thread import get_ident
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -25,8 +26,7 @@ from stormlog._events import DeviceSeen, Event, PluginFault, ProcessSeen
 from stormlog._interfaces import Collector, Readings
 from stormlog._plugins import Plugin
 from stormlog._records import Series
-from stormlog._storage.format import Closed
-from stormlog._storage.writer import Writer
+from stormlog._storage.format import Closed, Manifest
 from stormlog._threads import Flag, despite_exhaustion, spawn
 
 DEFAULT_INTERVAL_S = 0.1
@@ -50,6 +50,25 @@ def check_interval(interval_s: float) -> float:
     return interval_s
 
 
+def retry_delay_s(earlier_failures: int) -> float:
+    return min(_FIRST_RETRY_S * 2.0 ** min(earlier_failures, 10), _LONGEST_RETRY_S)
+
+
+class Destination(Protocol):
+    """Where samples and events go. For a recording, that is a `Writer`."""
+
+    manifest: Manifest
+    folder: Path
+
+    def add_samples(
+        self, time_s: float, plugin: str | None, readings: Readings, *, repeat: bool = False
+    ) -> None: ...
+
+    def add_event(self, time_s: float, plugin: str | None, event: Event) -> None: ...
+
+    def flush(self, time_s: float) -> None: ...
+
+
 class Tree(Protocol):
     pids: list[int]
 
@@ -70,8 +89,7 @@ class _Slot:
         collector.sink = self
 
     def fail(self, reason: str) -> None:
-        retry_s = min(_FIRST_RETRY_S * 2 ** min(self.failures, 10), _LONGEST_RETRY_S)
-        self.due_s = self._sampler.now_s() + retry_s
+        self.due_s = self._sampler.now_s() + retry_delay_s(self.failures)
         if not self.failures:
             self.emit(PluginFault(reason=reason))
         self.failures += 1
@@ -115,6 +133,9 @@ class _Slot:
     def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         imports.when_imported(name, self.guard(callback))
 
+    def watch_errors(self, cls: type[BaseException]) -> None:
+        self._sampler.on_error_class(cls)
+
     def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
         def guarded(*args: Any, **kwargs: Any) -> None:
             if self._sampler.stopping.is_set or self._callback_errors >= _MOST_CALLBACK_ERRORS:
@@ -133,7 +154,7 @@ class _Slot:
 class Sampler:
     def __init__(
         self,
-        writer: Writer,
+        writer: Destination,
         *,
         tree: Tree | None = None,
         on_step: Callable[[Hashable], None] = lambda source: None,
@@ -141,6 +162,7 @@ class Sampler:
     ) -> None:
         self.tree = tree
         self.on_step = on_step
+        self.on_error_class: Callable[[type[BaseException]], None] = lambda cls: None
         self._on_disk_error = on_disk_error
         self._slots: list[_Slot] = []
         self.capacities: dict[str, int] = {}
@@ -150,7 +172,7 @@ class Sampler:
         self.chores: list[Callable[[], object]] = [imports.catch_up]
         self._reset(writer)
 
-    def _reset(self, writer: Writer) -> None:
+    def _reset(self, writer: Destination) -> None:
         self.writer = writer
         self.disk_error: OSError | None = None
         self.stopping = Flag()
@@ -176,11 +198,11 @@ class Sampler:
         for plugin in plugins:
             for collector in plugin.gather("stormlog_collectors", Collector):
                 if collector.runs_in in places:
-                    plugin.attempt(partial(self._add, plugin.name, collector))
+                    plugin.attempt(partial(self.add, plugin.name, collector))
             if plugin.failure:
                 self.emit(PluginFault(reason=plugin.failure), plugin.name)
 
-    def _add(self, plugin: str, collector: Collector) -> None:
+    def add(self, plugin: str, collector: Collector) -> None:
         self._slots.append(slot := _Slot(self, plugin, collector))
         # A job's collectors must be in place before its first line runs.
         if collector.runs_in == "job":
@@ -197,7 +219,7 @@ class Sampler:
     def _spawn(self, loop: Callable[..., None], *arguments: object) -> Flag:
         return spawn(despite_exhaustion(partial(loop, *arguments)), self.own_fault)
 
-    def restart_in_child(self, writer: Writer) -> None:
+    def restart_in_child(self, writer: Destination) -> None:
         self._reset(writer)
         self.tree = None
         self._slots = [slot for slot in self._slots if slot.collector.runs_in == "job"]
@@ -233,6 +255,14 @@ class Sampler:
             else:
                 if not told.wait(_STOP_TIMEOUT_S):
                     slot.declare(PluginFault(reason=_HUNG))
+
+    def keep_evidence(self) -> tuple[str, ...]:
+        """The files that the collectors write of a failed request, relative to the recording."""
+        folder, kept = self.writer.folder, []
+        for slot in self._slots:
+            if slot.started and not (slot.hung or self.disk_error) and folder.is_dir():
+                slot.tell(lambda collector: kept.append(collector.out_of_memory(folder)))
+        return tuple(f"{folder.name}/{file.name}" for file in kept if file)
 
     def stop(self) -> None:
         """Take a last sample and write everything, but wait only so long for either."""

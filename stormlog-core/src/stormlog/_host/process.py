@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 HAS_PROC = os.path.exists("/proc/self/status")
@@ -34,7 +35,7 @@ def read_file(path: str) -> bytes:
         os.close(descriptor)
 
 
-def read_memory(pid: int) -> Memory | None:
+def read_memory(pid: int, read: Callable[[str], bytes] = read_file) -> Memory | None:
     """None if the process is gone."""
     if not HAS_PROC:
         try:
@@ -42,7 +43,7 @@ def read_memory(pid: int) -> Memory | None:
         except psutil.Error:
             return None
     try:
-        kib = dict(_STATUS.findall(read_file(f"/proc/{pid}/status")))
+        kib = dict(_STATUS.findall(read(f"/proc/{pid}/status")))
     except TimeoutError:  # never the kernel's, but a job's own alarm where a phase starts or ends
         raise
     except OSError:

@@ -1,0 +1,1 @@
+"""The profilers and trackers. They share one meter, one ticker and one tracker."""

@@ -1,0 +1,203 @@
+"""Read one memory, the process's or some devices', and find the peak of a region in it."""
+
+import ctypes
+import functools
+import os
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from stormlog import _series
+from stormlog._capture.fork_warning import excuse_own_threads
+from stormlog._capture.handlers import contained, is_from_signal_handler
+from stormlog._capture.phases import OpenPhase, Phases
+from stormlog._errors import describe
+from stormlog._events import DeviceSeen, Event, Unmeasured
+from stormlog._host.process import read_memory
+from stormlog._interfaces import Collector, Readings
+from stormlog._legacy.profiling.listener import Listener, log
+from stormlog._records import HOST, Series
+
+RSS = Series(_series.RSS)
+VIRTUAL = Series("virtual_bytes")
+_RSS_PEAK = Series(_series.RSS_PEAK, kind="peak")
+INACTIVE = "inactive_split_bytes"
+_GAUGES = (_series.ALLOCATED, _series.RESERVED, INACTIVE)
+_MARKS = (_series.ALLOCATED_PEAK, _series.RESERVED_PEAK)
+# JAX's collector gives nothing for the moment in which another thread lists the devices.
+_ATTEMPTS = 20
+_BUFFER_BYTES = ctypes.c_size_t(16384)
+_Buffer = ctypes.c_char * _BUFFER_BYTES.value
+
+excuse_own_threads()
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None, use_errno=True)
+
+
+def _read_holding_gil(path: str) -> bytes:
+    """An array that is filled under the GIL may be freed as soon as we let go of it again."""
+    libc, buffer = _libc(), _Buffer()
+    if (descriptor := libc.open(path.encode(), os.O_RDONLY | os.O_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        libc.read(descriptor, buffer, _BUFFER_BYTES)
+    finally:
+        libc.close(descriptor)
+    return buffer.value
+
+
+class Meter:
+    """The process's resident memory. `reason` says why it stands in for a device's."""
+
+    source = "process_rss"
+    on_device = False
+    names: Sequence[str] = (HOST,)
+
+    def __init__(self, backend: str = "cpu", device_id: int = -1, reason: str | None = None):
+        self.backend, self.device_id, self.reason = backend, device_id, reason
+        self._phases: dict[int, Phases] = {}
+        # Waits for the work that the framework has queued.
+        self.wait: Callable[[], object] = lambda: None
+
+    def read(self) -> dict[Series, float | None]:
+        if (memory := read_memory(os.getpid(), _read_holding_gil)) is None:
+            raise RuntimeError("The system does not show this process's memory.")
+        return {RSS: memory.rss_bytes, _RSS_PEAK: memory.peak_bytes, VIRTUAL: memory.virtual_bytes}
+
+    def level(self, readings: Readings) -> int:
+        return resident(readings)
+
+    def peak(self, phase: OpenPhase) -> int:
+        """Of several devices, it is the sum of each one's own peak."""
+        return int(sum(phase.peaks[name][0] for name in self.names))
+
+    def watch(self) -> OpenPhase:
+        """Begin a span that has no fast samples. It learns its peak from what it is shown."""
+        (span := OpenPhase((), 0.0)).observe(self.read())
+        return span
+
+    @property
+    def phases(self) -> Phases:
+        # A fork has none of its parent's threads, so it needs its own.
+        if (pid := os.getpid()) not in self._phases:
+            # Whoever profiles a region has asked for its peak, so the search is never cut short.
+            self._phases.setdefault(pid, Phases(self.read, lambda event: None, fast_share=1.0))
+        return self._phases[pid]
+
+
+def resident(readings: Readings) -> int:
+    return int(readings[RSS] or 0)
+
+
+class Source(Listener):
+    """A plugin's collector, and what it has declared. Meters read it, so it needs no thread."""
+
+    def __init__(self, collector: Collector) -> None:
+        self.collector = collector
+        self.capacities: dict[str, int | None] = {}
+        self.unmeasured: dict[str, str] = {}
+        super().__init__(collector)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=collector.sink.guard(collector.forked))
+
+    def add_event(self, time_s: float, plugin: str | None, event: Event) -> None:
+        if isinstance(event, DeviceSeen):
+            self.capacities[event.device.name] = event.device.capacity_bytes
+        elif isinstance(event, Unmeasured) and "memory on " in event.what:
+            self.unmeasured[event.what.rpartition(" ")[2]] = event.reason
+
+
+class DeviceMeter(Meter):
+    """The sum over some of a framework's devices, as its plugin's collector reads them."""
+
+    source = "device_allocator"
+    on_device = True
+    # Which of the allocator's figures the framework keeps.
+    gauges: Collection[str] = _GAUGES
+
+    def __init__(self, source: Source, names: Sequence[str], backend: str, device_id: int):
+        super().__init__(backend, device_id)
+        self._source, self.names = source, names
+        self._series = {
+            figure: [
+                Series(figure, name, kind="peak" if figure in _MARKS else "gauge") for name in names
+            ]
+            for figure in (*_GAUGES, *_MARKS)
+        }
+        self._in_use: set[Series] = set()
+
+    def _sample(self) -> Readings:
+        return self._source.collector.sample()
+
+    def read(self) -> dict[Series, float | None]:
+        for _ in range(_ATTEMPTS):
+            sample = self._sample()
+            if self._in_use <= sample.keys():
+                break
+            time.sleep(0.001)
+        readings = super().read() | dict(sample)
+        for position, series in enumerate(self._series[_series.ALLOCATED]):
+            if readings.get(series) is not None:
+                self._in_use.add(series)
+                continue
+            reasons = self._source.unmeasured
+            reason = reasons.get(series.device) or reasons.get(series.device.partition(":")[0])
+            if reason or series in self._in_use:
+                reason = reason or "it no longer answers"
+                raise RuntimeError(f"Cannot read the memory of {series.device}: {reason}.")
+            # The allocator has not been used yet, so it holds nothing and never has.
+            readings |= {self._series[name][position]: 0 for name in (*self.gauges, *_MARKS)}
+        return readings
+
+    def total(self, readings: Readings, figure: str) -> int | None:
+        values = [readings.get(series) for series in self._series[figure]]
+        return None if None in values else int(sum(filter(None, values)))
+
+    def level(self, readings: Readings) -> int:
+        return self.total(readings, _series.ALLOCATED) or 0
+
+    @property
+    def capacity_bytes(self) -> int | None:
+        capacities = [self._source.capacities.get(name) for name in self.names]
+        return sum(filter(None, capacities)) if all(capacities) else None
+
+
+class Region:
+    """A `with` block. `finish` is given it when it has ended, also with an exception."""
+
+    before: Readings
+    after: Readings
+    duration_s: float
+    peak_bytes: int
+    # It set a new high-water mark. Otherwise the peak is the highest of the fast samples.
+    exact: bool
+
+    def __init__(self, meter: Meter, finish: Callable[["Region"], object]) -> None:
+        self._meter, self._finish = meter, finish
+
+    def __enter__(self) -> "Region":
+        self._phase = self._meter.phases.enter(())
+        self.before = self._phase.at_entry
+        self._started_s = time.perf_counter()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        meter, phase = self._meter, self._phase
+        try:
+            try:
+                # A failed computation is the job's to find, when it uses the result.
+                with contained():
+                    meter.wait()
+            finally:
+                self.duration_s = time.perf_counter() - self._started_s
+                self.after = meter.phases.exit(phase)
+            if self.after:
+                self.peak_bytes = meter.peak(phase)
+                self.exact = len(meter.names) == 1 and phase.peaks[meter.names[0]][1]
+                self._finish(self)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            log.warning("A profiled region has no result. %s", describe(error))

@@ -1,0 +1,9 @@
+"""Profile calls on one of PyTorch's accelerators."""
+
+from stormlog._legacy.profiling.call_profilers import (
+    GPUMemoryProfiler,
+    MemorySnapshot,
+    ProfileResult,
+)
+
+__all__ = ["GPUMemoryProfiler", "MemorySnapshot", "ProfileResult"]

@@ -1,0 +1,5 @@
+"""Plot a profiler's results."""
+
+from stormlog._legacy.plots.calls import MemoryVisualizer
+
+__all__ = ["MemoryVisualizer"]

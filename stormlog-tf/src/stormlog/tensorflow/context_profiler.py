@@ -1,0 +1,25 @@
+"""Profile Keras models, and use TensorFlow's global profiler."""
+
+from stormlog._legacy.profiling.tf_context import (
+    ProfiledLayer,
+    TensorFlowProfiler,
+    clear_global_profiler,
+    get_global_profiler,
+    profile_context,
+    profile_function,
+    profile_keras_training,
+    profile_model,
+    set_global_profiler,
+)
+
+__all__ = [
+    "ProfiledLayer",
+    "TensorFlowProfiler",
+    "clear_global_profiler",
+    "get_global_profiler",
+    "profile_context",
+    "profile_function",
+    "profile_keras_training",
+    "profile_model",
+    "set_global_profiler",
+]
