@@ -41,6 +41,11 @@ def _stormlog(
 
 def main() -> None:
     try:
+        if sys.argv[1:2] in (["query"], ["infer"]):
+            raise StormlogError(
+                f"`stormlog {sys.argv[1]}` of Stormlog 0.4 is not part of this release. To query"
+                " samples, use `stormlog export`. To profile a server, use `stormlog watch`."
+            )
         app(prog_name="stormlog")
     except StormlogError as error:
         print(f"stormlog: {printable(str(error))}", file=sys.stderr)

@@ -16,7 +16,7 @@ from stormlog._legacy.formats.markers import is_oom
 from stormlog._legacy.formats.phases import spans_of
 from stormlog._legacy.formats.recognition import FORMAT_NAME
 from stormlog._legacy.formats.samples import Stream, measured, streams_of
-from stormlog._legacy.formats.saved import Saved, open_saved
+from stormlog._legacy.formats.saved import Saved, open_saved, stated_in
 from stormlog._legacy.formats.sessions import LoadedTelemetrySession
 from stormlog._oom.message import parse_oom
 from stormlog._records import HOST, Device, Series
@@ -80,6 +80,8 @@ def recording_of(source: Input, saved: Saved, sessions: list[LoadedTelemetrySess
     if failures := [e for e in events if e.event_type == "collector_degraded"]:
         reason = failures[-1].metadata.get("collector_last_error") or failures[-1].context
         draft.note(f"The collector was degraded {counted(len(failures), 'time')}: {reason}")
+    if path := stated_in(saved, sessions).get("recording"):
+        draft.note(f"This was taken from a full recording, which says more: {path}")
     for note in saved.notes:
         draft.note(note)
     return draft.finish()

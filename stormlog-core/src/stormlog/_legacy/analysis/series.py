@@ -17,7 +17,7 @@ from stormlog._legacy.formats.upgrade import as_events
 from stormlog._text import MIB, counted, duration, size
 
 _HEAVY_BYTES, _SLOW_S = 1024 * MIB, 1.0
-_SCORE_WITH_LEAK = 5.0
+SCORE_WITH_LEAK = 5.0
 
 
 class _SeriesAnalyzer(EventAnalyzer):
@@ -60,7 +60,7 @@ class _SeriesAnalyzer(EventAnalyzer):
         leak = {
             "type": "leak",
             "severity": "high" if is_large(growth) else "medium",
-            "description": f"A steady rise of {size(growth.bytes)} in {duration(growth.duration_s)}",
+            "description": f"Steady rise of {size(growth.bytes)} in {duration(growth.duration_s)}",
             "growth_rate": growth.bytes_per_s / MIB,
             "slope": float(np.polyfit(range(len(levels)), levels, 1)[0]) / self._UNIT,
         }
@@ -167,7 +167,7 @@ class _SeriesAnalyzer(EventAnalyzer):
         actions |= {
             gap.description: gap.remediation[0] for gap in gaps if gap.severity == "critical"
         }
-        ceiling = _SCORE_WITH_LEAK if actions else 10.0
+        ceiling = SCORE_WITH_LEAK if actions else 10.0
         if (fragmentation := self.analyze_fragmentation(profile_result))["measured"]:
             categories["fragmentation"] = 10 * (1 - fragmentation["fragmentation_score"])
             if fragmentation["fragmentation_score"] >= FRAGMENTED:
@@ -228,7 +228,7 @@ class TensorFlowAnalyzer(_SeriesAnalyzer):
                 {
                     "type": "insufficient_cleanup",
                     "severity": "medium",
-                    "description": f"From {size(settled)} after warm-up to {size(final)} in the end",
+                    "description": f"From {size(settled)} after warm-up to {size(final)} at last",
                     "initial_avg": settled / MIB,
                     "final_avg": final / MIB,
                 }

@@ -45,6 +45,12 @@ def open_saved(source: Input) -> Saved:
         raise ValueError(f"Cannot read {source.name}: not as 0.4 wrote it ({problem}).") from None
 
 
+def stated_in(saved: Saved, sessions: list[LoadedTelemetrySession]) -> Record:
+    """What the file says of the session as a whole. A file of events says it with the last."""
+    stops = [e for session in sessions[:1] for e in session.events if e.event_type == "stop"]
+    return {**(stops[-1].metadata if stops else {}), **saved.stated}
+
+
 def _folder(folder: Path) -> Saved:
     kind = folder_kind(folder)
     if kind == "sink":

@@ -80,6 +80,16 @@ def as_events(events: Iterable[AnyEvent]) -> list[TelemetryEventV4]:
     ]
 
 
+def as_tracking_record(event: TelemetryEventV4) -> dict[str, Any]:
+    """The other way: the fields of a tracker's own event, as an OOM bundle holds them."""
+    shared = ("event_type", "session_id", "device_id", "context", *IDENTITY, "metadata")
+    return {
+        "timestamp": event.timestamp_ns / 1e9,
+        **{name: getattr(event, name) for name in shared},
+        **{others[0]: getattr(event, name) for name, others in _UNVERSIONED_NAMES.items()},
+    }
+
+
 def legacy_session_id(*origin: object) -> str:
     return f"legacy-{uuid.uuid5(uuid.NAMESPACE_URL, ascii(origin))}"
 

@@ -1,0 +1,92 @@
+"""What `monitor`, `track` and `diagnose` have sampled, whichever process it was."""
+
+import signal
+import threading
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stormlog._legacy.commands.console import USAGE, CommandError, check_writable
+from stormlog._legacy.formats.events import TelemetryEventV4
+from stormlog._legacy.formats.identity import IDENTITY, resolve_distributed_identity
+from stormlog._legacy.formats.sessions import SessionSummary
+from stormlog._legacy.formats.sink import TelemetrySinkConfig
+from stormlog._records import Finding
+from stormlog._text import MIB
+
+STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+
+
+@dataclass(kw_only=True)
+class Capture:
+    session: SessionSummary
+    # The retained history. The figures below include what it has dropped.
+    events: list[TelemetryEventV4]
+    times_s: list[float]
+    levels: list[int]
+    alerts: list[dict[str, Any]]
+    peak_bytes: int | None
+    average_bytes: float | None
+    # The history's counts, the collector's failures, and where the figures come from.
+    facts: dict[str, Any]
+    # The engine's, if it was a job that was watched.
+    findings: list[Finding] = field(default_factory=list)
+    interrupted: bool = False
+
+    @property
+    def samples(self) -> list[TelemetryEventV4]:
+        return [event for event in self.events if event.event_type == "sample"]
+
+    @property
+    def duration_s(self) -> float:
+        return ((self.session.ended_at_ns or 0) - self.session.started_at_ns) / 1e9
+
+
+def sample(options: Namespace, save: Callable[[Capture], object]) -> int:
+    """Sample what the options name, hand it to `save`, and return the exit code of a command."""
+    try:
+        given = {name: getattr(options, name) for name in IDENTITY}
+        options.identity, options.sink = resolve_distributed_identity(**given), _sink(options)
+    except ValueError as error:
+        raise CommandError(f"{error}.", USAGE) from None
+    check_writable(options.telemetry_sink_dir, folder=True)
+    if options.job or options.pid:
+        from stormlog._legacy.commands.jobs import sample_job
+
+        return sample_job(options, save)
+    from stormlog._legacy.commands.own_process import sample_own_process
+
+    sample_own_process(options, save)
+    return 0
+
+
+def _sink(options: Namespace) -> TelemetrySinkConfig | None:
+    if options.telemetry_sink_dir is None:
+        return None
+    return TelemetrySinkConfig(
+        Path(options.telemetry_sink_dir),
+        flush_every_seconds=options.telemetry_flush_seconds,
+        rollover_max_bytes=options.telemetry_rollover_mb * MIB,
+        retention_max_files=options.telemetry_retention_files,
+        retention_max_total_bytes=options.telemetry_retention_total_mb * MIB,
+    )
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """List the signals that ask us to stop, so that none can cut the saving short."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in STOPPING if is_main}
+    for number, handler in before.items():
+        # A shell has its background jobs ignore Ctrl+C, and then sends it to stop them.
+        if handler != signal.SIG_IGN or number == signal.SIGINT:
+            signal.signal(number, lambda number, frame: received.append(number))
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
