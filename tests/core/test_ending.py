@@ -114,7 +114,7 @@ def raised(kind, message="", time_s=0.0):
             "RuntimeError",
             "MPS backend out of memory (MPS allocated: 1.00 GB, other allocations: 7.00 GB, max"
             " allowed: 8.00 GB). Tried to allocate 256 bytes on private pool.",
-            *("mps:0", 256, "unknown"),
+            *("mps:0", 256, "outside_allocator"),
         ),
         (
             "RuntimeError",

@@ -37,6 +37,9 @@ class Sink(Protocol):
     def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         """Call back, guarded, on the job's thread once it has imported `name`, or now if it has."""
 
+    def watch_errors(self, cls: type[BaseException]) -> None:
+        """Have out-of-memory errors of this class recorded, even if the job catches them."""
+
     def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
         """Wrap a callback that the job will call, so that its errors are recorded, not raised.
 
@@ -72,6 +75,10 @@ class Collector:
 
     def failed(self, error: BaseException) -> None:
         """Called with an exception that the job did not catch."""
+
+    def out_of_memory(self, folder: Path) -> Path | None:
+        """A request has failed. Return a file that you wrote in `folder`, or None. Be quick."""
+        return None
 
     def stop(self) -> None:
         """Undo what `start` did. The process may live on."""

@@ -81,6 +81,12 @@ class Ledger:
         parts = {name: None if v is None else int(v[index]) for name, v in self.parts.items()}
         return Entry(time_s=round(float(self.times_s[index]), 3), parts=parts)
 
+    def fullest(self, start_s: float, end_s: float) -> Entry:
+        """The moment of a span at which least was free, or the last of them."""
+        first, last = self.times_s.searchsorted([start_s, end_s], side="right")
+        entries = map(self.at, self.times_s[max(first - 1, 0) : max(last, 1)][::-1].tolist())
+        return min(entries, key=lambda entry: entry.known("free") or -entry.known("live", "job"))
+
     def at_peak(self, peak_bytes: int | None = None) -> Entry:
         """The job's highest use, which is `peak_bytes` if that is known to be above the samples."""
         use = next(n for n in ("live", "job", "unexplained") if self.parts.get(n) is not None)
@@ -162,7 +168,7 @@ def _on_accelerator(
     if tenants:
         starts_s, ends_s = zip(*(tenant.span_s for tenant in tenants), strict=True)
         times_s = times_s[(times_s >= min(starts_s)) & (times_s <= max(ends_s))]
-    parts = _of_the_job(tenants, times_s) if tenants else {"job": None}
+    parts: _Parts = _of_the_job(tenants, times_s) if tenants else {"job": None}
 
     lasting = [each for each in tenants if each.span_s[1] - each.span_s[0] > _BRIEF_S]
     is_listed = bool(tenants) and all(each.driver for each in lasting or tenants)

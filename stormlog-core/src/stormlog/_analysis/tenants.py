@@ -11,9 +11,11 @@ from stormlog._analysis.levels import cut, held, remainder
 from stormlog._events import AllocatorSeen
 from stormlog._records import Process
 from stormlog._storage.recording import Recording, Timeline
+from stormlog._text import MIB
 
 # No process has a context on a GPU this soon after it starts.
 _SOONEST_CONTEXT_S = 0.5
+_LEAST_CONTEXT_BYTES = 64 * MIB
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -121,12 +123,14 @@ def _under_another_id(
         ),
         default=-1.0,
     )
-    fitting = [
-        timeline
-        for timeline in hardware.timelines(_series.NEIGHBOUR)
-        if held(timeline, middle)[0] > least and timeline.times_s[0] > started_s
-    ]
-    if len(fitting) != 1:
+    listed = {t: held(t, middle)[0] for t in hardware.timelines(_series.NEIGHBOUR)}
+    fitting = [t for t, size in listed.items() if size > least and t.times_s[0] > started_s]
+    used, reserve = (
+        sum(held(timeline, middle)[0] for timeline in hardware.timelines(name))
+        for name in (_series.USED, _series.DRIVER_RESERVE)
+    )
+    # If what nobody is listed for could be the job and its context, the job may not be listed.
+    if len(fitting) != 1 or used - reserve - sum(listed.values()) > least + _LEAST_CONTEXT_BYTES:
         return None
     # Nothing is written of a neighbour while it stays the same.
     (alias,) = fitting

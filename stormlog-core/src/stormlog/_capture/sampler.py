@@ -259,8 +259,10 @@ class Sampler:
     def keep_evidence(self) -> tuple[str, ...]:
         """The files that the collectors write of a failed request, relative to the recording."""
         folder, kept = self.writer.folder, []
+        with suppress(OSError):
+            folder.mkdir(exist_ok=True)
         for slot in self._slots:
-            if slot.started and not (slot.hung or self.disk_error) and folder.is_dir():
+            if slot.started and not (slot.hung or self.disk_error):
                 slot.tell(lambda collector: kept.append(collector.out_of_memory(folder)))
         return tuple(f"{folder.name}/{file.name}" for file in kept if file)
 

@@ -156,7 +156,7 @@ class Escalator:
             raise StoppedError("another census was running")
         try:
             levels, limits = self._levels(), IN_THE_BACKGROUND if has_room else _AT_FAILURE
-            return naming.contents(self._surveyor.take(rest, limits, unwound=unwound), levels)
+            return self._store(self._surveyor.take(rest, limits, unwound=unwound), levels).devices
         finally:
             lock.release()
 

@@ -35,6 +35,7 @@ class Allocators(Collector):
 
     def _attach(self, jax: Any) -> None:
         self._bridge = jax._src.xla_bridge
+        self.sink.watch_errors(jax.errors.JaxRuntimeError)
         # Registered after JAX's own handler, which destroys the backends, so it runs before it.
         self._exit_handler = atexit.register(self.sink.guard(self._read_last))
 

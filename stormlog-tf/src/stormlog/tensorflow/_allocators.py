@@ -21,6 +21,10 @@ class Allocators(Collector):
 
     def start(self) -> None:
         self.sink.when_imported("tensorflow.python.eager.context", self._attach)
+        self.sink.when_imported(
+            "tensorflow.python.framework.errors_impl",
+            lambda errors: self.sink.watch_errors(errors.ResourceExhaustedError),
+        )
 
     def _attach(self, contexts: Any) -> None:
         self._contexts = contexts

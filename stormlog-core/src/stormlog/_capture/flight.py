@@ -1,0 +1,184 @@
+"""The flight recorder: keep what the job looked like when a request for memory failed.
+
+The samples that lead up to it are in the recording already.
+"""
+
+import math
+import os
+import re
+import sys
+import time
+from _thread import get_ident
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+import attrs
+
+from stormlog import _series
+from stormlog._capture import handled
+from stormlog._capture.handlers import contained
+from stormlog._capture.sampler import Sampler
+from stormlog._errors import describe, message_of
+from stormlog._escalation.escalator import Escalator
+from stormlog._escalation.headroom import Headroom
+from stormlog._events import Raised
+from stormlog._host.machine import address_space_limit
+from stormlog._host.process import read_memory
+from stormlog._interfaces import Readings
+from stormlog._observations import NewHigh, OutOfMemory
+from stormlog._records import Series
+from stormlog._source import raised_at, user_location
+from stormlog._storage.secrets import hide_secrets
+from stormlog._text import MIB
+from stormlog._threads import spawn
+
+_LONGEST_MESSAGE = 4000
+_LONGEST_CHAIN = 8
+# Only a first sieve. The analysis reads the message in full.
+_MAY_BE_OOM = re.compile(r"(?i)out ?of ?(?:shared )?memory|alloc|MemoryError|No space left")
+# A job may catch one at every step for days.
+_ALWAYS_STORED, _STORE_EVERY_S, _EXAMINE_EVERY_S = 32, 5.0, 60.0
+# How long the job waits for us after an error that it caught, and after one that it did not.
+_PAUSE_S, _LAST_PAUSE_S = 0.25, 1.5
+# What a new thread may take of the address space, with its arena.
+_THREAD_BYTES = 128 * MIB
+_ANONYMOUS = Series(_series.ANONYMOUS)
+_NEW_HIGH_FACTOR, _LEAST_NEW_HIGH_BYTES = 1.05, 32 * MIB
+
+
+def chain_of(error: BaseException) -> Iterator[BaseException]:
+    link: BaseException | None = error
+    for _ in range(_LONGEST_CHAIN):
+        if link is None:
+            return
+        yield link
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+
+
+def raised(error: BaseException) -> Raised:
+    kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
+    message, half = hide_secrets(message_of(error)), _LONGEST_MESSAGE // 2
+    if len(message) > 2 * half:
+        # An error relayed from a worker ends with its cause, and XLA's begin with it.
+        message = f"{message[:half]}\n...\n{message[-half:]}"
+    return Raised(type=kind, message=message, location=raised_at(error.__traceback__))
+
+
+class FlightRecorder:
+    def __init__(self, sampler: Sampler, escalator: Callable[[], Escalator | None]) -> None:
+        self._sampler, self._escalator = sampler, escalator
+        self.reset()
+
+    def reset(self) -> None:
+        self._main_thread = get_ident()
+        self._high_bytes = 0.0
+        self._in_handlers: set[int] = set()
+        self._uncaught_id: int | None = None
+        self._stored = 0
+        self._unstored: OutOfMemory | None = None
+        self._stored_s = self._examined_s = -math.inf
+
+    def watch(self, cls: type[BaseException]) -> None:
+        handled.when_released(cls, self._released)
+
+    def close(self) -> None:
+        handled.forget(self._released)
+
+    def observe(self, readings: Readings) -> None:
+        earlier, self._in_handlers = self._in_handlers, set()
+        for error in handled.being_handled():
+            self._in_handlers.add(id(error))
+            # Any other argument would run the job's code to become text.
+            is_plain = all(type(argument) is str for argument in error.args)
+            if id(error) not in earlier and is_plain and _may_be_oom(error):
+                self._store(_event(error, caught=True))
+        self._store(None)
+        level = readings.get(_ANONYMOUS) or 0
+        is_new_high = level > _NEW_HIGH_FACTOR * self._high_bytes + _LEAST_NEW_HIGH_BYTES
+        if is_new_high and handled.can_ask_threads():
+            self._high_bytes = level
+            self._note_line()
+
+    def _note_line(self) -> None:
+        """The kernel kills without warning, so the line has to be written down beforehand."""
+        frame = sys._current_frames().get(self._main_thread)
+        if location := frame and user_location(frame):
+            self._sampler.emit(NewHigh(location=location))
+
+    def uncaught(self, error: BaseException) -> None:
+        if link := next(filter(_may_be_oom, chain_of(error)), None):
+            self._uncaught_id = id(link)
+            event = _event(link, caught=False)
+            self._sampler.emit(self._examined(event, _frames(link), _LAST_PAUSE_S))
+
+    def _released(self, error: BaseException) -> None:
+        """Runs on the job's thread. The error's frames must be let go before this returns."""
+        with contained():
+            # One without a traceback was made, or copied, but never raised.
+            if id(error) == self._uncaught_id or not (error.__traceback__ and _may_be_oom(error)):
+                return
+            # No code is left to run: the job has called `sys.exit` while it handled the error.
+            if sys._getframe(1).f_back is None and get_ident() == self._main_thread:
+                self.uncaught(error)
+                return
+            events, now_s = [_event(error, caught=True)], self._sampler.now_s()
+            limit = Headroom().own()
+            if now_s - self._examined_s > _EXAMINE_EVERY_S and (
+                limit is None or limit.free_bytes > _THREAD_BYTES
+            ):
+                self._examined_s, frames = now_s, _frames(error)
+                try:
+                    # Not here, where a compiler may be tracing and a plugin could hang the job.
+                    spawn(
+                        lambda: events.append(self._examined(events[0], frames, _PAUSE_S)),
+                        self._sampler.own_fault,
+                    ).wait(2 * _PAUSE_S)
+                except RuntimeError:  # no thread to spare
+                    pass
+                finally:
+                    frames.clear()
+            self._store(events[-1], at_once=len(events) > 1)
+
+    def _store(self, event: OutOfMemory | None, *, at_once: bool = False) -> None:
+        waiting, now_s = self._unstored, self._sampler.now_s()
+        if event:
+            waiting = attrs.evolve(event, count=1 + (waiting.count if waiting else 0))
+        is_due = self._stored < _ALWAYS_STORED or now_s - self._stored_s > _STORE_EVERY_S
+        if waiting and (at_once or is_due or self._sampler.stopping.is_set):
+            self._sampler.emit(waiting)
+            waiting, self._stored, self._stored_s = None, self._stored + 1, now_s
+        self._unstored = waiting
+
+    def _examined(self, event: OutOfMemory, frames: list[FrameType], time_s: float) -> OutOfMemory:
+        deadline_s = time.monotonic() + time_s
+        event = attrs.evolve(event, files=self._sampler.keep_evidence())
+        try:
+            if escalator := self._escalator():
+                contents = escalator.at_failure(frames, deadline_s, is_fatal=not event.caught)
+                return attrs.evolve(event, devices=contents)
+        except Exception as error:  # noqa: BLE001 - the rest is still worth keeping
+            return attrs.evolve(event, no_census=message_of(error) or describe(error))
+        return attrs.evolve(event, no_census="escalation is switched off")
+
+
+def _may_be_oom(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_MAY_BE_OOM.search(describe(error)))
+
+
+def _event(error: BaseException, *, caught: bool) -> OutOfMemory:
+    memory = read_memory(os.getpid())
+    return OutOfMemory(
+        error=raised(error),
+        caught=caught,
+        rss_bytes=memory.rss_bytes if memory else None,
+        virtual_bytes=memory.virtual_bytes if memory else None,
+        address_space_limit_bytes=address_space_limit(),
+    )
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    frames, entry = [], error.__traceback__
+    while entry is not None:
+        frames.append(entry.tb_frame)
+        entry = entry.tb_next
+    return frames
