@@ -1,1 +1,22 @@
 """Stormlog's PyTorch plugin."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stormlog.torch._estimate import estimate
+
+__all__ = [
+    "estimate",
+]
+
+# Names load on first use, so that importing this package does not import PyTorch.
+_HOMES = {
+    "estimate": "_estimate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

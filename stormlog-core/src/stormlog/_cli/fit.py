@@ -1,0 +1,184 @@
+"""`stormlog fit`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stormlog._cli.options import Format, FormatOption
+from stormlog._errors import StormlogError
+from stormlog._text import printable, size
+
+if TYPE_CHECKING:
+    from stormlog._estimates.result import Estimate
+    from stormlog._estimates.search import Trial
+
+
+def fit(
+    target: Annotated[
+        str, typer.Argument(metavar="FILE.py:FUNCTION", help="A function of the value to vary.")
+    ],
+    memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="What it must fit in, such as 24GiB or '500 MB'.")
+    ],
+    vary: Annotated[
+        str, typer.Option(metavar="NAME", help="The function's whole-number parameter to vary.")
+    ] = "batch_size",
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Another argument. Can be repeated."),
+    ] = None,
+    step: Annotated[int, typer.Option(min=1, help="Try only multiples of this.")] = 1,
+    most: Annotated[
+        int, typer.Option("--max", min=1, max=2**62, help="Try nothing larger.", show_default=False)
+    ] = 2**31,
+    framework: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Needed if the file imports several.")
+    ] = None,
+    output_format: FormatOption = Format.text,
+) -> None:
+    """Find the largest batch size that fits, without running the job. Exit 1 if none does."""
+    from stormlog._estimates import target as targets
+    from stormlog._estimates.estimator import cannot_estimate
+    from stormlog._estimates.search import search
+    from stormlog._estimates.sizes import parse_size
+
+    limit_bytes = parse_size(memory)
+    file, name = targets.split_target(target)
+    arguments = dict(map(_setting, settings or ()))
+    if vary in arguments:
+        raise StormlogError(f"{vary} is varied, so --set cannot give it.")
+    if step > most:
+        raise StormlogError("--step is larger than --max, which leaves nothing to try.")
+    estimators = targets.installed_estimators(framework)
+
+    with _output_on_stderr(), _progress() as show:
+        show(f"Importing {file.name}")
+        function = targets.load_function(file, name)
+        targets.check_parameters(function, name, [vary, *arguments])
+        estimator = targets.choose(estimators, file)
+
+        def estimate(value: int) -> Estimate:
+            show(f"Estimating {vary}={value:,}")
+            try:
+                return estimator.estimate(functools.partial(function, **arguments, **{vary: value}))
+            except StormlogError:
+                raise
+            except (Exception, SystemExit) as error:
+                raise cannot_estimate(error) from error
+
+        def report(trial: Trial) -> None:
+            peak = size(trial.estimate.peak_bytes) if trial.estimate else "failed"
+            print(printable(f"{vary}={trial.value:,}: {peak}"), file=sys.stderr)
+
+        trials = search(estimate, limit_bytes, range(step, most + 1, step), report)
+
+    best = next((trial for trial in reversed(trials) if trial.fits), None)
+    shown = best or next(trial for trial in trials if trial.estimate)
+    if output_format is Format.json:
+        _print_json(vary, limit_bytes, trials, shown)
+    else:
+        _print_text(vary, limit_bytes, trials, shown)
+    if best is None:
+        raise typer.Exit(1)
+
+
+def _setting(text: str) -> tuple[str, object]:
+    import ast
+
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise StormlogError(f"--set needs NAME=VALUE, and was given {text!r}.")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError):
+        return name, value
+
+
+@contextlib.contextmanager
+def _output_on_stderr() -> Iterator[None]:
+    """Keep what the job prints, from native code too, out of the result."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], object]]:
+    """A spinner in a terminal. Elsewhere the line for each finished trial is all there is."""
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    from stormlog._cli.console import console
+
+    screen = console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
+        task = bar.add_task("")
+        yield lambda words: bar.update(task, description=printable(words))
+
+
+def _print_json(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> None:
+    result = {
+        "parameter": vary,
+        "memory_bytes": limit_bytes,
+        "largest": shown.value if shown.fits else None,
+        "trials": [
+            {
+                "value": trial.value,
+                "peak_bytes": trial.estimate and trial.estimate.peak_bytes,
+                "fits": trial.fits,
+                "error": trial.error,
+            }
+            for trial in trials
+        ],
+        "estimate": shown.estimate and shown.estimate.to_dict(),
+    }
+    print(json.dumps(result, indent=2))
+
+
+def _print_text(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> None:
+    from stormlog._cli.console import console, table, text
+
+    rows = [
+        (
+            f"{trial.value:,}",
+            size(trial.estimate.peak_bytes) if trial.estimate else "",
+            f"{trial.estimate.peak_bytes / limit_bytes:.1%}" if trial.estimate else "",
+            trial.error or ("fits" if trial.fits else "too large"),
+        )
+        for trial in trials
+    ]
+    out = console()
+    out.print(text(_verdict(vary, limit_bytes, trials, shown), "bold"), "", sep="\n")
+    out.print(table((f">{vary}", ">Peak", ">Of memory", ""), rows).indented(2))
+    out.print(text(""), text(f"At {vary}={shown.value}", "bold"), sep="\n")
+    for line in str(shown.estimate).splitlines():
+        out.print(text(line), soft_wrap=True)
+
+
+def _verdict(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> str:
+    assert shown.estimate
+    setting, limit, peak = f"{vary}={shown.value}", size(limit_bytes), shown.estimate.peak_bytes
+    if not shown.fits:
+        category, part = max(shown.estimate.categories.items(), key=lambda item: item[1])
+        return (
+            f"Even {setting} does not fit in {limit}: it needs {size(peak)}."
+            f" The largest part is {category}, at {size(part)}."
+        )
+    if shown is not trials[-1]:
+        return f"{setting} is the largest that fits in {limit}."
+    flat = trials[1:] and all(t.estimate and t.estimate.peak_bytes == peak for t in trials)
+    unused = f" The peak does not change with {vary}: does the function use it?" if flat else ""
+    return f"{setting}, the largest tried, fits in {limit}.{unused}"

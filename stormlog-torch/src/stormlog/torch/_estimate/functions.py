@@ -1,0 +1,123 @@
+"""Make PyTorch's Python functions treat fake tensors as they treat real ones."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data import DataLoader
+
+from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate.operations import Operations
+from stormlog.torch._estimate.values import NeedsValues
+
+_Tensor = torch.Tensor
+
+
+class Functions(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, operations: Operations) -> None:
+        super().__init__()
+        self._operations, self._values = operations, operations.values
+        self._replacements = {
+            _Tensor.item: self._item,
+            _Tensor.__bool__: self._bool,
+            _Tensor.__format__: self._format,
+            _Tensor.numpy: self._numpy,
+            _Tensor.__array__: self._numpy,
+            _Tensor.__deepcopy__: self._deepcopy,
+            _Tensor.data.__set__: self._set_data,
+        }
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._replacements and isinstance(args[0], FakeTensor):
+            return self._replacements[func](*args, **kwargs or {})
+        if func is torch.asarray and isinstance(args[0], torch.UntypedStorage):
+            # safetensors wraps a part of its mapped file so, which reads none of the weights.
+            with _disable_current_modes():
+                mapped = func(*args, **kwargs or {})
+            return self._operations.fake(mapped, "a file")
+        return gpu.call(func, args, kwargs or {})
+
+    def _item(self, tensor: Any) -> Any:
+        return self._values.read(tensor.reshape(())) if tensor.numel() == 1 else tensor.item()
+
+    def _bool(self, tensor: Any) -> bool:
+        if tensor.numel() == 1 and self._values.real(tensor) is None:
+            return self._values.guess(tensor)
+        return bool(tensor)
+
+    def _format(self, tensor: Any, spec: str) -> str:
+        return format(repr(tensor) if tensor.dim() else self._values.read(tensor), spec)
+
+    def _numpy(self, tensor: Any, *_: Any, **__: Any) -> Any:
+        real = self._values.real(tensor)
+        if real is None:
+            raise NeedsValues
+        with no_dispatch():
+            return real.numpy()
+
+    def _deepcopy(self, tensor: Any, memo: dict[int, Any]) -> Any:
+        # PyTorch would copy the fake mode too.
+        made = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        if isinstance(tensor, torch.nn.Parameter):
+            made._is_param = True
+            self._operations.roles.mark_parameter(made)
+        return made
+
+    def _set_data(self, tensor: Any, data: Any) -> None:
+        data = self._operations.fake(data)
+        with torch._C.DisableTorchFunction():
+            tensor.data = data
+        tensor.fake_device = data.fake_device
+        if isinstance(tensor, torch.nn.Parameter):
+            self._operations.roles.mark_parameter(tensor)
+
+    def _swap(self, tensor: Any, other: Any) -> None:
+        tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+        torch._C._swap_tensor_impl(tensor, other)
+        if isinstance(tensor, torch.nn.Parameter):
+            self._operations.roles.mark_parameter(tensor)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        run_backward, make_iterator = torch.autograd._engine_run_backward, DataLoader._get_iterator
+
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            # A mode is off within a function that it handles, but checkpoints run the job's code.
+            with self:
+                gradients = run_backward(*args, **kwargs)
+            self._operations.roles.mark_gradients(gradients)
+            return gradients
+
+        def iterate(loader: Any) -> Any:
+            # Fake tensors cannot pass between processes.
+            loader = copy.copy(loader)
+            vars(loader).update(num_workers=0, timeout=0, pin_memory=False)
+            return make_iterator(loader)
+
+        with (
+            patch.object(torch.autograd, "_engine_run_backward", backward),
+            patch.object(DataLoader, "__iter__", iterate),
+            patch.object(FakeTensor, "tolist", lambda tensor: self._values.read(tensor)),
+            # `Module.to` swaps fake parameters, which PyTorch refuses for their weak references.
+            patch.object(torch.utils, "swap_tensors", self._swap),
+            # Transformers would load weights on other threads, where tensors are real.
+            patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+            _without_compiler(),
+            self,
+        ):
+            yield
+
+
+def _without_compiler() -> Any:
+    # Under a dispatch mode, Dynamo would give up on the job's functions for good.
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return torch._dynamo.config.patch(disable=True)

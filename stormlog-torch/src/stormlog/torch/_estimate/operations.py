@@ -1,0 +1,170 @@
+"""Run each of PyTorch's operations on fake tensors, and enter what it allocates in the ledger."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stormlog.plugin import user_location
+from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate.ledger import Block, Ledger, is_dense
+from stormlog.torch._estimate.outside import Outside
+from stormlog.torch._estimate.roles import Roles
+from stormlog.torch._estimate.values import NeedsValues, Values, tensors_in
+from stormlog.torch._estimate.workspace import add_saved_state, workspace_bytes
+
+aten = torch.ops.aten
+
+_CUDA_BLOCK_BYTES = 512
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_SETS_STORAGE = (aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
+_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+class Operations(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.ledger, self.values, self.outside = Ledger(), Values(), Outside()
+        self.roles = Roles(self._block_of, self.outside)
+        # For each real storage that the job has touched, the empty one that takes its place.
+        self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return torch.device("meta") if self.fake_mode.in_kernel_invocation else args[0].device
+        with torch._C.DisableTorchFunction():
+            if _is_composite(func):
+                # In inference mode these arrive whole, which would hide their intermediates.
+                with self:
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+            if func in _LIFTS and not isinstance(args[0], FakeTensor):
+                return self._fake_copy(args[0], "tensor")
+            if kwargs.get("device") is not None:
+                kwargs = {**kwargs, "device": gpu.stand_in(kwargs["device"])}
+            if func in _SETS_STORAGE:
+                # That is how a file's weights come in.
+                args = (args[0], self._twin(args[1]), *args[2:])
+            inputs = tensors_in((args, kwargs))
+            for tensor in inputs:
+                self.roles.notice(tensor)
+            if not all(isinstance(tensor, FakeTensor) for tensor in inputs):
+                # Given only real tensors, the fake mode would really compute, even in place.
+                args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs))
+                inputs = tensors_in((args, kwargs))
+            return self._run(func, args, kwargs, inputs)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: Sequence[Any]) -> Any:
+        try:
+            with _on_one_device(() if func is aten.copy_.default else inputs):
+                result = func(*args, **kwargs)
+        except _NEEDS_VALUES as error:
+            computed = self.values.compute(func, args, kwargs)
+            if computed is None:
+                raise NeedsValues from error
+            device = inputs[0].device
+            return pytree.tree_map_only(
+                torch.Tensor, lambda real: self._fake_copy(real, _name(func), device), computed[0]
+            )
+        add_saved_state(func, args, result)
+        fresh = [tensor for tensor in tensors_in(result) if self._enter(tensor, _name(func))]
+        self.values.follow(func, args, kwargs, result, fresh)
+        if fresh and (size := workspace_bytes(func, args, result)):
+            account = self.ledger.accounts[fresh[0].device]
+            block = self._block(size, f"workspace of {_name(func)}")
+            block.category = "temporaries"
+            account.allocate(block)
+            account.free(block)
+        return result
+
+    def _block(self, size_bytes: int, operation: str) -> Block:
+        category, module = self.roles.now()
+        return Block(
+            size_bytes=size_bytes,
+            operation=operation,
+            category=category,
+            module=module,
+            location=user_location(),
+        )
+
+    def _enter(self, tensor: Any, operation: str) -> bool:
+        """Count the tensor's storage, and say whether it is new or has been resized."""
+        if not is_dense(tensor) or tensor.device.type == "meta":
+            return False
+        size = tensor.untyped_storage().nbytes()
+        if gpu.is_gpu(tensor.device):
+            size += -size % _CUDA_BLOCK_BYTES
+        known = self.ledger.block_of(tensor)
+        if known and known.size_bytes == size:
+            return False
+        self.ledger.open(tensor, self._block(size, operation))
+        return True
+
+    def _block_of(self, tensor: Any) -> Block | None:
+        return self.ledger.block_of(self.fake(tensor))
+
+    def fake(self, tensor: Any, origin: str = "outside the job") -> Any:
+        """The fake that takes a real tensor's place. It counts while the real storage lives."""
+        if isinstance(tensor, FakeTensor) or not is_dense(tensor):
+            return tensor
+        self.outside.keep_tensor(tensor)
+        storage = tensor.untyped_storage()
+        is_new = storage not in self._twins
+        with no_dispatch(), torch._C.DisableTorchFunction():
+            meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+            meta.set_(self._twin(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
+            fake = FakeTensor(self.fake_mode, meta, gpu.stand_in(tensor.device))
+        if is_new:
+            self._enter(fake, origin)
+            self.values.adopt(fake, tensor)
+        return fake
+
+    def _twin(self, storage: Any) -> Any:
+        if storage.device.type != "meta" and storage not in self._twins:
+            with no_dispatch():
+                self._twins[storage] = torch.UntypedStorage(storage.nbytes(), device="meta")
+        return self._twins.get(storage, storage)
+
+    def _fake_copy(self, real: Any, operation: str, device: Any = None) -> Any:
+        with no_dispatch():
+            meta = torch.empty(real.shape, dtype=real.dtype, device="meta")
+            fake = FakeTensor(self.fake_mode, meta, device or gpu.stand_in(real.device))
+        self._enter(fake, operation)
+        self.values.learn(fake, real)
+        return fake
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return func.namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel("CPU")
+
+
+def _name(func: Any) -> str:
+    return str(func.__name__).partition(".")[0].strip("_")
+
+
+@contextlib.contextmanager
+def _on_one_device(tensors: Sequence[Any]) -> Iterator[None]:
+    """Let the host's scalars and indices mix with a stand-in's tensors, as they do with a GPU's."""
+    fakes = [tensor for tensor in tensors if isinstance(tensor, FakeTensor)]
+    device = next((t.fake_device for t in fakes if gpu.is_gpu(t.fake_device)), None)
+    host = torch.device("cpu")
+    moved = [tensor for tensor in fakes if tensor.fake_device == host] if device else []
+    for tensor in moved:
+        tensor.fake_device = device
+    try:
+        yield
+    finally:
+        for tensor in moved:
+            tensor.fake_device = host

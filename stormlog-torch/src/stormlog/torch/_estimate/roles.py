@@ -1,0 +1,130 @@
+"""Tell what each block is for and whose it is, by watching modules, autograd and optimizers."""
+
+import bisect
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate.ledger import Block, Category
+from stormlog.torch._estimate.outside import Outside
+from stormlog.torch._estimate.values import tensors_in
+
+
+class Roles:
+    def __init__(self, block_of: Callable[[Any], Block | None], outside: Outside) -> None:
+        self._block_of, self._outside = block_of, outside
+        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._running: list[str] = []
+        # From which autograd node on which module was running, to place the backward pass.
+        self._history: list[tuple[int, str | None]] = [(0, None)]
+        self._stepping = 0
+        self.most_steps = 0
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def now(self) -> tuple[Category, str | None]:
+        """The category and module of what is allocated at this moment."""
+        node = torch._C._current_autograd_node()
+        # Gradients are enabled in a checkpoint's recomputation and in an optimizer's closure.
+        passing = (node is not None or self._stepping) and not torch.is_grad_enabled()
+        module = self._running[-1] if self._running else None
+        if module is None and node is not None:
+            index = bisect.bisect(self._history, node._sequence_nr(), key=lambda entry: entry[0])
+            module = self._history[index - 1][1]
+        return "temporaries" if passing else "activations", module
+
+    def notice(self, tensor: Any) -> None:
+        """Called with each operation's inputs, which finds the parameters of no module too."""
+        if id(tensor) in self._parameters:
+            return
+        trained = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+        # A checkpoint makes leaves of its inputs.
+        if isinstance(tensor, torch.nn.Parameter) or (
+            trained and not self._running and torch._C._current_autograd_node() is None
+        ):
+            self.mark_parameter(tensor)
+
+    def mark_parameter(self, tensor: Any, module: str | None = None) -> None:
+        self._parameters[id(tensor)] = tensor
+        self._mark(tensor, "parameters", module)
+
+    def mark_gradients(self, returned: Any = ()) -> None:
+        for tensor in tensors_in(returned):
+            self._mark(tensor, "gradients")
+        for parameter in list(self._parameters.values()):
+            if parameter.is_leaf and parameter.grad is not None:
+                self._mark(parameter.grad, "gradients", self._owner(parameter))
+
+    def _owner(self, parameter: Any) -> str | None:
+        block = self._block_of(parameter)
+        return block.module if block else None
+
+    def _mark(self, tensor: Any, category: Category, module: str | None = None) -> None:
+        if block := self._block_of(tensor):
+            block.category, block.module = category, module or block.module
+
+    def _name(self, root: Any) -> None:
+        self._outside.keep_module(root)
+        inside = f"{self._running[-1]}." if self._running else ""
+        taken, stem = set(self._names.values()), inside + type(root).__name__
+        numbered = (f"{stem}#{number}" for number in itertools.count(2))
+        prefix = next(name for name in itertools.chain([stem], numbered) if name not in taken)
+        for name, module in root.named_modules(prefix=prefix):
+            self._names[module] = name
+        self._mark_tensors_of(root)
+
+    def _mark_tensors_of(self, root: Any) -> None:
+        # Backwards, so that a tied weight goes to the module that `named_parameters` gives it to.
+        for module in reversed(list(root.modules())):
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                self.mark_parameter(tensor, self._names.get(module))
+
+    def _enter(self, module: Any, _inputs: Any) -> None:
+        if module not in self._names:
+            self._name(module)
+        elif not self._running:
+            self._mark_tensors_of(module)
+        self._running.append(self._names[module])
+        self._note_history()
+
+    def _leave(self, _module: Any, _inputs: Any, _output: Any) -> None:
+        del self._running[-1:]
+        self._note_history()
+
+    def _note_history(self) -> None:
+        module = self._running[-1] if self._running else None
+        self._history.append((torch.autograd._get_sequence_nr(), module))
+
+    def _before_step(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        self._outside.keep_optimizer(optimizer)
+        gpu.choose_kernels(optimizer)
+        self._stepping += 1
+
+    def _after_step(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        self._stepping -= 1
+        for parameter, state in optimizer.state.items():
+            owner = self._owner(parameter) if isinstance(parameter, torch.Tensor) else None
+            for tensor in tensors_in(state):
+                self._mark(tensor, "optimizer state", owner)
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        self.most_steps = max(self.most_steps, self._steps[optimizer])
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            modules.register_module_forward_pre_hook(self._enter),
+            modules.register_module_forward_hook(self._leave, always_call=True),
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ):
+            yield

@@ -1,0 +1,45 @@
+"""What the CPU's kernels allocate for themselves, which their fakes leave out.
+
+The sizes are those that PyTorch's profiler shows for oneDNN.
+"""
+
+from typing import Any
+
+import torch
+
+from stormlog.torch._estimate import gpu
+
+aten = torch.ops.aten
+
+
+def workspace_bytes(func: Any, args: Any, result: Any) -> int:
+    """What the operation holds for a moment, beyond its inputs and results."""
+    if func is aten.convolution.default and _is_reordered(args[0], args[1]):
+        image, weight, transposed = args[0], args[1], args[6]
+        return int(max(image.nbytes + weight.nbytes, result.nbytes * (2 if transposed else 1)))
+    if func is aten.convolution_backward.default and _is_reordered(args[1], args[2]):
+        (gradient, image, weight), stride, transposed = args[:3], args[4], args[7]
+        spread = image.nbytes if result[0] is not None and max(stride) > 1 and not transposed else 0
+        return int(max(gradient.nbytes, spread) + image.nbytes + weight.nbytes)
+    if func is aten.native_batch_norm_backward.default and not gpu.is_gpu(args[1].device):
+        return int(args[1].nbytes)
+    if func is aten.mkldnn_rnn_layer.default:
+        return int(4 * result[0].nbytes)
+    if func is aten.mkldnn_rnn_layer_backward.default:
+        return int(4 * args[7].nbytes)
+    return 0
+
+
+def add_saved_state(func: Any, args: Any, result: Any) -> None:
+    """Give an LSTM layer the gates and states that it keeps for the backward pass."""
+    if func is aten.mkldnn_rnn_layer.default and args[-1]:
+        (steps, batch, features), hidden = args[0].shape, result[0].shape[-1]
+        numbers = (steps + 1) * batch * (9 * hidden + 6 * max(features, hidden))
+        result[3].resize_(numbers * args[0].itemsize)
+
+
+def _is_reordered(image: Any, weight: Any) -> bool:
+    """Whether oneDNN copies a convolution's tensors into its own layout and back."""
+    channels_last = any(t.stride(1) == 1 and not t.is_contiguous() for t in (image, weight))
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return usable and not (gpu.is_gpu(image.device) or channels_last or image.itemsize == 8)
