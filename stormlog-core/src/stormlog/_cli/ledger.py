@@ -28,14 +28,14 @@ def ledger_line(accounts: list[Account], use: DeviceUse) -> list[RenderableType]
 def ledger_table(account: Account, *, is_ambiguous: bool) -> RenderableType:
     last = len(account.over_time) - 1
     indices = sorted({round(last * (column + 1) / _COLUMNS) for column in range(_COLUMNS)})
-    moments = [account.over_time[index] for index in indices] if last else []
-    columns = [labelled(entry) for entry in (account.at_peak, *moments)]
+    moments = {duration(account.over_time[i].time_s): account.over_time[i] for i in indices if last}
+    columns = [labelled(entry) for entry in (account.at_peak, *moments.values())]
     rows = [(f"  {label}", *(size(c[label]) for c in columns)) for label in columns[0]]
     rows.append(("  in all", *(size(sum(column.values())) for column in columns)))
     where = f" ({account.uuid or account.host})" if is_ambiguous else ""
     headers = (
         f"Ledger of {account.device}{where}",
         ">At the peak",
-        *(f">{duration(entry.time_s)}" for entry in moments),
+        *(f">{time}" for time in moments),
     )
     return table(headers, rows).indented(2)
