@@ -289,25 +289,3 @@ RAISED = (
     Wording(None, r"(?:^|:\s)[\w.]*OutOfMemoryError(?::|$)|^CUDA\sout\sof\smemory\b", vague=True),
     Wording("python", r"(?:^|:\s)[\w.]*MemoryError(?::|$)", device=HOST, vague=True),
 )
-
-# In lower case and without spaces. Text with none of these holds no message and names no setting,
-# and most of a large log is passed over so. The words under a stem are tried only if it is there.
-HINTS = {
-    "memory": (
-        *("outofmemory", "memoryerror", "allocatememory", "sharedmemory", "memorylimit"),
-        *("out_of_memory", "device_memory", "enoughmemory", "exceedmemory"),
-        *("allowedmemory", "lowonmemory", "resource:memory", "memory:usage"),
-    ),
-    "alloc": (
-        *("toallocate", "alloc_failed", "bad_alloc", "allocating", "alloc_conf", "_allocator"),
-        *("region_alloc", "tocudacalloc", "tocudamalloc", "memoryallocation", "fallocate"),
-        *("_preallocate", "mallocasync"),
-    ),
-    "kill": ("oom-kill", "oom_kill", "oomkill", "killedprocess", "jobkilled", "signal:killed"),
-    "_": ("</torch_", "term_memlimit", "expandable_segments", "max_split_size_mb"),
-    "inuse:": ("inuse:",),
-    "/dev/shm": ("/dev/shm",),
-    "buffersize:": ("invalidbuffersize:",),
-    "bottomof": ("bottomofmemory",),
-    "dsttensor": ("dsttensor",),
-}

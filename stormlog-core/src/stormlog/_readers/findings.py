@@ -52,7 +52,8 @@ def _failure(reported: OomReported) -> Finding:
 
 def _holders(held: Holdings) -> Iterator[Finding]:
     for line in held.lines[:_LINES_SHOWN]:
-        if (share := line.bytes / held.total_bytes) >= _SMALLEST_SHARE:
+        if line.bytes >= _SMALLEST_SHARE * held.lines[0].bytes:
+            share = line.bytes / held.total_bytes
             title = f"{size(line.bytes)} on {held.device}, {share:.0%} of all {held.moment}"
             title += f", in {counted(line.blocks, 'block')}"
             yield Finding(

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import string
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,10 +14,10 @@ from stormlog._errors import StormlogError
 from stormlog._events import DeviceSeen
 from stormlog._interfaces import Reader
 from stormlog._oom.figures import Figures
+from stormlog._oom.hints import has_hint, hinted_ranges
 from stormlog._oom.message import messages
-from stormlog._oom.wordings import HINTS
 from stormlog._readers.log_failures import Failures
-from stormlog._readers.log_lines import Line, Speaker, bare_lines, without_colour
+from stormlog._readers.log_lines import Line, Speaker, bare_lines
 from stormlog._readers.tracebacks import user_line
 from stormlog._records import HOST, Device, Series
 from stormlog._storage.draft import Draft
@@ -27,10 +26,8 @@ from stormlog._storage.recording import Recording
 from stormlog._text import counted
 
 _BLOCK_CHARACTERS = 2**16
-# How far outside its block a message is followed, in lines.
-_OVERLAP = 50
-_LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-_HINTS = {stem.encode(): [word.encode() for word in words] for stem, words in HINTS.items()}
+# In lines: how far a message is followed, and how far above its hint it may begin.
+_OVERLAP, _LINES_BEFORE = 50, 15
 _CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _NO_LOG = {
     "a script. `stormlog run` records one": re.compile(r"#!|(?:from [\w.]+ )?import [\w.]+"),
@@ -52,12 +49,7 @@ class _Block:
     first_line: int
 
     def has_hint(self, before: "_Block") -> bool:
-        text = before.text[-64:] + self.text
-        squeezed = text.encode(errors="replace").translate(_LOWER_CASE, b" \t\n")
-        return any(
-            stem in squeezed and any(word in squeezed for word in words)
-            for stem, words in _HINTS.items()
-        )
+        return has_hint(before.text[-64:] + self.text)
 
     @cached_property
     def lines(self) -> list[Line]:
@@ -69,7 +61,7 @@ def _blocks(file: TextIO) -> Iterator[_Block]:
     number, is_open = 1, False
     while text := file.read(_BLOCK_CHARACTERS):
         text += file.readline(_BLOCK_CHARACTERS)
-        yield _Block(without_colour(text), number)
+        yield _Block(text, number)
         number += text.count("\n")
         is_open = not text.endswith("\n")
     yield _Block("", number + is_open)
@@ -119,11 +111,13 @@ def _scan(before: list[Line], lines: list[Line], after: list[Line], failures: Fa
     for earlier, own, later in by_speaker.values():
         stream = earlier + own + later[:_OVERLAP]
         texts, skipped = [line.text for line in stream], max(len(earlier) - _OVERLAP, 0)
-        failures.notice(texts[skipped:], context=len(earlier) - skipped)
-        for message in messages(texts[skipped:]) if own else ():
-            index = skipped + message.line
-            if len(earlier) <= index < len(earlier) + len(own):
-                found.append((stream[index], message, user_line(texts, index)))
+        for near in hinted_ranges(texts[skipped:], _LINES_BEFORE, _OVERLAP) if own else ():
+            start = skipped + near.start
+            excerpt = texts[start : skipped + near.stop]
+            failures.notice(excerpt, context=max(len(earlier) - start, 0))
+            for message in messages(excerpt):
+                if len(earlier) <= (index := start + message.line) < len(earlier) + len(own):
+                    found.append((stream[index], message, user_line(texts, index)))
     for line, message, location in sorted(found, key=lambda item: item[0].number):
         failures.add(line, message, location)
 

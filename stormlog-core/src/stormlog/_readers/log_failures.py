@@ -52,7 +52,8 @@ class _Stream:
         if earlier := self.by_kind.get(kind):
             failure.count += earlier.count
             # A launcher often repeats the message, without its traceback.
-            if failure.location is None and earlier.message.figures == failure.message.figures:
+            is_repeat = earlier.message.figures == failure.message.figures
+            if is_repeat and earlier.location and not failure.location:
                 failure.line, failure.location = earlier.line, earlier.location
         self.by_kind[kind] = failure
 

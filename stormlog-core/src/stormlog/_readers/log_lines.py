@@ -20,14 +20,16 @@ _PREFIX = re.compile(
     r"|(?P<task>\d{1,5}):(?: |$)|\[(?P<pmi>\d{1,5})\] "
     r"|\([\w.:-]*? ?pid=(?P<pid>\d{1,9})[^()]*\)"
     # docker compose, kubectl --prefix and pdsh
-    r"|(?P<service>[\w.-]+[-_]\d+) +\| |\[(?P<pod>pod/[\w./-]+)\]"
+    r"|(?P<service>[\w.-]+[-_]\d+) +\| |\[(?P<pod>pod/[\w./-]+|[a-z][\w.-]*-\d+)\]:?"
     r"|(?P<host>\d+(?:\.\d+){3}|(?i:worker|node|gpu|host)[\w.-]*\d): "
     # Times, levels and the logger's own source line.
     rf"|\[?(?:{_DATE}[T _])?{_CLOCK}\]?:?(?: std(?:out|err) [FP] )?|\[ *\d+\.\d+\]"
     rf"|\[?[IWEF]\d{{4}} {_CLOCK}(?: +\d+)?|[A-Z][a-z]{{2}} +\d+ {_CLOCK} \S+ [\w./\[\]-]+:"
-    rf"|\[{_LEVEL}\]:?|{_LEVEL}\b:?|(?:[IWEF] +(?:\d+ )?|\[)?\S+\.(?:py|cc|cpp|h):\d+\]"
+    r"|1\d{9}\.\d+ |\[(?=[^][]*[A-Za-z])[^][]{1,60}\](?:: ?|(?=[ \[]|$))"
+    r"|- [\w.]+ (?=- )|[\w.]+:[\w<>]+:\d+ - "
+    rf"|{_LEVEL}\b:?|(?:[IWEF] +(?:\d+ )?|\[)?\S+\.(?:py|cc|cpp|h):\d+\]"
     # pytest, quotation, and the rules of a box or a logger.
-    r"|E {3}|> |[|│-] )"
+    r"|E {3}|> |[|│-](?: |$))"
 )
 _BORDER = " \t│|"
 # A line with no tag of its own may be the rest of a tagged one that a terminal wrapped.
@@ -46,12 +48,9 @@ class Line(NamedTuple):
     text: str
 
 
-def without_colour(text: str) -> str:
-    return _ESCAPES.sub("", text) if "[" in text or "\x1b" in text else text
-
-
 def bare_lines(text: str, first_number: int) -> Iterator[Line]:
     speaker, untagged = Speaker(), 0
+    text = _ESCAPES.sub("", text).replace("\xa0", " ")
     for number, raw in enumerate(text.removesuffix("\n").split("\n"), first_number):
         for content in _unpacked(raw):
             tags: dict[str, str] = {}
@@ -83,10 +82,6 @@ def _unpacked(line: str) -> list[str]:
 
 
 def _speaker(tags: dict[str, str]) -> Speaker:
-    def first(*names: str) -> str | None:
-        return next((tags[name] for name in names if name in tags), None)
-
-    rank, pid = first("rank", "mpi", "task", "pmi"), first("pid")
-    return Speaker(
-        int(rank) if rank else None, int(pid) if pid else None, first("service", "pod", "host")
-    )
+    rank = tags.get("rank") or tags.get("mpi") or tags.get("task") or tags.get("pmi")
+    pid, host = tags.get("pid"), tags.get("service") or tags.get("pod") or tags.get("host")
+    return Speaker(int(rank) if rank else None, int(pid) if pid else None, host)

@@ -13,6 +13,7 @@ from stormlog import _series
 from stormlog._errors import StormlogError
 from stormlog._events import DeviceSeen
 from stormlog._interfaces import Reader
+from stormlog._oom.message import parse_oom
 from stormlog._readers import smi_table
 from stormlog._readers.smi_table import FREE, RESERVED, TOTAL, USED, Row, rows_of
 from stormlog._records import Device, Series
@@ -23,7 +24,6 @@ from stormlog._text import counted
 
 _DELIMITERS = ",;\t"
 _MOST_TITLE_LINES = 10
-_SIZES = (USED, FREE, TOTAL, RESERVED)
 _SERIES = {USED: _series.USED, FREE: _series.FREE, RESERVED: _series.DRIVER_RESERVE}
 _IDENTITY = ("index", "uuid", "pci.bus.id", "name")
 # One query's rows, one for each GPU, come within this time of each other.
@@ -46,16 +46,18 @@ def _layout(source: Input) -> _Layout | None:
         rows = list(rows_of((line[:2000] for line in lines), delimiter))
         filled = [row for row in rows if any(row)]
         for number, row in enumerate(rows[:_MOST_TITLE_LINES], 1):
-            if any(name.startswith("memory.") for name in smi_table.column_names(row)):
-                # A job's own log may begin with one query.
-                below = [len(other) == len(row) for other in rows[number:] if any(other)]
-                if sum(below) >= len(below) / 2:
-                    return _Layout(delimiter, number, row, [])
+            if smi_table.is_header(row, [other for other in rows[number:] if any(other)]):
+                return _Layout(delimiter, number, row, [])
         bare = [row for row in filled if smi_table.is_bare_row(row)]
         width = Counter(map(len, bare)).most_common(1)
         if width and width[0][1] > len(filled) / 2:
             return _Layout(delimiter, 0, None, [row for row in bare if len(row) == width[0][0]])
     return _Layout(",", 0, None, []) if source.columns and lines else None
+
+
+def _is_table(source: Input) -> bool:
+    """A job's own log may be mostly numbers too."""
+    return _layout(source) is not None and bool(source.columns or not parse_oom(source.text_head))
 
 
 def _names(source: Input, layout: _Layout, draft: Draft) -> Row:
@@ -84,7 +86,7 @@ def _read(source: Input) -> Recording:
     assert layout is not None
     names = _names(source, layout, draft)
     columns = smi_table.column_names(names)
-    sizes = {name: columns[name] for name in _SIZES if name in columns}
+    sizes = {name: columns[name] for name in smi_table.SIZES if name in columns}
     identity = {name: columns[name][0] for name in _IDENTITY if name in columns}
     clock = columns["timestamp"][0] if "timestamp" in columns else None
 
@@ -93,7 +95,7 @@ def _read(source: Input) -> Recording:
     bad_count, first_bad = 0, None
     rows = enumerate(rows_of(source.open_text(), layout.delimiter), 1)
     for number, row in itertools.islice(rows, layout.skipped, None):
-        if row == layout.header or not any(row):
+        if row == layout.header or not any(row) or row[0].startswith(("#", "```")):
             continue
         try:
             if len(row) < len(names) or any(row[len(names) :]):
@@ -174,6 +176,4 @@ def _places_in_query(times_s: Any) -> Any:
     return places % usual
 
 
-READER = Reader(
-    name="nvidia-smi log", recognises=lambda source: _layout(source) is not None, read=_read
-)
+READER = Reader(name="nvidia-smi log", recognises=_is_table, read=_read)

@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from stormlog._errors import StormlogError
 
 USED, FREE, TOTAL, RESERVED = "memory.used", "memory.free", "memory.total", "memory.reserved"
+SIZES = (USED, FREE, TOTAL, RESERVED)
 _ALIASES = {
     **dict.fromkeys(("time", "datetime", "date", "ts", "epoch"), "timestamp"),
     **dict.fromkeys(("gpu", "gpu.index", "gpu.id", "gpu.idx"), "index"),
@@ -54,6 +55,16 @@ def column_names(header: Iterable[str]) -> dict[str, tuple[int, str]]:
         else:
             columns.setdefault(_ALIASES.get(name, name), (place, ""))
     return columns
+
+
+def is_header(row: Row, below: Sequence[Row]) -> bool:
+    """It must head most of what follows, since a job's own log may begin with one query."""
+    place = next((p for name, (p, _) in column_names(row).items() if name in SIZES), None)
+    if place is None or not below:
+        return place is not None and row[place].startswith("memory.")
+    cells = [other[place] for other in below if len(other) > place and other != row]
+    sizes = sum(bool(_SIZE.fullmatch(cell) or UNAVAILABLE.fullmatch(cell)) for cell in cells)
+    return sizes >= (len(below) - below.count(row)) / 2
 
 
 def has_use(columns: Iterable[str]) -> bool:

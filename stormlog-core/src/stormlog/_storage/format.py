@@ -20,9 +20,11 @@ RUN_FILE = "stormlog-run.json"
 MANIFEST_FILE = "manifest.json"
 SAMPLES = "samples-{}.csv"
 EVENTS = "events-{}.jsonl"
+# In a keeper's folder while it runs: an empty file for each writer that has begun a segment.
+INBOX = "inbox"
 SAMPLES_HEADER = "time_s,series,value\n"
 
-converter = cattrs.Converter()
+converter = cattrs.Converter(unstruct_collection_overrides={frozenset: sorted})
 
 
 @attrs.frozen(kw_only=True)
@@ -30,6 +32,21 @@ class Header:
     run_id: str
     format_version: int = FORMAT_VERSION
     stormlog_version: str = __version__
+    # The scheduler's or the user's name for the job, if it has one.
+    job: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Placement:
+    """What a launcher's variables say of a process, or of the rank that it descends from."""
+
+    rank: int
+    world_size: int | None = None
+    local_rank: int | None = None
+    # TensorFlow's "chief", "worker", "ps" or "evaluator".
+    task: str | None = None
+    restart: int = 0
+    given_by: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -41,13 +58,18 @@ class Manifest(Header):
     host: str
     pid: int
     parent_pid: int | None = None
+    # Tells apart the processes that have had this pid.
+    birth: int | None = None
     rank: int | None = None
+    placement: Placement | None = None
     command: str = ""
     interval_s: float
     started_unix_s: float
     # Writers that share a boot share this clock, which never jumps.
     started_monotonic_s: float
     boot_id: str | None = None
+    # How far this host's clock was ahead of the one that dates the recording's files.
+    ahead_of_disk_s: float | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -74,6 +96,32 @@ class Dropped(Event):
     kind = "dropped"
 
     count: int
+
+
+@attrs.frozen(kw_only=True)
+class RolledUp(Event):
+    """`count` readings and these events of each kind were given up, to stay under the cap."""
+
+    kind = "rolled_up"
+
+    count: int
+    events: dict[str, int]
+    cap_bytes: int
+    # Up to `until_s`, a series keeps only the extremes of windows that are up to this wide.
+    window_s: float = 0.0
+    until_s: float = 0.0
+
+
+@attrs.frozen(kw_only=True)
+class Pooled(Event):
+    """This stands for `count` processes that came and went, and whose records are gone."""
+
+    kind = "pooled"
+
+    rank: int | None
+    count: int
+    # The resident memory of the largest.
+    peak_bytes: int | None
 
 
 def read_header(path: Path, cls: type[T]) -> T:

@@ -1,0 +1,63 @@
+import gzip
+import subprocess
+import sys
+
+import pytest
+
+import stormlog
+from support import MIB, write_job
+
+JOB = """
+    import jax
+    import jax.numpy as jnp
+
+    first, second = jax.devices()
+    large = jnp.ones(2**20, device=first)
+    small = jax.device_put(jnp.arange(2**18), second)
+    jax.block_until_ready((large, small))
+    jax.profiler.save_device_memory_profile("memory.prof")
+"""
+
+
+@pytest.fixture(scope="module")
+def profile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("profile")
+    write_job(folder, JOB)
+    env = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    subprocess.run([sys.executable, "job.py"], cwd=folder, env=env, check=True)
+    return (folder / "memory.prof").read_bytes()
+
+
+@pytest.mark.parametrize("encode", [bytes, gzip.decompress])
+def test_buffers_are_given_by_device_and_line_and_executables_apart(read, profile, encode):
+    report = read(encode(profile))
+    assert [round(use.allocated_bytes / MIB, 2) for use in report.devices] == [4, 1]
+    assert [(f.location.line, f.bytes) for f in report.findings] == [(5, 4 * MIB), (6, MIB)]
+    figures = report.file.figures
+    assert figures["buffer_bytes"] == sum(use.allocated_bytes for use in report.devices)
+    assert figures["total_live_bytes"] == figures["buffer_bytes"] + figures["executable_bytes"]
+    assert not report.file.partial
+
+
+def test_executables_count_towards_no_device(read):
+    def field(number, content):
+        return bytes([number * 8 + 2, len(content)]) + content
+
+    def sample(size, kind):
+        return field(2, field(2, bytes([size])) + field(3, bytes([8, 3, 16, kind])))
+
+    words = (b"", b"space", b"bytes", b"kind", b"buffer", b"executable")
+    content = field(1, bytes([8, 1, 16, 2])) + sample(10, 4) + sample(100, 5)
+    report = read(content + b"".join(field(6, word) for word in words))
+    assert [use.allocated_bytes for use in report.devices] == [10]
+    assert report.file.figures["executable_bytes"] == 100
+    with pytest.raises(stormlog.StormlogError, match="not one of memory"):
+        read(content + b"".join(field(6, word.replace(b"bytes", b"seconds")) for word in words))
+
+
+def test_a_cut_profile_gives_its_total_and_no_split(read, profile):
+    whole = gzip.decompress(profile)
+    report = read(whole[: whole.index(b"allocations") - 10])
+    assert report.file.figures["total_live_bytes"] == read(whole).file.figures["total_live_bytes"]
+    assert "buffer_bytes" not in report.file.figures
+    assert "partial: the profile is cut short" in report.notes[0]

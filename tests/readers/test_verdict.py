@@ -1,0 +1,68 @@
+import pytest
+
+from stormlog._oom.figures import Figures, settings_on
+from stormlog._oom.verdict import verdict
+
+GIB = 2**30
+
+
+def on_gpu(settings="", framework="torch", **sizes_gib):
+    sizes = {
+        f"{name}_bytes": int(gib * GIB) for name, gib in {"capacity": 100, **sizes_gib}.items()
+    }
+    return verdict(
+        Figures(framework=framework, device="cuda:0", settings=settings_on(settings), **sizes)
+    )
+
+
+@pytest.mark.parametrize(
+    ("cause", "sizes"),
+    [
+        ("request_too_large", {"requested": 101}),
+        ("process_cap", {"requested": 2, "free": 50, "allocated": 9, "reserved": 9, "allowed": 11}),
+        ("unknown", {"requested": 2, "free": 50, "allocated": 9, "reserved": 9, "allowed": 12}),
+        ("other_process", {"requested": 5, "free": 1, "allocated": 89, "other_processes": 10}),
+        ("live_tensors", {"requested": 5, "free": 1, "allocated": 90, "other_processes": 9}),
+        ("live_tensors", {"requested": 15, "free": 1, "allocated": 89, "other_processes": 10}),
+        ("outside_allocator", {"requested": 5, "free": 1, "allocated": 79, "outside": 20}),
+        ("live_tensors", {"requested": 5, "free": 1, "allocated": 80, "outside": 19}),
+        ("fragmentation", {"requested": 5, "free": 1, "allocated": 89, "reserved": 99}),
+        ("unknown", {"requested": 5, "free": 1, "allocated": 90, "reserved": 99}),
+        ("live_tensors", {"requested": 30, "free": 1, "allocated": 75, "reserved": 99}),
+        ("unknown", {"requested": 30, "free": 1, "allocated": 74, "reserved": 99}),
+        # Free memory is what is left, where it is not given.
+        ("live_tensors", {"requested": 6, "allocated": 95}),
+        ("unknown", {"requested": 4, "allocated": 95}),
+        # The cache is not known, and might have covered it.
+        ("unknown", {"requested": 5, "free": 1, "allocated": 80}),
+        ("unknown", {"allocated": 99}),
+    ],
+)
+def test_each_cause_begins_at_its_threshold(cause, sizes):
+    assert on_gpu(**sizes).cause == cause
+
+
+def test_the_reason_gives_the_arithmetic():
+    why = on_gpu(requested=5, free=1, allocated=80, reserved=99).why
+    assert all(part in why for part in ("5.0 GiB", "1.0 GiB free", "19.0 GiB", "missing 4.0 GiB"))
+
+
+def test_a_host_request_above_a_known_limit_is_too_large():
+    small, large = (Figures(device="host", requested_bytes=n, capacity_bytes=10) for n in (9, 11))
+    assert (verdict(small).cause, verdict(large).cause) == ("host_memory", "request_too_large")
+
+
+@pytest.mark.parametrize(
+    ("framework", "name", "setting"),
+    [
+        ("torch", "expandable_segments", "PYTORCH_ALLOC_CONF=expandable_segments:True"),
+        ("torch", "expandable_segments", "PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync"),
+        ("torch", "max_split_size_mb", "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128"),
+        ("tensorflow", "cuda_malloc_async", "TF_GPU_ALLOCATOR=cuda_malloc_async"),
+        ("jax", "cuda_async", "XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"),
+    ],
+)
+def test_a_setting_that_is_on_is_never_advised(framework, name, setting):
+    sizes = {"requested": 5, "free": 1, "allocated": 80, "reserved": 99}
+    assert name in on_gpu("expandable_segments:False", framework, **sizes).advice
+    assert name not in on_gpu(setting, framework, **sizes).advice
