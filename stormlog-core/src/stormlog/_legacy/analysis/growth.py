@@ -31,8 +31,8 @@ def growth_in(times_s: Sequence[float], levels: Sequence[float], least: float) -
         places = np.linspace(0, count - 1, 4 * (count - 1) + 1)
         lows = np.interp(places, range(count), levels)
     else:
-        places = np.linspace(0, count, min(count, _MOST_POINTS), endpoint=False).astype(int)
-        lows = np.minimum.reduceat(np.asarray(levels, float), places)
+        places = np.linspace(0, count, min(count, _MOST_POINTS), endpoint=False).round()
+        lows = np.minimum.reduceat(np.asarray(levels, float), places.astype(int))
     found = find_growth(
         places.tolist(), lows.tolist(), least_s=max(count / 8, 4), least_bytes=max(least, 1e-9)
     )

@@ -26,6 +26,7 @@ from stormlog._storage.recording import Recording
 from stormlog._text import counted
 
 _ALLOCATED = "allocator_allocated_bytes"
+_ENDINGS = ("completed", "failed", "oom", "killed", "interrupted")
 _OF_PROCESS = {
     "allocator_reserved_bytes": _series.RESERVED,
     "allocator_inactive_bytes": _series.INACTIVE_SPLIT,
@@ -68,7 +69,10 @@ def recording_of(source: Input, saved: Saved, sessions: list[LoadedTelemetrySess
     for session in sessions:
         for warning in session.warnings:
             draft.partial(warning)
-    if sessions:
+    stated = stated_in(saved, sessions)
+    if stated.get("job_status") in _ENDINGS:
+        draft.status = stated["job_status"]
+    elif sessions:
         draft.status = sessions[0].summary.status
     if others := [one.summary for one in saved.sessions if all(one is not s for s in sessions)]:
         draft.note(
@@ -80,7 +84,7 @@ def recording_of(source: Input, saved: Saved, sessions: list[LoadedTelemetrySess
     if failures := [e for e in events if e.event_type == "collector_degraded"]:
         reason = failures[-1].metadata.get("collector_last_error") or failures[-1].context
         draft.note(f"The collector was degraded {counted(len(failures), 'time')}: {reason}")
-    if path := stated_in(saved, sessions).get("recording"):
+    if path := stated.get("recording"):
         draft.note(f"This was taken from a full recording, which says more: {path}")
     for note in saved.notes:
         draft.note(note)

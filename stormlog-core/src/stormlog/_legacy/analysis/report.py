@@ -32,11 +32,18 @@ def as_patterns(findings: Sequence[Finding], gaps: Sequence[GapFinding]) -> Iter
             yield MemoryPattern(
                 _TYPES.get(finding.kind, finding.kind),
                 described(finding),
-                _SEVERITIES.get(finding.severity, "info"),
+                _severity(finding),
                 [],
                 {"bytes": finding.bytes, **finding.evidence},
                 [finding.advice] if finding.advice else [],
             )
+
+
+def _severity(finding: Finding) -> str:
+    # A leak has no bound, so in the end it is critical however slow it is.
+    if (finding.kind, finding.severity) == ("leak", "medium"):
+        return "critical"
+    return _SEVERITIES.get(finding.severity, "info")
 
 
 def described(finding: Finding) -> str:

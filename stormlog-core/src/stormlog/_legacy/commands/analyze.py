@@ -180,10 +180,9 @@ def _overview(analysis: _Analysis, name: str) -> Iterator[str]:
         ("Average", fmean(levels) if levels else None),
         ("Minimum", min(levels, default=None)),
     ):
-        figure = "not measured" if level is None else f"{format_bytes(level)}"
-        yield f"{label} Memory: {figure}" + (
-            f" ({level / MIB:.2f} MB)" if (level or 0) >= 1024 * MIB else ""
-        )
+        words = "not measured" if level is None else format_bytes(level)
+        in_mb = f" ({level / MIB:.2f} MB)" if level and level >= 1024 * MIB else ""
+        yield f"{label} Memory: {words}{in_mb}"
     if times_s:
         yield f"Duration: {times_s[-1] - times_s[0]:.2f} seconds"
     yield from (f"Note: {note}" for note in analysis.engine.notes)
@@ -250,8 +249,6 @@ def _asked_for(analysis: _Analysis, options: Namespace) -> Iterator[str]:
             else "Overall Score: not measured"
         )
         yield from (f"  {name}: {value:.1f}/10" for name, value in score["categories"].items())
-        advice = dict.fromkeys(
-            [*(f.advice for f in serious if f.advice), *score["top_recommendations"]]
-        )
+        advice = [f.advice for f in serious if f.advice] or score["top_recommendations"]
         yield from ["Top Recommendations:"] if advice else ()
         yield from (f"  {number}. {words}" for number, words in enumerate(advice, 1))

@@ -170,7 +170,7 @@ def _summary(capture: Capture, options: Namespace) -> dict[str, Any]:
     return {
         "backend": "cpu" if on_host else {"tensorflow": "cuda"}.get(backend, backend),
         # 0.4's readers need numbers, so `unmeasured` names those that mean nothing.
-        **{name: value or 0 for name, value in figures.items()},
+        **{name: value or (0.0 if "ratio" in name else 0) for name, value in figures.items()},
         "unmeasured": [name for name, value in figures.items() if value is None],
         "risk_flags": flags,
         "suggestions": advice,

@@ -50,10 +50,13 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
     replay = Replay(options, _wanted_device(options.device, plugins))
     scripts = [word for word in options.job if word.endswith(".py")] or options.job
     folder = claim(None, Path(scripts[0]).stem if scripts else f"pid{options.pid}")
-    over = threading.Event()
+    over, unstarted = threading.Event(), threading.Event()
 
     def follow() -> None:
         is_over = _keep_up(replay, folder, options, over)
+        if unstarted.is_set():
+            folder.abandon()
+            return
         recording = read_folder(folder.path)
         report = build_report(recording, discover())
         save(replay.finish(recording, report))
@@ -69,7 +72,7 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
             elif ended := run_job(options.job, folder, options.interval, plugins, ()).ended:
                 code = 0 if ended.interrupted else ended.exit_code or 0
         except StormlogError:
-            replay.abandoned = True
+            unstarted.set()
             raise
         finally:
             over.set()
@@ -82,18 +85,16 @@ def _keep_up(replay: Replay, folder: RunFolder, options: Namespace, over: thread
     """Feed the sink and the alerts. Returns whether the job is over, and not just --duration."""
     limited = options.job and options.duration is not None
     end_s = time.monotonic() + (options.duration + _LAG_S if limited else math.inf)
-    least_s = pause_s = min(options.telemetry_flush_seconds, 1.0) if replay.is_live else 1.0
+    least_s = pause_s = min(options.telemetry_flush_seconds, 1.0)
     while not over.wait(min(pause_s, end_s - time.monotonic())):
         if (started_s := time.monotonic()) >= end_s:
             return False
-        if replay.is_live:
+        if options.action == "track" or options.threshold:
             # If the folder cannot be read just now, the next turn makes up for it.
             with suppress(StormlogError):
                 recording = read_folder(folder.path)
                 replay.catch_up(recording, recording.duration_s - _LAG_S)
             pause_s = max(least_s, (time.monotonic() - started_s) / _FOLLOWING_SHARE)
-    if replay.abandoned:
-        raise StormlogError("The job did not start.")
     return True
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from stormlog._legacy.analysis.series import JAXAnalyzer, TensorFlowAnalyzer
 from stormlog._legacy.commands.arguments import JAX, TORCH
 from stormlog._legacy.commands.capture import Capture, sample
-from stormlog._legacy.commands.console import ERROR, CommandError, check_writable, say
+from stormlog._legacy.commands.console import check_writable, say
 from stormlog._legacy.formats.events import telemetry_event_to_dict
-from stormlog._legacy.formats.files import replacing, write_events, write_json
+from stormlog._legacy.formats.files import replacing, write_csv, write_events, write_json
 from stormlog._legacy.formats.sessions import session_fields
 from stormlog._legacy.plots.calls import MemoryVisualizer
 from stormlog._legacy.profiling.call_profilers import MemorySnapshot
@@ -40,8 +40,6 @@ def _save(capture: Capture, options: Namespace) -> None:
         return
     if options.tool != TORCH:
         write_json(options.output, _results(capture, options))
-    elif not capture.samples:
-        raise CommandError(f"Nothing was sampled, so {options.output} is not written.", ERROR)
     elif options.action == "track":
         write_events(options.output, capture.events, options.format)
     else:
@@ -94,6 +92,9 @@ def _results(capture: Capture, options: Namespace) -> dict[str, Any]:
 
 def _write_snapshots(capture: Capture, output: Path, format: str) -> None:
     """Under the name that was asked for, and under the one that 0.4 makes of it."""
+    if not capture.samples and format == "csv":
+        write_csv(output, ("timestamp", "allocated_memory"), ())
+        return
     stem = output.with_suffix("")
     stamped = MemoryVisualizer().export_data([], list(_snapshots(capture)), format, stem)
     with open(stamped, encoding="utf-8", newline="") as source, replacing(output) as target:

@@ -30,9 +30,6 @@ def resolve_distributed_identity(
     given = dict(zip(IDENTITY, (job_id, rank, local_rank, world_size), strict=True))
     found: dict[str, Any] = {}
     for source in (_from_launcher(os.environ if env is None else env), metadata or {}, given):
-        # A launcher's local rank belongs to the launcher's rank.
-        if source.get("rank") not in (None, found.get("rank")):
-            found.pop("local_rank", None)
         found |= {name: source[name] for name in IDENTITY if source.get(name) is not None}
     identity = {"job_id": found.get("job_id"), "rank": found.get("rank", 0)}
     identity["local_rank"] = found.get("local_rank", identity["rank"])

@@ -133,10 +133,13 @@ def _results(data: Record, path: Path) -> Saved:
         if sampled or not usage:
             # A bounded history may have dropped the highest sample.
             if sampled and data.get("history_dropped_samples"):
-                top = {"event_type": "peak", "allocator_allocated_bytes": int(peak_mb * MIB)}
+                top: Record = {
+                    "event_type": "peak",
+                    "allocator_allocated_bytes": int(peak_mb * MIB),
+                }
                 sessions[0].events.append(replace(sampled[-1], **top))
             return Saved("track results", sessions, data, notes)
-    times = data.get("timestamps")
+    times = data.get("timestamps") or []
     if usage and not times:
         notes.append("The file has no timestamps, so its samples are taken as evenly spaced.")
         times = [n * (data.get("duration") or len(usage)) / len(usage) for n in range(len(usage))]
@@ -145,7 +148,7 @@ def _results(data: Record, path: Path) -> Saved:
     on_host = data.get("memory_source") == "process_rss"
     shared = {"backend": "cpu"} if on_host else {"collector": UNNAMED, "device_id": 0}
     column = "memory_allocated" if in_bytes else "memory_mb"
-    records = _zipped({"timestamp": times or [], column: usage}, path) if highest else []
+    records = _zipped({"timestamp": times, column: usage}, path) if highest else []
     if records and peak_mb:
         records.append({"timestamp": times[-1], "type": "peak", "memory_mb": peak_mb})
     sessions = _whole([{**record, **shared} for record in records], path)

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from stormlog._legacy.formats.files import plain, write_json
-from stormlog._legacy.formats.sessions import SessionSummary, new_session
+from stormlog._legacy.formats.rollups import rollups
+from stormlog._legacy.formats.sessions import SessionSummary
 from stormlog._text import MIB
 
 if sys.platform != "win32":
@@ -76,32 +77,24 @@ class AppendOnlyTelemetrySink:
                 if session.get("status") == "running":
                     session.update(status="interrupted", ended_at_ns=time.time_ns())
 
-    def start_session(self, summary: SessionSummary | None = None) -> SessionSummary:
+    def start_session(self, summary: SessionSummary) -> None:
         """Begin a session, and end the one before it."""
         with self._lock:
             self.close("interrupted")
-            self._session = summary or new_session("stormlog.telemetry_sink")
+            self._session = summary
             self._dropped, self._last_error = 0, None
             self.flush()
-            return self._session
-
-    def current_session(self) -> SessionSummary | None:
-        """The session that is being written, if any."""
-        return self._session
 
     def append(self, record: Mapping[str, Any]) -> None:
         """Add a version 4 record, and flush if that is due."""
         line = json.dumps(plain(record), sort_keys=True).encode() + b"\n"
         with self._lock:
-            if self._session is None:
-                named = {key: record[key] for key in ("session_id",) if key in record}
-                self.start_session(SessionSummary(**vars(new_session("stormlog")) | named))
             self._lines.append(line)
             due = time.monotonic() - self._flushed_at >= self.config.flush_every_seconds
             if due or len(self._lines) >= self.config.flush_every_events:
                 self.flush()
 
-    def flush(self, force: bool = True) -> None:
+    def flush(self) -> None:
         """Write what is waiting, and bring the manifest up to date."""
         with self._lock:
             if (session := self._session) is None:
@@ -128,6 +121,8 @@ class AppendOnlyTelemetrySink:
             self.flush()
             self._session = self._session.ended("incomplete" if self._dropped else session_status)
             self.flush()
+            with suppress(OSError), self._manifest() as manifest:
+                write_json(self._root / "rollups.json", rollups(self._root, manifest))
             ended, self._session, self._segment = self._session, None, None
             return ended
 

@@ -139,13 +139,18 @@ def _counters(record: Mapping[str, Any]) -> dict[str, int | None]:
         counters[name] = next((value for value in values if value is not None), None)
     if counters["allocator_allocated_bytes"] is None:
         counters["allocator_allocated_bytes"] = _scaled(record, "memory_mb", MIB)
+    # A record that states its collector's abilities has left out what it means to.
+    if "memory_capabilities" in record:
+        return counters
     allocated, total = counters["allocator_allocated_bytes"], counters["device_total_bytes"]
     defaults = {
         "allocator_reserved_bytes": allocated,
         "allocator_change_bytes": None if allocated is None else 0,
         "device_used_bytes": allocated,
     }
-    counters |= {name: value for name, value in defaults.items() if counters[name] is None}
+    for name, value in defaults.items():
+        if not record.keys() & {name, *_UNVERSIONED_NAMES[name]}:
+            counters[name] = value
     used = counters["device_used_bytes"]
     if counters["device_free_bytes"] is None and total is not None and used is not None:
         counters["device_free_bytes"] = max(total - used, 0)
