@@ -79,6 +79,14 @@ class Compilation(Event):
     advice: str | None = None
     # The framework hit its limit on compilations, and runs the function uncompiled from now on.
     gave_up: bool = False
+    # The compiler raised an error.
+    failed: bool = False
+    # The compiler's figures for one device. The outputs leave out those that reuse an argument.
+    temp_bytes: int | None = None
+    argument_bytes: int | None = None
+    output_bytes: int | None = None
+    # The few largest sizes among its outputs, by which a failed request is recognised.
+    largest_outputs: tuple[int, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -118,6 +126,8 @@ class PluginFault(Event):
     kind = "plugin_fault"
 
     reason: str | None
+    # The class of the collector, if the fault is one collector's.
+    collector: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -129,6 +139,39 @@ class ProcessSeen(Event):
     pid: int
     parent_pid: int | None
     command: str
+    birth: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Joined(Event):
+    """A framework has made this process one of a group of ranks."""
+
+    kind = "joined"
+
+    rank: int
+    world_size: int
+    # All ranks waited for each other just before, so this moment sets their hosts' clocks.
+    together: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Collective(Event):
+    """This rank did something that can make a communication library take memory."""
+
+    kind = "collective"
+
+    what: str  # a noun phrase: "the first collective of process group 2"
+
+
+@attrs.frozen(kw_only=True)
+class RankEnded(Event):
+    """A launcher saw its process `pid` end with `returncode`, or with None told it to stop."""
+
+    kind = "rank_ended"
+
+    pid: int
+    # As `subprocess` gives it: -N for signal N.
+    returncode: int | None = None
 
 
 @attrs.frozen(kw_only=True)

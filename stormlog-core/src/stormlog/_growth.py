@@ -84,9 +84,9 @@ def _lifts_the_dips(growth: Growth, times_s: Sequence[float], lows: Sequence[flo
     return min(inside[half:]) - min(inside[:half]) >= 0.2 * growth.bytes
 
 
-def fills_what_was_allocated(resident: float, virtual: float | None, heap: float | None) -> bool:
+def fills_what_was_allocated(resident: float, writable: float | None, heap: float | None) -> bool:
     """Whether these rises are the first writes to a block that exists, as in np.zeros(huge)."""
-    return virtual is not None and max(virtual, heap or 0) < 0.2 * resident
+    return writable is not None and max(writable, heap or 0) < 0.2 * resident
 
 
 def _top(lows: Sequence[float]) -> int:

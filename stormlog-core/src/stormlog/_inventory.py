@@ -1,5 +1,6 @@
 """What fills a device, and what a holder holds, in words."""
 
+import math
 from collections.abc import Iterator
 
 from stormlog._inspectors import ROLES
@@ -36,8 +37,10 @@ def table_lines(contents: DeviceContents, when: str) -> Iterator[str]:
     for holder in contents.holders:
         amount = f"{'>' if holder.partial else ''}{size(holder.bytes)}"
         yield printable(f"  {amount:>11}  {holder_name(holder)}   {_summary(holder)}".rstrip())
+    if sum(contents.roles.values()) > (contents.used_bytes or math.inf):
+        yield "  Arrays count as allocated, though not all of their pages are resident."
     if contents.partial:
-        yield "  Not every object was measured, so these figures are at least so high."
+        yield "  Not every object was measured, so the true figures may be higher."
 
 
 def _summary(holder: Holder) -> str:

@@ -55,7 +55,7 @@ class Location:
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, cache_hash=True)
 class Process:
     """One process of the job. Each rank's own process is `main`, and its workers are `child`."""
 
@@ -64,12 +64,16 @@ class Process:
     rank: int | None = None
     host: str = ""
     command: str = ""
+    # How often its rank had been started before, and how many of the job's processes had its pid.
+    restart: int = 0
+    reuse: int = 0
 
     def __str__(self) -> str:
         if not self.pid:
             return "the job" if self.rank is None else f"rank {self.rank}"
         label = f"{'worker' if self.role == 'child' else 'process'} {self.pid}"
-        return label if self.rank is None else f"{label} (rank {self.rank})"
+        restart = f", restart {self.restart}" if self.restart else ""
+        return label if self.rank is None else f"{label} (rank {self.rank}{restart})"
 
 
 @attrs.frozen(kw_only=True)

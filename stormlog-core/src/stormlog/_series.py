@@ -3,7 +3,7 @@
 RSS = "rss_bytes"
 RSS_PEAK = "rss_peak_bytes"
 ANONYMOUS = "anonymous_bytes"
-VIRTUAL = "virtual_bytes"
+WRITABLE = "writable_bytes"
 PSS = "pss_bytes"
 PRIVATE = "private_bytes"
 HEAP_USED = "heap_used_bytes"

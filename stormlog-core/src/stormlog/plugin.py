@@ -4,7 +4,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 from stormlog._errors import StormlogError
-from stormlog._events import Accumulation, AllocatorSeen, Compilation, DeviceSeen, Event, Unmeasured
+from stormlog._events import (
+    Accumulation,
+    AllocatorSeen,
+    Collective,
+    Compilation,
+    DeviceSeen,
+    Event,
+    Joined,
+    RankEnded,
+    Unmeasured,
+)
 from stormlog._hookspecs import hookimpl
 from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role
 from stormlog._interfaces import Collector, Exporter, Reader, Readings, Sink
@@ -37,6 +47,7 @@ __all__ = [
     "Accumulation",
     "AllocatorSeen",
     "Buffer",
+    "Collective",
     "Collector",
     "Compilation",
     "Contents",
@@ -51,9 +62,11 @@ __all__ = [
     "GraphNode",
     "Input",
     "Inspector",
+    "Joined",
     "Location",
     "Part",
     "Process",
+    "RankEnded",
     "Reader",
     "Readings",
     "Recording",

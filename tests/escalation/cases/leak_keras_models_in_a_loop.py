@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 inputs = np.ones((32, 64), "float32")
-for _ in range(30):
+for _ in range(20):
     layers = [keras.layers.Dense(512, "relu"), keras.layers.Dense(512), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((64,)), *layers])  # blame
     model.compile("adam", "mse")

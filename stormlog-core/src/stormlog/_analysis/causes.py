@@ -81,7 +81,9 @@ class _Inquiry:
 
     def _rise(self, name: str) -> float | None:
         timeline = self._recording.timeline(name, device=HOST, process=self._process)
-        return rise_of(timeline, self._growth.start_s, self._growth.end_s) if timeline else None
+        # The first quarter often holds the end of start-up, which says nothing about the cause.
+        start_s = self._growth.start_s + self._growth.duration_s / 4
+        return rise_of(timeline, start_s, self._growth.end_s) * 4 / 3 if timeline else None
 
     def _is_copy_on_write(self) -> bool:
         """Its private pages grow, while the pages that it has in all do not."""
@@ -108,7 +110,7 @@ class _Inquiry:
 
     def _untouched_bytes(self) -> float | None:
         """If memory only fills up, how much of the heap is allocated but not yet resident."""
-        rises = self._rise(_series.VIRTUAL), self._rise(_series.HEAP_USED)
+        rises = self._rise(_series.WRITABLE), self._rise(_series.HEAP_USED)
         if not fills_what_was_allocated(self._growth.bytes, *rises):
             return None
         heap = self._recording.timeline(_series.HEAP_USED, process=self._process)

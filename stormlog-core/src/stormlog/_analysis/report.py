@@ -14,6 +14,7 @@ from stormlog._analysis.devices import DeviceUse, device_uses
 from stormlog._analysis.files import FileRead, devices_in_file, file_read, status_in_file
 from stormlog._analysis.peaks import PeakContents, peak_contents
 from stormlog._analysis.phases import PhaseUse, phase_uses
+from stormlog._analysis.programs import ProgramUse, program_uses
 from stormlog._analysis.status import Status, ending_of
 from stormlog._analysis.story import told_as_one
 from stormlog._events import Ended, Imported, PluginFault, Unmeasured
@@ -43,6 +44,7 @@ class Report:
     # Most important first.
     findings: list[Finding]
     phases: list[PhaseUse]
+    programs: list[ProgramUse]
     # For each device, the fullest census that was taken.
     at_peak: list[PeakContents]
     # What could not be measured or analysed, and why.
@@ -103,6 +105,7 @@ def build_report(
         ledger=accounts_of(recording),
         findings=findings,
         phases=phase_uses(recording),
+        programs=program_uses(recording),
         at_peak=peak_contents(recording),
         notes=list(dict.fromkeys(_notes(recording, plugins, ending.status))),
         command=recording.command,

@@ -12,6 +12,7 @@ from stormlog._analysis.peaks import PeakContents
 from stormlog._analysis.report import Report
 from stormlog._cli.console import console, table, text
 from stormlog._cli.ledger import ledger_line, ledger_table
+from stormlog._cli.programs import programs_table
 from stormlog._inventory import role_bytes, table_lines
 from stormlog._records import Finding, Location
 from stormlog._text import counted, duration, size
@@ -63,6 +64,7 @@ def print_report(report: Report) -> None:
             for use in report.phases
         ]
         parts += ["", table(("Phase", "Device", ">Peak", "", ">Runs", ">Time"), rows).indented(2)]
+    parts += programs_table(report.programs)
     if report.notes:
         parts += ["", _notes(report.notes)]
     console().print(Group(*parts))

@@ -17,7 +17,8 @@ from stormlog._capture.watcher import Outcome, find_process, run_job, watch_proc
 from stormlog._cli.options import AcceptOption
 from stormlog._errors import StormlogError, describe
 from stormlog._plugins import ESCALATION, Plugin, disabled_names, discover
-from stormlog._storage.folder import claim
+from stormlog._storage.folder import RunFolder, claim
+from stormlog._storage.launch import find_launch
 from stormlog._threads import within
 
 _SUMMARY_TIMEOUT_S = 6.0
@@ -75,14 +76,16 @@ def run(
     command, name = _command(job)
     check_interval(interval)
     plugins, accepted = _plugins(disable or []), rules(accept or ())
-    folder = claim(output, name)
+    folder = claim(output, name, find_launch(command))
     try:
         outcome = run_job(command, folder, interval, plugins, disable or [])
     except StormlogError:
         folder.abandon()
         raise
-    _summarize(folder.path, outcome, plugins, accepted)
-    raise typer.Exit((outcome.ended and outcome.ended.exit_code) or 0)
+    code = (outcome.ended and outcome.ended.exit_code) or 0
+    if _is_ours_to_sum_up(folder, outcome):
+        _summarize(folder.path, outcome, plugins, accepted)
+    raise typer.Exit(code)
 
 
 def watch(
@@ -130,6 +133,16 @@ def _command(job: list[str]) -> tuple[list[str], str]:
         )
         raise StormlogError(f"The script {first} does not exist.{hint}")
     return [sys.executable, *job], Path(first).stem
+
+
+def _is_ours_to_sum_up(folder: RunFolder, outcome: Outcome) -> bool:
+    """A job gets one summary, however many commands record it."""
+    ended, seat = outcome.ended, folder.seat
+    failed = bool(ended and ended.exit_code and not ended.interrupted)
+    try:
+        return not seat or within(_SUMMARY_TIMEOUT_S, lambda: seat.leave(failed=failed))
+    except Exception:  # noqa: BLE001 - such as a file system that has stalled
+        return True
 
 
 def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin], accepted: list[Rule]) -> None:

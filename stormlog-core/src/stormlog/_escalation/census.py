@@ -174,7 +174,9 @@ def _add_keepers(
     walk.add_unnamed([*generators, *filter(loose.is_whole, grown)])
 
 
-def _count_garbage(walk: Walk, garbage: list[object], generations: Sequence[int]) -> Iterator[None]:
+def _count_garbage(
+    walk: Walk, garbage: list[object], generations: Sequence[int]
+) -> Iterator[bool | None]:
     tree = walk.tree
     node = tree.grow(TOP, GARBAGE, 0, None)
     layouts = Counter(map(walk.layout_of, garbage))
@@ -187,6 +189,7 @@ def _count_garbage(walk: Walk, garbage: list[object], generations: Sequence[int]
     yield from walk.absorb(garbage, node)
     yield from walk.finish()
     if count > _NEWEST_OBJECTS / 2:
+        yield _NEW_TURN
         # Older garbage is out of sight, so its growth shows only in the collector's own count.
         per_object = add({}, tree.own_tally(node), 1 / count)
         notes.extent = Extent(units=loose.population(generations), per_unit=per_object)

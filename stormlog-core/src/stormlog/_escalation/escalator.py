@@ -1,6 +1,7 @@
 """Decide when the recorder looks inside the job, and keep that within its budget."""
 
 import os
+import sys
 import time
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +37,7 @@ from stormlog._records import HOST
 from stormlog._text import MIB
 from stormlog._threads import Flag, spawn
 
-_TRENDS = (_series.HEAP_FREE, _series.HEAP_USED, _series.VIRTUAL)
+_TRENDS = (_series.HEAP_FREE, _series.HEAP_USED, _series.WRITABLE)
 _INITIAL_S, _SHARE = 1.5, 0.02
 # A census of a new high leaves this much for a leak, and takes no more than this share of time.
 _RESERVE_S, _PEAK_SHARE = 1.0, 0.005
@@ -49,8 +50,7 @@ _LEAST_AT_FAILURE_BYTES = 16 * MIB
 _AT_FAILURE = Limits(
     objects=20_000, per_variable=8_000, per_container=4_000, per_plain_container=1_000
 )
-# To list the old objects copies their pages into a forked worker, so the leak must be worse.
-_YOUNG = (0, 1)
+_MOST_BLOCKS = 10_000_000
 _LARGE_IN_A_FORK_BYTES = 256 * MIB
 
 # `record()` under `stormlog run` makes two escalators, which must not both hold the job up.
@@ -102,6 +102,8 @@ class Escalator:
     def observe(self, now_s: float, readings: Readings, *, steps: int, modules: int) -> None:
         """Runs with each sample, so it only keeps count and starts work on another thread."""
         importing, self._modules = modules != self._modules, modules
+        if not self._counted_levels:
+            self._counted_levels[HOST] = levels_in(readings, (_series.RSS,)).get(HOST, 0)
         if importing:
             self._imported_s = now_s
         if steps >= WARM_UP_STEPS and not self._is_warm:
@@ -128,7 +130,6 @@ class Escalator:
             self._searcher = None
         elif now_s >= max(self._peak_due_s, self._imported_s + _LEAST_PAUSE_S) and not growing:
             levels = levels_in(readings, (_series.RSS,))
-            self._counted_levels.setdefault(HOST, levels.get(HOST, 0))
             if self._is_new_high(levels) and self._budget.credit_s > _RESERVE_S:
                 self._start(self._count_peak)
 
@@ -215,14 +216,11 @@ class Escalator:
             if self._budget.credit_s <= 0:
                 pause_s = max(pause_s, -self._budget.credit_s / _SHARE)
                 raise StoppedError("its time budget was spent")
-            sparing = (
-                self._forked and max(g.bytes for g in growing.values()) < _LARGE_IN_A_FORK_BYTES
-            )
             levels = self._levels()
             snapshot = searcher.advance(
                 {device: self._rise(device, growth) for device, growth in growing.items()},
                 interval_s=pause_s,
-                generations=_YOUNG if sparing else ALL_GENERATIONS,
+                generations=self._generations(max(growth.bytes for growth in growing.values())),
             )
             if self._is_new_high(levels):
                 self._store(snapshot, levels)
@@ -237,6 +235,14 @@ class Escalator:
             self._search_due_s = self._sampler.now_s() + pause_s
             self._search_expires_s = self._search_due_s + 3 * pause_s
 
+    def _generations(self, leaked_bytes: float) -> Sequence[int]:
+        """Which of the collector's generations may be listed."""
+        # To list the old ones copies their pages into a forked worker, so the leak must be worse.
+        if self._forked and leaked_bytes < _LARGE_IN_A_FORK_BYTES:
+            return ALL_GENERATIONS[:-1]
+        # The listing cannot be split, and would hold the job up for too long.
+        return ALL_GENERATIONS if sys.getallocatedblocks() < _MOST_BLOCKS else ALL_GENERATIONS[:-1]
+
     def _rise(self, device: str, growth: Growth) -> Rise:
         rate = growth.bytes_per_s
         if device != HOST:
@@ -245,11 +251,13 @@ class Escalator:
         return Rise(bytes_per_s=rate, ownerless_per_s=rate if self._fills(growth) else retained)
 
     def _fills(self, growth: Growth) -> bool:
-        virtual, heap = (
-            self._trends[name].rate(growth.start_s) if name in self._latest else None
-            for name in (_series.VIRTUAL, _series.HEAP_USED)
+        writable, heap = (
+            self._trends[name].rate(growth.start_s + growth.duration_s / 4)
+            if name in self._latest
+            else None
+            for name in (_series.WRITABLE, _series.HEAP_USED)
         )
-        return fills_what_was_allocated(growth.bytes_per_s, virtual, heap)
+        return fills_what_was_allocated(growth.bytes_per_s, writable, heap)
 
     def _most_bytes(self, device: str, growth: Growth) -> float | None:
         """How much more the growth can take, if it has a bound."""
@@ -302,7 +310,7 @@ class Escalator:
         try:
             self._check_headroom()
             levels = self._levels()
-            elsewhere = Elsewhere(generations=_YOUNG if self._forked else ALL_GENERATIONS)
+            elsewhere = Elsewhere(generations=self._generations(0))
             snapshot = self._surveyor.take(self._rest, ON_REQUEST, elsewhere=elsewhere)
             request.answer(self._store(snapshot, levels))
         except StoppedError as error:

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
+from stormlog._capture.handlers import is_from_signal_handler
 from stormlog._escalation.probes import Probe
 from stormlog._records import Location
 from stormlog._source import is_user_file, locate
 
 _ENOUGH_VOTES = 3
-# What it costs the job to report one line that is not looked at. benchmarks/escalation.py has it.
-_EVENT_S = 0.5e-6
+# What it costs the job to report one line that is not looked at. benchmarks/escalation.py checks it.
+_EVENT_S = 0.6e-6
 _LEAVING = {dis.opmap[name] for name in ("RETURN_VALUE", "YIELD_VALUE")}
 
 _Line = tuple[CodeType, int]
@@ -45,8 +46,10 @@ class LineWatch:
             if is_leaving is None:
                 is_leaving = frame.f_code.co_code[frame.f_lasti] in _LEAVING
             self._running[thread] = _user_line(frame.f_back if is_leaving else frame), in_library
-        except Exception:  # noqa: BLE001 - it must never reach the job
-            self.is_over = True
+        except Exception as error:
+            self.close()
+            if is_from_signal_handler(error):
+                raise
         now_s = time.monotonic()
         self.spent_s += now_s - started_s
         decided = all(votes.total() >= _ENOUGH_VOTES for votes in self._votes)

@@ -14,7 +14,7 @@ from stormlog._source import is_user_file
 
 _NEVER_GARBAGE = (type, ModuleType, CodeType)
 _CONTAINERS = set(map(id, (list, dict, set, deque, OrderedDict, defaultdict)))
-_KEEPERS = {*_CONTAINERS, id(GeneratorType)}
+_OLDEST, _YOUNGEST = 500_000, 150_000
 _LEAST_ITEMS = 8
 _LONGEST_CONTAINER = 4096
 
@@ -60,18 +60,25 @@ def instances(generation: int, cls: type) -> list[Any]:
 
 
 def keepers(generations: Sequence[int]) -> tuple[list[object], list[Any]]:
-    """The user's generators, and every plain container with more than a few items."""
-    with _selected(generations, lambda objects: _of_types(objects, _KEEPERS)) as found:
-        generators = list(_of_types(found, {id(GeneratorType)}))
-        containers = list(_of_types(found, _CONTAINERS))
-        long = list(compress(containers, map(_LEAST_ITEMS.__lt__, map(len, containers))))
-        own = {id(found)}
-        containers.clear()
+    """The user's generators, and the plain containers with more than a few items."""
+    generators: list[Any] = []
+
+    def pick(objects: list[object]) -> Iterable[object]:
+        # Libraries make theirs on import, and loops as they start. In between lies the job's data.
+        trim = _only_effects(objects.__delitem__, [slice(_OLDEST, -_YOUNGEST)])
+        are_generators = map(operator.is_, map(type, objects), repeat(GeneratorType))
+        note = _only_effects(generators.extend, [compress(objects, are_generators)])
+        return chain(trim, note, _of_types(objects, _CONTAINERS))
+
+    with _selected(generations, pick) as found:
+        long = list(compress(found, map(_LEAST_ITEMS.__lt__, map(len, found))))
+        own = {id(found), id(generators)}
     # The collector does not list a dict of plain values or NumPy arrays, but it lists its owner.
     owners = [c for c in long if type(c) is dict and len(c) < _LONGEST_CONTAINER]
     inner = list(_of_types(gc.get_referents(*owners), {id(dict)}))
     long += [d for d in inner if len(d) > _LEAST_ITEMS and not gc.is_tracked(d)]
     users = [g for g in generators if is_user_file(g.gi_code.co_filename)]
+    generators.clear()
     return users, [container for container in long if id(container) not in own]
 
 

@@ -30,7 +30,7 @@ def _memory_series(pid: int | None) -> tuple[Series, ...]:
         Series(_series.RSS, pid=pid),
         Series(_series.RSS_PEAK, pid=pid, kind="peak"),
         Series(_series.ANONYMOUS, pid=pid),
-        Series(_series.VIRTUAL, pid=pid),
+        Series(_series.WRITABLE, pid=pid),
     )
 
 

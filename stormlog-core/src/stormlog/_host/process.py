@@ -9,7 +9,7 @@ HAS_PROC = os.path.exists("/proc/self/status")
 if not HAS_PROC:
     import psutil
 
-_STATUS = re.compile(rb"\n(VmHWM|VmRSS|VmSize|RssAnon|RssShmem|VmSwap):\s+(\d+)")
+_STATUS = re.compile(rb"\n(VmHWM|VmRSS|VmSize|VmData|RssAnon|RssShmem|VmSwap):\s+(\d+)")
 _ROLLUP = re.compile(rb"\n(Pss|Private_Dirty):\s+(\d+)")
 
 
@@ -18,6 +18,8 @@ class Memory(NamedTuple):
     peak_bytes: int | None = None
     # What no file backs, in RAM or in swap. Unlike RSS, reading a mapped data set does not add.
     anonymous_bytes: int | None = None
+    # Private writable mappings, touched or not, and shared memory.
+    writable_bytes: int | None = None
     virtual_bytes: int | None = None
 
 
@@ -57,6 +59,7 @@ def read_memory(pid: int, read: Callable[[str], bytes] = read_file) -> Memory | 
         int(kib[b"VmRSS"]) * 1024,
         int(kib[b"VmHWM"]) * 1024 if b"VmHWM" in kib else None,
         None if anonymous is None else anonymous * 1024,
+        (int(kib[b"VmData"]) + int(kib.get(b"RssShmem", 0))) * 1024 if b"VmData" in kib else None,
         int(kib[b"VmSize"]) * 1024 if b"VmSize" in kib else None,
     )
 

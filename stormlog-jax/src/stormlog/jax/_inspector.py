@@ -15,6 +15,8 @@ _ROLES: dict[tuple[str, str], Role] = {
     ("flax", "Param"): "parameters",
     ("flax", "TrainState"): "parameters",
     ("equinox", "Module"): "parameters",
+    ("brainstate", "ParamState"): "parameters",
+    ("braintools", "Optimizer"): "optimizer state",
 }
 
 

@@ -1,15 +1,18 @@
-"""The `jax` plugin's hooks. Only those that `doctor` calls, in a child process, import JAX."""
+"""The `jax` plugin's hooks. Only those for `doctor` and `fit` import JAX."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stormlog.jax import _devices
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations
 from stormlog.jax._inspector import Arrays
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
+
+if TYPE_CHECKING:
+    from stormlog.plugin import Estimate, Estimator
 
 
 @hookimpl
@@ -20,6 +23,20 @@ def stormlog_collectors() -> list[Collector]:
 @hookimpl
 def stormlog_inspectors() -> list[Inspector]:
     return [Arrays()]
+
+
+@hookimpl
+def stormlog_estimators() -> "list[Estimator]":
+    from stormlog.plugin import Estimator
+
+    packages = ("jax", "flax", "equinox", "optax", "brainstate", "haiku")
+    return [Estimator(name="jax", packages=packages, estimate=_estimate)]
+
+
+def _estimate(bound: Callable[[], object]) -> "Estimate":
+    from stormlog.jax._estimate import estimate_returned
+
+    return estimate_returned(bound)
 
 
 @hookimpl
