@@ -7,6 +7,7 @@ TORCH_CPU_INDEX=${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}
 JAX_VERSIONS='<0.11'
 TENSORFLOW_VERSIONS='<2.23'
 TRANSFORMERS_VERSIONS='<6'
+JAX_LIBRARIES='brainstate<0.6 equinox<0.14 flax<0.13 optax<0.3'
 
 fail() {
     echo "$*" >&2
@@ -83,5 +84,6 @@ install_for_tests() {
     installed_torch >/dev/null || install_cpu_torch
     # Naming the installed build brings its dependencies, and stops pip from trading it for another.
     pip_install --editable '.[dev]' "torch==$(installed_torch)" "$jax$JAX_VERSIONS" \
-        "$tensorflow$TENSORFLOW_VERSIONS" "transformers$TRANSFORMERS_VERSIONS"
+        "$tensorflow$TENSORFLOW_VERSIONS" "transformers$TRANSFORMERS_VERSIONS" \
+        $JAX_LIBRARIES
 }

@@ -6,6 +6,7 @@ from stormlog._lazy import loader
 from stormlog._version import __version__
 
 if TYPE_CHECKING:
+    from stormlog.jax._estimate import estimate
     from stormlog.jax.analyzer import MemoryAnalyzer
     from stormlog.jax.context_profiler import (
         JAXProfiler,
@@ -30,6 +31,7 @@ __all__ = [
     "ProfiledFunction",
     "TrackingResult",
     "__version__",
+    "estimate",
     "get_device_info",
     "get_system_info",
     "profile_context",
@@ -48,6 +50,7 @@ _HOMES = {
     "ProfileResult": "profiler",
     "ProfiledFunction": "context_profiler",
     "TrackingResult": "tracker",
+    "estimate": "_estimate",
     "get_device_info": "utils",
     "get_system_info": "utils",
     "profile_context": "context_profiler",

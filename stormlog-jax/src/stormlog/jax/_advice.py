@@ -20,6 +20,14 @@ LIBRARY = {
     " outside the loop, and reuse it.",
 }
 
+# BrainState's StatefulFunction keeps a cache of traces, with the same keys as jax.jit's.
+STATEFUL = {
+    **JIT,
+    "new_function": "Make the StatefulFunction once, outside the loop, and reuse it.",
+    "other": "Look for a State whose shape or dtype changes, for clear_cache(), or for more"
+    " signatures than the cache holds.",
+}
+
 # Outside jax.jit, each operation is compiled by itself.
 EAGER = {
     **JIT,

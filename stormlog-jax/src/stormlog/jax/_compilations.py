@@ -4,7 +4,9 @@ import os
 import re
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -17,6 +19,17 @@ _TRACED = "/jax/core/compile/jaxpr_trace_duration"
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _TRANSFORMS = re.compile(r"^(?:\w+\()+|\)+$")
+_UNRECORDED = ContextVar("unrecorded", default=False)
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For what Stormlog compiles itself, which is none of the job's programs."""
+    token = _UNRECORDED.set(True)
+    try:
+        yield
+    finally:
+        _UNRECORDED.reset(token)
 
 
 class _Stages(threading.local):
@@ -25,6 +38,8 @@ class _Stages(threading.local):
     trace: tuple[str, float] = ("", 0.0)
     traced: tuple[_stack.Definition, "weakref.ref[Any]", Arguments] | None = None
     lowered: tuple[str, Compilation] | None = None
+    # BrainState's jit traces the function itself, before JAX's does.
+    stateful_s = 0.0
 
 
 class Compilations(Collector):
@@ -43,6 +58,8 @@ class Compilations(Collector):
         self._monitoring = jax.monitoring
 
     def _heard(self, event: str, duration_s: float, fun_name: str = "", **_: object) -> None:
+        if _UNRECORDED.get():
+            return
         stages, name = self._stages, _plain(fun_name)
         if event == _TRACED:
             self._traced(name, duration_s)
@@ -56,18 +73,41 @@ class Compilations(Collector):
             if stages.lowered and stages.lowered[0] == name:
                 compilation, stages.lowered = stages.lowered[1], None
             duration_s += compilation.duration_s or 0.0
-            location = user_location()
-            self.sink.emit(attrs.evolve(compilation, duration_s=duration_s, location=location))
+            figures = _stack.figures_in(_stack.jax_frames())
+            figures["location"] = user_location()
+            self.sink.emit(attrs.evolve(compilation, duration_s=duration_s, **figures))
 
     def _traced(self, name: str, duration_s: float) -> None:
         frames = _stack.jax_frames()
         # Some versions report inner traces too. The outermost ends last, but for those of lowering.
         if "mlir:lower_jaxpr_to_module" in frames:
             return
+        if (stateful := _stack.stateful_in(frames)) is not None:
+            if stateful.name == "jit":
+                self._stages.stateful_s = duration_s
+            elif call := _stack.stateful_call(frames, self._history):
+                self.sink.emit(self._retraced(call, duration_s))
+            return
+        duration_s, self._stages.stateful_s = duration_s + self._stages.stateful_s, 0.0
         self._stages.trace, self._stages.traced = (name, duration_s), None
         if "pjit:cache_miss" not in frames and (call := _stack.call_in(frames, self._history)):
             with suppress(TypeError):  # not every callable can be weakly referenced
                 self._stages.traced = call.definition, weakref.ref(call.function), call.statics
+
+    def _retraced(self, call: _stack.Call, duration_s: float) -> Compilation:
+        """A `StatefulFunction` outside a jit only traces, so no compilation will tell of it."""
+        subject, file, line = call.definition
+        cause, detail = self._history.compare(call.definition, call.function, call.statics)
+        return Compilation(
+            subject=subject,
+            duration_s=duration_s,
+            location=user_location(),
+            defined_at=file and f"{file}:{line}",
+            library=not (file and is_user_file(file)),
+            cause=cause,
+            detail=None if cause == "new_function" else detail,
+            advice=_advice.STATEFUL.get(cause or ""),
+        )
 
     def _describe(self, name: str, duration_s: float) -> Compilation:
         frames = _stack.jax_frames()
@@ -99,6 +139,7 @@ class Compilations(Collector):
             cause=cause,
             detail=None if cause == "new_function" else detail,
             advice=remedies.get(cause or ""),
+            largest_outputs=() if program is None else _stack.largest_outputs(program),
         )
 
     def _call_of(self, program: Any, name: str) -> _stack.Call:

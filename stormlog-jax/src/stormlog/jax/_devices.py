@@ -24,6 +24,11 @@ def accelerators(backends: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield f"{_KINDS.get(platform, platform.lower())}:{index}", device
 
 
+def name_of(device: Any) -> str:
+    known = accelerators({device.platform: device.client})
+    return next((name for name, each in known if each == device), f"{device.platform}:{device.id}")
+
+
 def statistics(device: Any) -> dict[str, int]:
     """The counters that the device's allocator keeps, which may be none. XLA's unknown is -1."""
     return {name: value for name, value in (device.memory_stats() or {}).items() if value >= 0}

@@ -9,6 +9,7 @@ from stormlog.jax import _devices
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations
 from stormlog.jax._inspector import Arrays
+from stormlog.jax._ranks import Rank
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [Allocators(), Compilations()]
+    return [Allocators(), Compilations(), Rank()]
 
 
 @hookimpl

@@ -4,10 +4,11 @@ Each reader gives nothing where a version of JAX has other frames. Reading `f_lo
 frame's values alive until it returns, so only JAX's own frames are read.
 """
 
+import math
 import re
 import sys
-from collections.abc import Iterator
-from types import FrameType, FunctionType
+from collections.abc import Iterator, Sequence
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import attrs
@@ -17,6 +18,8 @@ from stormlog.plugin import is_user_file
 
 _SOURCE = re.compile(r"(\S+) at (.+):(\d+)")
 _MOST_NODES = 2000
+_MOST_OUTPUTS = 4
+_STATEFUL_MODULE = "brainstate.transform._make_jaxpr"
 
 Definition = tuple[str, str | None, int | None]
 
@@ -37,7 +40,7 @@ def jax_frames() -> dict[str, FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith("jax."):
+        if module.startswith(("jax.", _STATEFUL_MODULE)):
             frames.setdefault(f"{module.rpartition('.')[2]}:{frame.f_code.co_name}", frame)
         frame = frame.f_back
     return frames
@@ -49,7 +52,7 @@ def call_in(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
         enclosed = _closure(names.get("infer_params"))
         if (function := getattr(enclosed.get("wrapped_fun"), "f", None)) is not None:
             positions = enclosed.get("static_broadcasted_tuple", ())
-            statics = _statics(names, positions, (), None, history)
+            statics = _statics(names, positions, (), _positional(function), history)
             return Call(history.definition(function), function, statics)
     frame = frames.get("pjit:cache_miss") or frames.get("pjit:_infer_params")
     names = frame.f_locals if frame else {}
@@ -58,12 +61,57 @@ def call_in(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
         return None
     if type(function) is FunctionType and "dispatch:apply_primitive" in frames:
         return _primitive(function.__name__, _closure(function).get("params", {}), history)
-    statics = _statics(
-        names, info.static_argnums, info.static_argnames, info.fun_signature, history
-    )
+    parameters = info.fun_signature.parameters.values() if info.fun_signature else ()
+    labels, defined = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL], function
+    if (stateful := _stateful_behind(function)) is not None:
+        labels, defined = ["states", *_positional(stateful.fun)], stateful.fun
+    statics = _statics(names, info.static_argnums, info.static_argnames, labels, history)
     if (tree := _traced(frames, "in_tree")) is not None:
         statics |= _static_fields(tree, history)
-    return Call(history.definition(function), function, statics)
+    return Call(history.definition(defined), function, statics)
+
+
+def _stateful_behind(function: Any) -> Any:
+    """BrainState jits a method of a `StatefulFunction`, or a closure over one."""
+    if type(function) is MethodType:
+        owner = function.__self__
+    elif type(function) is FunctionType and function.__code__.co_name == "run_fn":
+        owner = _closure(function).get("fun")
+    else:
+        return None
+    return owner if type(owner).__name__ == "StatefulFunction" else None
+
+
+def _positional(function: Any) -> tuple[str, ...]:
+    skipped, function = (1, function.__func__) if type(function) is MethodType else (0, function)
+    if type(function) is not FunctionType:
+        return ()
+    return function.__code__.co_varnames[skipped : function.__code__.co_argcount]
+
+
+def stateful_in(frames: dict[str, FrameType]) -> Any:
+    """BrainState's `StatefulFunction`, if it has just missed its own cache and traced."""
+    frame = frames.get("_make_jaxpr:make_jaxpr")
+    is_inner = "_make_jaxpr:_wrapped_fun_to_eval" in frames
+    return frame.f_locals.get("self") if frame and not is_inner else None
+
+
+def stateful_call(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
+    """None for the first trace by one of BrainState's transforms, which make theirs anew."""
+    frame: FrameType | None = frames["_make_jaxpr:make_jaxpr"]
+    names = frames["_make_jaxpr:make_jaxpr"].f_locals
+    stateful = names["self"]
+    while frame is not None and frame.f_globals.get("__name__") == _STATEFUL_MODULE:
+        frame = frame.f_back
+    is_users = frame is not None and is_user_file(frame.f_code.co_filename)
+    if not (is_users or len(getattr(stateful, "_compilation_cache", ()))):
+        return None
+    labels = _positional(stateful.fun)
+    arguments = _statics(names, stateful.static_argnums, stateful.static_argnames, labels, history)
+    for field in ("dyn_args", "dyn_kwargs"):
+        for array in getattr(names.get("cache_key"), field, ((), ()))[-1]:
+            arguments[f"input {len(arguments)}"] = _described(array)
+    return Call(history.definition(stateful.fun), stateful, arguments)
 
 
 def _traced(frames: dict[str, FrameType], field: str) -> Any:
@@ -80,10 +128,10 @@ def _closure(function: Any) -> dict[str, Any]:
 
 
 def _statics(
-    names: Any, positions: Any, keywords: Any, signature: Any, history: CallHistory
+    names: Any, positions: Any, keywords: Any, parameters: Sequence[str], history: CallHistory
 ) -> Arguments:
     args, kwargs = names.get("args", ()), names.get("kwargs", {})
-    labels = dict(enumerate(signature.parameters if signature else ()))
+    labels = dict(enumerate(parameters))
     values = {
         labels.get(i % len(args), f"args[{i}]"): args[i]
         for i in positions
@@ -159,10 +207,44 @@ def inputs_of(program: Any, frames: dict[str, FrameType]) -> Arguments:
     # Differentiation drops the names from the program.
     labels = labels if any(labels) else _traced(frames, "arg_names") or ()
     names = dict(enumerate(labels)) if len(labels) == len(program.in_avals) else {}
-    inputs: Arguments = {}
-    for index, array in enumerate(program.in_avals):
-        dtype = array.str_short(short_dtypes=True).partition("[")[0].lstrip("~")
-        weak = "weak " if getattr(array, "weak_type", False) else ""
-        shape = ",".join(map(str, getattr(array, "shape", ())))
-        inputs[names.get(index) or f"input {index}"] = "shape", f"{weak}{dtype}[{shape}]"
-    return inputs
+    return {
+        names.get(index) or f"input {index}": _described(array)
+        for index, array in enumerate(program.in_avals)
+    }
+
+
+def _described(array: Any) -> tuple[str, str]:
+    dtype = array.str_short(short_dtypes=True).partition("[")[0].lstrip("~")
+    weak = "weak " if getattr(array, "weak_type", False) else ""
+    shape = ",".join(map(str, getattr(array, "shape", ())))
+    return "shape", f"{weak}{dtype}[{shape}]"
+
+
+def size_of(array: Any) -> int:
+    # A token has neither.
+    shape, dtype = getattr(array, "shape", (0,)), getattr(array, "dtype", None)
+    return int(math.prod(shape) * getattr(dtype, "itemsize", 0))
+
+
+def largest_outputs(program: Any) -> tuple[int, ...]:
+    # An exported function's shapes may be symbols.
+    arrays = (a for a in program.out_avals if all(type(n) is int for n in getattr(a, "shape", ())))
+    return tuple(sorted(set(map(size_of, arrays)), reverse=True)[:_MOST_OUTPUTS])
+
+
+def figures_in(frames: dict[str, FrameType]) -> dict[str, Any]:
+    """Fields of a `Compilation`, from the executable that the job has just been given."""
+    if (timer := frames.get("dispatch:__exit__")) and timer.f_locals.get("exc_type"):
+        return {"failed": True}
+    frame = frames.get("pxla:_cached_compilation")
+    if (executable := frame and frame.f_locals.get("xla_executable")) is None:
+        return {}
+    try:
+        memory = executable.get_compiled_memory_stats()
+    except RuntimeError:  # not every backend has them
+        return {}
+    return {
+        "temp_bytes": memory.temp_size_in_bytes,
+        "argument_bytes": memory.argument_size_in_bytes,
+        "output_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
+    }

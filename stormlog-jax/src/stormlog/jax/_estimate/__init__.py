@@ -1,0 +1,87 @@
+"""Estimate a JAX function's memory by compiling it, without running it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from stormlog._text import MIB, size
+from stormlog.jax._estimate import graphs
+from stormlog.jax._estimate.compiling import Compiled, compile_program
+from stormlog.jax._estimate.result import ProgramEstimate
+from stormlog.jax._estimate.tracing import Call, Program
+from stormlog.jax._estimate.what_if import Baseline, estimating
+from stormlog.plugin import Estimate, StormlogError
+
+_LARGE_CONSTANT_BYTES = MIB
+
+
+def estimate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ProgramEstimate:
+    """The memory that `function(*args, **kwargs)` needs as one compiled program.
+
+    Any array may be a `jax.ShapeDtypeStruct`. Raises StormlogError if it cannot be traced.
+    """
+    if not callable(function):
+        raise StormlogError(
+            f"estimate() takes a function and then its arguments, not {type(function).__name__}."
+        )
+    if isinstance(function, jax.stages.Compiled):
+        raise StormlogError("estimate() takes the function from before .lower().compile().")
+    with estimating():
+        call = Call(function, args, kwargs)
+        program = call.trace(call.inputs)
+        compiled = compile_program(program)
+    captured = [
+        f"Warning: {size(part.bytes)} is compiled in as a constant ({part.name}"
+        f"{f', used at {part.location}' if part.location else ''}). Pass it as an argument, or"
+        " each compilation keeps a copy."
+        for part in compiled.constants
+        if part.bytes >= _LARGE_CONSTANT_BYTES
+    ]
+    for warning in captured:
+        warnings.warn(warning.removeprefix("Warning: "), stacklevel=2)
+    model = "" if compiled.model == compiled.platform else f" ({compiled.model})"
+    each = f", on each of {len(compiled.devices)} devices" if compiled.devices[1:] else ""
+    return ProgramEstimate(
+        peak_bytes=compiled.peak_bytes,
+        backend=f"JAX compiled for {compiled.platform}{model}{each}",
+        categories=compiled.categories,
+        notes=[*captured, *_notes(program, compiled)],
+        platform=compiled.platform,
+        per_device=dict.fromkeys(compiled.devices, compiled.peak_bytes),
+        argument_bytes=compiled.categories["arguments"],
+        output_bytes=compiled.output_bytes,
+        temp_bytes=compiled.temp_bytes,
+        alias_bytes=compiled.alias_bytes,
+        flops=compiled.flops,
+        arguments=compiled.arguments,
+        intermediates=graphs.grouped(compiled.module.intermediates()),
+        residuals=graphs.residuals(program.jaxpr),
+        constants=compiled.constants,
+        baseline=Baseline(call, program, compiled),
+    )
+
+
+def _notes(program: Program, compiled: Compiled) -> Iterator[str]:
+    if compiled.alias_bytes:
+        yield f"{size(compiled.alias_bytes)} of further outputs reuse donated arguments."
+    if compiled.workspace_bytes:
+        yield "The kernel workspace is modelled, since XLA does not report it for the CPU."
+    if program.options is None:
+        yield "This is for the whole function under one jax.jit."
+    if compiled.platform == "cpu":
+        yield "A CPU figure is no promise about a GPU or TPU, where XLA fuses and plans otherwise."
+
+
+def estimate_returned(bound: Callable[[], object]) -> Estimate:
+    """For `stormlog fit`, whose function returns the call to estimate, or its estimate."""
+    returned = bound()
+    if isinstance(returned, Estimate):
+        return returned
+    if not (isinstance(returned, tuple | list) and returned and callable(returned[0])):
+        raise StormlogError(
+            "For JAX, the function must return (function, *args), with a jax.ShapeDtypeStruct for"
+            f" each array, or the result of stormlog.jax.estimate(). It returned"
+            f" {type(returned).__name__}."
+        )
+    return estimate(*returned)

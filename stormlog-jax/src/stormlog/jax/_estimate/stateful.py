@@ -1,0 +1,87 @@
+"""BrainState keeps arrays in `State` objects, which a function reads and writes by itself."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from stormlog.jax._estimate.patching import replaced
+
+
+def states_used(run: Callable[[Any], object], shapes: Any) -> Sequence[Any]:
+    """The states that `run(shapes)` touches."""
+    if (brainstate := sys.modules.get("brainstate")) is None:
+        return ()
+
+    def without_result(arrays: Any) -> None:
+        run(arrays)
+
+    return tuple(brainstate.transform.StatefulFunction(without_result).get_states(shapes))
+
+
+@contextmanager
+def holding(states: Sequence[Any], values: Sequence[Any]) -> Iterator[Callable[[], Any]]:
+    """Put tracers in the states for a while. The function given returns what has been written."""
+    if not states:
+        yield tuple
+        return
+    before = [dict(vars(state)) for state in states]
+    try:
+        for state, value in zip(states, values, strict=True):
+            vars(state)["_value"] = value
+        with sys.modules["brainstate"].StateTraceStack() as trace:
+            yield trace.get_write_state_values
+    finally:
+        for state, fields in zip(states, before, strict=True):
+            vars(state).update(fields)
+
+
+@contextmanager
+def traced_apart() -> Iterator[None]:
+    """Keep BrainState from reusing the user's traces, and the user from being given ours."""
+    module = sys.modules.get("brainstate.transform._make_jaxpr")
+    if module is None or not hasattr(module, "get_arg_cache_key"):
+        yield
+        return
+    mark = object()
+
+    def marked(original: Any, *args: Any, **kwargs: Any) -> Any:
+        key = original(*args, **kwargs)
+        return key._replace(static_args=(key.static_args, mark))
+
+    with replaced(module, "get_arg_cache_key", marked):
+        yield
+
+
+def names_of(states: Sequence[Any], function: object, arguments: dict[str, object]) -> list[str]:
+    """A state's path in a model that the function is given or refers to, or else its class."""
+    paths: dict[int, str] = {}
+    if states:
+        brainstate = sys.modules["brainstate"]
+        for name, value in (_referred_to(function) | arguments).items():
+            if isinstance(value, brainstate.State):
+                paths.setdefault(id(value), name)
+            elif isinstance(value, brainstate.graph.Node):
+                for path, state in brainstate.graph.states(value).items():
+                    paths.setdefault(id(state), ".".join(map(str, (name, *path))))
+    return [
+        paths.get(id(state)) or state.name or f"{type(state).__name__} {index}"
+        for index, state in enumerate(states)
+    ]
+
+
+def _referred_to(function: Any) -> dict[str, object]:
+    """Its variables, and those of the functions that it names."""
+    found: dict[str, object] = {"self": getattr(function, "__self__", function)}
+    waiting = [function]
+    seen: set[int] = set()
+    while waiting and len(seen) < 64:
+        with suppress(TypeError, ValueError):  # not a function, or a cell that is still empty
+            if id(each := inspect.unwrap(waiting.pop())) not in seen:
+                seen.add(id(each))
+                variables = inspect.getclosurevars(each)
+                named = {**variables.globals, **variables.nonlocals}
+                found = named | found
+                waiting += filter(inspect.isfunction, named.values())
+    return found

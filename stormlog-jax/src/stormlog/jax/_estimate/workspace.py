@@ -1,0 +1,76 @@
+"""What XLA's CPU kernels allocate for themselves, which its plan of the buffers leaves out.
+
+These rules are fitted to single kernels that were measured in JAX 0.10. On a GPU the workspaces
+are part of the plan.
+"""
+
+import math
+import re
+
+from stormlog.jax._estimate.hlo import Computation, Instruction, Module
+
+# From this many output features, YNNPACK makes a second, rearranged copy of the padded input.
+_WIDE = 128
+# Eigen packs about this share of the image's patches at a time.
+_EIGEN_SHARE = 1 / 7
+
+
+def workspace_bytes(module: Module) -> int:
+    return max((_busiest(module, computation) for computation in module.scheduled()), default=0)
+
+
+def _busiest(module: Module, computation: Computation) -> int:
+    """The most that one kernel takes, or two that need not wait for each other."""
+    sizes: list[int] = []
+    # For each instruction, a bit for each of the kernels that it waits for.
+    awaited: dict[str, int] = {}
+    most = 0
+    for name, instruction in computation.items():
+        awaited[name] = 0
+        for operand in instruction.operands:
+            awaited[name] |= awaited.get(operand, 0)
+        if size := _of_kernel(module, computation, instruction):
+            beside = (other for bit, other in enumerate(sizes) if not awaited[name] >> bit & 1)
+            most = max(most, size + max(beside, default=0))
+            awaited[name] |= 1 << len(sizes)
+            sizes.append(size)
+    return most
+
+
+def _of_kernel(module: Module, computation: Computation, instruction: Instruction) -> int:
+    if instruction.operation == "convolution":
+        return int(_patches(computation, instruction) * _EIGEN_SHARE)
+    if "__ynn_fusion" not in instruction.settings:
+        return 0
+    fused = module.computations[instruction.called[0]]
+    steps = fused.values()
+    products = [step for step in steps if step.operation == "dot"]
+    # In fused attention, the scores are stored whole between the two products.
+    between = sum(product.arrays[0].bytes for product in products[:-1])
+    return between + sum(_of_convolution(fused, s) for s in steps if s.operation == "convolution")
+
+
+def _of_convolution(computation: Computation, convolution: Instruction) -> int:
+    image, kernel = (computation[name].arrays[0] for name in convolution.operands)
+    padding = convolution.setting(r"pad=([\dx_-]+)")
+    if padding is None:
+        return _patches(computation, convolution) + kernel.bytes
+    image_axes, _, output_axes = _axes(convolution)
+    padded = float(image.bytes)
+    for axis, edges in enumerate(padding.split("x")):
+        side = image.shape[image_axes.index(str(axis))]
+        padded *= 1 + sum(map(int, edges.split("_"))) / max(side, 1)
+    is_wide = convolution.arrays[0].shape[output_axes.index("f")] >= _WIDE
+    return int(padded * (2 if is_wide else 1)) + kernel.bytes
+
+
+def _patches(computation: Computation, convolution: Instruction) -> int:
+    """The size of the matrix that has a row for each place of the window."""
+    kernel, output = computation[convolution.operands[1]].arrays[0], convolution.arrays[0]
+    features = max(output.shape[_axes(convolution)[2].index("f")], 1)
+    return output.bytes * math.prod(kernel.shape) // features**2
+
+
+def _axes(convolution: Instruction) -> list[str]:
+    """Of the image, the kernel and the output: "b01f", "01io" and "b01f"."""
+    return re.split("_|->", convolution.setting(r"dim_labels=([\w>-]+)") or "")
