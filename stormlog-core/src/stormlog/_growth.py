@@ -54,7 +54,7 @@ def find_growth(
     `lows` are the lowest readings of evenly spaced windows. A rise into an `excused` window is
     known to be warm-up, such as an import, and is not counted.
     """
-    if len(lows) <= 2 * _PARTS:
+    if len(lows) <= 2 * _PARTS or max(lows) - min(lows) < least_bytes:
         return None
     # Many jobs need less while they evaluate, and such dips would hide how the rest moves.
     for levels in (_without_dips(lows), lows):

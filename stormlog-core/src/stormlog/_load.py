@@ -14,14 +14,17 @@ from stormlog._storage.reader import read_folder
 from stormlog._storage.recording import Recording
 
 
-def load(path: str | os.PathLike[str], *, columns: str | None = None) -> Recording:
+def load(
+    path: str | os.PathLike[str], *more: str | os.PathLike[str], columns: str | None = None
+) -> Recording:
     """Read a recording, even one that is being written or was cut short, or another tool's file.
 
     "-" is standard input. `columns` names those of a table with no header, with commas between.
+    Several recordings, or a folder of them, are joined if they are parts of one job.
     """
     path = Path(path)
-    if os.path.isfile(path / RUN_FILE):
-        return read_folder(path)
+    if more or os.path.isfile(path / RUN_FILE):
+        return read_folder(path, *map(Path, more))
     try:
         with ExitStack() as stack:
             return _read(Input(path, stack, columns))

@@ -1,6 +1,6 @@
 """The things that are measured, and what is concluded about them."""
 
-import os
+import ntpath
 from typing import Any, Literal, get_args
 
 import attrs
@@ -52,7 +52,8 @@ class Location:
     source: str | None = None
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        # The path may be from Windows, and ntpath knows both separators.
+        return f"{ntpath.basename(self.file)}:{self.line}"
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)

@@ -123,7 +123,7 @@ def _thins_out(times_s: list[float]) -> bool:
 
 def active_until_s(recording: Recording, process: Process) -> float:
     """When the process's Python finished, which leaves out its teardown."""
-    last = [source for source in recording._sources if source.process == process][-1:]
+    last = recording._sources_of.get(process, [])[-1:]
     return last[0].end_s if last and last[0].closed else recording.duration_s
 
 

@@ -22,6 +22,7 @@ class DeviceUse:
     capacity_bytes: int | None
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
+    host: str | None = None
 
 
 def device_uses(recording: Recording) -> list[DeviceUse]:
@@ -35,13 +36,17 @@ def device_use(recording: Recording, hardware: Hardware) -> DeviceUse | None:
     # An allocator's limit binds before the hardware's does.
     descriptions = hardware.described_by(_series.ALLOCATED)
     capacity = next(filter(None, (device.capacity_bytes for device in descriptions)), None)
-    phase_peaks = _phase_peaks(recording)
+    phase_peaks = _phase_peaks(recording, {timeline.process for timeline in group})
     in_phases = [phase_peaks.get((t.process, t.series.device)) for t in group]
     if name == HOST:
-        ended = [event.peak_bytes for event in recording.events(Ended)]
+        ended = [
+            event.peak_bytes
+            for event, source in recording._sourced(Ended)
+            if source.manifest.host == hardware.host
+        ]
         levels = [timeline.peak for timeline in hardware.timelines(*_HOST_LEVELS)]
         peak = _highest([*ended, *levels, *in_phases])
-        return DeviceUse(name=name, peak_bytes=peak, capacity_bytes=capacity)
+        return DeviceUse(name=name, peak_bytes=peak, capacity_bytes=capacity, host=hardware.host)
     allocated = _highest([_peak(group, _series.ALLOCATED, _series.ALLOCATED_PEAK), *in_phases])
     if not (peak := allocated or _peak(group, _series.DRIVER, None)):
         return None
@@ -51,13 +56,16 @@ def device_use(recording: Recording, hardware: Hardware) -> DeviceUse | None:
         capacity_bytes=capacity,
         allocated_bytes=allocated,
         reserved_bytes=_peak(group, _series.RESERVED, _series.RESERVED_PEAK),
+        host=hardware.host,
     )
 
 
-def _phase_peaks(recording: Recording) -> dict[tuple[Process | None, str], int]:
+def _phase_peaks(
+    recording: Recording, processes: set[Process | None]
+) -> dict[tuple[Process | None, str], int]:
     """Phases are read at their edges and sampled fast, so they can see what the samples miss."""
     peaks: dict[tuple[Process | None, str], int] = {}
-    for runs in recording.events(PhaseRuns):
+    for runs in (runs for p in processes if p for runs in recording.events(PhaseRuns, process=p)):
         for peak in runs.peaks:
             key = runs.process, peak.device
             peaks[key] = max(peak.peak_bytes, peaks.get(key, 0))

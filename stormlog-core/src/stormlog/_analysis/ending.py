@@ -27,6 +27,8 @@ def stormlog_analyze(recording: Recording) -> list[Finding]:
 
 
 def _other_failure(recording: Recording, ending: Ending) -> Finding | None:
+    if ending.first_rank:
+        return None  # the `ranks` plugin tells it, with what became of the others
     if ending.status == "killed":
         finding = _killed(recording)
     elif ending.status != "failed":

@@ -58,7 +58,7 @@ def hidden_memory(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
         outside, process = tenant.rest, tenant.process
         if not (outside and process and tenant.is_itemised):
             continue
-        settled = cut(outside, _settled_s(recording, tenant), outside.times_s[-1])
+        settled = cut(outside, settled_s(recording, tenant), outside.times_s[-1])
         least = max(_JUMP_SHARE * total, _LEAST_JUMP_BYTES)
         lasting = _drift(recording, tenant, outside, total) or _step(settled, least)
         for change in filter(None, (lasting, _spike(tenant, settled, least))):
@@ -78,7 +78,7 @@ def hidden_memory(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
             )
 
 
-def _settled_s(recording: Recording, tenant: Tenant) -> float:
+def settled_s(recording: Recording, tenant: Tenant) -> float:
     """When the context, the libraries' handles and the first collectives are surely there."""
     start_s, end_s = tenant.span_s
     steps = recording.timeline(_series.STEPS, process=tenant.process)

@@ -10,8 +10,9 @@ from stormlog import _series
 from stormlog._analysis.accounts import entries
 from stormlog._analysis.contention import idle_pool, named, neighbours
 from stormlog._analysis.failures import Scene, scene_of
+from stormlog._analysis.programs import blame, with_blame
 from stormlog._analysis.status import ENDING_S, Ending
-from stormlog._events import Raised
+from stormlog._events import Compilation, Raised
 from stormlog._inventory import holder_name
 from stormlog._observations import Census, Holder, NewHigh, OutOfMemory
 from stormlog._oom.figures import Figures
@@ -23,6 +24,7 @@ from stormlog._text import counted, size
 
 _LAST_S, _LAST_ENTRIES = 10.0, 21
 _MOST_NAMED = 3
+_VERY_MANY_ITEMS = 10_000
 # Of what was allocated.
 _WORTH_NAMING, _TO_BLAME = 0.05, 0.25
 # With these causes, what the job holds is beside the point.
@@ -38,9 +40,11 @@ def fatal(recording: Recording, ending: Ending) -> Finding:
     told = [event for event in recording.events(OutOfMemory) if _is_told_by(raised, event, time_s)]
     own = [event for event in told if event.process == process]
     kept = max(own, key=lambda event: (bool(event.devices), event.time_s), default=None)
-    # A parent quotes its worker's error, but the worker knows the line and the holders.
+    # A parent repeats its worker's error, but the worker knows the line and the holders.
     for event in told:
-        if event.process != process and len(event.error.message) < len(raised.message):
+        is_worker = event.caught and event.process and event.process.role == "child"
+        is_quoted = len(event.error.message) < len(raised.message)
+        if event.process != process and (is_worker or is_quoted):
             kept, raised, process, time_s = event, event.error, event.process, event.time_s
             break
     return _finding(recording, scene_of(recording, said, process, time_s, kept), raised)
@@ -83,8 +87,10 @@ def _unannounced(recording: Recording, ending: Ending) -> Finding:
     said = Figures(framework="system", device=HOST, killed=killed, shared_memory=not killed)
     # Of the processes that died unannounced, the kernel takes the largest.
     vanished = [s for s in recording._sources if s.process and not s.closed]
+    first = ending.first_rank
+    vanished = [s for s in vanished if first and s.process == first.process] or vanished
     source = max(
-        (s for s in vanished if recording.duration_s - s.end_s < ENDING_S),
+        (s for s in vanished if first or recording.duration_s - s.end_s < ENDING_S),
         key=lambda s: sum(t.last for t in recording.timelines(_series.RSS, process=s.process)),
         default=None,
     )
@@ -105,6 +111,10 @@ def _unannounced(recording: Recording, ending: Ending) -> Finding:
 
 
 def _finding(recording: Recording, scene: Scene, raised: Raised | None) -> Finding:
+    compiled = recording.events(Compilation, process=scene.process) if scene.process else []
+    program = blame(compiled, scene.figures, scene.time_s, raised.location if raised else None)
+    if program and program.is_plan:
+        scene = attrs.evolve(scene, figures=attrs.evolve(scene.figures, compiled_program=True))
     finding, kept, ledger = oom_finding(scene.figures), scene.kept, scene.ledger
     circumstance, advice = _circumstance(scene, finding)
     why = [finding.why, circumstance]
@@ -121,12 +131,11 @@ def _finding(recording: Recording, scene: Scene, raised: Raised | None) -> Findi
         evidence["last_seconds"] = [attrs.asdict(entry) for entry in recent]
 
     allocated = scene.figures.allocated_bytes or 0
-    large = [holder for holder in holders if holder.bytes >= _WORTH_NAMING * allocated]
+    large = [holder for holder in holders if _is_large(holder, allocated)]
     large = [] if finding.cause in _NOT_THE_HOLDERS else large[:_MOST_NAMED]
     if large:
-        sizes = (f"{holder_name(h)} ({'over ' * h.partial}{size(h.bytes)})" for h in large)
-        why.append(f"the largest holders: {', '.join(sizes)}")
-    return attrs.evolve(
+        why.append(f"the largest holders: {', '.join(map(_with_size, large))}")
+    finding = attrs.evolve(
         finding,
         why="; ".join(filter(None, why)),
         advice=advice,
@@ -135,6 +144,18 @@ def _finding(recording: Recording, scene: Scene, raised: Raised | None) -> Findi
         process=scene.process,
         evidence=finding.evidence | evidence,
     )
+    return with_blame(finding, program)
+
+
+def _is_large(holder: Holder, allocated: int) -> bool:
+    is_long = holder.partial and (holder.items or 0) >= _VERY_MANY_ITEMS
+    return is_long or holder.bytes >= _WORTH_NAMING * allocated
+
+
+def _with_size(holder: Holder) -> str:
+    if holder.partial and holder.items:
+        return f"{holder_name(holder)} ({counted(holder.items, 'item')}, not all measured)"
+    return f"{holder_name(holder)} ({size(holder.bytes)})"
 
 
 def _circumstance(scene: Scene, finding: Finding) -> tuple[str | None, str | None]:

@@ -15,9 +15,21 @@ from stormlog._analysis.files import FileRead, devices_in_file, file_read, statu
 from stormlog._analysis.peaks import PeakContents, peak_contents
 from stormlog._analysis.phases import PhaseUse, phase_uses
 from stormlog._analysis.programs import ProgramUse, program_uses
+from stormlog._analysis.ranks.roster import Roster, roster_notes, roster_of
+from stormlog._analysis.ranks.shared import once_for_all_ranks
 from stormlog._analysis.status import Status, ending_of
 from stormlog._analysis.story import told_as_one
-from stormlog._events import Ended, Imported, PluginFault, Unmeasured
+from stormlog._analysis.upkeep import (
+    HealthChange,
+    Retention,
+    WorkerPool,
+    health_changes,
+    health_notes,
+    retention_notes,
+    retention_of,
+    worker_pools,
+)
+from stormlog._events import Ended, Imported, Unmeasured
 from stormlog._load import load
 from stormlog._plugins import Plugin, discover
 from stormlog._records import SEVERITIES, Finding
@@ -47,12 +59,17 @@ class Report:
     programs: list[ProgramUse]
     # For each device, the fullest census that was taken.
     at_peak: list[PeakContents]
+    pools: list[WorkerPool]
+    retention: Retention
+    health: list[HealthChange]
     # What could not be measured or analysed, and why.
     notes: list[str]
     command: str
     duration_s: float
     steps: int | None
     file: FileRead | None = None
+    # None unless the job has several ranks.
+    ranks: Roster | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `stormlog analyze --format json` prints."""
@@ -89,7 +106,7 @@ def build_report(
         found = plugin.gather("stormlog_analyze", Finding, timeout_s, recording=recording)
         if found:
             findings += plugin.attempt(lambda found=found: _storable(found)) or []  # type: ignore[misc]
-    findings = [applied(finding, accepted) for finding in told_as_one(findings)]
+    findings = [applied(f, accepted) for f in once_for_all_ranks(told_as_one(findings))]
     findings.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), -(finding.bytes or 0)))
 
     ending, file = ending_of(recording), file_read(recording)
@@ -107,11 +124,15 @@ def build_report(
         phases=phase_uses(recording),
         programs=program_uses(recording),
         at_peak=peak_contents(recording),
+        pools=worker_pools(recording),
+        retention=retention_of(recording),
+        health=health_changes(recording),
         notes=list(dict.fromkeys(_notes(recording, plugins, ending.status))),
         command=recording.command,
         duration_s=round(recording.duration_s, 3),
         steps=steps,
         file=file,
+        ranks=roster_of(recording),
     )
 
 
@@ -127,6 +148,7 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
             "Watched from outside only: no recorder ran in the job, so there are no framework"
             " figures, steps or lines. That takes `stormlog run` and Stormlog in the job's Python."
         )
+    yield from roster_notes(recording)
     for read in recording.events(Imported):
         yield from (f"This result is partial: {reason}." for reason in read.partial)
         yield from read.notes
@@ -138,15 +160,8 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
     for unmeasured in recording.events(Unmeasured):
         yield f"Not measured: {unmeasured.what} ({unmeasured.reason})."
 
-    faults: dict[str | None, tuple[str, bool]] = {}
-    for fault in recording.events(PluginFault):
-        if fault.reason or fault.plugin in faults:
-            faults[fault.plugin] = (fault.reason or faults[fault.plugin][0], not fault.reason)
-    faults |= {plugin.name: (plugin.failure, False) for plugin in plugins if plugin.failure}
-    for name, (reason, recovered) in faults.items():
-        who = f"Plugin {name}" if name else "Part of Stormlog"
-        yield f"{who} failed {'and recovered' if recovered else 'and was set aside'}: {reason}"
-
+    yield from health_notes(recording, {p.name: p.failure for p in plugins if p.failure})
+    yield from retention_notes(recording)
     if dropped := sum(event.count for event in recording.events(Dropped)):
         yield f"{counted(dropped, 'record')} could not be written, and went unrecorded."
     if recording.skipped_records:

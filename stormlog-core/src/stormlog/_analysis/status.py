@@ -8,7 +8,8 @@ import attrs
 import psutil
 
 from stormlog import _series
-from stormlog._events import Ended, Failure, Raised
+from stormlog._analysis.ranks.fates import Fate, collapses, is_of_many_ranks
+from stormlog._events import Ended, Failure, Imported, Raised
 from stormlog._observations import OutOfMemory
 from stormlog._oom.figures import Figures
 from stormlog._oom.message import parse_oom
@@ -38,30 +39,86 @@ class Ending:
     # The link in the failure's chain that was the out-of-memory error, and what it says.
     oom: tuple[Raised, Figures] | None = None
     kernel_oom_kills: int = 0
+    # Of several ranks, the one that took the others with it.
+    first_rank: Fate | None = None
 
 
 def ending_of(recording: Recording) -> Ending:
-    ended = next(reversed(recording.events(Ended)), None)
+    ended = _ended(recording)
     if ended is None and any(_is_writing(recording, source) for source in recording._sources):
         return Ending(status="running")
     if ended and ended.exit_code == 0:
         return Ending(status="completed", ended=ended)
+    last = next(reversed(collapses(recording)), None)
+    if last is None or last.was_restarted:
+        return _unsuccessful(recording, ended)
 
+    first = last.first
+    ending = Ending(status="failed", ended=ended, failure=first.failure, first_rank=first)
+    if first.failure and (oom := oom_in(first.failure)):
+        return attrs.evolve(ending, status="oom", oom=oom)
+    if kills := oom_kills_at(recording, first):
+        return attrs.evolve(ending, status="oom", kernel_oom_kills=kills)
+    if first.returncode == -_SIGKILL:
+        return attrs.evolve(ending, status="killed")
+    # The rank may have failed for want of memory in a worker, or behind a wrapper's exit code.
+    general = _unsuccessful(recording, ended)
+    if general.status == "oom":
+        culprit = general.failure and general.failure.process
+        if not culprit or culprit.rank in (None, first.process.rank) or not first.failure:
+            return attrs.evolve(general, first_rank=first)
+    return ending
+
+
+def _ended(recording: Recording) -> Ended | None:
+    """Of a job's commands, the first to fail. All of them must end for the job to succeed."""
+
+    def attempt(source: Source) -> int:
+        return source.manifest.placement.restart if source.manifest.placement else 0
+
+    commands = [source for source in recording._sources if source.manifest.writer != "recorder"]
+    last = max(map(attempt, commands), default=0)
+    ends = {id(s): ended for ended, s in recording._sourced(Ended) if attempt(s) == last}
+    if len(commands) <= 1 or recording.events(Imported):
+        return next(reversed(recording.events(Ended)), None)
+    failed = [ended for ended in ends.values() if ended.exit_code != 0]
+    if failed:
+        return min(failed, key=lambda ended: (ended.interrupted, ended.time_s))
+    is_over = all(id(source) in ends for source in commands if attempt(source) == last)
+    return next(reversed(ends.values()), None) if is_over else None
+
+
+def oom_in(failure: Failure) -> tuple[Raised, Figures] | None:
+    said = ((raised, parse_oom(f"{raised.type}: {raised.message}")) for raised in failure.chain)
+    return next(((raised, figures) for raised, figures in said if figures), None)
+
+
+def oom_kills_at(recording: Recording, fate: Fate) -> int:
+    """The kernel's kills on a rank's host at about the time that it died unannounced."""
+    if fate.how != "vanished" and fate.returncode != -_SIGKILL:
+        return 0
+    return _oom_kills(
+        recording, fate.time_s - _JUST_BEFORE_S, fate.time_s + _JUST_BEFORE_S, fate.process.host
+    )
+
+
+def _unsuccessful(recording: Recording, ended: Ended | None) -> Ending:
     code = ended.exit_code if ended else None
     failures = _last_failures(recording) or _given_up_on(recording)
     for failure in failures:
-        for raised in failure.chain:
-            if message := parse_oom(f"{raised.type}: {raised.message}"):
-                return Ending(status="oom", ended=ended, failure=failure, oom=(raised, message))
+        if oom := oom_in(failure):
+            return Ending(status="oom", ended=ended, failure=failure, oom=oom)
     # The first rank to fail takes the rest with it. A worker's error may have been handled.
     mains = [failure for failure in failures if failure.process and failure.process.role == "main"]
     first = next(iter(mains or failures), None)
     # A shell reports its child's death by signal N as 128 + N.
     killed = code == 128 + _SIGKILL
     worker_killed = any(_WORKER_KILLED.search(link.message) for f in failures for link in f.chain)
-    kills = _recent_oom_kills(recording)
+    kills = _oom_kills(recording, recording.duration_s - ENDING_S, recording.duration_s + 1)
     # A launcher hides a rank's SIGKILL behind an exit code of its own.
-    vanished = any(_is_rank(source) and not source.closed for source in recording._sources)
+    vanished = not is_of_many_ranks(recording) and any(
+        _is_rank(source) and not source.closed for source in recording._sources
+    )
     if kills and (killed or worker_killed or (code and vanished)):
         return Ending(status="oom", ended=ended, failure=first, kernel_oom_kills=kills)
     no_room = any(_NO_ROOM.search(link.message) for f in failures for link in f.chain)
@@ -85,10 +142,14 @@ def _is_rank(source: Source) -> bool:
 
 def _last_failures(recording: Recording) -> list[Failure]:
     """The other ranks can wait a long time for one that has died, so a rank's always count."""
+    last = max((process.restart for process in recording.processes), default=0)
     return [
         failure
         for failure, source in recording._sourced(Failure)
-        if _is_rank(source) or recording.duration_s - source.end_s < ENDING_S
+        if (_is_rank(source) or recording.duration_s - source.end_s < ENDING_S)
+        and not (
+            source.process and source.process.rank is not None and source.process.restart < last
+        )
     ]
 
 
@@ -111,10 +172,11 @@ def _is_shm_full(recording: Recording) -> bool:
     return bool(recent.min() < _FULL_SHARE * (free.last + used.last))
 
 
-def _recent_oom_kills(recording: Recording) -> int:
+def _oom_kills(recording: Recording, start_s: float, end_s: float, host: str | None = None) -> int:
     return sum(
-        int(kills.last - (kills.at(recording.duration_s - ENDING_S) or kills.values[0]))
+        int((kills.at(end_s) or kills.values[0]) - (kills.at(start_s) or kills.values[0]))
         for kills in recording.timelines(_series.OOM_KILLS)
+        if host in (None, kills.host)
     )
 
 

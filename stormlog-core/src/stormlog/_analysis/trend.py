@@ -1,7 +1,6 @@
 """Run the growth detector over a recorded timeline."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from statistics import median
 
 from stormlog import _series
@@ -50,20 +49,18 @@ def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
 
 
 def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float], list[float]]:
+    import numpy as np  # not at the top: the watcher imports the analyzers before it needs them
+
     count = max(min(int((end_s - start_s) / _SHORTEST_WINDOW_S), _WINDOWS), 1)
     edges_s = [start_s + (end_s - start_s) * index / count for index in range(count + 1)]
     if timeline.series.name == _series.PRIVATE:
-        import numpy as np  # not at the top: the watcher imports the analyzers before it needs them
-
         # It is costly and so read ever more rarely, which would make a slope look like stairs.
         return edges_s[:-1], np.interp(edges_s[:-1], timeline.times_s, timeline.values).tolist()
-    cuts = timeline.times_s.searchsorted(edges_s, side="right").tolist()
     # Each window begins with the value that it inherits from the one before.
-    lows = [
-        float(timeline.values[max(first - 1, 0) : max(last, 1)].min())
-        for first, last in pairwise(cuts)
-    ]
-    return edges_s[:-1], lows
+    inherited = (timeline.times_s.searchsorted(edges_s, side="right") - 1).clip(min=0)
+    values = timeline.values[: inherited[-1] + 1]
+    lows = np.minimum(np.minimum.reduceat(values, inherited)[:-1], values[inherited[1:]])
+    return edges_s[:-1], lows.tolist()
 
 
 def _is_familiar(timeline: Timeline, growth: Growth) -> bool:

@@ -18,7 +18,9 @@ from stormlog._capture.recorder import Recorder, active
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._errors import StormlogError
 from stormlog._events import Ended
+from stormlog._storage.cap import cap_bytes
 from stormlog._storage.folder import claim
+from stormlog._storage.launch import find_launch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,7 +59,8 @@ class record:
     """Record this process and its children for the length of a block or a decorated call.
 
     `path` must be a new or empty folder, and by default is a new one under `stormlog-runs`.
-    `disable` names plugins to switch off. Once entered, `.path` is the recording's folder.
+    `disable` names plugins to switch off. `max_disk` caps the recording's size, in bytes or as
+    "200MiB". Once entered, `.path` is the recording's folder.
     """
 
     path: Path
@@ -68,12 +71,14 @@ class record:
         *,
         interval_s: float = DEFAULT_INTERVAL_S,
         disable: Collection[str] = (),
+        max_disk: int | str | None = None,
     ) -> None:
         if callable(path):
             raise StormlogError("Write @stormlog.record(), with the parentheses.")
         self._wanted = path
         self._interval_s = check_interval(interval_s)
         self._disable = [disable] if isinstance(disable, str) else disable
+        self._cap_bytes = cap_bytes(max_disk)
         self._recorder: Recorder | None = None
         self._depth = 0
         self._uses = 0
@@ -98,11 +103,18 @@ class record:
             # A decorated function may be called again, and must not overwrite its first recording.
             if wanted is not None and self._uses > 1:
                 wanted = f"{Path(wanted)}-{self._uses}"
-            folder = claim(wanted, Path(sys.argv[0] if sys.argv else "").stem)
+            name = Path(sys.argv[0] if sys.argv else "").stem
+            # The ranks of one job share a recording. Under `stormlog run` they already do.
+            launch = None if active and wanted is None else find_launch(sys.argv)
+            folder = claim(wanted, name, launch)
             self.path = folder.path
             tree = ProcessTree(os.getpid())
             self._recorder = Recorder(
-                folder, interval_s=self._interval_s, disable=self._disable, tree=tree
+                folder,
+                interval_s=self._interval_s,
+                cap=self._cap_bytes,
+                disable=self._disable,
+                tree=tree,
             )
             self._recorder.start()
         self._depth += 1

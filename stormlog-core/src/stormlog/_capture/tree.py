@@ -8,6 +8,7 @@ import psutil
 
 from stormlog._budget import Budget
 from stormlog._events import ProcessSeen
+from stormlog._storage.identity import birth_of
 from stormlog._storage.secrets import command_line
 
 # A child may still show its parent's command when it is found, so it is read again.
@@ -69,7 +70,9 @@ class ProcessTree:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 command = command_line(process.cmdline())
-                seen = ProcessSeen(pid=pid, parent_pid=process.ppid(), command=command)
+                seen = ProcessSeen(
+                    pid=pid, parent_pid=process.ppid(), command=command, birth=birth_of(pid)
+                )
                 if not earlier:
                     self._unsettled[pid] = (found_s, seen)
                 if not earlier or (command and command != earlier.command):

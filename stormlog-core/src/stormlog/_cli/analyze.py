@@ -12,6 +12,7 @@ from stormlog._cli.options import (
     ColumnsOption,
     Format,
     FormatOption,
+    MoreRecordings,
     RecordingArgument,
 )
 from stormlog._records import SEVERITIES
@@ -21,6 +22,7 @@ Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # 
 
 def analyze(
     path: RecordingArgument,
+    more: MoreRecordings = None,
     output_format: FormatOption = Format.text,
     fail_on: Annotated[
         Threshold | None,
@@ -30,7 +32,8 @@ def analyze(
     columns: ColumnsOption = None,
 ) -> None:
     """Say what a recording, a log, a memory snapshot or a profile shows."""
-    report = stormlog.analyze(stormlog.load(path, columns=columns), accept=accept or ())
+    recording = stormlog.load(path, *(more or ()), columns=columns)
+    report = stormlog.analyze(recording, accept=accept or ())
     if output_format is Format.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

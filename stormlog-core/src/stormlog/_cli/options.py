@@ -28,6 +28,15 @@ RecordingArgument = Annotated[
         readable=False,
     ),
 ]
+MoreRecordings = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[FOLDER]...",
+        help="The recordings that the job's other hosts made.",
+        readable=False,
+        show_default=False,
+    ),
+]
 ColumnsOption = Annotated[
     str | None,
     typer.Option(

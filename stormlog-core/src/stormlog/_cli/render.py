@@ -2,24 +2,31 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Group, RenderableType
 
 from stormlog._analysis.devices import DeviceUse
 from stormlog._analysis.peaks import PeakContents
+from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.report import Report
+from stormlog._analysis.upkeep import WorkerPool
 from stormlog._cli.console import console, table, text
 from stormlog._cli.ledger import ledger_line, ledger_table
 from stormlog._cli.programs import programs_table
 from stormlog._inventory import role_bytes, table_lines
-from stormlog._records import Finding, Location
+from stormlog._records import HOST, Finding, Location
 from stormlog._text import counted, duration, size
+
+T = TypeVar("T")
 
 _FINDINGS_IN_SUMMARY = 3
 _DEVICES_IN_SUMMARY = 3
 _NOTES_IN_SUMMARY = 4
+# Of each kind, accelerators and hosts. The JSON has them all.
+_DEVICES_IN_REPORT = 8
 _STYLES = {"critical": "bold red", "high": "bold red", "medium": "bold yellow"}
 _STATUS = {
     "completed": "completed in",
@@ -43,11 +50,15 @@ def print_report(report: Report) -> None:
     for finding in report.findings:
         parts += [*_finding(finding), ""]
     is_dump = report.file and report.file.dump
-    parts += map(_dumped_device if is_dump else _device, report.devices)
+    shown = _fullest(report.devices, lambda use: use.name, _DEVICES_IN_REPORT)
+    parts += (_dumped_device(use) if is_dump else _device(use, report) for use in shown)
+    if more := len(report.devices) - len(shown):
+        parts.append(text(f"  and {counted(more, 'less full device')}, which --format json lists"))
+    parts += _pools(report.pools)
     if report.file and report.file.figures:
         parts.append(text(f"  In the file: {_figures(report.file.figures)}"))
     names = [account.device for account in report.ledger]
-    for account in report.ledger:
+    for account in _fullest(report.ledger, lambda a: a.device, 1 if more else _DEVICES_IN_REPORT):
         parts += ["", ledger_table(account, is_ambiguous=names.count(account.device) > 1)]
     for peak in report.at_peak:
         parts += ["", *(text(f"  {line}") for line in table_lines(peak.contents, _when(peak)))]
@@ -80,7 +91,7 @@ def render_summary(report: Report, path: Path) -> str:
     if more := worth_telling[_FINDINGS_IN_SUMMARY:]:
         parts += [text(f"  and {counted(len(more), 'more finding')}"), ""]
     for use in report.devices[:_DEVICES_IN_SUMMARY]:
-        parts.append(_device(use))
+        parts.append(_device(use, report))
         if use is report.devices[0]:
             parts += ledger_line(report.ledger, use)
         parts += [_roles(p) for p in report.at_peak if _is_worth_a_line(p, use)]
@@ -93,6 +104,11 @@ def render_summary(report: Report, path: Path) -> str:
         command = f"stormlog analyze {shlex.quote(_nearby(str(path)))}"
         target.print(text(f"  Full report: {command}", "dim"), soft_wrap=True)
     return captured.get()
+
+
+def _fullest(ordered: list[T], name: Callable[[T], str], most: int) -> list[T]:
+    hosts = [each for each in ordered if name(each) == HOST]
+    return [*[each for each in ordered if name(each) != HOST][:most], *hosts[:most]]
 
 
 def _nearby(path: str) -> str:
@@ -108,6 +124,10 @@ def _headline(report: Report) -> RenderableType:
     words = f"Stormlog: {_STATUS[report.status]} {duration(report.duration_s)}"
     if report.steps:
         words += f" and {counted(report.steps, 'step')}"
+    if ranks := report.ranks:
+        count = len({member.process.rank for member in ranks.members})
+        words += f", on {counted(count, 'rank')}"
+        words += f" and {len(ranks.hosts):,} hosts" if len(ranks.hosts) > 1 else ""
     if report.status == "failed" and report.exit_code is not None:
         words += f", with exit code {report.exit_code}"
     if report.status == "completed" and all(f.severity == "info" for f in report.findings):
@@ -135,6 +155,8 @@ def _finding(finding: Finding) -> Iterator[RenderableType]:
     notable = process and (process.role == "child" or process.rank is not None)
     workers = finding.evidence.get("workers")
     others = f", and {workers - 1:,} more like it" if isinstance(workers, int) else ""
+    ranks = finding.evidence.get("ranks") if "ranks_bytes" in finding.evidence else None
+    others += f", the worst of {ranks_named(ranks)}" if ranks and len(ranks) > 1 else ""
     details = [
         ("in", f"{process}{others}" if notable else None),
         ("held by", finding.holder),
@@ -162,13 +184,23 @@ def _line(location: Location) -> str:
     return f"{location}   {location.source or ''}"
 
 
-def _device(use: DeviceUse) -> RenderableType:
-    words = f"  {use.name} at the peak: {size(use.peak_bytes)}"
+def _device(use: DeviceUse, report: Report) -> RenderableType:
+    where = f" ({use.host})" if use.host and report.ranks and len(report.ranks.hosts) > 1 else ""
+    words = f"  {use.name}{where} at the peak: {size(use.peak_bytes)}"
     if use.capacity_bytes:
         words += f" of {size(use.capacity_bytes)}"
     if use.reserved_bytes:
         words += f" (its allocator reserved up to {size(use.reserved_bytes)})"
     return text(words)
+
+
+def _pools(pools: list[WorkerPool]) -> Iterator[RenderableType]:
+    if (workers := sum(pool.workers for pool in pools)) > 1:
+        where = "one pool" if len(pools) == 1 else f"{len(pools):,} pools, one for each rank"
+        peak = max(filter(None, (pool.peak_bytes for pool in pools)), default=None)
+        words = f"  {workers:,} child processes in {where}, the largest at {size(peak)}"
+        pooled = sum(pool.pooled for pool in pools)
+        yield text(words + f". Of {pooled:,}, only this count is kept" * bool(pooled))
 
 
 def _dumped_device(use: DeviceUse) -> RenderableType:

@@ -13,12 +13,15 @@ from typer.core import TyperCommand
 from stormlog._analysis.accept import Rule, rules
 from stormlog._capture.notice import notice
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
-from stormlog._capture.watcher import Outcome, find_process, run_job, watch_process
+from stormlog._capture.watcher import Extras, Outcome, find_process, run_job, watch_process
 from stormlog._cli.options import AcceptOption
 from stormlog._errors import StormlogError, describe
+from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._plugins import ESCALATION, Plugin, disabled_names, discover
+from stormlog._storage.cap import CAP_VARIABLE, DEFAULT_CAP_BYTES, cap_bytes
 from stormlog._storage.folder import RunFolder, claim
 from stormlog._storage.launch import find_launch
+from stormlog._text import size
 from stormlog._threads import within
 
 _SUMMARY_TIMEOUT_S = 6.0
@@ -38,6 +41,30 @@ Interval = Annotated[float, typer.Option(metavar="SECONDS", help="The time betwe
 Disable = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="Switch a plugin, or `escalation`, off. Can be repeated."),
+]
+MaxDisk = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        envvar=CAP_VARIABLE,
+        help=f"Roll old samples up to stay under this. By default, {size(DEFAULT_CAP_BYTES)}.",
+    ),
+]
+Endpoint = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PORT | HOST:PORT",
+        envvar=ENDPOINT_VARIABLE,
+        help="Serve metrics, on loopback unless a host is given.",
+    ),
+]
+Textfile = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH",
+        envvar=TEXTFILE_VARIABLE,
+        help="Keep metrics in a *.prom file, or in one of their own in a folder.",
+    ),
 ]
 
 
@@ -71,21 +98,31 @@ def run(
     interval: Interval = DEFAULT_INTERVAL_S,
     disable: Disable = None,
     accept: AcceptOption = None,
+    max_disk: MaxDisk = None,
+    prometheus: Endpoint = None,
+    prometheus_textfile: Textfile = None,
 ) -> None:
     """Run a job, record its memory, and say what happened. Exits as the job did."""
     command, name = _command(job)
     check_interval(interval)
+    extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
     plugins, accepted = _plugins(disable or []), rules(accept or ())
     folder = claim(output, name, find_launch(command))
     try:
-        outcome = run_job(command, folder, interval, plugins, disable or [])
+        outcome = run_job(command, folder, interval, plugins, disable or [], extras)
     except StormlogError:
         folder.abandon()
         raise
-    code = (outcome.ended and outcome.ended.exit_code) or 0
+    raise typer.Exit(conclude(folder, outcome, plugins, accepted))
+
+
+def conclude(
+    folder: RunFolder, outcome: Outcome, plugins: list[Plugin], accepted: list[Rule]
+) -> int:
+    """Say what happened, and return the job's exit code."""
     if _is_ours_to_sum_up(folder, outcome):
         _summarize(folder.path, outcome, plugins, accepted)
-    raise typer.Exit(code)
+    return (outcome.ended and outcome.ended.exit_code) or 0
 
 
 def watch(
@@ -93,14 +130,19 @@ def watch(
     output: Output = None,
     interval: Interval = DEFAULT_INTERVAL_S,
     disable: Disable = None,
+    max_disk: MaxDisk = None,
+    prometheus: Endpoint = None,
+    prometheus_textfile: Textfile = None,
 ) -> None:
     """Record a running process from outside, until it ends or you press Ctrl+C."""
     process = find_process(pid)
     check_interval(interval)
+    extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
     plugins, accepted = _plugins(disable or []), rules(())
     folder = claim(output, f"pid{pid}")
     notice(f"watching process {pid}. Ctrl+C stops watching, and leaves it running.")
-    _summarize(folder.path, watch_process(process, folder, interval, plugins), plugins, accepted)
+    outcome = watch_process(process, folder, interval, plugins, extras)
+    _summarize(folder.path, outcome, plugins, accepted)
 
 
 def _plugins(disable: list[str]) -> list[Plugin]:
@@ -109,6 +151,10 @@ def _plugins(disable: list[str]) -> list[Plugin]:
     for name in disabled_names(disable) - disabled_names() - names:
         raise StormlogError(f"Cannot disable {name!r}. There are: {', '.join(sorted(names))}.")
     return plugins
+
+
+def name_of(command: list[str]) -> str:
+    return Path(next((word for word in command if word.endswith(".py")), command[0])).stem
 
 
 def _command(job: list[str]) -> tuple[list[str], str]:
@@ -122,7 +168,7 @@ def _command(job: list[str]) -> tuple[list[str], str]:
             if shutil.which(nearby := os.path.join(".", rest[0])):
                 problem = f"is not on the PATH. Write {nearby}"
             raise StormlogError(f"The command {rest[0]} {problem}.")
-        return rest, Path(next((word for word in rest if word.endswith(".py")), rest[0])).stem
+        return rest, name_of(rest)
     if first.startswith("-m"):
         if job == ["-m"]:
             raise StormlogError("Give a module's name after -m.")

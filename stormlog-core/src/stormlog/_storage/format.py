@@ -17,6 +17,10 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 
 RUN_FILE = "stormlog-run.json"
+# Written by _boot/sitecustomize.py.
+NO_RECORDER_FILE = "no-recorder.txt"
+# Every process of a run may come to warn. The first to create this file does.
+FORECAST_FILE = "forecast-given"
 MANIFEST_FILE = "manifest.json"
 SAMPLES = "samples-{}.csv"
 EVENTS = "events-{}.jsonl"

@@ -8,14 +8,12 @@ from typing import Literal
 
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.format import Manifest
+from stormlog._storage.launch import placement
 from stormlog._storage.secrets import command_line
 from stormlog._storage.writer import Writer
 
 # JSON with the folder, the run's identity and the settings. _boot/sitecustomize.py looks for it.
 RUN_VARIABLE = "_STORMLOG_RUN"
-
-# Under torchrun the scheduler's variables describe the launcher, so RANK comes first.
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
 
 def new_writer(
@@ -24,25 +22,35 @@ def new_writer(
     interval_s: float,
     command: list[str] | None = None,
 ) -> Writer:
-    ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    place, seat = placement(), folder.seat
     manifest = Manifest(
         run_id=folder.run_id,
         writer=kind,
         host=host_name(),
         pid=os.getpid(),
         parent_pid=os.getppid(),
-        rank=next((int(rank) for rank in ranks if rank.isdecimal()), None),
+        birth=birth_of(os.getpid()),
+        rank=place.rank if place else None,
+        placement=place,
         command=command_line(sys.orig_argv if command is None else command),
         interval_s=interval_s,
         started_unix_s=time.time(),
         started_monotonic_s=time.monotonic(),
         boot_id=boot_id(),
+        ahead_of_disk_s=round(seat.taken_unix_s - seat.disk_unix_s, 3) if seat else None,
     )
     return Writer(folder.path, manifest)
 
 
 def host_name() -> str:
     return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
+
+
+def birth_of(pid: int) -> int | None:
+    """The kernel's tick at which a process was forked, which exec does not change."""
+    with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as file:
+        return int(file.read(2048).rpartition(b")")[2].split()[19])
+    return None
 
 
 def boot_id() -> str | None:

@@ -1,68 +1,76 @@
 """Open a recording: join its writers' parts on one clock."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
 import numpy as np
 
+from stormlog import _series
 from stormlog._errors import StormlogError
-from stormlog._events import ProcessSeen
 from stormlog._records import Process, Series
-from stormlog._storage.format import (
-    MANIFEST_FILE,
-    RUN_FILE,
-    Closed,
-    Header,
-    Manifest,
-    read_header,
-)
+from stormlog._storage.clocks import starts_unix_s
+from stormlog._storage.format import Closed
+from stormlog._storage.gather import gather
+from stormlog._storage.lineage import Lineage
 from stormlog._storage.recording import Recording, Source, Timeline
-from stormlog._storage.segments import Floats, Part, read_part
+from stormlog._storage.segments import Floats, Part
 
-_ProcessKey = tuple[str, int]
+_Piece = tuple[Floats, Floats]
+
+# With a watcher for each rank, a host has several. Each sees its own processes and its own cgroup.
+_OVER_WATCHERS = {
+    _series.JOB: np.add,
+    _series.OOM_KILLS: np.fmax,
+    _series.CGROUP_FREE: np.fmin,
+}
 
 
-def read_folder(folder: Path) -> Recording:
+def read_folder(folder: Path, *more: Path) -> Recording:
+    """Each is a recording, or holds the recordings that the hosts of one job made."""
     try:
-        parts, skipped = _read_parts(folder)
+        parts, skipped = gather([folder, *more])
     except OSError as error:
         raise StormlogError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
     return assemble(folder, parts, skipped)
 
 
 def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
-    starts = _starts_unix_s(parts)
+    starts, clocks_ahead_s = starts_unix_s(parts)
     started_unix_s = min(starts, default=0.0)
-    processes = _processes(parts)
+    starts_s = [start - started_unix_s for start in starts]
+    lineage = Lineage(parts, starts_s)
     sources, events = [], []
-    pieces: dict[tuple[Series, str | None, str], list[tuple[Floats, Floats]]] = defaultdict(list)
-    for part, start in zip(parts, starts, strict=True):
-        manifest, start_s = part.manifest, start - started_unix_s
-        in_job = manifest.writer != "watcher"
+    pieces: dict[tuple[Series, str | None, str, Process | None], list[_Piece]] = defaultdict(list)
+    for number, (part, start_s) in enumerate(zip(parts, starts_s, strict=True)):
+        manifest = part.manifest
         source = Source(
             manifest=manifest,
-            process=processes[manifest.host, manifest.pid] if in_job else None,
+            process=lineage.writer(number),
             start_s=start_s,
             end_s=start_s + part.end_s,
             closed=any(event["kind"] == Closed.kind for event in part.events),
         )
         sources.append(source)
         events += [({**e, "time_s": round(e["time_s"] + start_s, 3)}, source) for e in part.events]
-        for declared, times, values in part.samples:
-            series = declared.series
-            if series.scope == "process" and series.pid is None:
-                series = attrs.evolve(series, pid=manifest.pid)
-            times += round(start_s, 3)
-            pieces[series, declared.plugin, manifest.host].append((times, values))
+        for series, plugin, piece in _shifted(part, round(start_s, 3)):
+            if series.scope != "process" or series.pid is None:
+                pieces[series, plugin, manifest.host, None].append(piece)
+            elif source.process and series.pid == manifest.pid:
+                pieces[series, plugin, manifest.host, source.process].append(piece)
+            else:
+                owners = lineage.owners(number, manifest.host, series.pid)
+                for process, own in _divided(piece, owners):
+                    pieces[series, plugin, manifest.host, process].append(own)
+        # So that a piece is freed once it has been merged.
+        part.samples.clear()
 
     timelines = []
-    for (series, plugin, host), timeline_pieces in pieces.items():
-        process = None
-        if series.scope == "process" and series.pid is not None:
-            unseen = Process(pid=series.pid, role="child", host=host)
-            process = processes.setdefault((host, series.pid), unseen)
-        times, values = _merge(timeline_pieces)
+    for key in list(pieces):
+        series, plugin, host, process = key
+        combine = _OVER_WATCHERS.get(series.name) if process is None else None
+        times, values = _merge(pieces.pop(key), combine)
         timelines.append(
             Timeline(
                 series=series,
@@ -78,87 +86,57 @@ def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
         command=parts[0].manifest.command if parts else "",
         started_unix_s=started_unix_s,
         duration_s=max((source.end_s for source in sources), default=0.0),
-        processes=list(processes.values()),
+        processes=lineage.processes,
         skipped_records=skipped + sum(part.skipped for part in parts),
         sources=sources,
         timelines=timelines,
         events=sorted(events, key=lambda pair: pair[0]["time_s"]),
+        places=lineage.places,
+        clocks_ahead_s=clocks_ahead_s,
     )
 
 
-def _read_parts(folder: Path) -> tuple[list[Part], int]:
-    folder.stat()
-    if not (folder / RUN_FILE).is_file():
-        inside = sorted(folder.glob(f"*/{RUN_FILE}")) if folder.is_dir() else []
-        hint = f"Did you mean {inside[-1].parent}?" if inside else "`stormlog run` makes one."
-        raise StormlogError(f"{folder} is not a recording: it has no {RUN_FILE} in it. {hint}")
-    parts, skipped = [], 0
-    try:
-        read_header(folder / RUN_FILE, Header)
-    except ValueError:
-        skipped += 1
-    for path in folder.glob(f"*/{MANIFEST_FILE}"):
-        try:
-            parts.append(read_part(path.parent, read_header(path, Manifest)))
-        except ValueError:
-            skipped += 1
-    parts.sort(key=lambda part: (part.manifest.writer == "recorder", part.manifest.started_unix_s))
-    return parts, skipped
+def _shifted(part: Part, by_s: float) -> Iterator[tuple[Series, str | None, _Piece]]:
+    shifted = np.empty(0)
+    for declared, times, values in part.samples:
+        series = declared.series
+        if series.scope == "process" and series.pid is None:
+            series = attrs.evolve(series, pid=part.manifest.pid)
+        yield series, declared.plugin, (shifted := _unless_same(times + by_s, shifted), values)
 
 
-def _starts_unix_s(parts: list[Part]) -> list[float]:
-    """Each boot's first writer sets the wall clock, so a later jump in it moves nobody."""
-    boots: dict[tuple[str, str | None], float] = {}
-    starts = []
-    for manifest in (part.manifest for part in parts):
-        booted = manifest.started_unix_s - manifest.started_monotonic_s
-        booted = boots.setdefault((manifest.host, manifest.boot_id), booted)
-        starts.append(booted + manifest.started_monotonic_s)
-    return starts
+def _unless_same(new: Floats, old: Floats) -> Floats:
+    """Series that were read together share their times, which are half of a recording's size."""
+    return old if np.array_equal(new, old) else new
 
 
-def _processes(parts: list[Part]) -> dict[_ProcessKey, Process]:
-    parents: dict[_ProcessKey, int | None] = {}
-    commands: dict[_ProcessKey, str] = {}
-    ranks: dict[_ProcessKey, int | None] = {}  # of the processes that have a recorder
-    for part in parts:
-        manifest = part.manifest
-        if manifest.writer != "watcher":
-            key = manifest.host, manifest.pid
-            parents.setdefault(key, manifest.parent_pid)
-            commands[key], ranks[key] = manifest.command, manifest.rank
-        for event in part.events:
-            if event["kind"] == ProcessSeen.kind and isinstance(event.get("pid"), int):
-                key = manifest.host, event["pid"]
-                parents.setdefault(key, event.get("parent_pid"))
-                commands[key] = str(event.get("command"))
-
-    processes = {}
-    for key in parents:
-        host, pid = key
-        ancestors: list[_ProcessKey] = []
-        parent = parents[key]
-        while parent is not None and (host, parent) in parents and (host, parent) not in ancestors:
-            ancestors.append((host, parent))
-            parent = parents[host, parent]
-        # A shell or a launcher above a process does not make it a worker.
-        above = [ranks[ancestor] for ancestor in ancestors if ancestor in ranks]
-        rank = ranks.get(key, above[0] if above else None)
-        is_main = not ancestors or (key in ranks and above[:1] != [rank])
-        processes[key] = Process(
-            pid=pid,
-            role="main" if is_main else "child",
-            rank=rank,
-            host=host,
-            command=commands[key],
-        )
-    return processes
+def _divided(
+    piece: _Piece, owners: list[tuple[float, Process]]
+) -> Iterator[tuple[Process, _Piece]]:
+    """Readings of one pid, among the processes that had it in turn."""
+    # A process is sampled in the same moment as it is seen, and both times are rounded.
+    cuts = piece[0].searchsorted([start_s - 0.002 for start_s, _ in owners[1:]])
+    times, values = (np.split(column, cuts) for column in piece)
+    for (_, process), own in zip(owners, zip(times, values, strict=True), strict=True):
+        if len(own[0]):
+            yield process, own
 
 
-def _merge(pieces: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+def _merge(pieces: list[_Piece], combine: np.ufunc | None) -> _Piece:
     """The watcher and a recorder both read a process's memory. Either may outlive the other."""
     if len(pieces) == 1 and (np.diff(pieces[0][0]) >= 0).all():
         return pieces[0]
     times, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
     order = np.argsort(times, kind="stable")
-    return times[order], values[order]
+    times, values = times[order], values[order]
+    if combine is None or len(pieces) == 1:
+        return times, values
+    times = np.unique(times)
+    values = np.full_like(times, 0.0 if combine is np.add else np.nan)
+    for own_times, own_values in pieces:
+        # A count stands after its watcher has gone, and a level does not.
+        end_s = np.inf if combine is np.fmax else own_times.max()
+        inside = (times >= own_times.min()) & (times <= end_s)
+        held = own_values[own_times.searchsorted(times[inside], side="right") - 1]
+        values[inside] = combine(values[inside], held)
+    return times, values

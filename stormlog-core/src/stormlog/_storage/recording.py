@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,13 +11,22 @@ import cattrs
 
 from stormlog._events import Event
 from stormlog._records import Process, Series
-from stormlog._storage.format import Manifest, converter
+from stormlog._storage.format import Manifest, Placement, converter
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 E = TypeVar("E", bound=Event)
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -76,13 +84,19 @@ class Recording:
     _sources: list[Source]
     _timelines: list[Timeline]
     _events: list[tuple[dict[str, Any], Source]]
+    # Each rank's own process, and how far the clocks that were corrected had been ahead.
+    _places: dict[Process, Placement] = attrs.field(factory=dict)
+    _clocks_ahead_s: dict[str, float] = attrs.field(factory=dict)
     _by_name: dict[str, list[Timeline]] = attrs.field(init=False)
+    _by_process: dict[Process | None, list[Timeline]] = attrs.field(init=False)
+    _sources_of: dict[Process | None, list[Source]] = attrs.field(init=False)
+    _events_of: dict[type, dict[Process | None, list[Any]]] = attrs.field(init=False, factory=dict)
     _by_class: dict[type, list[tuple[Any, Source]]] = attrs.field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
-        self._by_name = defaultdict(list)
-        for timeline in self._timelines:
-            self._by_name[timeline.series.name].append(timeline)
+        self._by_name = grouped(self._timelines, lambda timeline: timeline.series.name)
+        self._by_process = grouped(self._timelines, lambda timeline: timeline.process)
+        self._sources_of = grouped(self._sources, lambda source: source.process)
 
     def __repr__(self) -> str:
         return f"<Recording of {self.command!r} in {str(self.path)!r}>"
@@ -91,10 +105,12 @@ class Recording:
         self, name: str | None = None, *, device: str | None = None, process: Process | None = None
     ) -> list[Timeline]:
         """The timelines that match all that is given."""
+        if process is not None:
+            found = self._by_process.get(process, [])
+        else:
+            found = self._timelines if name is None else self._by_name.get(name, [])
         return [
-            timeline
-            for timeline in (self._timelines if name is None else self._by_name.get(name, ()))
-            if device in (None, timeline.series.device) and process in (None, timeline.process)
+            t for t in found if name in (None, t.series.name) and device in (None, t.series.device)
         ]
 
     def timeline(
@@ -105,7 +121,11 @@ class Recording:
 
     def events(self, cls: type[E], *, process: Process | None = None) -> list[E]:
         """The events of one class, in time order."""
-        return [event for event, _ in self._sourced(cls) if process in (None, event.process)]
+        if process is None:
+            return [event for event, _ in self._sourced(cls)]
+        if cls not in self._events_of:
+            self._events_of[cls] = grouped(self.events(cls), lambda event: event.process)
+        return list(self._events_of[cls].get(process, ()))
 
     def _sourced(self, cls: type[E]) -> list[tuple[E, Source]]:
         if cls not in self._by_class:

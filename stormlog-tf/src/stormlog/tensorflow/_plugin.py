@@ -11,6 +11,7 @@ from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators
 from stormlog.tensorflow._caches import DataCaches
 from stormlog.tensorflow._inspector import Tensors
 from stormlog.tensorflow._keras import Keras
+from stormlog.tensorflow._ranks import Rank
 from stormlog.tensorflow._traces import Traces
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [Allocators(), Traces(), Keras(), DataCaches()]
+    return [Allocators(), Traces(), Keras(), DataCaches(), Rank()]
 
 
 def _is_installed(name: str) -> bool:

@@ -9,6 +9,7 @@ from stormlog.torch import _devices
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
 from stormlog.torch._compilations import Compilations
 from stormlog.torch._inspector import Tensors
+from stormlog.torch._ranks import Groups, Launcher
 from stormlog.torch._snapshots import Snapshots
 from stormlog.torch._steps import Steps
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
     steps = Steps()
-    return [steps, Allocators(steps.device_types), Compilations(), Snapshots()]
+    return [steps, Allocators(steps.device_types), Compilations(), Snapshots(), Groups(), Launcher()]
 
 
 @hookimpl

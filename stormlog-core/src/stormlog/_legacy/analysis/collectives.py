@@ -1,23 +1,18 @@
 """Judge whether a spike outside the allocator is a collective's, from its timing on each rank."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from stormlog._analysis.ranks.attribution import COLLECTIVE_NAME, confidence, grade
 from stormlog._legacy.analysis.attribution import PhaseAttribution, Phases
 from stormlog._legacy.analysis.gaps import Gap, gaps_of
 from stormlog._legacy.formats.events import TelemetryEventV4
 from stormlog._text import MIB
 
 _MS = 10**6
-_MARKER = re.compile(
-    r"[nr]ccl|collective|all[-_ .]?(?:reduce|gather|to[-_ ]?all)|reduce[-_ .]?scatter|broadcast"
-    r"|barrier|\bp(?:sum|mean|permute)\b",
-    re.IGNORECASE,
-)
 # The standard deviation of a normal distribution, in median absolute deviations.
 _MAD_SCALE = 1.4826
 
@@ -94,7 +89,7 @@ def collective_spikes(
     events: list[TelemetryEventV4], phases: Phases, config: CollectiveAttributionConfig
 ) -> list[CollectiveAttributionResult]:
     spikes = [spike for gap in gaps_of(events) for spike in _spikes(gap, config)]
-    markers = [event for event in events if _MARKER.search(_words(event))] if spikes else []
+    markers = [event for event in events if COLLECTIVE_NAME.search(_words(event))] if spikes else []
     results = (_judged(spike, spikes, markers, phases, config) for spike in spikes)
     likely = [result for result in results if result.confidence >= config.min_confidence]
     return sorted(likely, key=lambda result: (result.interval_start_ns, result.rank))
@@ -136,16 +131,13 @@ def _judged(
         if marker.rank == top.rank
     )
     # A long phase that is named for a collective has both its events far from the spike.
-    hits = hits or int(bool(phase and _MARKER.search(str(phase.phase_paths))))
+    hits = hits or int(bool(phase and COLLECTIVE_NAME.search(str(phase.phase_paths))))
     ranks = {
         s.top.rank for s in spikes if is_near(s.start_ns, s.end_ns, config.synchrony_window_ns)
     }
     synchrony = (len(ranks) - 1) / max(top.world_size - 1, 1)
     is_synchronous = len(ranks) > 1 and synchrony >= config.min_synchrony_ratio
-    # Either sign alone makes a suspect, and only both together are convincing.
-    signs = (0.3 if hits else 0.0), (0.15 + 0.15 * synchrony if is_synchronous else 0.0)
-    confidence = round(0.25 + sum(signs) + (0.15 if all(signs) else 0.0), 3)
-    grade = "confident" if confidence >= 0.8 else "likely" if confidence >= 0.6 else "suspect"
+    score = confidence(near_a_call=bool(hits), synchrony=synchrony if is_synchronous else None)
     reasons = ["allocator_device_divergence", "gap_spike_statistical_outlier"]
     reasons += (
         ["marker_collective_token", "marker_spike_overlap"] if hits else ["weak_marker_signal"]
@@ -166,8 +158,8 @@ def _judged(
         rank=top.rank,
         interval_start_ns=max(spike.start_ns - config.interval_padding_ns, 0),
         interval_end_ns=spike.end_ns + config.interval_padding_ns,
-        classification=f"collective_{grade}",
-        confidence=confidence,
+        classification=f"collective_{grade(score)}",
+        confidence=score,
         reason_codes=sorted(reasons),
         evidence=evidence,
         phase_attribution=phase,

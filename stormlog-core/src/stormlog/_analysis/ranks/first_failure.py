@@ -1,0 +1,99 @@
+"""The finding that names the rank which failed first."""
+
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from stormlog import _series
+from stormlog._analysis.ranks.fates import Collapse, Fate, collapses
+from stormlog._analysis.ranks.names import ranks_named
+from stormlog._analysis.status import ending_of, oom_in, oom_kills_at
+from stormlog._records import Finding
+from stormlog._storage.recording import Recording, grouped
+from stormlog._text import duration, size
+
+_MOST_RESTARTS_TOLD = 20
+_AFTERWARDS = {
+    "peer_error": "failed while communicating",
+    "stopped": "had to be stopped",
+    "vanished": "vanished",
+    "signal": "died of a signal",
+    "exit": "exited with an error code",
+    "error": "also raised an error",
+}
+_ADVICE = {
+    "oom": "Lower this rank's memory use. The other ranks' errors follow from its failure.",
+    "killed": "Look for who sent SIGKILL: a scheduler's or container's memory limit, a pre-emption"
+    " or a user. `dmesg` on that host shows the kernel's kills.",
+    "signal": "Look at this rank's own output. PYTHONFAULTHANDLER=1 prints its stack at a crash.",
+    "vanished": "Look at that host's kernel log and at the scheduler's, for a kill or a lost node.",
+    "peer_error": "No recorded rank failed of its own accord. Look at the network, at any missing"
+    " rank, and for a rank that hung or skipped a collective.",
+}
+
+
+def first_failures(recording: Recording) -> Iterator[Finding]:
+    found = collapses(recording)
+    if found and ending_of(recording).status in ("running", "completed"):
+        found = [collapse for collapse in found if collapse.was_restarted]
+    for collapse in found[-_MOST_RESTARTS_TOLD:]:
+        yield _finding(recording, collapse)
+
+
+def _finding(recording: Recording, collapse: Collapse) -> Finding:
+    first = collapse.first
+    process, code = first.process, first.returncode
+    cause, words = _cause(recording, first)
+    who = ranks_named(fate.process.rank for fate in (first, *collapse.tied))
+    title = f"{'One of ' + who if collapse.tied else who.capitalize()} failed first: {words}"
+    rss = recording.timeline(_series.RSS, process=process)
+    # What a dying process shows last is its teardown.
+    held = rss and max(rss.at(first.time_s - 1) or 0, rss.at(first.time_s) or 0)
+    why = [f"on {process.host}, after {duration(first.time_s)}"]
+    why += (
+        [f"with {size(held)} resident"] if held and cause in ("oom", "killed", "vanished") else []
+    )
+    by_how = grouped(collapse.others, lambda fate: fate.how)
+    afterwards = {
+        how: [f.process.rank for f in by_how[how]] for how in _AFTERWARDS if how in by_how
+    }  # type: ignore[index]
+    then = [f"{ranks_named(ranks)} {_AFTERWARDS[how]}" for how, ranks in afterwards.items()]
+    then += ["the job was restarted"] if collapse.was_restarted else []
+    evidence: dict[str, Any] = {
+        "time_s": round(first.time_s, 1),
+        "exit_code": code if code is None or code >= 0 else 128 - code,
+        "signal": -code if code and code < 0 else None,
+        "rss_bytes": int(held) if held else None,
+        "restarted": collapse.was_restarted,
+        "tied_ranks": [fate.process.rank for fate in collapse.tied],
+        "other_ranks": afterwards,
+    }
+    located = (link.location for link in (first.failure.chain if first.failure else ()))
+    return Finding(
+        kind="rank_failure",
+        severity="medium" if collapse.was_restarted else "high",
+        title=title,
+        cause=cause,
+        why=", ".join(why) + (f". Then {', and '.join(then)}" if then else ""),
+        advice=_ADVICE.get(cause, "Start from this rank's own output. The rest follows from it."),
+        location=next(filter(None, located), None),
+        process=process,
+        evidence=evidence,
+    )
+
+
+def _cause(recording: Recording, fate: Fate) -> tuple[str, str]:
+    code = fate.returncode or 0
+    if fate.failure and fate.failure.chain:
+        oom = oom_in(fate.failure)
+        raised = oom[0] if oom else fate.failure.chain[0]
+        first_line = raised.message.strip().partition("\n")[0][:200]
+        return "oom" if oom else fate.how, f"{raised.type}: {first_line}".removesuffix(": ")
+    if oom_kills_at(recording, fate):
+        return "oom", "the kernel killed it for lack of memory"
+    if code == -9:
+        return "killed", "killed by SIGKILL"
+    if code < 0:
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return "signal", f"ended by {name}"
+    return ("exit", f"exit code {code}") if code else ("vanished", "it vanished without a word")

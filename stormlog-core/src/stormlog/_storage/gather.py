@@ -1,0 +1,115 @@
+"""Read the folders of one job, and refuse those of two."""
+
+from pathlib import Path
+
+import attrs
+
+from stormlog._errors import StormlogError
+from stormlog._storage.format import MANIFEST_FILE, RUN_FILE, Header, Manifest, read_header
+from stormlog._storage.lineage import Lineage
+from stormlog._storage.segments import Part, read_part
+
+# As in HOST/stormlog-runs/NAME, when each host's working directory was copied.
+_DEEPEST = 3
+# Runs that share no id must have overlapped, give or take a wrong time zone.
+_MOST_APART_S = 86400.0
+
+
+@attrs.frozen
+class _Folder:
+    path: Path
+    header: Header | None
+    manifests: dict[Path, Manifest]
+    skipped: int
+
+
+def recordings_in(folder: Path) -> list[Path]:
+    """The folder itself if it is a recording, or else the nearest that it holds."""
+    for depth in range(_DEEPEST + 1):
+        if found := sorted(folder.glob("*/" * depth + RUN_FILE)):
+            return [marker.parent for marker in found]
+    return []
+
+
+def gather(paths: list[Path]) -> tuple[list[Part], int]:
+    """The writers' parts, and how many could not be read."""
+    folders = []
+    for path in paths:
+        path.stat()
+        if not (found := recordings_in(path) if path.is_dir() else []):
+            raise StormlogError(
+                f"{path} is not a recording: it has no {RUN_FILE} in it. `stormlog run` makes one."
+            )
+        folders += map(_folder, found)
+    if not _may_be_one_job(folders):
+        raise _not_one(paths, folders)
+    parts: dict[Path, Part] = {}
+    # Two hosts may have been given copies of one shared folder.
+    known: set[Manifest] = set()
+    for folder in folders:
+        parts |= {p: read_part(p, m) for p, m in folder.manifests.items() if m not in known}
+        known.update(folder.manifests.values())
+    if len(folders) > 1 and not _fit_together(folders, parts):
+        raise _not_one(paths, folders)
+
+    def order(part: Part) -> tuple[bool, float]:
+        return part.manifest.writer == "recorder", part.manifest.started_unix_s
+
+    return sorted(parts.values(), key=order), sum(folder.skipped for folder in folders)
+
+
+def _folder(path: Path) -> _Folder:
+    header, manifests, skipped = None, {}, 0
+    try:
+        header = read_header(path / RUN_FILE, Header)
+    except ValueError:
+        skipped += 1
+    for file in path.glob(f"*/{MANIFEST_FILE}"):
+        try:
+            manifests[file.parent] = read_header(file, Manifest)
+        except FileNotFoundError:
+            continue  # a worker that was folded into its pool just now
+        except ValueError:
+            skipped += 1
+    return _Folder(path, header, manifests, skipped)
+
+
+def _may_be_one_job(folders: list[_Folder]) -> bool:
+    """Judge by the manifests alone, which spares reading a year of unrelated runs."""
+    jobs = {folder.header.job for folder in folders if folder.header} - {None}
+    starts = [min(m.started_unix_s for m in f.manifests.values()) for f in folders if f.manifests]
+    is_named = len(jobs) == 1 and all(folder.header and folder.header.job for folder in folders)
+    apart_s = max(starts, default=0) - min(starts, default=0)
+    return is_named or (len(jobs) <= 1 and apart_s < _MOST_APART_S)
+
+
+def _fit_together(folders: list[_Folder], parts: dict[Path, Part]) -> bool:
+    """Without one name they have to be ranks of one world, and none of them there twice."""
+    if all(folder.header and folder.header.job for folder in folders):
+        return True
+    is_one_id = len({folder.header.run_id for folder in folders if folder.header}) == 1
+    taken: set[object] = set()
+    sizes = set()
+    for folder in folders:
+        if own := [parts[path] for path in folder.manifests if path in parts]:
+            places = Lineage(own, [part.manifest.started_unix_s for part in own]).places
+            # An elastic job gives a rank to another host when it restarts.
+            ranks = {(p.rank, p.host if is_one_id else None) for p in places}
+            if ranks & taken or not (ranks or is_one_id):
+                return False
+            taken |= ranks
+            sizes |= {place.world_size for place in places.values()} - {None}
+    return is_one_id or len(sizes) <= 1
+
+
+def _not_one(paths: list[Path], folders: list[_Folder]) -> StormlogError:
+    if len(paths) == 1:
+        return StormlogError(
+            f"{paths[0]} is not a recording, but holds those of several runs."
+            f" Did you mean {folders[-1].path}?"
+        )
+    names = ", ".join(str(folder.path) for folder in folders[:3]) + ", ..." * (len(folders) > 3)
+    return StormlogError(
+        f"{names} are not parts of one job: they name different jobs, have a rank in common or"
+        " have no ranks. Analyse them one by one."
+    )
