@@ -63,8 +63,10 @@ def test_a_bundle_gives_the_recordings_own_report(made, tmp_path):
         archive.extractall(tmp_path)
     for path in (bundle, tmp_path):
         report = json.loads(json.dumps(stormlog.analyze(path).to_dict()))
-        for key in ("status", "exit_code", "devices", "phases", "duration_s", "notes", "file"):
+        for key in ("status", "exit_code", "peak_bytes", "phases", "duration_s", "notes", "file"):
             assert report[key] == run.report[key]
+        unnamed = [[use | {"host": None} for use in r["devices"]] for r in (report, run.report)]
+        assert unnamed[0] == unnamed[1]
         oom = report["findings"][0]
         assert (oom["cause"], oom["location"]["line"]) == (
             "host_memory",

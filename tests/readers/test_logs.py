@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import re
 import subprocess
 import sys
@@ -92,6 +94,16 @@ WORDINGS = {
     ),
     "ERROR: Unexpected bus error in worker. This might be caused by insufficient shared memory.": (
         ("torch", "shared_memory", None, None, None)
+    ),
+    "CUDA out of memory. Tried to allocate more than 1EB memory.": (
+        ("torch", "request_too_large", 2**60, None, None)
+    ),
+    "torch.OutOfMemoryError: Allocation on device": ("torch", "unknown", None, None, None),
+    "OOM when allocating tensor of shape [10,10] and type float\n\t[[node x]]": (
+        ("tensorflow", "unknown", 400, None, None)
+    ),
+    "failed to allocate 1.00M (1048576 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY": (
+        ("tensorflow", "unknown", MIB, None, None)
     ),
     "RuntimeError: CUDA error: out of memory": ("torch", "unknown", None, None, None),
     "RuntimeError: UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY": ("torch", "unknown", None, None, None),
@@ -189,6 +201,8 @@ FORMS = {
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode(), 1),
+    "xz": lambda text: lzma.compress(text.encode()),
     "not UTF-8": lambda text: b"caf\xe9\n" + text.encode(),
     "after progress bars": lambda text: " 10%|#  | 1/10\r" * 9000 + "\n" + text,
     "in JSON lines": lambda text: "{}\n" + json.dumps({"level": "error", "msg": text}),
@@ -236,6 +250,11 @@ def test_interleaved_ranks_each_get_their_own_verdict(read, tag):
     ) == [(1, None, "cuda:1", "fragmentation", 12), (2, None, "cuda:2", "live_tensors", 34)]
 
 
+def test_ranks_that_share_a_line_are_told_apart(read):
+    log = f" 10%|#| 1/10 [00:01][rank0]: {torch_error().strip()}[rank1]: {torch_error(90)}"
+    assert [(f.process.rank, f.bytes / GIB) for f in read(log).findings] == [(1, 90), (0, 2)]
+
+
 def test_the_last_failure_comes_first_and_repeats_are_counted(read):
     log = torch_error(requested=90) + torch_error(requested=3) * 2 + torch_error()
     last, earlier = read(log).findings
@@ -264,6 +283,7 @@ def test_an_earlier_errors_traceback_is_not_blamed(read):
 def test_other_styles_of_traceback_give_the_line(read, frames, file):
     location = read(frames + torch_error()).findings[0].location
     assert (location.file, location.line, location.source) == (file, 7, "b = f(a)")
+    assert "job" not in str(location)
 
 
 def test_a_real_jobs_output_is_read_from_standard_input(tmp_path):

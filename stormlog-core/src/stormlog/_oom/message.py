@@ -15,7 +15,7 @@ from stormlog._records import HOST
 # In characters: how far a message's details may lie from its start, and its exception's name.
 _REACH, _BEFORE = 2500, 300
 _OTHER_PROCESS = re.compile(r"Process\d+has([\d.]+(?:bytes|[KMGT]iB))")
-_BITS = {"bool": 8, "half": 16, "float": 32, "double": 64, "object": 64}
+_BITS = {"bool": 8, "half": 16, "float": 32, "double": 64}
 # XLA and its allocator speak alike in all three frameworks.
 _SPEAKERS = {
     "torch": re.compile(r"torch_xla|BadStatusOraccess"),
@@ -174,7 +174,7 @@ def _device(wording: Wording, fields: dict[str, str]) -> str | None:
 
 def _array_bytes(fields: dict[str, str]) -> int | None:
     dtype = fields.get("dtype", "")
-    width = re.fullmatch(r"[a-z]+(8|16|32|64|128)(?:_\w+)?", dtype)
+    width = re.fullmatch(r"[a-z]+(\d+)", dtype)
     bits = int(width[1]) if width else _BITS.get(dtype)
     lengths = [int(length) for length in re.findall(r"\d{1,20}", fields.get("shape", ""))[:32]]
     count = math.prod(lengths) * bits // 8 if bits and "shape" in fields else None

@@ -9,6 +9,8 @@ from stormlog._text import size
 
 # The shares of the capacity from which a part is large enough to take the blame.
 _OTHERS_SHARE, _OUTSIDE_SHARE, _CACHED_SHARE, _LIVE_SHARE = 0.10, 0.20, 0.10, 0.75
+# PyTorch refuses this much before it asks the device.
+_EIB = 2**60
 
 
 @attrs.frozen
@@ -61,6 +63,8 @@ def _cause(figures: Figures) -> tuple[str, str]:
         return "request_too_large", f"{size(requested)} is more than {whole}"
     if figures.device == HOST:
         return "host_memory", _on_host(figures)
+    if requested and requested >= _EIB:
+        return "request_too_large", "1 EiB or more is beyond any device"
     free = _free(figures)
     if requested is None or free is None or not (capacity or figures.reserved_bytes):
         return "unknown", _what_is_missing(figures)
@@ -103,7 +107,7 @@ def _on_device(figures: Figures, requested: int, capacity: int, free: int) -> tu
     if allowed and short <= 0 and live + cached + requested >= allowed * (1 - ROUNDING):
         return "process_cap", (
             f"{asked}, but this process is allowed {size(allowed)} and its allocator already"
-            f" holds {size(live + cached)}"
+            f" holds {size(live + cached)}, which leaves {size(max(allowed - live - cached, 0))}"
         )
     if others >= max(short, _OTHERS_SHARE * capacity):
         return "other_process", f"{asked}, while other processes hold {share(others)}"

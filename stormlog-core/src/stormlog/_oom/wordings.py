@@ -61,15 +61,17 @@ _TORCH_DETAILS = (
 )
 _TF_DEVICE = r"(?:device:|task:\d+/)(?P<device>(?:GPU|CPU|gpu|cpu):\d{1,2})"
 _STAT = rf"{_NUMBER}(?:[KMGT]iB)?"
+_DTYPE = r"(?:q?u?int|b?float|complex|datetime|timedelta)(?:8|16|32|64|128)|float|half|double|bool"
 _XLA_PLAN = (r"preallocated temp allocation: <temp>",)
 
 WORDINGS = (
     Wording(
         "torch",
         r"(?:(?P<backend>CUDA|HIP|XPU|NPU|MLU|MUSA) )?out of memory\. Tried to allocate"
-        r" (?:<requested>|more than 1EB)",
+        r" <requested>",
         _TORCH_DETAILS,
     ),
+    Wording("torch", r"(?:CUDA |HIP )?out of memory\. Tried to allocate more than <requested>"),
     # A paste that begins in the middle.
     Wording(
         "torch",
@@ -144,7 +146,7 @@ WORDINGS = (
         "tensorflow",
         r"OOM when allocating",
         (
-            r"^.{0,60}?shape \[(?P<shape>[\d,]*)\] and type (?P<dtype>\w+?) on /",
+            rf"^.{{0,60}}?shape \[(?P<shape>[\d,]*)\] and type (?P<dtype>{_DTYPE})",
             rf"^.{{0,200}}?{_TF_DEVICE}",
             r"^.{0,200}?by allocator (?P<allocator>(?:mkl)?cpu|(?:gpu|cuda)_host_bfc)",
         ),
@@ -205,7 +207,7 @@ WORDINGS = (
     Wording(
         "numpy",
         r"Unable to allocate (?:<requested> for an )?array with shape \((?P<shape>[\d,]*)\)",
-        (r"and data type (?P<dtype>bool|object|[a-z]+(?:8|16|32|64|128))",),
+        (rf"and data type (?P<dtype>{_DTYPE})",),
         device=HOST,
     ),
     Wording(
@@ -286,6 +288,7 @@ WORDINGS = (
 # These are matched against whole lines, as they are, since only their place tells an error that
 # was raised from talk about one.
 RAISED = (
+    Wording("torch", r"(?:^|:\s)torch\.(?:cuda\.)?OutOfMemoryError(?::|$)", vague=True),
     Wording(None, r"(?:^|:\s)[\w.]*OutOfMemoryError(?::|$)|^CUDA\sout\sof\smemory\b", vague=True),
     Wording("python", r"(?:^|:\s)[\w.]*MemoryError(?::|$)", device=HOST, vague=True),
 )

@@ -30,6 +30,10 @@ class _Failure:
     count: int = 1
 
     @property
+    def has_request(self) -> bool:
+        return self.message.figures.requested_bytes is not None
+
+    @property
     def cause(self) -> str:
         return verdict(self.message.figures).cause
 
@@ -48,10 +52,14 @@ class _Stream:
         self.report = None
 
     def keep(self, failure: _Failure) -> None:
-        kind = failure.cause, failure.message.wording.vague
+        is_vague = failure.message.wording.vague
+        kind = failure.cause, is_vague
         if earlier := self.by_kind.get(kind):
             failure.count += earlier.count
             # A launcher often repeats the message, without its traceback.
+            # The driver's error code follows the line that has the size.
+            if is_vague and earlier.has_request and not failure.has_request:
+                return
             is_repeat = earlier.message.figures == failure.message.figures
             if is_repeat and earlier.location and not failure.location:
                 failure.line, failure.location = earlier.line, earlier.location

@@ -31,6 +31,8 @@ _PREFIX = re.compile(
     # pytest, quotation, and the rules of a box or a logger.
     r"|E {3}|> |[|│-](?: |$))"
 )
+# A rank may write before another, or a progress bar, has ended its line.
+_ANOTHER_RANK = re.compile(r"(?<=\S)(?<!\d\]:)(?=\[rank\d+\]:)")
 _BORDER = " \t│|"
 # A line with no tag of its own may be the rest of a tagged one that a terminal wrapped.
 _MOST_WRAPS = 12
@@ -78,7 +80,7 @@ def _unpacked(line: str) -> list[str]:
         values = record.values() if isinstance(record, dict) else [record]
         texts = [value for value in values if isinstance(value, str) and " " in value]
         return [part for text in texts for part in text.splitlines()] or [line]
-    return [line]
+    return _ANOTHER_RANK.split(line) if "[rank" in line else [line]
 
 
 def _speaker(tags: dict[str, str]) -> Speaker:

@@ -3,13 +3,14 @@
 import codecs
 import importlib
 import io
-import sys
+import os
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
 HEAD_BYTES = 2**16
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\xfd7zXZ\0": "lzma"}
+_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _MOST_LAYERS = 2
 
 
@@ -18,19 +19,20 @@ class Input:
 
     def __init__(self, path: Path, stack: ExitStack, columns: str | None = None) -> None:
         self.path = path
-        self.name = "standard input" if str(path) == "-" else str(path)
+        is_piped = str(path) == "-"
+        self.name = "standard input" if is_piped else str(path)
         # The user's names for the columns of a table that has no header.
         self.columns = columns.split(",") if columns else None
         # The first 64 KiB, decompressed. A folder has none.
         self.head = b""
         self._damage: list[str] = []
-        if str(path) != "-" and path.is_dir():
+        if not is_piped and path.is_dir():
             return
-        file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+        file = stack.enter_context(os.fdopen(os.dup(0), "rb") if is_piped else path.open("rb"))
         self._bytes = _Peeked(file, "file", self._damage)
         for _ in range(_MOST_LAYERS):
             for magic, module in _COMPRESSIONS.items():
-                if self._bytes.head.startswith(magic):
+                if re.match(magic, self._bytes.head):
                     packed = importlib.import_module(module).open(io.BufferedReader(self._bytes))
                     self._bytes = _Peeked(packed, f"{module} data", self._damage)
         self.head = self._bytes.head
