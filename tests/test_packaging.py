@@ -24,7 +24,7 @@ PLUGINS = [member for member in MEMBERS if member != CORE]
 FRAMEWORKS = {"torch", "jax", "jaxlib", "tensorflow", "keras", "pynvml"}
 HEAVY = FRAMEWORKS | {"numpy", "typer", "rich"}
 # These are named to `stormlog._lazy.require`, and not in an import statement.
-LOADED_ON_USE = {"matplotlib", "plotly"}
+LOADED_ON_USE = {"matplotlib", "plotly", "pyarrow"}
 # What each plugin may import besides the standard library, attrs and numpy.
 OWN_FRAMEWORKS = {
     "stormlog-torch": {"torch"},
@@ -134,7 +134,7 @@ def test_the_core_imports_no_framework_and_no_plugin():
 
 def test_the_core_requires_exactly_what_it_imports():
     imported = {name.partition(".")[0] for _, name in imports_of(CORE)}
-    required = {Requirement(text).name for text in requirements(CORE)}
+    required = {Requirement(text).name.replace("-", "_") for text in requirements(CORE)}
     assert (imported - sys.stdlib_module_names - {"stormlog"}) | LOADED_ON_USE == required
 
 

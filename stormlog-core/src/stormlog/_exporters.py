@@ -1,4 +1,4 @@
-"""The built-in `exporters` plugin: CSV and JSON. docs/recording.md describes both."""
+"""The built-in `exporters` plugin: CSV, JSON and Parquet. docs/recording.md describes them."""
 
 import csv
 import json
@@ -7,6 +7,7 @@ from typing import Any
 
 from stormlog._hookspecs import hookimpl
 from stormlog._interfaces import Exporter
+from stormlog._parquet import write_parquet
 from stormlog._storage.recording import Recording, Timeline
 from stormlog._text import printable
 
@@ -15,7 +16,11 @@ _LABELS = ("host", "pid", "role", "rank", "device", "series", "unit", "kind", "p
 
 @hookimpl
 def stormlog_exporters() -> list[Exporter]:
-    return [Exporter(name="csv", write=_write_csv), Exporter(name="json", write=_write_json)]
+    return [
+        Exporter(name="csv", write=_write_csv),
+        Exporter(name="json", write=_write_json),
+        Exporter(name="parquet", write=write_parquet),
+    ]
 
 
 def _labels(timeline: Timeline) -> dict[str, Any]:

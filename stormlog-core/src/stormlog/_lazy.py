@@ -13,6 +13,8 @@ _EXTRAS = {
     "tensorflow": ("TensorFlow", "tf"),
     "matplotlib": ("Matplotlib", "viz"),
     "plotly": ("Plotly", "viz"),
+    "prometheus_client": ("prometheus_client", "prometheus"),
+    "pyarrow": ("PyArrow", "parquet"),
 }
 
 
@@ -30,7 +32,7 @@ def is_installed(package: str) -> bool:
 def check_installed(package: str) -> None:
     """A framework is of no use without our plugin for it."""
     title, extra = _EXTRAS[package]
-    if extra != "viz" and not is_installed(plugin := f"stormlog.{package}"):
+    if extra in ("torch", "jax", "tf") and not is_installed(plugin := f"stormlog.{package}"):
         remedy = f"In a clone of Stormlog, run `pip install ./stormlog-{extra}`."
         raise ModuleNotFoundError(f"This needs {title} and its plugin. {remedy}", name=plugin)
     if not is_installed(package):

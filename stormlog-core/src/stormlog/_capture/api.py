@@ -12,6 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
+from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.handlers import contained
 from stormlog._capture.phases import OpenPhase, Phases
 from stormlog._capture.recorder import Recorder, active
@@ -19,7 +20,6 @@ from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._errors import StormlogError
 from stormlog._events import Ended
 from stormlog._storage.cap import cap_bytes
-from stormlog._storage.folder import claim
 from stormlog._storage.launch import find_launch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -106,7 +106,7 @@ class record:
             name = Path(sys.argv[0] if sys.argv else "").stem
             # The ranks of one job share a recording. Under `stormlog run` they already do.
             launch = None if active and wanted is None else find_launch(sys.argv)
-            folder = claim(wanted, name, launch)
+            folder = claim_in_time(wanted, name, launch)
             self.path = folder.path
             tree = ProcessTree(os.getpid())
             self._recorder = Recorder(

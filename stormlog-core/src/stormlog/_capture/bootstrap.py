@@ -4,8 +4,11 @@ import json
 import os
 from pathlib import Path
 
+import attrs
+
 from stormlog._capture import api  # noqa: F401 - loaded now, before the job can shadow its imports
 from stormlog._capture.recorder import Recorder
+from stormlog._storage.cap import Cap
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import RUN_VARIABLE
 
@@ -13,4 +16,15 @@ from stormlog._storage.identity import RUN_VARIABLE
 def start() -> None:
     settings = json.loads(os.environ[RUN_VARIABLE])
     folder = RunFolder(Path(settings["folder"]), settings["run_id"])
-    Recorder(folder, interval_s=settings["interval_s"], disable=settings["disable"]).start()
+    cap = Cap(**settings["cap"])
+    recorder = Recorder(
+        folder, interval_s=settings["interval_s"], cap=cap, disable=settings["disable"]
+    )
+    # A launcher has taken it to a host with no watcher, so it is the keeper for its children.
+    if recorder.writer.cap != cap:
+        os.environ[RUN_VARIABLE] = json.dumps(settings | {"cap": attrs.asdict(recorder.writer.cap)})
+    elif settings["board"]:
+        from stormlog._metrics.board import Poster
+
+        recorder.sampler.observers.append(Poster(recorder.sampler, settings["board"]))
+    recorder.start()

@@ -17,6 +17,7 @@ from stormlog._events import Failure
 from stormlog._interfaces import Readings
 from stormlog._plugins import ESCALATION, disabled_names, discover
 from stormlog._records import Series
+from stormlog._storage.cap import Cap, Capped
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import new_writer
 
@@ -36,14 +37,16 @@ class Recorder:
         folder: RunFolder,
         *,
         interval_s: float,
+        cap: Cap | int,
         disable: Collection[str] = (),
         tree: Tree | None = None,
     ) -> None:
         """With a `tree` there is no watcher, and the recorder does that work too."""
         self._folder, self._interval_s = folder, interval_s
         writer = new_writer(folder, "block" if tree else "recorder", interval_s)
+        self.writer = Capped(writer, cap)
         self.sampler = Sampler(
-            writer,
+            self.writer,
             tree=tree,
             on_step=self._count_step,
             on_disk_error=lambda error: recording_stopped(error, folder.run_id),
@@ -92,7 +95,9 @@ class Recorder:
         if self.sampler.disk_error is None:
             self._reset()
             self._escalator = self._new_escalator(forked=True)
-            self.sampler.restart_in_child(new_writer(self._folder, "recorder", self._interval_s))
+            writer = new_writer(self._folder, "recorder", self._interval_s)
+            self.writer = Capped(writer, self.writer.cap)
+            self.sampler.restart_in_child(self.writer)
 
     def _count_step(self, source: Hashable) -> None:
         # A source that has stepped twice since the count last moved, moves it. So two optimizers

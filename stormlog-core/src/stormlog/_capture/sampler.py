@@ -39,6 +39,9 @@ _MOST_CALLBACK_ERRORS = 10
 _STOP_TIMEOUT_S = 1.0
 # Untouched address space. Giving it up lets us write down a MemoryError under `ulimit -v`.
 _RESERVE_BYTES = 6 * 2**20
+# How long samples go on without being written before the file system counts as stalled.
+_STALLED_AFTER_S = 3.0
+_STALLED_STOP_TIMEOUT_S = 0.25
 _HUNG = "a collector hung"
 # The job has run out of these, and may well recover. The disk is not at fault.
 _PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -91,8 +94,11 @@ class _Slot:
     def fail(self, reason: str) -> None:
         self.due_s = self._sampler.now_s() + retry_delay_s(self.failures)
         if not self.failures:
-            self.emit(PluginFault(reason=reason))
+            self.report_health(reason)
         self.failures += 1
+
+    def report_health(self, reason: str | None) -> None:
+        self.emit(PluginFault(reason=reason, collector=type(self.collector).__name__))
 
     def start(self) -> None:
         self.hung = True
@@ -170,6 +176,8 @@ class Sampler:
         self.observers: list[Callable[[float, dict[Series, float | None]], Readings | None]] = []
         # Called before each flush, on the writing thread.
         self.chores: list[Callable[[], object]] = [imports.catch_up]
+        # A fork inherits this, so that a stall does not delay the exit of every worker.
+        self._is_stalled = False
         self._reset(writer)
 
     def _reset(self, writer: Destination) -> None:
@@ -184,6 +192,10 @@ class Sampler:
         self._earlier_marks = EarlierMarks({})
         self._writing_thread: int | None = None
         self._worth_keeping = False
+        # A write is timed in samples, since a job that holds the GIL stops it too.
+        self._samples_taken = 0
+        self._write_began: int | None = None
+        self._told_of_stall = False
         self._reserve: mmap.mmap | None = None
 
     def now_s(self) -> float:
@@ -193,6 +205,11 @@ class Sampler:
         if isinstance(event, DeviceSeen) and event.device.capacity_bytes:
             self.capacities[event.device.name] = event.device.capacity_bytes
         self.writer.add_event(self.now_s(), plugin, event)
+
+    def health(self) -> dict[str, bool]:
+        """For each plugin, whether all its collectors work."""
+        failing = {slot.plugin for slot in self._slots if slot.failures}
+        return {slot.plugin: slot.plugin not in failing for slot in self._slots}
 
     def add_collectors(self, plugins: Iterable[Plugin], places: Collection[str]) -> None:
         for plugin in plugins:
@@ -270,7 +287,8 @@ class Sampler:
         """Take a last sample and write everything, but wait only so long for either."""
         self._reserve = None
         self.stopping.set()
-        self._writing_ended.wait(4 * _STOP_TIMEOUT_S)
+        if not self._writing_ended.wait(_STALLED_STOP_TIMEOUT_S) and not self._is_stalled:
+            self._writing_ended.wait(4 * _STOP_TIMEOUT_S)
 
     def own_fault(self, error: BaseException) -> None:
         reason = describe(error)
@@ -324,7 +342,7 @@ class Sampler:
                     slot.due_s = now_s + slot.collector.every_s
                     if slot.failures:
                         slot.failures = 0
-                        slot.emit(PluginFault(reason=None))
+                        slot.report_health(None)
             except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin's code
                 slot.fail(describe(error))
             if generation != self._generation:
@@ -335,6 +353,17 @@ class Sampler:
         for observe in self.observers:
             if derived := observe(now_s, everything):
                 self.writer.add_samples(now_s, None, derived, repeat=last)
+                everything.update(derived)
+        self._notice_stall()
+
+    def _notice_stall(self) -> None:
+        self._samples_taken += 1
+        began = self._write_began
+        if began is None or self._told_of_stall:
+            return
+        if (self._samples_taken - began - 1) * self.writer.manifest.interval_s >= _STALLED_AFTER_S:
+            self._is_stalled = self._told_of_stall = True
+            self.emit(PluginFault(reason="the file system stalled", collector="disk"))
 
     def _write_until_stopped(self, delay_s: float) -> None:
         self._writing_thread = get_ident()
@@ -375,7 +404,7 @@ class Sampler:
     def _write(self) -> None:
         if self.disk_error:
             return
-        self._worth_keeping = True
+        self._worth_keeping, self._write_began = True, self._samples_taken
         try:
             self.writer.flush(self.now_s())
         except OSError as error:
@@ -385,3 +414,7 @@ class Sampler:
                 self._on_disk_error(error)
         except Exception as error:  # noqa: BLE001 - such as a MemoryError that may pass
             self.own_fault(error)
+        self._write_began, self._is_stalled = None, False
+        if self._told_of_stall:
+            self._told_of_stall = False
+            self.emit(PluginFault(reason=None, collector="disk"))

@@ -6,9 +6,10 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 import psutil
@@ -20,15 +21,39 @@ from stormlog._capture.tree import ProcessTree
 from stormlog._errors import StormlogError
 from stormlog._events import Ended, PluginFault
 from stormlog._host.process import read_memory
+from stormlog._metrics.outlets import Outlets
 from stormlog._plugins import Plugin, disabled_names
+from stormlog._storage.cap import Cap, Capped, cap_bytes
 from stormlog._storage.folder import RunFolder
+from stormlog._storage.format import NO_RECORDER_FILE
 from stormlog._storage.identity import RUN_VARIABLE, new_writer
 from stormlog._storage.writer import Writer
+from stormlog._threads import within
+
+if TYPE_CHECKING:
+    from stormlog._metrics.publisher import Publisher
 
 _BOOT_FOLDER = str(Path(__file__).parent.parent / "_boot")
-# Written by _boot/sitecustomize.py.
-_NO_RECORDER_FILE = "no-recorder.txt"
 _JOB_HOOKS = {"stormlog_collectors", "stormlog_inspectors"}
+_READ_TIMEOUT_S = 1.0
+_PR_SET_PDEATHSIG = 1
+
+
+@attrs.frozen(kw_only=True)
+class Extras:
+    """What a watcher does besides sampling."""
+
+    cap_bytes: int = attrs.field(factory=cap_bytes)
+    outlets: Outlets | None = None
+    # Whoever started us takes us for the job, so their SIGKILL must reach it.
+    dies_with_us: bool = False
+
+    def publisher(self) -> "Publisher | None":
+        if self.outlets is None:
+            return None
+        from stormlog._metrics.publisher import Publisher
+
+        return Publisher(self.outlets)
 
 
 @attrs.frozen
@@ -43,7 +68,11 @@ def run_job(
     interval_s: float,
     plugins: list[Plugin],
     disable: Collection[str],
+    extras: Extras | None = None,
 ) -> Outcome:
+    extras = extras or Extras()
+    writer = new_writer(folder, "watcher", interval_s, command)
+    publisher = extras.publisher()
     # The job is spared the plugins that it has no use for, and those that failed to load here.
     unwanted = {p.name for p in plugins} - {p.name for p in plugins if _JOB_HOOKS & set(p.hooks)}
     settings = {
@@ -51,24 +80,28 @@ def run_job(
         "run_id": folder.run_id,
         "interval_s": interval_s,
         "disable": sorted(unwanted | disabled_names(disable)),
+        "cap": attrs.asdict(Cap.kept_by(writer, extras.cap_bytes)),
+        "board": publisher and publisher.board,
     }
     search_path = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}
     _restore_locale(environment)
 
-    writer = new_writer(folder, "watcher", interval_s, command)
     if hasattr(signal, "SIGCHLD"):
         # If our parent left it ignored, the kernel would discard the job's exit code.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     relay = Relay(command)
+    tie = _tie_to_us() if extras.dies_with_us else None
     try:
-        job = subprocess.Popen(command, env=environment, close_fds=False)
+        job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=tie)
     except OSError as error:
         relay.detach()
+        if publisher:
+            publisher.stop(None)
         raise StormlogError(f"Cannot start {command[0]}: {error.strerror}.") from None
     own = read_memory(os.getpid())
     relay.attach(job.pid)
-    sampler = _start_sampler(writer, job.pid, plugins)
+    sampler = _start_sampler(writer, job.pid, plugins, extras.cap_bytes, publisher)
 
     peak_bytes = None
     if hasattr(os, "wait4"):
@@ -79,12 +112,25 @@ def run_job(
         if own and mark > (own.peak_bytes or own.rss_bytes) * 1.05:
             peak_bytes = mark
     relay.detach()
-    with suppress(OSError):
-        reason = (folder.path / _NO_RECORDER_FILE).read_text("utf-8", "replace")
-        sampler.emit(PluginFault(reason=f"a recorder could not start ({reason})"))
-        (folder.path / _NO_RECORDER_FILE).unlink()
+    with suppress(OSError, RuntimeError):
+        within(_READ_TIMEOUT_S, lambda: _note_missing_recorder(folder, sampler))
     ended = attrs.evolve(_ended(job.wait()), interrupted=relay.interrupted, peak_bytes=peak_bytes)
-    return _finish(sampler, ended)
+    return _finish(sampler, ended, publisher)
+
+
+def _tie_to_us() -> Callable[[], object] | None:
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _note_missing_recorder(folder: RunFolder, sampler: Sampler) -> None:
+    reason = (folder.path / NO_RECORDER_FILE).read_text("utf-8", "replace")
+    sampler.emit(PluginFault(reason=f"a recorder could not start ({reason})"))
+    (folder.path / NO_RECORDER_FILE).unlink()
 
 
 def _restore_locale(environment: dict[str, str]) -> None:
@@ -112,25 +158,37 @@ def find_process(pid: int) -> psutil.Process:
 
 
 def watch_process(
-    process: psutil.Process, folder: RunFolder, interval_s: float, plugins: list[Plugin]
+    process: psutil.Process,
+    folder: RunFolder,
+    interval_s: float,
+    plugins: list[Plugin],
+    extras: Extras | None = None,
 ) -> Outcome:
     """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
     writer = new_writer(folder, "watcher", interval_s, process.cmdline())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sampler = _start_sampler(writer, process.pid, plugins)
+    extras = extras or Extras()
+    publisher = extras.publisher()
+    sampler = _start_sampler(writer, process.pid, plugins, extras.cap_bytes, publisher)
     try:
         with suppress(psutil.Error):
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
     except KeyboardInterrupt:
-        return _finish(sampler, None)
-    return _finish(sampler, _ended_as_zombie(process.pid))
+        return _finish(sampler, None, publisher)
+    return _finish(sampler, _ended_as_zombie(process.pid), publisher)
 
 
-def _start_sampler(writer: Writer, pid: int, plugins: list[Plugin]) -> Sampler:
+def _start_sampler(
+    writer: Writer, pid: int, plugins: list[Plugin], cap: int, publisher: "Publisher | None"
+) -> Sampler:
     tree = ProcessTree(pid, excluding=os.getpid())
     run_id = writer.manifest.run_id
-    sampler = Sampler(writer, tree=tree, on_disk_error=lambda e: recording_stopped(e, run_id))
+    sampler = Sampler(
+        Capped(writer, cap), tree=tree, on_disk_error=lambda e: recording_stopped(e, run_id)
+    )
+    if publisher:
+        publisher.start(sampler)
     sampler.add_collectors(plugins, ("watcher",))
     # Without threads to spare there is no recording, but the job still gets waited for.
     with suppress(RuntimeError):
@@ -138,10 +196,12 @@ def _start_sampler(writer: Writer, pid: int, plugins: list[Plugin]) -> Sampler:
     return sampler
 
 
-def _finish(sampler: Sampler, ended: Ended | None) -> Outcome:
+def _finish(sampler: Sampler, ended: Ended | None, publisher: "Publisher | None") -> Outcome:
     if ended:
         sampler.emit(ended)
     sampler.stop()
+    if publisher:
+        publisher.stop(ended.exit_code if ended else None)
     return Outcome(ended, sampler.disk_error)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stormlog._cli import analyze, diagnose, doctor, export, fit, inspect, plugins, run
+from stormlog._cli import analyze, diagnose, doctor, export, fit, inspect, plugins, run, runs
 from stormlog._errors import StormlogError
 from stormlog._text import printable
 from stormlog._version import __version__
@@ -19,6 +19,7 @@ app.command()(analyze.analyze)
 app.command()(inspect.inspect)
 app.command()(export.export)
 app.command()(fit.fit)
+app.add_typer(runs.app, name="runs")
 app.command()(plugins.plugins)
 app.command()(doctor.doctor)
 app.command()(diagnose.diagnose)

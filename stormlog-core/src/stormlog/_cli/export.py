@@ -11,7 +11,7 @@ from stormlog._cli.options import ColumnsOption, RecordingArgument
 
 def export(
     path: RecordingArgument,
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="csv, json, or a plugin's format.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="csv, json, parquet, or a plugin's.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.", readable=False)
     ],

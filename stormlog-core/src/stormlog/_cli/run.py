@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from stormlog._analysis.accept import Rule, rules
+from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.notice import notice
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._capture.watcher import Extras, Outcome, find_process, run_job, watch_process
@@ -107,7 +108,7 @@ def run(
     check_interval(interval)
     extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
     plugins, accepted = _plugins(disable or []), rules(accept or ())
-    folder = claim(output, name, find_launch(command))
+    folder = claim_in_time(output, name, find_launch(command))
     try:
         outcome = run_job(command, folder, interval, plugins, disable or [], extras)
     except StormlogError:

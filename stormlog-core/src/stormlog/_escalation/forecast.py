@@ -12,10 +12,9 @@ from stormlog._growth import Growth
 from stormlog._interfaces import Readings
 from stormlog._observations import Forecast
 from stormlog._records import HOST
+from stormlog._storage.format import FORECAST_FILE
 from stormlog._text import duration
 
-# Every process of a run may come to warn. The first to create this file does.
-_MARKER = "forecast-given"
 _LEAST_S = 5.0
 # A buffer that fills for a minute says little about the next day.
 _LONGEST_REACH = 200
@@ -32,7 +31,7 @@ class Forecaster:
         folder: Path,
     ) -> None:
         self._emit, self._capacities, self._headroom = emit, capacities, headroom
-        self._marker = folder / _MARKER
+        self._marker = folder / FORECAST_FILE
         self._steps = History(finds_growth=False)
         # The shared limit's use, which is read only while this process grows.
         self._shared = History()

@@ -14,9 +14,12 @@ import cattrs
 import numpy as np
 from numpy.typing import NDArray
 
+from stormlog._storage.files import segments
 from stormlog._storage.format import EVENTS, SAMPLES, Manifest, SeriesDeclared, converter
 
 Floats = NDArray[np.float64]
+
+_ATTEMPTS = 5
 
 
 @attrs.define
@@ -35,6 +38,14 @@ class Part:
 
 
 def read_part(folder: Path, manifest: Manifest) -> Part:
+    """Segments that a keeper replaces meanwhile make it start over."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(FileNotFoundError):
+            return _read_part(folder, manifest)
+    return _read_part(folder, manifest)
+
+
+def _read_part(folder: Path, manifest: Manifest) -> Part:
     part = Part(manifest)
     declared: dict[float, SeriesDeclared] = {}
     for text in _whole_lines(folder, EVENTS, part):
@@ -70,7 +81,7 @@ def read_part(folder: Path, manifest: Manifest) -> Part:
 
 
 def _whole_lines(folder: Path, pattern: str, part: Part) -> Iterator[bytes]:
-    for path in sorted(folder.glob(pattern.format("*"))):
+    for path in segments(folder, pattern):
         whole, newline, torn = path.read_bytes().rpartition(b"\n")
         part.skipped += bool(torn)
         yield whole + newline

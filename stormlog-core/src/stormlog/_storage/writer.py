@@ -29,19 +29,18 @@ REPEAT_S = 1.0
 _MOST_QUEUED_ROWS = 50_000
 _MOST_QUEUED_EVENTS = 5_000
 # Series that have been silent for this long are forgotten, since workers come and go.
-_FORGET_S = 3600.0
+FORGET_S = 120.0
 
 
 class _Segments:
     def __init__(self, folder: Path, pattern: str, header: str = "") -> None:
         self._folder, self._pattern, self._header = folder, pattern, header
-        self._number = 0
-        self._size = SEGMENT_BYTES
+        self.number = self._size = 0
         self._unwritten = b""
 
-    def add(self, text: str) -> None:
-        if text and self._size >= SEGMENT_BYTES:
-            self._number, self._size, text = self._number + 1, 0, self._header + text
+    def add(self, text: str, segment_bytes: int) -> None:
+        if text and (self._size >= segment_bytes or not self.number):
+            self.number, self._size, text = self.number + 1, 0, self._header + text
         self._unwritten = text.encode()
         self._size += len(self._unwritten)
 
@@ -50,7 +49,7 @@ class _Segments:
             return
         # No descriptor is kept: a job may close them all, and reuse the number for its own file.
         # No buffered file either, which a fork would copy and flush.
-        with open(self._folder / self._pattern.format(f"{self._number:06}"), "ab", 0) as file:
+        with open(self._folder / self._pattern.format(f"{self.number:06}"), "ab", 0) as file:
             while self._unwritten:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]
 
@@ -62,6 +61,7 @@ class Writer:
         self.manifest = manifest
         host = re.sub(r"[^\w.-]", "_", manifest.host)[:64]
         self.folder = run_folder / f"{manifest.writer}-{host}-{manifest.pid}-{os.urandom(3).hex()}"
+        self.segment_bytes = SEGMENT_BYTES
         self._samples = _Segments(self.folder, SAMPLES, SAMPLES_HEADER)
         self._events = _Segments(self.folder, EVENTS)
         self._queued_rows: deque[str] = deque()
@@ -71,6 +71,10 @@ class Writer:
         self._dropped = 0
         self._forgot_s = 0.0
         self._opened = False
+
+    @property
+    def segments_begun(self) -> int:
+        return self._samples.number + self._events.number
 
     def add_samples(
         self, time_s: float, plugin: str | None, readings: Readings, *, repeat: bool = False
@@ -93,10 +97,10 @@ class Writer:
             written[series] = (number, value, time_s)
             text = value if type(value) is int else float(value)
             self._queued_rows.append(f"{stamp},{number},{text}\n")
-        if time_s - self._forgot_s > _FORGET_S:
+        if time_s - self._forgot_s > FORGET_S:
             self._forgot_s = time_s
             for name, known in self._written.items():
-                self._written[name] = {s: w for s, w in known.items() if time_s - w[2] < _FORGET_S}
+                self._written[name] = {s: w for s, w in known.items() if time_s - w[2] < FORGET_S}
 
     def _declare(self, time_s: float, plugin: str | None, series: Series) -> int:
         if not isinstance(series, Series):
@@ -128,8 +132,8 @@ class Writer:
         rows = _drain(self._queued_rows)
         if self._queued_events:
             events = [self._unstructure(*queued) for queued in _drain(self._queued_events)]
-            self._events.add("".join(map(self._line, hide_secrets(events))))
-        self._samples.add("".join(rows))
+            self._events.add("".join(map(self._line, hide_secrets(events))), self.segment_bytes)
+        self._samples.add("".join(rows), self.segment_bytes)
         self._write()
 
     def _write(self) -> None:

@@ -1,0 +1,54 @@
+"""With STORMLOG_RECORD set, stormlog.pth calls `restart` while Python starts.
+
+The process turns into a watcher with the same command as its job. Only from outside can the exit
+code and a kill be seen, and the recording is then the same as any other.
+"""
+
+import os
+import sys
+from contextlib import suppress
+
+VARIABLE = "STORMLOG_RECORD"
+_OFF = ("", "0", "false", "no", "off")
+_ON = ("1", "true", "yes", "on")
+_NO_JOBS = {"stormlog", "gpumemprof", "jaxmemprof", "tfmemprof", "pip", "pip3"}
+# The working directory may hold modules with the names of those that we import.
+_WATCHER = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import stormlog._boot.autostart as stormlog; stormlog.watch()"
+)
+
+
+def restart() -> None:
+    value = os.environ.get(VARIABLE, "")
+    # A program that embeds Python has no command line of Python's to run again.
+    can_restart = os.name == "posix" and sys.executable and getattr(sys, "orig_argv", None)
+    if value.lower() in _OFF or sys.flags.ignore_environment or not can_restart:
+        return
+    del os.environ[VARIABLE]
+    if _program().partition(".")[0] not in _NO_JOBS:
+        with suppress(OSError):
+            os.execv(sys.executable, [sys.executable, "-c", _WATCHER, value, *sys.orig_argv[1:]])
+
+
+def _program() -> str:
+    """The name of the script or module."""
+    if sys.argv[0] == "-m":
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    name = os.path.basename(sys.argv[0])
+    return "" if name.endswith(".py") else name
+
+
+def watch() -> None:
+    value, command = sys.argv[1], [sys.executable, *sys.argv[2:]]
+    os.environ[VARIABLE] = value
+    try:
+        from stormlog._cli.autorun import prepare
+
+        run = prepare(command, None if value.lower() in _ON else value)
+    except Exception as error:  # noqa: BLE001 - whatever is wrong with us, the job must run
+        with suppress(OSError):
+            os.write(2, f"Stormlog: not recording. {ascii(str(error))[1:-1]}\n".encode())
+        del os.environ[VARIABLE]
+        os.execv(sys.executable, command)
+    run()

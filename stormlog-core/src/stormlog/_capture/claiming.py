@@ -1,0 +1,32 @@
+"""Get a folder to record in, without letting a stalled file system keep the job from starting."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from stormlog._capture.notice import notice
+from stormlog._storage.folder import DEFAULT_ROOT, RunFolder, claim
+from stormlog._storage.launch import Launch
+from stormlog._threads import within
+
+# Thousands of ranks may be queueing for one metadata server.
+TIMEOUT_S = 30.0
+
+
+def claim_in_time(
+    path: str | os.PathLike[str] | None,
+    job_name: str,
+    launch: Launch | None,
+    root: str = DEFAULT_ROOT,
+) -> RunFolder:
+    def wanted() -> RunFolder:
+        return claim(path, job_name, launch, root=Path(root))
+
+    try:
+        return within(TIMEOUT_S, wanted)
+    except RuntimeError:  # no thread to spare
+        return wanted()
+    except TimeoutError:
+        folder = claim(tempfile.mkdtemp(prefix="stormlog-"), job_name)
+        notice(f"{path or root} does not answer, so this run is recorded in {folder.path}.")
+        return folder

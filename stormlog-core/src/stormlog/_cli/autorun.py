@@ -1,0 +1,53 @@
+"""`stormlog run` for a Python that was started with STORMLOG_RECORD set."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from stormlog._analysis.accept import rules
+from stormlog._capture.claiming import claim_in_time
+from stormlog._capture.notice import notice
+from stormlog._capture.sampler import DEFAULT_INTERVAL_S
+from stormlog._capture.watcher import Extras, run_job
+from stormlog._cli.run import conclude, name_of
+from stormlog._errors import StormlogError
+from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
+from stormlog._plugins import discover
+from stormlog._storage.cap import cap_bytes
+from stormlog._storage.folder import DEFAULT_ROOT
+from stormlog._storage.launch import find_launch
+
+
+def prepare(command: list[str], root: str | None) -> Callable[[], None]:
+    """Do all that can fail, and return what runs the job and exits as it did."""
+    try:
+        wanted = outlets(os.environ.get(ENDPOINT_VARIABLE), os.environ.get(TEXTFILE_VARIABLE))
+    except StormlogError as error:
+        wanted = None
+        notice(f"no metrics. {error}")
+    extras = Extras(cap_bytes=cap_bytes(), outlets=wanted, dies_with_us=True)
+    plugins, accepted = discover(), rules(())
+    folder = claim_in_time(None, name_of(command), find_launch(command), root or DEFAULT_ROOT)
+
+    def run() -> None:
+        outcome = run_job(command, folder, DEFAULT_INTERVAL_S, plugins, (), extras)
+        code = conclude(folder, outcome, plugins, accepted)
+        if outcome.ended and (number := outcome.ended.signal):
+            _die_of(number)
+        # Not sys.exit: under PYTHONINSPECT that would bring up a second prompt.
+        os._exit(code)
+
+    return run
+
+
+def _die_of(number: int) -> None:
+    """Whoever started this process takes it for the job, and may ask which signal ended it."""
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError, ValueError):
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

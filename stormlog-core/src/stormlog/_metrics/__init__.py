@@ -1,0 +1,1 @@
+"""Live figures for Prometheus. See docs/prometheus.md."""
