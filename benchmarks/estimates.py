@@ -3,8 +3,8 @@
     python benchmarks/estimates.py [torch] [tensorflow] [jax] [large]
 
 A framework's cases are in estimates_NAME.py, which has `CASES` (a name and its batch sizes),
-`estimate(case, batch_size)` and `measure(case, batch_size)`, and may have `large()`. Each call
-is made in a new process.
+`estimate(case, batch_size)` and `measure(case, batch_size)`, and may have `large()`. Each real
+run is made in a new process, unless the module sets `SHARES_A_PROCESS`.
 """
 
 import argparse
@@ -34,15 +34,15 @@ def peak_of(run):
     return status("VmHWM") - before
 
 
-def in_child(framework, function, *arguments):
-    """The function's result, the seconds that its process took, and that process's peak."""
+def in_child(framework, function, *calls):
+    """The function's result for each tuple of arguments, and the process's CPU time and peak."""
     code = (
-        f"import json, estimates, estimates_{framework} as cases\n"
-        f"print(json.dumps([cases.{function}(*{arguments!r}), estimates.status('VmHWM')]))"
+        f"import json, time, estimates, estimates_{framework} as cases\n"
+        f"results = [cases.{function}(*arguments) for arguments in {calls!r}]\n"
+        "print(json.dumps([results, time.process_time(), estimates.status('VmHWM')]))"
     )
     # With a fixed threshold, glibc returns each freed array to the system at once.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
-    started = time.monotonic()
     child = subprocess.run(
         [sys.executable, "-c", code],
         cwd=HERE,
@@ -52,32 +52,32 @@ def in_child(framework, function, *arguments):
         check=False,
     )
     if child.returncode:
-        raise RuntimeError(f"{framework} {function}{arguments} failed:\n{child.stderr}")
-    result, peak_bytes = json.loads(child.stdout.splitlines()[-1])
-    return result, time.monotonic() - started, peak_bytes
+        raise RuntimeError(f"{framework} {function}{calls} failed:\n{child.stderr}")
+    return json.loads(child.stdout.splitlines()[-1])
 
 
 def compare(framework, only):
-    print(
-        f"\n| {framework} | Batch | Estimated, MiB | Measured, MiB | Error |\n|---|--:|--:|--:|--:|"
-    )
-    for case, batch_sizes in importlib.import_module(f"estimates_{framework}").CASES.items():
-        for batch_size in batch_sizes if not only or case in only else ():
-            estimated, measured = (
-                in_child(framework, function, case, batch_size)[0] / MIB
-                for function in ("estimate", "measure")
-            )
-            error = estimated / measured - 1
-            row = f"| {case} | {batch_size:,} | {estimated:,.0f} | {measured:,.0f} | {error:+.1%} |"
-            print(row, flush=True)
+    module = importlib.import_module(f"estimates_{framework}")
+    cases = {case: sizes for case, sizes in module.CASES.items() if not only or case in only}
+    calls = [(case, size) for case, sizes in cases.items() for size in sizes]
+    groups = [calls] if getattr(module, "SHARES_A_PROCESS", False) else [[call] for call in calls]
+    estimates = in_child(framework, "estimate", *calls)[0]
+    peaks = (peak for group in groups for peak in in_child(framework, "measure", *group)[0])
+    print(f"\n| {framework} | Batch | Estimated, MiB | Measured, MiB | Error |")
+    print("|---|--:|--:|--:|--:|")
+    for (case, size), estimated, peak in zip(calls, estimates, peaks, strict=True):
+        figures = f"{estimated / MIB:,.0f} | {peak / MIB:,.0f} | {estimated / peak - 1:+.1%}"
+        print(f"| {case} | {size:,} | {figures} |", flush=True)
 
 
 def time_large(framework):
     if hasattr(importlib.import_module(f"estimates_{framework}"), "large"):
-        estimated, seconds, peak_bytes = in_child(framework, "large")
+        started = time.monotonic()
+        (estimated,), cpu_s, peak_bytes = in_child(framework, "large", ())
         print(
-            f"\n{framework}, 7 billion parameters: {estimated / 2**30:.1f} GiB,"
-            f" estimated in {seconds:.0f} s and {peak_bytes / MIB:,.0f} MiB"
+            f"\n{framework}, 7 billion parameters: {estimated / 2**30:.1f} GiB, estimated in"
+            f" {time.monotonic() - started:.0f} s ({cpu_s:.0f} s of CPU time)"
+            f" and {peak_bytes / MIB:,.0f} MiB"
         )
 
 

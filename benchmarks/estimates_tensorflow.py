@@ -1,17 +1,23 @@
 """Keras's cases for estimates.py: `train_on_batch` with Adam."""
 
+import os
+
 import keras
 import numpy as np
-from estimates import peak_of
+import tensorflow as tf
 from keras import layers
 
 import stormlog.tensorflow
 
+# Resident memory would show the allocator's pool. With this, the allocator counts its own peak.
+os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
+SHARES_A_PROCESS = True
+
 CASES = {
     "mlp": (256, 2048, 8192),
-    "convnet": (16, 64, 128),
-    "transformer": (8, 32, 64),
-    "lstm": (32, 128, 256),
+    "convnet": (8, 16, 32),
+    "transformer": (4, 16, 32),
+    "lstm": (32, 64, 128),
 }
 
 
@@ -58,10 +64,12 @@ def estimate(case, batch_size):
 
 
 def measure(case, batch_size):
+    keras.backend.clear_session()
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     model = build(case)
     batch = np.ones((batch_size, *model.input_shape[1:]), model.input.dtype)
     labels = np.zeros(batch_size, "int32")
-    # The first step traces the graph, starts threads and makes the optimizer's state.
-    model.train_on_batch(batch, labels)
-    held = sum(v.numpy().nbytes for v in (*model.weights, *model.optimizer.variables))
-    return held + peak_of(lambda: [model.train_on_batch(batch, labels) for _ in range(2)])
+    for _ in range(2):
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        model.train_on_batch(batch, labels)
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before

@@ -8,7 +8,7 @@ from torch import nn
 
 import stormlog.torch
 
-CASES = {"mlp": (256, 2048, 8192), "convnet": (16, 64, 128), "distilgpt2": (1, 4, 8)}
+CASES = {"mlp": (256, 2048, 8192), "convnet": (16, 32, 64), "distilgpt2": (1, 4, 8)}
 
 
 def train(model, optimizer, loss_of):

@@ -1,10 +1,12 @@
 """Which of a TensorFlow graph's tensors are alive at its peak, if it runs in the order traced."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
+
 import tensorflow as tf
 
 # Their results share their inputs' memory.
@@ -59,7 +61,7 @@ def _buffers(operations: Sequence[Any], results: Sequence[Any]) -> list[Buffer]:
     source: dict[str, str] = {}
     last_use: dict[str, int] = {}
     for place, operation in enumerate(operations):
-        for tensor in _data_inputs(operation):
+        for tensor in () if operation.type in _FREE else operation.inputs:
             last_use[source.get(tensor.name, tensor.name)] = place
         if operation.type in _VIEWS:
             for tensor, view in zip(operation.inputs, operation.outputs, strict=False):
@@ -90,10 +92,6 @@ def _buffers(operations: Sequence[Any], results: Sequence[Any]) -> list[Buffer]:
     return list(buffers.values())
 
 
-def _data_inputs(operation: Any) -> Iterator[Any]:
-    return iter(() if operation.type in _FREE else operation.inputs)
-
-
 def _size(tensor: Any) -> int:
     operation = tensor.op
     if tensor.dtype == tf.variant and operation.type in _LOOPS:
@@ -111,11 +109,15 @@ def _accumulated(tensor: Any) -> int:
     """The size of a list to which a loop, as in a recurrent layer, adds one tensor a turn."""
     loop = tensor.op
     body = loop.graph._get_function(loop.get_attr("body").name)
-    turns = tf.get_static_value(loop.inputs[1])
+    limit = loop.inputs[1]
+    # Keras takes the maximum of a constant, which TensorFlow does not fold while it traces.
+    turns = tf.get_static_value(limit.op.inputs[0] if limit.op.type == "Max" else limit)
     writer = body.graph.outputs[tensor.value_index].op if body and body.graph else None
     while writer is not None and writer.type == "Identity":
         writer = writer.inputs[0].op
     if writer is None or writer.type not in ("TensorListPushBack", "TensorListSetItem"):
         return 0
     item = writer.inputs[-1]
-    return 0 if item.op.type in _FREE else max(int(turns or 0), 0) * _size(item)
+    if turns is None or item.op.type in _FREE:
+        return 0
+    return max(int(np.max(turns)), 0) * _size(item)

@@ -1,16 +1,20 @@
 """Estimate a PyTorch job's peak by running it on fake tensors, which have shapes but no data."""
 
+import contextlib
 import functools
 import inspect
+import logging
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from unittest.mock import patch
 
 from stormlog.plugin import Estimate, StormlogError, cannot_estimate
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.functions import Functions
 from stormlog.torch._estimate.operations import Operations
 from stormlog.torch._estimate.summary import summarize
-from stormlog.torch._estimate.values import NeedsValues
+from stormlog.torch._estimate.values import needs_values
 
 _NEEDS_VALUES = (
     "this needs the values in a tensor, and an estimate has only shapes. Leave the line out of"
@@ -40,10 +44,8 @@ def estimate(job: Callable[[], object]) -> Estimate:
             _run(job, operations)
         except StormlogError:
             raise
-        except NeedsValues as error:
-            raise cannot_estimate(error, _NEEDS_VALUES) from error
         except Exception as error:
-            raise cannot_estimate(error) from error
+            raise cannot_estimate(error, _NEEDS_VALUES if needs_values(error) else None) from error
         finally:
             _running.clear()
         return summarize(operations)
@@ -68,8 +70,18 @@ def _check(job: Callable[[], object]) -> None:
         )
 
 
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide what PyTorch would say of our hooks, and its log of an error that it also raises."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    with warnings.catch_warnings(), patch.object(log, "disabled", True):
+        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
+        yield
+
+
 def _run(job: Callable[[], object], operations: Operations) -> None:
     with (
+        _quiet(),
         operations.outside.protected(),
         operations.roles.watching(),
         gpu.pretended(),

@@ -3,20 +3,19 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate.operations import Operations
+from stormlog.torch._estimate.values import NeedsValues
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
-
-from stormlog.torch._estimate import gpu
-from stormlog.torch._estimate.operations import Operations
-from stormlog.torch._estimate.values import NeedsValues
 
 _Tensor = torch.Tensor
 
@@ -25,12 +24,13 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, operations: Operations) -> None:
         super().__init__()
         self._operations, self._values = operations, operations.values
-        self._replacements = {
+        self._replacements: dict[Any, Callable[..., Any]] = {
             _Tensor.item: self._item,
             _Tensor.__bool__: self._bool,
             _Tensor.__format__: self._format,
             _Tensor.numpy: self._numpy,
             _Tensor.__array__: self._numpy,
+            _Tensor.data_ptr: self._address,
             _Tensor.__deepcopy__: self._deepcopy,
             _Tensor.data.__set__: self._set_data,
         }
@@ -38,6 +38,8 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._replacements and isinstance(args[0], FakeTensor):
             return self._replacements[func](*args, **kwargs or {})
+        if func == _Tensor.grad.__set__ and not isinstance(args[0], FakeTensor):
+            self._operations.outside.keep_tensor(args[0])
         if func is torch.asarray and isinstance(args[0], torch.UntypedStorage):
             # safetensors wraps a part of its mapped file so, which reads none of the weights.
             with _disable_current_modes():
@@ -62,6 +64,10 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             raise NeedsValues
         with no_dispatch():
             return real.numpy()
+
+    def _address(self, _tensor: Any) -> int:
+        # Native code would read from a null pointer.
+        raise NeedsValues
 
     def _deepcopy(self, tensor: Any, memo: dict[int, Any]) -> Any:
         # PyTorch would copy the fake mode too.

@@ -18,10 +18,20 @@ _ACCELERATOR = re.compile(r"(?:cuda|mps|xpu)(?::(\d+))?")
 _IN_FLOAT32 = {
     *("__pow__", "__rpow__", "__rtruediv__", "cumprod", "cumsum", "exp", "expm1", "group_norm"),
     *("layer_norm", "log", "log10", "log1p", "log2", "logsumexp", "norm", "normalize", "pow"),
-    *("reciprocal", "rsqrt", "softplus", "sum"),
+    *("reciprocal", "rsqrt", "softplus", "sum", "softmax", "log_softmax"),
 }
-_SOFTMAXES = {"softmax", "log_softmax"}
+_REPLACED = {
+    "dropout",
+    "multi_head_attention_forward",
+    "scaled_dot_product_attention",
+    *_IN_FLOAT32,
+}
 _NO_EFFECT = ("empty_cache", "reset_peak_memory_stats", "set_device", "synchronize")
+_WITHOUT_A_GPU: dict[str, Any] = {
+    **dict.fromkeys(_NO_EFFECT, lambda *_, **__: None),
+    "current_device": lambda: 0,
+    "is_bf16_supported": lambda *_, **__: True,
+}
 
 
 def is_gpu(device: Any) -> bool:
@@ -61,12 +71,18 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The CPU's fused kernel saves what CUDA's do, but is not chosen if there is dropout.
         args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
         return func(*args, **{key: value for key, value in kwargs.items() if key != "dropout_p"})
-    if not torch.is_autocast_enabled("cpu") or first.dtype not in (torch.half, torch.bfloat16):
+    if name == "multi_head_attention_forward":
+        # It calls that kernel where no mode can see. Its eleventh argument is the dropout.
+        fused = not kwargs.get("need_weights", True)
+        return func(*((*args[:10], 0.0, *args[11:]) if fused else args), **kwargs)
+    if not torch.is_autocast_enabled("cpu") or kwargs.get("dtype"):
         return func(*args, **kwargs)
-    return func(first.float(), *args[1:], **kwargs)
+    return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
 
 
-_REPLACED = {*_IN_FLOAT32, *_SOFTMAXES, "dropout", "scaled_dot_product_attention"}
+def _widened(value: Any) -> Any:
+    halved = isinstance(value, torch.Tensor) and value.dtype in (torch.half, torch.bfloat16)
+    return value.float() if halved else value
 
 
 def _dropout(
@@ -97,13 +113,8 @@ def pretended() -> Iterator[None]:
 
     with (
         patch.object(torch.autocast, "__init__", autocast),
-        patch.multiple(
-            torch.cuda,
-            **dict.fromkeys(_NO_EFFECT, lambda *_, **__: None),
-            current_device=lambda: 0,
-            is_bf16_supported=lambda *_, **__: True,
-        ),
-        # A scaler holds a few scalars, and decides by their values.
+        patch.multiple(torch.cuda, **_WITHOUT_A_GPU),
+        # Otherwise a gradient scaler warns, and switches itself off.
         patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
     ):
         yield

@@ -6,9 +6,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-
 from stormlog.torch._estimate.values import NeedsValues
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 class Outside:

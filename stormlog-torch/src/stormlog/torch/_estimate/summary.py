@@ -72,7 +72,11 @@ def _notes(operations: Operations, device: Any) -> Iterator[str]:
             "The job took one step. Later steps may need more, since the optimizer's state then"
             " exists during the forward pass: let it take two."
         )
-    if line := operations.values.first_placeholder:
-        yield f"{line} reads a tensor's value, which is unknown. It was given nan."
-    if line := operations.values.first_guess:
-        yield f"A library called at {line} tests a tensor's values. The usual outcome was assumed."
+    if lines := _listed(operations.values.read_at):
+        yield f"A tensor's value was read at {lines}. It is unknown, so nan was given."
+    if lines := _listed(operations.values.guessed_at):
+        yield f"A library tested a tensor's values under {lines}. The usual outcome was assumed."
+
+
+def _listed(lines: set[Location | None]) -> str:
+    return ", ".join(map(str, sorted(filter(None, lines), key=lambda at: (at.file, at.line))))

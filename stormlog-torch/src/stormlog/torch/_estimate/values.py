@@ -14,11 +14,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._mode_utils import no_dispatch
-
 from stormlog.plugin import Location, is_user_file, user_location
 from stormlog.torch._estimate.ledger import is_dense
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
 
 aten = torch.ops.aten
 
@@ -50,7 +49,11 @@ class Placeholder(float):
     def _itself(self, *others: object) -> Any:
         return NotImplemented if any(isinstance(o, torch.Tensor) for o in others) else self
 
-    __bool__ = __int__ = __index__ = __floor__ = __ceil__ = __trunc__ = _refuse
+    def __bool__(self) -> bool:
+        # A gradient scaler asks whether anything overflowed.
+        return self._refuse() if _is_called_by_user() else False
+
+    __int__ = __index__ = __floor__ = __ceil__ = __trunc__ = _refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _itself
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _itself
@@ -58,13 +61,20 @@ class Placeholder(float):
     __hash__ = float.__hash__
 
 
+def needs_values(error: Exception) -> bool:
+    """PyTorch's argument parser swallows a placeholder's refusal, and names its type."""
+    is_type_error = isinstance(error, TypeError | IndexError)
+    return isinstance(error, NeedsValues) or (is_type_error and Placeholder.__name__ in str(error))
+
+
 class Values:
     def __init__(self) -> None:
         self._contents: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._results_of_all: weakref.WeakSet[Any] = weakref.WeakSet()
         self._guesses: Counter[tuple[str, int]] = Counter()
-        self.first_placeholder: Location | None = None
-        self.first_guess: Location | None = None
+        # The user's lines that were given a placeholder, and those under which we guessed.
+        self.read_at: set[Location | None] = set()
+        self.guessed_at: set[Location | None] = set()
 
     def real(self, fake: Any) -> Any:
         """The real tensor that `fake` stands for, or None if it is unknown."""
@@ -116,7 +126,7 @@ class Values:
                 computed = self.compute(func, args, kwargs)
         if computed is None and func is aten.isin.Tensor_Tensor and not _is_called_by_user():
             # Text generation looks for a stop token so. With none, it runs to its full length.
-            self.first_guess = self.first_guess or user_location()
+            self.guessed_at.add(user_location())
             with no_dispatch():
                 computed = torch.zeros(result.shape, dtype=torch.bool, device="cpu")
         if computed is None:
@@ -134,7 +144,7 @@ class Values:
                 return real.tolist()
         if fake.dtype == torch.bool and fake.dim() == 0:
             return self.guess(fake)
-        self.first_placeholder = self.first_placeholder or user_location()
+        self.read_at.add(user_location())
         made: Any = Placeholder(math.nan)
         for length in reversed(fake.shape):
             made = [made] * length
@@ -146,7 +156,7 @@ class Values:
         self._guesses[line] += 1
         if is_user_file(line[0]) or self._guesses[line] > _MOST_GUESSES_A_LINE:
             raise NeedsValues
-        self.first_guess = self.first_guess or user_location()
+        self.guessed_at.add(user_location())
         return fake.untyped_storage() in self._results_of_all
 
 

@@ -6,7 +6,6 @@ The sizes are those that PyTorch's profiler shows for oneDNN.
 from typing import Any
 
 import torch
-
 from stormlog.torch._estimate import gpu
 
 aten = torch.ops.aten

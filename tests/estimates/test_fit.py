@@ -1,0 +1,209 @@
+"""`stormlog fit`. Most tests give it a plugin's framework, which starts at once."""
+
+import json
+import math
+
+import pexpect
+import pytest
+
+from stormlog import StormlogError
+from stormlog._estimates.search import search
+from stormlog._estimates.sizes import parse_size
+from stormlog.plugin import Estimate
+from support import MIB, STORMLOG, cli, write_job
+
+PLUGIN = """
+    from stormlog.plugin import Estimate, Estimator, hookimpl
+
+    def estimate(function):
+        parts = function()
+        return Estimate(peak_bytes=sum(parts.values()), backend="an abacus", categories=parts)
+
+    @hookimpl
+    def stormlog_estimators():
+        return [Estimator(name="abacus", packages=["abacus"], estimate=estimate)]
+"""
+JOB = """
+    import os
+    import abacus
+
+    def step(batch_size, width=1000):
+        print("from Python")
+        os.write(1, b"from native code\\n")
+        return {"weights": 50_000, "rows": batch_size * width}
+
+    def needy(batch_size, width):
+        return step(batch_size, width)
+
+    def deaf(batch_size):
+        return {"weights": 1}
+
+    def broken(batch_size):
+        raise ValueError("no \\x1b[31mbeads")
+
+    if __name__ == "__main__":
+        raise SystemExit("run as a script")
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fit")
+    (record := folder / "abacus-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: abacus\nVersion: 1\n")
+    (record / "entry_points.txt").write_text("[stormlog]\nabacus = abacus\n")
+    write_job(folder, PLUGIN, "abacus.py")
+    write_job(folder, JOB)
+    write_job(folder, "import missing_package", "unloadable.py")
+    write_job(folder, "def step(batch_size:", "torn.py")
+    write_job(folder, "def step(batch_size):\n    import torch, keras", "both.py")
+    return folder
+
+
+@pytest.fixture
+def fit(folder):
+    return lambda *arguments: cli("fit", *arguments, cwd=folder, env={"PYTHONPATH": str(folder)})
+
+
+def test_it_prints_the_largest_value_and_a_table_and_keeps_the_jobs_output_apart(fit):
+    result = fit("job.py:step", "--memory", "1 MB", "--vary", "batch_size")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("batch_size=950 is the largest that fits in 976.6 KiB.\n")
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert ["950", "976.6", "KiB", "100.0%", "fits"] in rows
+    assert ["951", "977.5", "KiB", "100.1%", "too", "large"] in rows
+    assert "from" not in result.stdout
+    assert {"from Python", "from native code", "batch_size=950: 976.6 KiB"} <= {
+        *result.stderr.splitlines()
+    }
+
+
+def test_it_varies_any_parameter_in_steps_and_prints_json(fit):
+    options = "--vary", "width", "--set", "batch_size=10", "--step", "64", "--format", "json"
+    result = json.loads(fit("job.py:step", "--memory", "100kB", *options).stdout)
+    assert (result["parameter"], result["memory_bytes"]) == ("width", 100_000)
+    assert result["largest"] == 4992
+    assert result["trials"][-1] == {
+        "value": 5056,
+        "peak_bytes": 100_560,
+        "fits": False,
+        "error": None,
+    }
+    assert result["estimate"]["categories"] == {"weights": 50_000, "rows": 49_920}
+
+
+def test_if_nothing_fits_it_says_what_dominates(fit):
+    result = fit("job.py:step", "--memory", "10KiB")
+    assert result.returncode == 1
+    assert "Even batch_size=1 does not fit" in result.stdout
+    assert "The largest part is weights, at 48.8 KiB" in result.stdout
+
+
+def test_a_parameter_with_no_effect_is_pointed_out(fit):
+    assert "does not change with batch_size" in fit("job.py:deaf", "--memory", "1G").stdout
+
+
+def test_a_terminal_shows_progress(folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    monkeypatch.setenv("TERM", "xterm")
+    arguments = ["fit", "job.py:step", "--memory", "1MB"]
+    with pexpect.spawn(STORMLOG, arguments, cwd=folder, timeout=60) as terminal:
+        terminal.expect("Estimating batch_size=")
+        terminal.expect("950 is the largest")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["job.py:step", "--memory", "24 bananas"], "'24 bananas' is not a size"),
+        (["job.py:step", "--vary", "batch"], "no parameter batch. It takes batch_size, width"),
+        (["job.py:step", "--set", "width"], "NAME=VALUE"),
+        (["job.py:step", "--framework", "slate"], "no framework slate. Choose from abacus"),
+        (["job.py:needy"], "Add --set width=VALUE"),
+        (["job.py:stpe"], "no function stpe. It has step"),
+        (["job.py:broken"], "job.py:16 (`raise ValueError"),
+        (["job.py"], "is not FILE.py:FUNCTION"),
+        (["absent.py:step"], "no file absent.py"),
+        (["unloadable.py:step"], "No module named 'missing_package'"),
+        (["torn.py:step"], "SyntaxError"),
+        (["both.py:step"], "Add --framework with one of tensorflow, torch"),
+    ],
+)
+def test_bad_input_is_explained(fit, arguments, words):
+    result = fit("--memory", "1GiB", *arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
+    assert "\x1b" not in result.stderr
+
+
+def test_a_pytorch_job_is_found_through_its_imports_and_may_refuse_a_batch_of_one(tmp_path):
+    write_job(tmp_path, "from torch import empty, nn", "parts.py")
+    source = """
+        from parts import empty, nn
+
+        def step(batch_size):
+            nn.BatchNorm1d(1)(empty(batch_size, 1))
+            return lambda: empty(batch_size, 2**18, device="cuda")
+    """
+    write_job(tmp_path, source)
+    result = cli("fit", "job.py:step", "--memory", "24GiB", "--format", "json", cwd=tmp_path)
+    found = json.loads(result.stdout)
+    assert found["largest"] == 24 * 1024
+    assert "job.py:4" in found["trials"][0]["error"]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        *[("24GiB", 24 * 2**30), ("500 MB", 500_000_000), (" 1.5 gib ", 1536 * MIB)],
+        *[("80G", 80 * 2**30), ("512Mi", 512 * MIB), ("4096", 4096), ("10 bytes", 10)],
+    ],
+)
+def test_sizes(text, count):
+    assert parse_size(text) == count
+
+
+@pytest.mark.parametrize("text", ["", "GiB", "0", "-1GiB", "nan", "1e9", "1,5GB", "2 GiBs", "0.1"])
+def test_bad_sizes(text):
+    with pytest.raises(StormlogError, match="is not a size"):
+        parse_size(text)
+
+
+def trials_for(peak_of, limit):
+    def estimate(value):
+        return Estimate(peak_bytes=peak_of(value), backend="", categories={})
+
+    return search(estimate, limit, range(1, 2**31), lambda trial: None)
+
+
+@pytest.mark.parametrize("answer", [1, 2, 3, 37, 1000, 123_457])
+@pytest.mark.parametrize(
+    ("peak_of", "most_trials"),
+    [
+        (lambda n: 10**6 + 777 * n, 8),
+        # At first, the optimizer's step is the peak.
+        (lambda n: max(10**6 + n, 5 * 10**5 + 20_000 * n), 12),
+        (lambda n: n * n, 25),
+        (lambda n: int(1e9 * math.log(n + 1)), 40),
+    ],
+)
+def test_the_search_is_exact_in_few_trials(peak_of, most_trials, answer):
+    trials = trials_for(peak_of, peak_of(answer))
+    assert max(trial.value for trial in trials if trial.fits) == answer
+    assert len(trials) <= most_trials
+
+
+def test_the_search_finds_the_end_of_a_level_stretch():
+    trials = trials_for(lambda n: 512 * math.ceil(n / 100), 512 * 7)
+    assert max(trial.value for trial in trials if trial.fits) == 700
+
+
+def test_a_value_at_which_the_job_fails_does_not_fit():
+    def peak_of(length):
+        if length > 1024:
+            raise StormlogError("too long")
+        return length
+
+    outcomes = {trial.value: (trial.fits, trial.error) for trial in trials_for(peak_of, 2**30)}
+    assert (outcomes[1024], outcomes[1025]) == ((True, None), (False, "too long"))

@@ -1,0 +1,223 @@
+"""Jobs for test_torch.py. Prints each one's estimate or error, and the real peaks of some."""
+
+import copy
+import gc
+import json
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+import stormlog.torch
+
+WIDTH, DEPTH, BATCH = 256, 4, 1024
+GPT2 = transformers.GPT2Config(vocab_size=2000, n_embd=128, n_layer=1, n_head=4, n_positions=64)
+
+
+def real_peak(job):
+    """The most that PyTorch's CPU allocator held, by its profiler."""
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        job()
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+def stack():
+    blocks = ((nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Dropout(0.1)) for _ in range(DEPTH))
+    return nn.Sequential(*(nn.Sequential(*block) for block in blocks))
+
+
+def train(model, inputs, forward=lambda model, inputs: model(inputs), steps=2, **options):
+    optimizer = torch.optim.AdamW(model.parameters(), **options)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        forward(model, inputs).float().square().mean().backward()
+        optimizer.step()
+
+
+def mlp(batch=BATCH, device="cpu", **options):
+    train(stack().to(device), torch.randn(batch, WIDTH, device=device), **options)
+
+
+def checkpointed(model, inputs, reentrant=False):
+    inputs = model[0](inputs)
+    for block in model[1:]:
+        inputs = checkpoint(block, inputs, use_reentrant=reentrant)
+    return inputs
+
+
+def halved(model, inputs, device="cpu"):
+    with torch.autocast(device, torch.bfloat16):
+        return model(inputs)
+
+
+def convolutions():
+    layers = nn.Conv2d(3, 32, 3, 2), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 64, 3, 2)
+    return nn.Sequential(*layers), torch.randn(32, 3, 64, 64)
+
+
+@torch.inference_mode()
+def inference():
+    model, images = convolutions()
+    model.eval()(images)
+
+
+def language_model(model):
+    tokens = torch.randint(2000, (4, 64))
+    train(model.train(), tokens, lambda model, tokens: model(tokens, labels=tokens).loss)
+
+
+def loaded():
+    model = stack()
+    model.load_state_dict(torch.load("weights.pt"))
+    train(model, torch.randn(BATCH, WIDTH))
+
+
+MEASURED = {
+    "mlp": mlp,
+    "small batch": partial(mlp, 1),
+    "foreach": partial(mlp, 1, foreach=True),
+    "fused": partial(mlp, 1, fused=True),
+    "autocast": partial(mlp, forward=halved),
+    "checkpoint": partial(mlp, forward=checkpointed),
+    "reentrant checkpoint": partial(mlp, forward=partial(checkpointed, reentrant=True)),
+    "convolutions": lambda: train(*convolutions()),
+    "inference": inference,
+    "lstm": lambda: train(nn.LSTM(64, 64), torch.randn(32, 32, 64), lambda m, x: m(x)[0]),
+    "torch.load": loaded,
+    "from_config": lambda: language_model(transformers.AutoModelForCausalLM.from_config(GPT2)),
+    "from_pretrained": lambda: language_model(transformers.GPT2LMHeadModel.from_pretrained("gpt2")),
+}
+
+
+def usual_gpu_loop():
+    rows = TensorDataset(torch.randn(4, 2**20), torch.randint(10, (4,)))
+    model = nn.Linear(8, 10).cuda()
+    average = copy.deepcopy(model)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler()
+    total = 0
+    for row, label in DataLoader(rows, 2, shuffle=True, num_workers=2, pin_memory=True):
+        with torch.autocast("cuda"):
+            loss = nn.functional.cross_entropy(model(row[:, :8].cuda()), label.to(0))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        torch.cuda.synchronize()
+        total += loss.item()
+        print(f"{loss:.3f} {total / 2:.3f}")
+    torch.save(average.state_dict(), "weights.pt")
+
+
+def attention(device):
+    layer = nn.TransformerEncoderLayer(32, 4, 32, dropout=0.1, batch_first=True)
+    train(layer.to(device), torch.randn(1, 2048, 32).to(device), steps=1)
+
+
+def two_gpus():
+    return torch.empty(2**20, device="cuda:0"), torch.empty(2**21, device="cuda:1")
+
+
+def schedule():
+    rates = [rate.item() for rate in torch.linspace(0, 1, 5)]
+    return torch.empty(2**20 * sum(rate > 0.4 for rate in rates), dtype=torch.uint8)
+
+
+def generation():
+    model = transformers.GPT2LMHeadModel(GPT2).eval()
+    options = {"max_new_tokens": 3, "eos_token_id": 1, "pad_token_id": 0}
+    assert model.generate(torch.tensor([[5, 6]]), **options).shape == (1, 5)
+
+
+def branch():
+    if stack()(torch.randn(2, WIDTH)).sum() > 0:
+        print("positive")
+
+
+def comparison():
+    loss = torch.randn(2).sum().item()
+    return loss < 0.1
+
+
+def selection():
+    scores = torch.randn(9)
+    return scores[scores > 0]
+
+
+def length():
+    return torch.zeros(torch.randint(9, ()).item())
+
+
+def mismatch():
+    return stack()(torch.randn(3, 3))
+
+
+ESTIMATED = {
+    **MEASURED,
+    "one step": partial(mlp, steps=1),
+    "huge": lambda: train(nn.Linear(2**18, 2**18), torch.randn(1, 2**18)),
+    "cuda": partial(mlp, device="cuda"),
+    "cuda small batch": partial(mlp, 1, "cuda"),
+    "cuda autocast": partial(mlp, device="cuda", forward=partial(halved, device="cuda")),
+    "cuda checkpoint": partial(mlp, device="cuda", forward=checkpointed),
+    "cuda attention": partial(attention, "cuda"),
+    "cpu attention": partial(attention, "cpu"),
+    "compiled": lambda: train(torch.compile(stack()), torch.randn(BATCH, WIDTH)),
+    "numpy": lambda: torch.randn(3).numpy(),
+    "pointer": lambda: torch.randn(3).data_ptr(),
+    "empty": lambda: None,
+    "model": nn.Linear(1, 1),
+    **{job.__name__: job for job in (usual_gpu_loop, two_gpus, schedule, generation)},
+    **{job.__name__: job for job in (branch, comparison, selection, length, mismatch)},
+}
+
+
+def outcome(job):
+    try:
+        estimate = stormlog.torch.estimate(job)
+    except stormlog.StormlogError as error:
+        return {"error": str(error)}
+    return {**estimate.to_dict(), "text": str(estimate)}
+
+
+def with_real_objects():
+    """Estimate jobs that use a real model and optimizer, and say which of them changed."""
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+    optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.randn(8, WIDTH)
+
+    def step():
+        optimizer.zero_grad()
+        model(inputs).sum().backward()
+        optimizer.step()
+
+    def state():
+        gradients = [parameter.grad for parameter in model.parameters()]
+        return model.state_dict(), optimizer.state_dict()["state"], gradients
+
+    step()
+    before = copy.deepcopy(state())
+    stepped = outcome(step)
+    moved = outcome(lambda: train(model.cuda().half(), inputs.cuda().half()))
+    try:
+        torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    except (AssertionError, TypeError) as error:
+        return {"change": str(error)}
+    step()
+    return {"change": None, "stepped": stepped, "moved": moved}
+
+
+torch.set_num_threads(1)
+transformers.GPT2LMHeadModel(GPT2).save_pretrained("gpt2")
+torch.save(stack().state_dict(), "weights.pt")
+weights = Path("weights.pt").read_bytes()
+outcomes = {name: outcome(job) for name, job in ESTIMATED.items()}
+# These run last, and so show that PyTorch works as before.
+outcomes["real objects"] = with_real_objects()
+outcomes["real peaks"] = {name: real_peak(job) for name, job in MEASURED.items()}
+outcomes["checkpoint kept"] = Path("weights.pt").read_bytes() == weights
+print(json.dumps(outcomes))
