@@ -18,7 +18,10 @@ KILLS = Series("oom_kills", scope="device", unit="count", kind="counter")
 def test_a_completed_run_has_the_contracts_fields_and_no_alarm(tmp_path):
     run = run_job(tmp_path, "try: bytearray(2**60)\nexcept MemoryError: print('handled')")
     assert (run.report["status"], run.report["exit_code"]) == ("completed", 0)
-    assert run.report["findings"] == []
+    # A sample may fall inside the handler, and notice the error.
+    assert (
+        [f for f in run.report["findings"] if not f["evidence"].get("caught")] == run.alarms == []
+    )
     (host,) = run.report["devices"]
     assert host["peak_bytes"] == run.report["peak_bytes"] < host["capacity_bytes"]
     assert (host["name"], host["allocated_bytes"], host["reserved_bytes"]) == ("host", None, None)

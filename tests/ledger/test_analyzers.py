@@ -125,3 +125,8 @@ def test_another_process_is_blamed_only_if_it_leaves_no_room(tmp_path, others, s
     report = analyse(tmp_path, STEADY, others=others)
     assert summary(report) == ([("contention", "other_process", severity)] if severity else [])
     assert all(f"process {NEIGHBOUR} holds 10.0 GiB" in f.why for f in report.findings)
+
+
+@pytest.mark.parametrize("frameworks", [[], [Framework(live=0, reserved=0, name="jax")]])
+def test_a_full_gpu_that_the_job_has_only_opened_is_no_squeeze(tmp_path, frameworks):
+    assert summary(analyse(tmp_path, *frameworks, others=after(30, 15 * GIB))) == []

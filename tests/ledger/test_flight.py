@@ -129,6 +129,33 @@ def test_an_exit_from_inside_the_handler_is_the_errors_doing(tmp_path, handler, 
     assert (run.report["status"], finding["location"]["line"]) == (status, run.line_of("np.ones"))
 
 
+@pytest.mark.parametrize("handler", ["return traceback.format_exc()", "raise"])
+def test_an_error_that_a_worker_relays_is_blamed_on_the_workers_line(tmp_path, handler):
+    source = f"""
+        import multiprocessing, traceback
+        def load():
+            try:
+                bytearray(2**50)
+            except MemoryError:
+                {handler}
+        raise RuntimeError(multiprocessing.get_context("fork").Pool(1).apply(load))
+    """
+    run = job(tmp_path, source)
+    assert run.report["findings"][0]["location"]["line"] == run.line_of("(2**50)")
+
+
+def test_a_list_of_small_objects_is_named_with_next_to_no_memory_left(tmp_path):
+    source = """
+        def collect():
+            rows = []
+            while True: rows.append(bytes(200))
+        time.sleep(0.2)
+        allow(60)
+        collect()
+    """
+    assert "rows in collect() (" in job(tmp_path, source).report["findings"][0]["why"]
+
+
 def test_a_leak_and_the_failure_that_it_led_to_are_one_story(tmp_path):
     source = """
         import numpy as np

@@ -32,7 +32,7 @@ def tensorflow(gib):
 
 
 def jax(live, pool=12 * GIB):
-    return Framework(live=live, reserved=pool, limit=pool, name="jax", preallocated=True)
+    return Framework(live=live, reserved=live and pool, limit=pool, name="jax", preallocated=True)
 
 
 def failing(folder, raised, *frameworks, accept=(), **options):
@@ -64,6 +64,7 @@ SMALL = Framework(live=3 * GIB, reserved=3 * GIB)
         (xla(2 * GIB), [jax(11 * GIB)], {"nvml": False}, "live_tensors", "of 12.0 GiB"),
         (xla(20 * GIB), [jax(GIB)], {}, "request_too_large", "all 16.0 GiB"),
         (xla(2 * GIB), [jax(2 * GIB, 3 * GIB)], {"others": 12 * GIB}, "other_process", "12.0 GiB"),
+        (xla(GIB), [jax(0)], {"others": 15 * GIB}, "other_process", "15.0 GiB"),
         (tensorflow(3), [TF], {}, "live_tensors", "14.0 GiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -140,9 +141,10 @@ def test_a_bus_error_or_a_refused_write_is_an_oom_only_if_shm_was_full(
     assert report.findings[0].cause == ("shared_memory" if status == "oom" else None)
 
 
-def test_a_workers_error_is_blamed_on_the_workers_line(tmp_path):
+@pytest.mark.parametrize("prefix", ["", "Caught in worker 0.\nMemoryError: "])
+def test_a_workers_error_is_blamed_on_the_workers_line(tmp_path, prefix):
     own = Raised(type="MemoryError", message="Unable to allocate 1.00 GiB", location=LINE)
-    quoted = Raised(type="MemoryError", message=f"Caught in worker 0.\nMemoryError: {own.message}")
+    quoted = Raised(type="MemoryError", message=prefix + own.message)
     builder = host(tmp_path).event(OutOfMemory(error=own, caught=True, time_s=1), pid=2)
     recording = builder.event(Failure(chain=(quoted,), time_s=2)).finish(exit_code=1)
     (oom,) = stormlog.analyze(recording).findings

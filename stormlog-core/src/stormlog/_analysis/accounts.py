@@ -28,6 +28,8 @@ def accounts_of(recording: Recording) -> list[Account]:
     accounts = []
     for ledger in ledgers_of(recording):
         use = device_use(recording, ledger.hardware)
+        if ledger.tenants and not any(t.peak for each in ledger.tenants for t in each.holdings):
+            continue
         is_own_figure = use and (ledger.tenants or ledger.device == HOST)
         account = Account(
             device=ledger.device,

@@ -79,7 +79,7 @@ def named(processes: dict[int, int]) -> str:
 
 def other_processes(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
     others, total, times_s = ledger.parts.get("other_processes"), ledger.total_bytes, ledger.times_s
-    if others is None or not total or not ledger.tenants:
+    if others is None or not total or ledger.is_idle:
         return
     large = others >= _OTHERS_SHARE * total
     squeezed = large & ledger.tight

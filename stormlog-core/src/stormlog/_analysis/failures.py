@@ -56,7 +56,9 @@ def scene_of(
         only = accelerators[0] if len(accelerators) == 1 else None
         return attrs.evolve(scene, figures=attrs.evolve(said, device=only))
     # Without an accelerator, XLA's general words can only be about the host.
-    if said.device == HOST or (said.device is None and said.framework in ("jax", "tensorflow")):
+    is_general = said.device is None and said.framework in ("jax", "tensorflow")
+    has_device = any(seen.plugin == said.framework for seen in recording.events(DeviceSeen))
+    if said.device == HOST or (is_general and not has_device):
         scene = attrs.evolve(scene, ledger=next((x for x in ledgers if x.device == HOST), None))
         return attrs.evolve(scene, figures=_on_host(recording, scene))
     return scene
@@ -75,7 +77,11 @@ def _place(ledgers: list[Ledger], scene: Scene) -> tuple[Ledger, Allocator] | No
     elif said.device:
         places = [place for place in places if place[1].live.series.device == said.device]
     # XLA names no device, and the fullest is the one that fails first.
-    return max(places, key=lambda place: _recent(place[1].live, scene.time_s), default=None)
+    return max(
+        places,
+        key=lambda p: (_recent(p[1].live, scene.time_s), -p[0].at(scene.time_s).known("free")),
+        default=None,
+    )
 
 
 def _recent(timeline: Timeline, time_s: float) -> int:

@@ -32,6 +32,7 @@ _SPARE = ("cached", "pool", "fragmented", "free", "unexplained", "job", "other_p
 # The driver may never list a process that is gone this soon.
 _BRIEF_S = 2.0
 _TIGHT_SHARE = 0.05
+_MOST_CONTEXT_BYTES = 2**30
 
 _Parts = dict[str, Floats | None]
 
@@ -65,6 +66,13 @@ class Ledger:
         return [allocator for tenant in self.tenants for allocator in tenant.allocators]
 
     @property
+    def is_idle(self) -> bool:
+        """Whether the job has only opened the device, as JAX does with all that it can see."""
+        if self.allocators:
+            return not any(allocator.live.peak for allocator in self.allocators)
+        return all(t.peak < _MOST_CONTEXT_BYTES for each in self.tenants for t in each.holdings)
+
+    @property
     def tight(self) -> NDArray[np.bool_]:
         """For each of `times_s`, whether the device is known to have been nearly full."""
         free = self.parts.get("free")
@@ -95,7 +103,8 @@ class Ledger:
         highest = np.flatnonzero(levels == levels.max())
         fullest = highest[0 if free is None else free[highest].argmin()]
         time_s, peak = self.times_s[fullest], levels[fullest]
-        for mark in self.hardware.timelines(_series.ALLOCATED_PEAK, _series.RSS_PEAK):
+        marks = _series.RSS_PEAK if self.device == HOST else _series.ALLOCATED_PEAK
+        for mark in self.hardware.timelines(marks):
             if mark.peak > peak:
                 time_s, peak = mark.times_s[mark.values.argmax()], mark.peak
         entry = self.at(time_s)
@@ -114,7 +123,7 @@ _made: WeakKeyDictionary[Recording, list[Ledger]] = WeakKeyDictionary()
 
 
 def ledgers_of(recording: Recording) -> list[Ledger]:
-    """One for each accelerator that the job touched, and one for each host."""
+    """One for each accelerator that the job opened, and one for each host."""
     if recording not in _made:
         _made[recording] = list(_ledgers(recording))
     return _made[recording]
@@ -130,7 +139,7 @@ def _ledgers(recording: Recording) -> Iterator[Ledger]:
         tenants = [] if hardware.name == HOST else tenants_of(recording, hardware)
         if hardware.name == HOST:
             found = _on_host(hardware, total)
-        elif any(t.peak for each in tenants for t in each.holdings) or not has_job:
+        elif tenants or not has_job:
             found = _on_accelerator(hardware, total, tenants)
         else:
             continue

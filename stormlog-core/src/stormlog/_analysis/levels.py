@@ -50,10 +50,12 @@ def remainder(whole: Timeline, parts: Sequence[Timeline]) -> Timeline:
         before, after = held(part, whole.times_s), part.values[following]
         low -= np.maximum(before, after)
         high -= np.minimum(before, after)
-    unsure = np.flatnonzero(low < high).tolist()
-    values, highest = low.tolist(), high.tolist()
-    first_sure = values[int(np.argmax(low == high))]
-    for index in unsure:
-        previous = values[index - 1] if index else first_sure
-        values[index] = min(max(previous, values[index]), highest[index])
-    return attrs.evolve(whole, values=np.maximum(values, 0.0))
+    low[0] = high[0] = np.clip(low[np.argmax(low == high)], low[0], high[0])
+    # Each value is the one before it, clipped to its own bounds. Clips compose, so doubling the
+    # reach settles them all in a few passes.
+    reach = 1
+    while (low < high).any():
+        bounds = low[reach:], high[reach:]
+        low[reach:], high[reach:] = low[:-reach].clip(*bounds), high[:-reach].clip(*bounds)
+        reach *= 2
+    return attrs.evolve(whole, values=low.clip(min=0))

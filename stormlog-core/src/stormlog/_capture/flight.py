@@ -26,8 +26,8 @@ from stormlog._host.machine import address_space_limit
 from stormlog._host.process import read_memory
 from stormlog._interfaces import Readings
 from stormlog._observations import NewHigh, OutOfMemory
-from stormlog._records import Series
-from stormlog._source import raised_at, user_location
+from stormlog._records import Location, Series
+from stormlog._source import is_user_file, locate, raised_at, user_location
 from stormlog._storage.secrets import hide_secrets
 from stormlog._text import MIB
 from stormlog._threads import spawn
@@ -36,6 +36,7 @@ _LONGEST_MESSAGE = 4000
 _LONGEST_CHAIN = 8
 # Only a first sieve. The analysis reads the message in full.
 _MAY_BE_OOM = re.compile(r"(?i)out ?of ?(?:shared )?memory|alloc|MemoryError|No space left")
+_QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 # A job may catch one at every step for days.
 _ALWAYS_STORED, _STORE_EVERY_S, _EXAMINE_EVERY_S = 32, 5.0, 60.0
 # How long the job waits for us after an error that it caught, and after one that it did not.
@@ -58,10 +59,21 @@ def chain_of(error: BaseException) -> Iterator[BaseException]:
 def raised(error: BaseException) -> Raised:
     kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
     message, half = hide_secrets(message_of(error)), _LONGEST_MESSAGE // 2
+    location = (_may_be_oom(error) and _in_a_worker(error)) or raised_at(error.__traceback__)
     if len(message) > 2 * half:
         # An error relayed from a worker ends with its cause, and XLA's begin with it.
         message = f"{message[:half]}\n...\n{message[-half:]}"
-    return Raised(type=kind, message=message, location=raised_at(error.__traceback__))
+    return Raised(type=kind, message=message, location=location)
+
+
+def _in_a_worker(error: BaseException) -> Location | None:
+    """A worker's traceback arrives as text: in the message, or in a cause that was never raised."""
+    cause = error.__cause__
+    text = message_of(cause if cause is not None and cause.__traceback__ is None else error)
+    for file, line, function in reversed(_QUOTED_FRAME.findall(text)):
+        if is_user_file(file):
+            return locate(file, int(line), function)
+    return None
 
 
 class FlightRecorder:

@@ -1,7 +1,6 @@
 """Keep a bounded snapshot of the CUDA allocator when a request fails, for PyTorch's viewer."""
 
 import inspect
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +34,8 @@ class Snapshots(Collector):
         snapshot = _take(self._torch)
         if not (snapshot and snapshot["segments"]):
             return None
+        import pickle  # not at the top: every job loads this module as it starts
+
         # One that is half written must not replace the last.
         draft = folder / f"{_FILE}.part"
         draft.write_bytes(pickle.dumps(_bounded(snapshot), protocol=4))
