@@ -162,7 +162,8 @@ def _figure(value: float) -> str:
 
 
 def _draw_heatmap(axis: Any, panel: Heatmap) -> None:
-    names = sorted(panel.rows, key=lambda name: -panel.rows[name][0])[:_MOST_ROWS]
+    largest = sorted(panel.rows, key=lambda name: -panel.rows[name][0])[:_MOST_ROWS]
+    names = [name for name in panel.rows if name in largest]
     rows = [panel.rows[name] for name in names]
     scales = [max(map(abs, column)) or 1 for column in zip(*rows, strict=True)]
     shares = [[abs(v) / scale for v, scale in zip(row, scales, strict=True)] for row in rows]

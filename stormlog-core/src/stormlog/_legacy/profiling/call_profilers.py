@@ -74,8 +74,8 @@ class _CallProfiler(Generic[Snapshot, Result]):
         """Add to `snapshots` every `interval` seconds."""
         check_positive("interval", interval)
         if self._ticker is None:
-            self._ticker = Ticker(interval, self._meter.read, self._monitored)
             self._monitoring = self._meter.watch()
+            self._ticker = Ticker(interval, self._meter.read, self._monitored)
             self._ticker.begin()
 
     def _monitored(self, readings: Readings) -> None:

@@ -75,19 +75,23 @@ def jax_meter(devices: list[Any]) -> Meter:
 def waiter(devices: list[Any]) -> Callable[[], object]:
     """JAX computes after its calls have returned. A device runs its work in order, so we queue a
     trifle and wait for that. The host's memory holds all of its devices' arrays."""
+    queues = [(device,) for device in devices]
     if devices[0].platform == "cpu":
-        devices = require("jax").local_devices(backend="cpu")
+        every = tuple(require("jax").local_devices(backend="cpu"))
+        # There, work that spans devices has a queue of its own.
+        queues = list({*((device,) for device in every), every})
     trifles = []
     with contained():
-        trifles = [_trifle(device) for device in devices]
+        trifles = [_trifle(queue) for queue in queues]
     return lambda: [trifle().block_until_ready() for trifle in trifles]
 
 
 @functools.cache
-def _trifle(device: Any) -> Callable[[], Any]:
-    jax = require("jax")
+def _trifle(devices: tuple[Any, ...]) -> Callable[[], Any]:
+    jax, sharding = require("jax"), require("jax.sharding")
+    on_each = sharding.NamedSharding(sharding.Mesh(devices, ["all"]), sharding.PartitionSpec())
     with jax.ensure_compile_time_eval():
-        operand = jax.device_put(True, device)
+        operand = jax.device_put(True, on_each if len(devices) > 1 else devices[0])
     return functools.partial(jax.jit(jax.lax.bitwise_not).lower(operand).compile(), operand)
 
 

@@ -32,11 +32,13 @@ from stormlog._legacy.profiling.ticker import Ticker, check_positive
 from stormlog._legacy.profiling.tracker_phases import PhaseHandle, PhaseStacks
 from stormlog._legacy.profiling.units import format_bytes
 from stormlog._text import MIB
+from stormlog._threads import within
 
 Self = TypeVar("Self", bound="Tracker")
 
 # The kernel's mark and its current count are both approximate, so a smaller gap is no spike.
 _LEAST_SPIKE_BYTES = MIB
+_PATIENCE_S = 2.0
 
 
 @dataclass
@@ -175,10 +177,10 @@ class Tracker:
         return checked(built_in.sample_of(readings), self._counters), built_in.meter.peak(marks)
 
     def _look(self) -> DeviceMemorySample:
-        """The counters as they are now, on the caller's thread."""
-        if not (self._failures and self.is_tracking):
+        """The counters as they are now. A user's collector is waited for only so long."""
+        if not self._failures:
             with contained():
-                return self._read()[0]
+                return (self._read() if self._built_in else within(_PATIENCE_S, self._read))[0]
         return empty_sample(self._device_id)
 
     def _sampled(self, reading: tuple[DeviceMemorySample, int | None]) -> None:
