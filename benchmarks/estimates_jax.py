@@ -1,6 +1,7 @@
 """JAX's cases for estimates.py: one training step with Adam, its state donated."""
 
 import math
+import time
 from functools import partial
 
 import jax
@@ -10,7 +11,7 @@ from estimates import peak_of
 
 import stormlog.jax
 
-CASES = {"mlp": (256, 2048, 8192), "convnet": (16, 64, 128), "transformer": (2, 8, 16)}
+CASES = {"mlp": (256, 1024, 4096), "convnet": (8, 32, 64), "transformer": (2, 4, 8)}
 OPTIMIZER = optax.adam(1e-4)
 
 
@@ -97,22 +98,22 @@ def estimate(case, batch_size):
     return stormlog.jax.estimate(step, *shapes).peak_bytes
 
 
-def prepared(case, batch_size):
-    """A function that makes the arguments and runs the step, with nothing left to compile."""
+def measure(case, batch_size):
     step, shapes = training_step(*globals()[case](batch_size))
+    # Compiled first, since the compiler's own memory is no part of the estimate.
     program = step.lower(*shapes).compile()
     make = jax.jit(lambda: jax.tree.map(lambda a: jnp.ones(a.shape, a.dtype), shapes))
-    make = make.lower().compile()
-    return lambda: jax.block_until_ready(program(*jax.block_until_ready(make())))
+    results = []
 
+    def run():
+        results.append(jax.block_until_ready(program(*jax.block_until_ready(make()))))
 
-def measure(case, batch_size):
-    run = prepared(case, batch_size)
+    # The first run generates kernels and starts threads, which are no part of it either.
+    run()
     if jax.default_backend() != "cpu":
-        run()
         return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
-    # The first run loads code and starts threads, which are no part of the estimate.
-    prepared(case, 1)()
+    # XLA frees a run's buffers a moment after its results are ready.
+    time.sleep(1)
     return peak_of(run)
 
 
