@@ -20,7 +20,14 @@ if TYPE_CHECKING:
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
     steps = Steps()
-    return [steps, Allocators(steps.device_types), Compilations(), Snapshots(), Groups(), Launcher()]
+    return [
+        steps,
+        Allocators(steps.device_types),
+        Compilations(),
+        Snapshots(),
+        Groups(),
+        Launcher(),
+    ]
 
 
 @hookimpl

@@ -64,7 +64,11 @@ def collapses(recording: Recording) -> list[Collapse]:
     if not is_of_many_ranks(recording):
         return []
     attempts = grouped(_fates(recording), lambda fate: fate.process.restart)
-    found = (_collapse(fates, number < max(attempts)) for number, fates in sorted(attempts.items()))
+    has_failed = any(0 < (e.exit_code or 0) < 128 for e in recording.events(Ended))
+    found = (
+        _collapse(fates, has_failed, was_restarted=number < max(attempts))
+        for number, fates in sorted(attempts.items())
+    )
     return list(filter(None, found))
 
 
@@ -73,11 +77,11 @@ def is_of_many_ranks(recording: Recording) -> bool:
     return len(places) > 1 or any((place.world_size or 1) > 1 for place in places.values())
 
 
-def _collapse(fates: list[Fate], was_restarted: bool) -> Collapse | None:
+def _collapse(fates: list[Fate], has_failed: bool, *, was_restarted: bool) -> Collapse | None:
     suspects = [fate for fate in fates if fate.is_own_fault]
-    # Ranks that vanish all at once were killed together, with their launcher.
+    # Ranks that vanish all at once were killed together, unless their launcher lived to fail.
     last_s = max(fate.time_s for fate in fates)
-    if all(fate.how == "vanished" for fate in fates) and (len(fates) > 1 or not was_restarted):
+    if all(fate.how == "vanished" for fate in fates) and not has_failed:
         suspects = [fate for fate in suspects if last_s - fate.time_s > 2 * _UNWRITTEN_S]
     suspects = suspects or [fate for fate in fates if fate.how == "peer_error"]
     if not suspects:
@@ -171,20 +175,24 @@ def _ends_of_commands(recording: Recording) -> dict[Process, tuple[Ended, bool]]
         parents.setdefault((source.manifest.host, seen.pid), seen.parent_pid)
     ends = {(s.manifest.host, s.manifest.pid): ended for ended, s in recording._sourced(Ended)}
 
-    def command_of(process: Process) -> tuple[str, int] | None:
-        pid: int | None = process.pid
-        for _ in parents:
-            if pid is None or (process.host, pid) in ends:
-                break
-            pid = parents.get((process.host, pid))
-        return (process.host, pid) if pid is not None and (process.host, pid) in ends else None
+    pythons = {(s.manifest.host, s.manifest.pid) for s in recording._sources if s.process}
 
-    return {
-        process: (ends[command], len({each.rank for each in ranks}) == 1 and process is ranks[-1])
-        for command, ranks in grouped(recording._places, command_of).items()
-        for process in ranks
-        if command
-    }
+    def line_of(process: Process) -> list[tuple[str, int]]:
+        line = [(process.host, process.pid)]
+        while line[-1] not in ends and (parent := parents.get(line[-1])) is not None:
+            if (process.host, parent) in line:
+                break
+            line.append((process.host, parent))
+        return line
+
+    found = {}
+    for command, ranks in grouped(recording._places, lambda process: line_of(process)[-1]).items():
+        is_alone = len({process.rank for process in ranks}) == 1
+        for process in ranks if command in ends else ():
+            # A shell passes its last program's exit code on, and a launcher does not.
+            has_launcher = pythons.intersection(line_of(process)[1:])
+            found[process] = ends[command], is_alone and process is ranks[-1] and not has_launcher
+    return found
 
 
 def _spawned(recording: Recording) -> dict[Process, Fate]:
