@@ -11,8 +11,12 @@ import pytest
 from legacy_files.made import monitored, saved
 
 import stormlog
+from stormlog._legacy.commands.arguments import parse
 from stormlog._legacy.commands.main import run
+from stormlog._legacy.commands.replay import Replay
+from stormlog.plugin import Series
 from stormlog.telemetry import load_telemetry_sessions
+from stormlog.testing import RecordingBuilder
 from support import MIB, ROOT, cli, wait_until
 
 BIN = Path(sys.executable).parent
@@ -181,8 +185,50 @@ def test_running_out_of_memory_leaves_a_bundle_and_is_a_risk():
     assert read(bundle / "report.json")["verdict"]["exit_code"] == 3
 
 
-def test_info_describes_the_machine_and_an_unknown_device_is_refused():
-    assert "Detected Backend: cpu" in finish(start("gpumemprof info --detailed"))
+def test_gpumemprof_reads_a_gpu_of_its_own_if_there_is_one(tmp_path):
+    code = """if True:
+        import types
+        from pytorch.hardware import CAPACITY, Accelerator, torch
+        from stormlog.cli import main
+
+        assert main(["info", "--detailed"]) == 0 and main(["info", "--device", "1"]) == 2
+        gpus, cuda = Accelerator("cuda", ["aa", "bb"]), torch.cuda
+        gpus.initialise(0, 1)
+        gpus.allocate(1, CAPACITY * 9 // 10)
+        cuda.is_available, cuda.device_count, cuda.current_device = lambda: True, lambda: 2, int
+        cuda.mem_get_info = lambda index: (CAPACITY // 20, CAPACITY)
+        about = {"major": 9, "minor": 0, "multi_processor_count": 1}
+        cuda.get_device_properties = lambda index: types.SimpleNamespace(
+            **vars(cuda._get_device_properties(index)), **about
+        )
+        cuda.empty_cache = lambda: print("emptied")
+        assert main("track --device 1 --duration 0.1 --watchdog --output t.csv".split()) == 0
+        assert main("diagnose --device 1 --duration 0.1 --output bundle".split()) == 3
+        assert main("monitor --device 2".split()) == 2
+    """
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert "Detected Backend: cpu" in output and "at 90.0%\nemptied" in output
+    assert [(use.name, use.peak_bytes) for use in stormlog.analyze("t.csv").devices] == [
+        ("cuda:1", 14_400 * MIB)
+    ]
+    assert read("bundle/diagnostic_summary.json")["risk_flags"]["high_utilization"]
+
+
+@pytest.mark.parametrize(("device", "levels"), [(None, [300, 300, 500]), ("host", [50, 50, 50])])
+def test_a_jobs_events_are_the_sum_of_its_processes_on_its_device(device, levels, tmp_path):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("rss_bytes"), [50] * 3)
+    builder.samples(Series("allocated_bytes", "cuda:1"), [100, 300], interval_s=0.2)
+    builder.samples(Series("allocated_bytes", "cuda:1"), [200] * 3, pid=2)
+    recording, (_, options) = builder.finish(), parse("gpumemprof", ["track"])
+    options.identity, options.sink = {}, None
+    capture = Replay(options, device).finish(recording, stormlog.analyze(recording))
+    assert (capture.levels, capture.peak_bytes) == (levels, max(levels))
+    assert {event.device_id for event in capture.events} == {-1 if device else 1}
+
+
+def test_an_unknown_device_is_refused():
     process = start("jaxmemprof diagnose --device 7 --output bundle")
     assert "Unknown device '7'" in process.communicate()[1]
     assert process.returncode == 2 and os.listdir() == []

@@ -35,6 +35,7 @@ TEXTS = {
     "lines": LINES.encode(),
     "packed lines": gzip.compress(LINES.encode()),
     "snapshots": SNAPSHOTS.encode(),
+    "with a title": f"My run\n\n{SNAPSHOTS.upper().replace(',', ', ')}".encode(),
     "from a spreadsheet": (SNAPSHOTS.replace(",", ";") + ";;;\n")
     .replace("\n", "\r\n")
     .encode("utf-16"),
@@ -104,6 +105,7 @@ BAD = {
     "cut": (WHOLE[:-30], "cut short"),
     "cut row": (SNAPSHOTS + "17,monitor", "line 3"),
     "damaged line": (LINES.replace("}\n", "\n", 2).replace("\n", "}\n", 1), "line 2"),
+    "thousands": (SNAPSHOTS.replace(str(PEAK), '"1,000"'), "1,000"),
     "foreign": ('{"name": "x"}', "no telemetry events"),
     "newer": (json.dumps([record(schema_version=5)]), "schema_version"),
     "uneven": (json.dumps(monitored(USAGE, alerts=[]) | {"timestamps": [1]}), "differ in length"),

@@ -26,7 +26,7 @@ _START_UP_SHARE = 0.2
 # The allocator's cache can come and go unseen between two of its readings, but not for this long.
 _LEAST_SPIKE_S = 1.2
 
-_ADVICE = {
+ADVICE = {
     "drift": (
         "No tensor holds this, and emptying the cache will not free it. Look for what is created"
         " again and again: communicators or process groups, CUDA graphs, streams, library plans for"
@@ -70,7 +70,7 @@ def hidden_memory(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
                 cause=change.shape,
                 why=f"what the driver charges to this process beyond what its allocator holds went"
                 f" from {size(settled.values[0])} to as much as {size(settled.peak)}",
-                advice=_ADVICE[change.shape],
+                advice=ADVICE[change.shape],
                 process=process,
                 device=ledger.device,
                 bytes=int(change.bytes),

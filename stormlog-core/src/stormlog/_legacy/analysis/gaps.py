@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from stormlog._analysis.hidden_memory import _ADVICE as ADVICE
+from stormlog._analysis.hidden_memory import ADVICE
 from stormlog._legacy.analysis.attribution import PhaseAttribution, Phases
 from stormlog._legacy.analysis.growth import LEAST_DRIFT_SAMPLES, growth_in
 from stormlog._legacy.formats.events import TelemetryEventV4

@@ -6,7 +6,7 @@ import numpy as np
 
 from stormlog import _series
 from stormlog._analysis import leak, ledger_plugin
-from stormlog._analysis.hidden_memory import _ADVICE as ADVICE
+from stormlog._analysis.hidden_memory import ADVICE
 from stormlog._analysis.ledger import ledgers_of
 from stormlog._growth import LEAST_BYTES, Growth, find_growth
 from stormlog._records import Finding

@@ -17,7 +17,7 @@ from stormlog._legacy.formats.sink import TelemetrySinkConfig
 from stormlog._records import Finding
 from stormlog._text import MIB
 
-STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
 @dataclass(kw_only=True)
@@ -76,17 +76,16 @@ def _sink(options: Namespace) -> TelemetrySinkConfig | None:
 
 
 @contextmanager
-def noting_signals() -> Iterator[list[int]]:
-    """List the signals that ask us to stop, so that none can cut the saving short."""
-    received: list[int] = []
+def on_stop(handler: Callable[[int, Any], object], *, keep_ignored: bool = False) -> Iterator[None]:
+    """Handle the signals that ask us to stop, for the length of a block."""
     is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in STOPPING if is_main}
-    for number, handler in before.items():
-        # A shell has its background jobs ignore Ctrl+C, and then sends it to stop them.
-        if handler != signal.SIG_IGN or number == signal.SIGINT:
-            signal.signal(number, lambda number, frame: received.append(number))
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
+    before = {number: signal.getsignal(number) for number in _STOPPING if is_main}
+    for number, earlier in before.items():
+        # A script's background jobs start with Ctrl+C ignored, yet that is how it stops them.
+        if earlier != signal.SIG_IGN or (number == signal.SIGINT and not keep_ignored):
             signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

@@ -21,12 +21,13 @@ from stormlog._analysis.report import build_report
 from stormlog._capture.watcher import find_process, run_job, watch_process
 from stormlog._cli.render import render_summary
 from stormlog._errors import StormlogError
-from stormlog._legacy.commands.capture import STOPPING, Capture, noting_signals
+from stormlog._legacy.commands.capture import Capture, on_stop
 from stormlog._legacy.commands.console import USAGE, CommandError, check_writable, say
 from stormlog._legacy.commands.replay import Replay
 from stormlog._plugins import Plugin, discover
 from stormlog._records import HOST, Device
 from stormlog._storage.folder import RunFolder, claim
+from stormlog._storage.format import MANIFEST_FILE
 from stormlog._storage.reader import read_folder
 
 _DEVICE = re.compile(r"/?(?:device:)?(?:(cpu)(?::0)?|(?:gpu|tpu|metal)(?::(\d+))?|(\d+)|all)")
@@ -34,6 +35,7 @@ _DEVICE = re.compile(r"/?(?:device:)?(?:(cpu)(?::0)?|(?:gpu|tpu|metal)(?::(\d+))
 _OWN_PROCESS_ONLY = ("watchdog", "profile", "native_history")
 # The recording's writers are this far behind at most.
 _LAG_S = 0.7
+_POLL_S = 0.05
 _FOLLOWING_SHARE = 0.02
 
 
@@ -64,7 +66,9 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
         if not is_over:
             say("--duration is over, and the job goes on to its end.", stream=sys.stderr)
 
-    with ThreadPoolExecutor(1) as pool:
+    # Once the recording is over, no signal may cut the saving short. A command must still
+    # inherit the signals that are ignored.
+    with on_stop(lambda number, frame: None, keep_ignored=True), ThreadPoolExecutor(1) as pool:
         followed, code = pool.submit(follow), 0
         try:
             if process:
@@ -76,19 +80,23 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
             raise
         finally:
             over.set()
-        with noting_signals():
-            followed.result()
+        followed.result()
     return code
 
 
 def _keep_up(replay: Replay, folder: RunFolder, options: Namespace, over: threading.Event) -> bool:
-    """Feed the sink and the alerts. Returns whether the job is over, and not just --duration."""
-    limited = options.job and options.duration is not None
-    end_s = time.monotonic() + (options.duration + _LAG_S if limited else math.inf)
+    """Feed the sink and the alerts. Returns whether the recording is over, or goes on."""
+    while not (any(folder.path.glob(f"*/{MANIFEST_FILE}")) or over.wait(_POLL_S)):
+        pass
+    lasts_s = math.inf if options.duration is None else max(options.duration, _POLL_S)
+    end_s = time.monotonic() + lasts_s + (_LAG_S if options.job else 0)
     least_s = pause_s = min(options.telemetry_flush_seconds, 1.0)
     while not over.wait(min(pause_s, end_s - time.monotonic())):
         if (started_s := time.monotonic()) >= end_s:
-            return False
+            if options.job:
+                return False
+            _thread.interrupt_main()
+            return over.wait()
         if options.action == "track" or options.threshold:
             # If the folder cannot be read just now, the next turn makes up for it.
             with suppress(StormlogError):
@@ -101,18 +109,9 @@ def _keep_up(replay: Replay, folder: RunFolder, options: Namespace, over: thread
 def _watch(
     process: psutil.Process, folder: RunFolder, options: Namespace, plugins: list[Plugin]
 ) -> None:
-    timer = threading.Timer(max(options.duration or 0, 0.1), _thread.interrupt_main)
-    with suppress(KeyboardInterrupt):
-        for number in STOPPING:
-            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), on_stop(signal.default_int_handler):
         say(f"Watching process {process.pid}. Press Ctrl+C to stop, which leaves it running.")
-        try:
-            if options.duration is not None:
-                timer.start()
-            watch_process(process, folder, options.interval, plugins)
-        finally:
-            timer.cancel()
+        watch_process(process, folder, options.interval, plugins)
 
 
 def _wanted_device(device: str | int | None, plugins: list[Plugin]) -> str | int | None:

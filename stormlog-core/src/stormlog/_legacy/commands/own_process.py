@@ -11,7 +11,7 @@ from typing import Any
 
 from stormlog._lazy import is_installed, require
 from stormlog._legacy.commands.arguments import JAX, TENSORFLOW
-from stormlog._legacy.commands.capture import Capture, noting_signals
+from stormlog._legacy.commands.capture import Capture, on_stop
 from stormlog._legacy.commands.console import ERROR, USAGE, CommandError, say
 from stormlog._legacy.formats.upgrade import as_events
 from stormlog._legacy.profiling import event_trackers, jax_tracker, tf_tracker
@@ -24,7 +24,8 @@ _UNSAMPLED = "PyTorch has no accelerator here"
 
 
 def sample_own_process(options: Namespace, save: Callable[[Capture], object]) -> None:
-    with noting_signals() as received:
+    received: list[int] = []
+    with on_stop(lambda number, frame: received.append(number)):
         tracker = _tracker(options)
         say(
             f"This watches nothing: {options.tool} is measuring its own idle process. To watch a"

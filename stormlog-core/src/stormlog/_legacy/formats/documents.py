@@ -5,17 +5,16 @@ import csv
 import io
 import json
 import math
-import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from stormlog._legacy.formats.events import TEXTS
+from stormlog._legacy.formats.events import FIELDS, TEXTS
 from stormlog._legacy.formats.files import FORMULA_STARTS
+from stormlog._legacy.formats.recognition import header_line
 from stormlog._storage.input import Input
 
 _TEXT_COLUMNS = {*TEXTS, "job_id", "context", "message", "type", "name", "operation", "backend"}
-_COLUMN = re.compile(r"\btimestamp(?:_ns)?\b")
 
 
 def read_document(path: Path, warnings: list[str]) -> Any:
@@ -54,21 +53,24 @@ def _json(text: str, source: Input, warnings: list[str]) -> Any:
 
 
 def _rows(text: str) -> list[dict[str, Any]]:
-    first = text.lstrip().partition("\n")[0]
-    if not _COLUMN.search(first):
-        raise ValueError("it is neither JSON nor a CSV file whose first line names a timestamp")
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=first.count), strict=True)
+    if (titles := header_line(text)) is None:
+        raise ValueError("it is neither JSON, nor CSV with columns for a timestamp and for memory")
+    table = text.split("\n", titles)[-1]
+    delimiter = max(",;\t", key=table.partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(table), delimiter=delimiter, skipinitialspace=True, strict=True)
     filled = (row for row in reader if any(cell.strip() for cell in row))
     rows = []
     try:
-        header = [name.strip() for name in next(filled)]
+        header = [name.strip().lower() for name in next(filled)]
+        # A versioned event has no room for a column that was added in a spreadsheet.
+        known = FIELDS if "schema_version" in header else header
         for row in filled:
             if len(row) != len(header):
                 raise ValueError(f"it has {len(row)} fields of {len(header)}, so may be cut short")
             cells = zip(header, row, strict=True)
-            rows.append({name: _value(name, cell) for name, cell in cells if name})
+            rows.append({name: _value(name, cell) for name, cell in cells if name in known})
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"line {reader.line_num}: {error}") from None
+        raise ValueError(f"line {titles + reader.line_num}: {error}") from None
     return rows
 
 
@@ -78,6 +80,8 @@ def _value(column: str, cell: str) -> Any:
             with suppress(ValueError, SyntaxError, TypeError, MemoryError):
                 return parse(cell.strip() or "{}")
         raise ValueError("its metadata is cut short, or is not a dict of plain values")
+    if column == "event_type":
+        return cell.strip().lower()
     if column not in _TEXT_COLUMNS:
         with suppress(ValueError):
             return int(cell)

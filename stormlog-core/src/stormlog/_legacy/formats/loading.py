@@ -77,7 +77,7 @@ def sessions_of_events(events: list[TelemetryEventV4], path: Path) -> list[Loade
 def sink_sessions(folder: Path, permissive: bool = True) -> list[LoadedTelemetrySession]:
     segments, stated = segments_in(folder).values(), _manifest_sessions(folder / "*.jsonl")
     if not (segments or stated):
-        raise ValueError(f"{folder} is no telemetry sink: it has no segments and no sessions.")
+        raise ValueError(f"Cannot read {folder}: it has no segments and no sessions of a sink.")
     files = {}
     for path in segments:
         warnings: list[str] = []

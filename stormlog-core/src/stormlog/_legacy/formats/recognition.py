@@ -11,6 +11,7 @@ FORMAT_NAME = "Stormlog 0.4"
 _LEVELS = (
     r"allocator_allocated_bytes|memory_allocated|memory_mb|allocated_memory|cpu_memory_(?:mb|bytes)"
 )
+_MOST_TITLE_LINES = 10
 _JSON_START = r'\s*(?:\[\s*)?\{\s*"'
 # All the words of one entry show that a JSON file is 0.4's.
 _JSON_SIGNS = (
@@ -38,11 +39,17 @@ def recognises(source: Input) -> bool:
         return True
     if re.match(_JSON_START, text):
         return any(all(re.search(sign, text) for sign in signs) for signs in _JSON_SIGNS)
-    columns = {
-        name.strip('" ') for name in re.split("[,;\t]", text.lstrip().partition("\n")[0].strip())
-    }
-    has_time = not columns.isdisjoint(("timestamp", "timestamp_ns"))
-    return has_time and any(re.fullmatch(_LEVELS, name) for name in columns)
+    return header_line(text) is not None
+
+
+def header_line(text: str) -> int | None:
+    """Where a CSV file's header is. People put a title above it."""
+    for number, line in enumerate(text[:HEAD_BYTES].split("\n")[:_MOST_TITLE_LINES]):
+        columns = {name.strip().strip('"') for name in re.split("[,;\t]", line.lower())}
+        has_time = not columns.isdisjoint(("timestamp", "timestamp_ns"))
+        if has_time and any(re.fullmatch(_LEVELS, name) for name in columns):
+            return number
+    return None
 
 
 def folder_kind(folder: Path) -> str | None:

@@ -40,7 +40,9 @@ def open_saved(source: Input) -> Saved:
             return _folder(path.parent)
         warnings: list[str] = []
         return _file(parse_document(source, warnings), path, warnings)
-    except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        if str(error).startswith("Cannot read"):
+            raise
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise ValueError(f"Cannot read {source.name}: not as 0.4 wrote it ({problem}).") from None
 
