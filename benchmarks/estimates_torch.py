@@ -1,6 +1,7 @@
 """PyTorch's cases for estimates.py: two training steps each."""
 
-from functools import partial
+import gc
+from functools import cache, partial
 
 import torch
 from estimates import peak_of
@@ -8,7 +9,9 @@ from torch import nn
 
 import stormlog.torch
 
-CASES = {"mlp": (256, 2048, 8192), "convnet": (16, 32, 64), "distilgpt2": (1, 4, 8)}
+SHARES_A_PROCESS = True
+
+CASES = {"mlp": (256, 1024, 4096), "convnet": (8, 16, 32), "distilgpt2": (1, 2, 4)}
 
 
 def train(model, optimizer, loss_of):
@@ -60,13 +63,19 @@ def estimate(case, batch_size, device="cpu"):
     return stormlog.torch.estimate(partial(globals()[case], batch_size, device)).peak_bytes
 
 
+@cache
+def warm_up(job):
+    """The first run loads code and starts threads, which are no part of the estimate."""
+    job(1)
+
+
 def measure(case, batch_size, device="cpu"):
     job = globals()[case]
     if device == "cuda":
         job(batch_size, device)
         return torch.cuda.max_memory_allocated()
-    # The first run loads code and starts threads, which are no part of the estimate.
-    job(1)
+    warm_up(job)
+    gc.collect()
     return peak_of(partial(job, batch_size))
 
 

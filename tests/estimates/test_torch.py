@@ -125,7 +125,7 @@ def test_generation_runs_to_its_full_length_and_says_what_was_assumed(outcomes):
         ("comparison", "loss < 0.1"),
         ("selection", "scores[scores > 0]"),
         ("length", "torch.randint(9, ())"),
-        ("numpy", ".numpy()"),
+        ("numpy", "randn(3).numpy()"),
         ("pointer", ".data_ptr()"),
     ],
 )

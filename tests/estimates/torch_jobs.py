@@ -190,7 +190,11 @@ def with_real_objects():
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
     optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.randn(8, WIDTH)
 
+    order = torch.tensor([2, 0, 1])
+
     def step():
+        assert order.tolist() == list(order.numpy()) == [2, 0, 1]
+        copy.deepcopy(model)
         optimizer.zero_grad()
         model(inputs).sum().backward()
         optimizer.step()

@@ -64,7 +64,7 @@ def _next(
     """Where the line through the two peaks nearest the limit meets it, unless that is too slow."""
     if len(peaks) < 2:
         return low + 1
-    nearest = sorted(peaks[::-1], key=lambda peak: abs(peak[1] - limit_bytes))
+    nearest = sorted(peaks, key=lambda peak: (abs(peak[1] - limit_bytes), -peak[0]))
     (near, near_bytes), (far, far_bytes) = nearest[:2]
     rising = (far_bytes - near_bytes) * (far - near) > 0
     guess = high

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 import numpy as np
-
 import tensorflow as tf
+
 from stormlog.plugin import Estimate, Part, StormlogError, cannot_estimate
 from stormlog.tensorflow._estimate.liveness import alive_at_peak
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-
 import tensorflow as tf
 
 # Their results share their inputs' memory.

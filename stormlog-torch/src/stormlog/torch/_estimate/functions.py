@@ -8,14 +8,15 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from stormlog.torch._estimate import gpu
-from stormlog.torch._estimate.operations import Operations
-from stormlog.torch._estimate.values import NeedsValues
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
+
+from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate.operations import Operations
+from stormlog.torch._estimate.values import NeedsValues
 
 _Tensor = torch.Tensor
 
@@ -24,28 +25,36 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, operations: Operations) -> None:
         super().__init__()
         self._operations, self._values = operations, operations.values
-        self._replacements: dict[Any, Callable[..., Any]] = {
+        self._readers: dict[Any, Callable[..., Any]] = {
             _Tensor.item: self._item,
+            _Tensor.tolist: self._list,
             _Tensor.__bool__: self._bool,
             _Tensor.__format__: self._format,
             _Tensor.numpy: self._numpy,
             _Tensor.__array__: self._numpy,
             _Tensor.data_ptr: self._address,
-            _Tensor.__deepcopy__: self._deepcopy,
-            _Tensor.data.__set__: self._set_data,
         }
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._replacements and isinstance(args[0], FakeTensor):
-            return self._replacements[func](*args, **kwargs or {})
-        if func == _Tensor.grad.__set__ and not isinstance(args[0], FakeTensor):
-            self._operations.outside.keep_tensor(args[0])
-        if func is torch.asarray and isinstance(args[0], torch.UntypedStorage):
+        first, kwargs = args[0] if args else None, kwargs or {}
+        if func in self._readers:
+            return self._readers[func](self._operations.fake(first), *args[1:], **kwargs)
+        if func is _Tensor.__deepcopy__:
+            return self._deepcopy(*args)
+        if func == _Tensor.data.__set__ and isinstance(first, FakeTensor):
+            return self._set_data(*args)
+        if func == _Tensor.grad.__set__ and not isinstance(first, FakeTensor):
+            self._operations.outside.keep_tensor(first)
+        if func is torch.asarray and isinstance(first, torch.UntypedStorage):
             # safetensors wraps a part of its mapped file so, which reads none of the weights.
             with _disable_current_modes():
-                mapped = func(*args, **kwargs or {})
+                mapped = func(*args, **kwargs)
             return self._operations.fake(mapped, "a file")
-        return gpu.call(func, args, kwargs or {})
+        return gpu.call(func, args, kwargs)
+
+    def _list(self, tensor: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._values.read(tensor)
 
     def _item(self, tensor: Any) -> Any:
         return self._values.read(tensor.reshape(())) if tensor.numel() == 1 else tensor.item()
@@ -111,7 +120,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         with (
             patch.object(torch.autograd, "_engine_run_backward", backward),
             patch.object(DataLoader, "__iter__", iterate),
-            patch.object(FakeTensor, "tolist", lambda tensor: self._values.read(tensor)),
+            patch.object(FakeTensor, "tolist", lambda tensor: self._list(tensor)),
             # `Module.to` swaps fake parameters, which PyTorch refuses for their weak references.
             patch.object(torch.utils, "swap_tensors", self._swap),
             # Transformers would load weights on other threads, where tensors are real.

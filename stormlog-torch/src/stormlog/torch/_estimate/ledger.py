@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import Any, Literal, get_args
 
 import attrs
-
 import torch
+
 from stormlog.plugin import Location
 
 Category = Literal["parameters", "gradients", "optimizer state", "activations", "temporaries"]

@@ -7,6 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
 from stormlog.plugin import user_location
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.ledger import Block, Ledger, is_dense
@@ -14,11 +20,6 @@ from stormlog.torch._estimate.outside import Outside
 from stormlog.torch._estimate.roles import Roles
 from stormlog.torch._estimate.values import NeedsValues, Values, tensors_in
 from stormlog.torch._estimate.workspace import add_saved_state, workspace_bytes
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 

@@ -6,8 +6,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from stormlog.torch._estimate.values import NeedsValues
 from torch._subclasses.fake_tensor import FakeTensor
+
+from stormlog.torch._estimate.values import NeedsValues
 
 
 class Outside:

@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from stormlog.torch._estimate import gpu
-from stormlog.torch._estimate.ledger import Block, Category
-from stormlog.torch._estimate.outside import Outside
-from stormlog.torch._estimate.values import tensors_in
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+
+from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate.ledger import Block, Category
+from stormlog.torch._estimate.outside import Outside
+from stormlog.torch._estimate.values import tensors_in
 
 
 class Roles:

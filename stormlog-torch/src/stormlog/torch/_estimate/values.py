@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from stormlog.plugin import Location, is_user_file, user_location
-from stormlog.torch._estimate.ledger import is_dense
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
+
+from stormlog.plugin import Location, is_user_file, user_location
+from stormlog.torch._estimate.ledger import is_dense
 
 aten = torch.ops.aten
 

@@ -6,6 +6,7 @@ The sizes are those that PyTorch's profiler shows for oneDNN.
 from typing import Any
 
 import torch
+
 from stormlog.torch._estimate import gpu
 
 aten = torch.ops.aten
