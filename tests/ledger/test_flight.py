@@ -89,7 +89,7 @@ def search(tmp_path_factory):
         import gc, weakref, numpy as np
         gc.disable()
         def step(count, kept):
-            activations = np.ones(2**23)
+            activations = np.ones(2**20)
             kept.append(weakref.ref(activations))
             np.ones(count)
         kept = []
