@@ -62,6 +62,7 @@ HEALTHY = {
     "fills for a third": np.minimum(3 * T, 1),
     "fills for two thirds": np.minimum(1.5 * T, 1),
     "fills ever more slowly": 1 - np.exp(-5 * T),
+    "fills ever more slowly, and far": 20 * (1 - np.exp(-4 * T)),
     "sawtooth": (T * 7.6) % 1,
     "two and a half teeth": (T * 2.7) % 1,
     "spikes that grow": T * (np.arange(len(T)) % 40 == 0),
@@ -93,6 +94,15 @@ def test_these_shapes_are_a_leak(tmp_path, shape):
 def test_the_rate_leaves_out_the_warm_up(tmp_path):
     (leak,) = alarms(tmp_path, GIB + GIB * (np.minimum(T * 10, 1) * 3 + T), 1)
     assert leak.evidence["bytes_per_s"] == pytest.approx(GIB / len(T), rel=0.15)
+
+
+def test_imports_beside_a_flattening_curve_do_not_make_it_look_steady(tmp_path):
+    builder = RecordingBuilder(tmp_path / "recording")
+    memory = GIB * (np.minimum(T * 4, 1) * 0.2 + (T > 0.25) * (1 - np.exp(-4.5 * (T - 0.25))))
+    builder.samples(Series("anonymous_bytes"), map(int, memory))
+    modules = 100 + 4000 * (np.clip(T, 0.1, 0.25) - 0.1)
+    builder.samples(Series("python_modules", unit="count"), map(int, modules))
+    assert [f.title for f in stormlog.analyze(builder.finish()).findings if f.kind == "leak"] == []
 
 
 def test_a_last_short_climb_counts_if_the_job_was_killed(tmp_path):

@@ -106,9 +106,9 @@ def _rise_until(
     # The floor is the memory that is never given back. Spikes and sawteeth do not lift it.
     floor = list(accumulate(reversed(lows[: end + 1]), min))[::-1]
     rises = [after - before for before, after in pairwise(floor)]
-    for index, is_excused in enumerate(excused[1 : end + 1]):
-        if is_excused:
-            rises[index] = 0.0
+    skipped = {index for index, is_excused in enumerate(excused[1 : end + 1]) if is_excused}
+    for index in skipped:
+        rises[index] = 0.0
     if sum(rises) < least_bytes:
         return None
     for start in range(end - 2 * _PARTS + 1):
@@ -121,7 +121,13 @@ def _rise_until(
         # A tail that is long for this rise is a plateau: whatever grew is bounded.
         if times_s[-1] - times_s[stop] > _LONGEST_TAIL * (times_s[-1] - times_s[start]):
             continue
-        if _is_steady(rises[start:stop]) and not _has_happened_before(lows, floor, start, stop):
+        # While imports and compilations are this dense, the job is still starting.
+        head = range(start, start + (stop - start) // 4)
+        if len(skipped.intersection(head)) > 0.25 * len(head):
+            continue
+        # An import in the midst of it is neither a rise nor a pause.
+        counted = [rises[index] for index in range(start, stop) if index not in skipped]
+        if _is_steady(counted) and not _has_happened_before(lows, floor, start, stop):
             # What is left of warm-up, and noise at the end, lift the floor but not the usual slope.
             usual = _usual_slope(times_s[start : stop + 1], lows[start : stop + 1]) * span_s
             return Growth(

@@ -7,7 +7,7 @@ from stormlog._analysis import explanations
 from stormlog._analysis.compilations import storms
 from stormlog._analysis.explanations import Explanation
 from stormlog._analysis.trend import rise_of
-from stormlog._events import Accumulation
+from stormlog._events import Accumulation, Imported
 from stormlog._growth import Growth, fills_what_was_allocated
 from stormlog._observations import Census, Gain, Holder, Search
 from stormlog._records import HOST, Process
@@ -76,6 +76,8 @@ class _Inquiry:
             return [explanations.of_retention(retained, survivor)]
         if search and search.is_wide and not self._are_python_objects(search):
             return [explanations.of_native_code(search)]
+        if self._recording.events(Imported):
+            return [explanations.of_a_file()]
         had_recorder = self._recording.timeline(_series.MODULES, process=self._process) is not None
         return [explanations.of_unknown(search, self._stopped, had_recorder=had_recorder)]
 

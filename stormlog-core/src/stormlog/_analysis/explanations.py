@@ -234,6 +234,14 @@ def of_native_code(search: Search) -> Explanation:
     )
 
 
+def of_a_file() -> Explanation:
+    return Explanation(
+        cause="unknown",
+        why="the file shows that memory grows, but not which variable holds it",
+        advice=f"{_FIND_IT} `stormlog run` names the holder and its line.",
+    )
+
+
 def of_unknown(search: Search | None, stopped: str | None, *, had_recorder: bool) -> Explanation:
     if not had_recorder:
         why = "it was watched from outside only, so what holds the memory is unknown"

@@ -1,6 +1,7 @@
 """Run the growth detector over a recorded timeline."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import median
 
 from stormlog import _series
@@ -32,7 +33,7 @@ def growth_of(
         # In a long view, a rise that only just registers may be the last of many teeth.
         growth = find_growth(times_s, lows, excused=excused, least_s=max(least_s, span_s / 8))
         if growth:
-            return None if _is_familiar(timeline, growth) else growth
+            return None if _is_familiar(timeline, growth) or _fades(timeline, growth) else growth
         span_s /= _ZOOM
     return None
 
@@ -61,6 +62,16 @@ def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float]
     values = timeline.values[: inherited[-1] + 1]
     lows = np.minimum(np.minimum.reduceat(values, inherited)[:-1], values[inherited[1:]])
     return edges_s[:-1], lows.tolist()
+
+
+def _fades(timeline: Timeline, growth: Growth) -> bool:
+    """Whether it is only the tail of a curve that flattens, as when a cache's misses get rarer."""
+    half_s = growth.duration_s / 2
+    first_s = growth.start_s - 2 * half_s
+    if first_s < timeline.times_s[0]:
+        return False
+    rises = [rise_of(timeline, first_s + n * half_s, first_s + (n + 1) * half_s) for n in range(4)]
+    return all(0.25 * earlier < later < 0.85 * earlier for earlier, later in pairwise(rises))
 
 
 def _is_familiar(timeline: Timeline, growth: Growth) -> bool:
