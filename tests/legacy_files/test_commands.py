@@ -218,7 +218,7 @@ def test_gpumemprof_reads_a_gpu_of_its_own_if_there_is_one(tmp_path):
 @pytest.mark.parametrize(("device", "levels"), [(None, [300, 300, 500]), ("host", [50, 50, 50])])
 def test_a_jobs_events_are_the_sum_of_its_processes_on_its_device(device, levels, tmp_path):
     builder = RecordingBuilder(tmp_path / "recording")
-    builder.samples(Series("rss_bytes"), [50] * 3)
+    builder.samples(Series("rss_bytes"), [50])
     builder.samples(Series("allocated_bytes", "cuda:1"), [100, 300], interval_s=0.2)
     builder.samples(Series("allocated_bytes", "cuda:1"), [200] * 3, pid=2)
     recording, (_, options) = builder.finish(), parse("gpumemprof", ["track"])

@@ -10,10 +10,10 @@ from stormlog._analysis.hardware import hardware_of
 from stormlog._analysis.levels import Floats, held
 from stormlog._records import HOST
 from stormlog._storage.recording import Recording, Timeline
+from stormlog._storage.writer import REPEAT_S
 
 LEVEL = "allocator_allocated_bytes"
-# A live writer repeats an unchanged value about every second.
-_SILENT_S = 2.0
+_SILENT_S = 2 * REPEAT_S
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ def readings_of(
     if not parts[LEVEL]:
         return Readings(use, "unavailable", np.empty(0), {LEVEL: np.empty(0)})
     start_s = min(timeline.times_s[0] for timeline in parts[LEVEL])
-    end_s = min(until_s, max(timeline.times_s[-1] for timeline in parts[LEVEL]))
+    end_s = max(timeline.times_s[-1] for timeline in parts[LEVEL])
+    # A recorder stores its last reading. The watcher cannot, as the process is gone by then.
+    end_s = min(until_s, end_s + (REPEAT_S if use.name == HOST else 0))
     times_s = np.arange(start_s, end_s + 1e-6, interval_s)
     # Half an interval on, so that a reading that came a little late still counts for its turn.
     asked_s = times_s + interval_s / 2
