@@ -3,13 +3,13 @@
 import shutil
 
 import pytest
-from support import cli
+from ranks.cluster import GIB, MIB, Host
 
 import stormlog
-from ranks.cluster import GIB, MIB, Host
 from stormlog._errors import StormlogError
 from stormlog._events import Failure, Raised
 from stormlog.plugin import Collective, Joined, RankEnded, Series
+from support import cli
 
 STEPS = Series("steps", unit="count", kind="counter")
 KILLS = Series("oom_kills", scope="device", unit="count", kind="counter")
@@ -180,13 +180,13 @@ def test_a_rank_that_vanished_long_before_the_end_is_found_with_its_hosts_kill(
 
 def test_the_launchers_word_tells_a_killed_rank_from_those_that_it_stopped(tmp_path):
     host = Host(tmp_path)
-    for rank in range(3):
-        host.rank(rank, 3)
+    ranks = [host.rank(rank, 3) for rank in range(3)]
     host.end(1)
     (finding,) = found(tmp_path)
     assert finding.title.startswith("One of ranks 0-2 failed first") and finding.cause == "vanished"
     for pid, returncode in ((100, None), (101, None), (102, -11)):
         host.launcher.event(60, RankEnded(pid=pid, returncode=returncode))
+    ranks[0].event(60.2, raised("Preempted", "got SIGTERM"))
     (finding,) = found(tmp_path)
     assert finding.title == "Rank 2 failed first: ended by SIGSEGV"
     assert finding.evidence["other_ranks"] == {"stopped": [0, 1]}
@@ -213,6 +213,18 @@ def test_an_earlier_attempts_lack_of_memory_is_not_how_the_job_ended(tmp_path):
     report = stormlog.analyze(tmp_path)
     assert report.status == "failed"
     assert [(f.cause, f.process.restart) for f in report.findings] == [("error", 1), ("oom", 0)]
+
+
+def test_an_elastic_job_that_lost_a_host_and_gained_two_completes(tmp_path):
+    kept, lost, *new = (Host(tmp_path, f"node{n}") for n in range(4))
+    kept.rank(0, 2, pid=7, until_s=25).event(25, raised("RuntimeError", "Connection reset")).close()
+    lost.rank(1, 2, pid=7, until_s=20)
+    for rank, host in enumerate([kept, *new]):
+        host.rank(rank, 3, pid=7, start_s=30).close()
+        host.end()
+    report = stormlog.analyze(tmp_path)
+    assert (report.status, report.ranks.restarts, report.ranks.missing) == ("completed", 1, [])
+    assert [(f.cause, f.process.host) for f in report.findings] == [("vanished", "node1")]
 
 
 def test_a_job_that_was_killed_whole_blames_no_rank(tmp_path):

@@ -3,18 +3,19 @@
 import json
 
 import pytest
-from support import analysis, cli, write_job
+from ranks.jobs import free_port, ranks_of, summaries, together
 
 import stormlog
-from ranks.jobs import free_port, ranks_of, summaries, together
 from stormlog.plugin import Joined
+from support import analysis, cli, write_job
 
 JAX = """
     import sys, time
     import jax
     from jax.experimental import multihost_utils
 
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+    address, rank = sys.argv[1], int(sys.argv[2])
+    jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
     print(multihost_utils.process_allgather(jax.numpy.array(jax.process_index() + 1)).sum())
     time.sleep(1)
 """
@@ -60,4 +61,4 @@ def test_tensorflow_workers_share_a_default_folder_and_one_summary(tmp_path):
     assert [(m["process"]["rank"], m["task"]) for m in members] == [(0, "chief"), (1, "worker")]
     assert len(summaries(processes)) == 1
     joined = stormlog.load(folder).events(Joined)
-    assert sorted((event.rank, event.process.rank) for event in joined) == [(0, 0), (1, 1)]
+    assert {(e.rank, e.process.rank, e.together) for e in joined} == {(0, 0, True), (1, 1, True)}

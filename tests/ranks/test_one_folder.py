@@ -7,13 +7,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import analysis, cli, write_job
+from ranks.jobs import ranks_of, slurm, summaries, together
 
 import stormlog
-from ranks.jobs import ranks_of, slurm, summaries, together
 from stormlog._errors import StormlogError
 from stormlog._storage.folder import claim
 from stormlog._storage.launch import find_launch, placement
+from support import analysis, cli, write_job
 
 # No rank ends before all have begun, as after a collective.
 MEET = """
@@ -156,6 +156,14 @@ def test_many_commands_that_claim_one_folder_at_once_all_get_it(tmp_path, monkey
         folders = list(pool.map(lambda launch: claim(tmp_path / "a/b", "", launch), launches))
         sums_up = list(pool.map(lambda folder: folder.seat.leave(failed=False), folders))
     assert ({folder.run_id for folder in folders}, sum(sums_up)) == ({"slurm-77.0"}, 1)
+
+
+def test_two_commands_of_one_batch_script_are_two_runs(tmp_path, monkeypatch):
+    launch = launch_of(monkeypatch, {"SLURM_JOB_ID": 77})
+    assert [claim(None, "", launch, root=tmp_path).path.name for _ in "ab"] == [
+        "slurm-77",
+        "slurm-77-2",
+    ]
 
 
 def test_a_requeued_job_goes_on_in_its_folder(tmp_path, monkeypatch):

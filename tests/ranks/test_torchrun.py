@@ -4,11 +4,11 @@ import sys
 
 import attrs
 import pytest
-from support import analysis, cli, write_job
+from ranks.jobs import free_port
 
 import stormlog
-from ranks.jobs import free_port
 from stormlog.plugin import Collective
+from support import analysis, cli, write_job
 
 pytest.importorskip("torch")
 
@@ -21,7 +21,9 @@ RESTARTED = """
     from torch.distributed.fsdp import fully_shard
 
     attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
-    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=2)
+    # A store for each attempt, so that none finds the addresses of the one before.
+    store = dist.FileStore(f"store{attempt}", 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     model = torch.nn.Linear(64, 64)
     if attempt == "0":
         model = torch.nn.parallel.DistributedDataParallel(model)

@@ -78,14 +78,21 @@ def _ended(recording: Recording) -> Ended | None:
 
     commands = [source for source in recording._sources if source.manifest.writer != "recorder"]
     last = max(map(attempt, commands), default=0)
-    ends = {id(s): ended for ended, s in recording._sourced(Ended) if attempt(s) == last}
     if len(commands) <= 1 or recording.events(Imported):
         return next(reversed(recording.events(Ended)), None)
+    # An elastic job goes on without a host that it has lost.
+    restarts = {p.host: p.restart for p in sorted(recording._places, key=lambda p: p.restart)}
+    most = max(restarts.values(), default=0)
+    awaited = {
+        id(source)
+        for source in commands
+        if attempt(source) == last and restarts.get(source.manifest.host, most) == most
+    }
+    ends = {id(s): ended for ended, s in recording._sourced(Ended) if id(s) in awaited}
     failed = [ended for ended in ends.values() if ended.exit_code != 0]
     if failed:
         return min(failed, key=lambda ended: (ended.interrupted, ended.time_s))
-    is_over = all(id(source) in ends for source in commands if attempt(source) == last)
-    return next(reversed(ends.values()), None) if is_over else None
+    return next(reversed(ends.values()), None) if len(ends) == len(awaited) else None
 
 
 def oom_in(failure: Failure) -> tuple[Raised, Figures] | None:

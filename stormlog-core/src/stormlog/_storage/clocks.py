@@ -65,7 +65,7 @@ def _first_ranks(parts: Sequence[Part], starts: list[float]) -> list[tuple[Part,
     """Each host's first process that a framework made one of a group, the lowest rank first."""
     first = {}
     for part, start in sorted(zip(parts, starts, strict=True), key=lambda pair: pair[1]):
-        if part.manifest.host not in first:
+        if part.manifest.host not in first and part.manifest.interval_s <= _LEAST_SKEW_S / 2:
             joined = next((event for event in part.events if event["kind"] == Joined.kind), None)
             if joined and isinstance(joined.get("rank"), int):
                 first[part.manifest.host] = part, start, joined

@@ -40,9 +40,14 @@ def gather(paths: list[Path]) -> tuple[list[Part], int]:
             raise StormlogError(
                 f"{path} is not a recording: it has no {RUN_FILE} in it. `stormlog run` makes one."
             )
-        folders += map(_folder, found)
+        try:
+            folders += map(_folder, found)
+        except StormlogError:  # a newer format
+            if len(paths) > 1 or len(found) == 1:
+                raise
+            raise _not_one(paths, found) from None
     if not _may_be_one_job(folders):
-        raise _not_one(paths, folders)
+        raise _not_one(paths, [folder.path for folder in folders])
     parts: dict[Path, Part] = {}
     # Two hosts may have been given copies of one shared folder.
     known: set[Manifest] = set()
@@ -50,7 +55,7 @@ def gather(paths: list[Path]) -> tuple[list[Part], int]:
         parts |= {p: read_part(p, m) for p, m in folder.manifests.items() if m not in known}
         known.update(folder.manifests.values())
     if len(folders) > 1 and not _fit_together(folders, parts):
-        raise _not_one(paths, folders)
+        raise _not_one(paths, [folder.path for folder in folders])
 
     def order(part: Part) -> tuple[bool, float]:
         return part.manifest.writer == "recorder", part.manifest.started_unix_s
@@ -102,13 +107,13 @@ def _fit_together(folders: list[_Folder], parts: dict[Path, Part]) -> bool:
     return is_one_id or len(sizes) <= 1
 
 
-def _not_one(paths: list[Path], folders: list[_Folder]) -> StormlogError:
+def _not_one(paths: list[Path], folders: list[Path]) -> StormlogError:
     if len(paths) == 1:
         return StormlogError(
             f"{paths[0]} is not a recording, but holds those of several runs."
-            f" Did you mean {folders[-1].path}?"
+            f" Did you mean {folders[-1]}?"
         )
-    names = ", ".join(str(folder.path) for folder in folders[:3]) + ", ..." * (len(folders) > 3)
+    names = ", ".join(map(str, folders[:3])) + ", ..." * (len(folders) > 3)
     return StormlogError(
         f"{names} are not parts of one job: they name different jobs, have a rank in common or"
         " have no ranks. Analyse them one by one."

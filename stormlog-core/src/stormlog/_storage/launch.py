@@ -77,9 +77,12 @@ def find_launch(command: Sequence[str]) -> Launch | None:
     if given_by in ("OMPI_COMM_WORLD_RANK", "PMI_RANK") and own.size != 1:
         job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid")
         return _named(own, "mpi", slurm.partition(".")[0], job or " ".join(command), own.size)
-    if "SLURM_JOB_ID" in env and ("SLURM_STEP_ID" in env or not by_address):
-        # Where srun starts one torchrun for each host, the command is srun's task and no rank.
-        return attrs.evolve(own, name=_fit(f"slurm-{slurm}"), is_unique=True)
+    is_of_a_step = "SLURM_STEP_ID" in env and (own.size or 1) > 1
+    if "SLURM_JOB_ID" in env and (is_of_a_step or not by_address):
+        # A batch script's commands all ask for one seat, so each is a run of its own.
+        index, size = (0, 1) if own.index is None else (own.index, own.size)
+        name = _fit(f"slurm-{slurm}")
+        return attrs.evolve(own, name=name, is_unique=True, index=index, size=size)
     return by_address
 
 

@@ -8,10 +8,13 @@ from contextlib import suppress
 import attrs
 import cattrs
 
-from stormlog._events import Joined, ProcessSeen
+from stormlog._events import Failure, Joined, ProcessSeen
 from stormlog._records import Process
 from stormlog._storage.format import Closed, Placement, converter
 from stormlog._storage.segments import Part
+
+# Hosts' clocks agree no better than this.
+_OVERLAP_S = 2.0
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -26,7 +29,9 @@ class _Life:
     # The watcher that saw it. Containers can share a host's name, and not its pids.
     watcher: int | None = None
     has_recorder: bool = False
-    closed: bool = False
+    end_s: float = 0.0
+    # Its recorder saw it end, and with no error.
+    finished: bool = False
     # From its environment, and from its framework.
     given: Placement | None = None
     joined: Joined | None = None
@@ -114,6 +119,9 @@ class Lineage:
             given = None if manifest.rank is None else Placement(rank=manifest.rank)
             own.command, own.given = manifest.command, manifest.placement or given
             own.has_recorder, self._writers[number] = True, own
+            kinds = {event["kind"] for event in part.events}
+            own.finished = Closed.kind in kinds and Failure.kind not in kinds
+            own.end_s = start_s + part.end_s
         for event in part.events:
             if event["kind"] == ProcessSeen.kind and isinstance(event.get("pid"), int):
                 parent_pid = event.get("parent_pid")
@@ -125,8 +133,6 @@ class Lineage:
                 # `srun stormlog run -- ./solver` has a rank, though no recorder.
                 if parent_pid == manifest.pid and not (own or life.has_recorder):
                     life.given = manifest.placement
-            elif own and event["kind"] == Closed.kind:
-                own.closed = True
             elif own and event["kind"] == Joined.kind:
                 with suppress(cattrs.BaseValidationError):
                     own.joined = converter.structure(event, Joined)
@@ -170,12 +176,19 @@ def _are_peers(parent: _Life, child: _Life) -> bool:
 
 def _count_restarts(lives: list[_Life]) -> None:
     """torchrun does not count the restarts that it makes because a host came or went."""
-    latest: dict[tuple[int, str], _Life] = {}
-    for life in lives:
-        if life.is_rank and (place := life.place):
-            earlier = latest.get((place.rank, life.command))
-            life.restart = place.restart
-            if earlier and earlier.place:
-                counted = place.restart - earlier.place.restart
-                life.restart = earlier.restart + max(counted, not earlier.closed)
-            latest[place.rank, life.command] = life
+    ranks = [(life, place) for life in lives if life.is_rank and (place := life.place)]
+    latest: dict[tuple[int, str], tuple[_Life, Placement]] = {}
+    resized: dict[int | None, int] = {}
+    newcomers = []
+    for life, place in ranks:
+        life.restart = place.restart
+        if (place.rank, life.command) in latest:
+            earlier, was = latest[place.rank, life.command]
+            was_cut_short = not earlier.finished and earlier.end_s < life.start_s + _OVERLAP_S
+            life.restart = earlier.restart + max(place.restart - was.restart, was_cut_short)
+            resized.setdefault(place.world_size, life.restart)
+        elif place.world_size != ranks[0][1].world_size:
+            newcomers.append((life, place))
+        latest[place.rank, life.command] = life, place
+    for life, place in newcomers:
+        life.restart = resized.get(place.world_size, life.restart)

@@ -1,18 +1,13 @@
 """Learn this worker's rank from its strategy, as a script may set TF_CONFIG only once it runs."""
 
-import time
 from typing import Any
 
 from stormlog.plugin import Collector, Joined, Readings
-
-# Seen any later than this, the moment is of no use to set a clock by.
-_PROMPT_S = 1.0
 
 
 class Rank(Collector):
     def __init__(self) -> None:
         self._contexts: Any = None
-        self._looked_s = 0.0
 
     def start(self) -> None:
         self.sink.when_imported("tensorflow.python.eager.context", self._attach)
@@ -25,7 +20,6 @@ class Rank(Collector):
         return context if getattr(context, "_collective_ops_server_def", None) else None
 
     def sample(self) -> Readings:
-        before_s, self._looked_s = self._looked_s, time.monotonic()
         context = self._context()
         if context is None or not context._initialized:
             return {}
@@ -36,9 +30,8 @@ class Rank(Collector):
         if len(workers) > 1 and (task := (server.job_name, server.task_index)) in workers:
             # With a coordination service, the context starts only once every worker has come.
             service = server.default_session_config.experimental.coordination_config.service_type
-            together = bool(service) and self._looked_s - before_s < _PROMPT_S
             rank = workers.index(task)
-            self.sink.emit(Joined(rank=rank, world_size=len(workers), together=together))
+            self.sink.emit(Joined(rank=rank, world_size=len(workers), together=bool(service)))
         return {}
 
     def forked(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Iterator
 from typing import Literal
 
 import attrs
@@ -23,6 +24,7 @@ _ABOUT_A_PEER = re.compile(
 )
 # How torch.multiprocessing.spawn reports the first of its processes to fail.
 _SPAWNED = re.compile(r"[Pp]rocess (\d+) terminated with (?:exit code (\d+)|signal (\w+)|the f)")
+_QUOTED = re.compile(r"exitcode *: (-?\d+) \(pid: (\d+)\)")
 # A recorder notices an error up to half a second late. One that is killed last wrote earlier still.
 _NOTICED_LATE_S = 1.0
 _UNWRITTEN_S = 1.5
@@ -36,6 +38,8 @@ class Fate:
     failure: Failure | None = None
     # As `subprocess` gives it: -N for signal N.
     returncode: int | None = None
+    # The launcher found it dead, so the launcher did not kill it.
+    is_told: bool = False
 
     @property
     def is_own_fault(self) -> bool:
@@ -44,6 +48,8 @@ class Fate:
     @property
     def surely_by_s(self) -> float:
         """For ordering, with the benefit of the doubt to an error, which explains itself."""
+        if self.is_told and self.how == "signal":
+            return self.time_s - _UNWRITTEN_S - _NOTICED_LATE_S
         shifts = {"error": -_NOTICED_LATE_S, "vanished": _UNWRITTEN_S}
         return self.time_s + shifts.get(self.how, 0.0)
 
@@ -100,10 +106,10 @@ def _fates(recording: Recording) -> list[Fate]:
     ranks = recording._places
     by_pid = grouped(ranks, lambda process: (process.host, process.pid))
     told: dict[Process, tuple[float, int | None]] = {}
-    for seen, source in recording._sourced(RankEnded):
+    for seen, source in (*recording._sourced(RankEnded), *_quoted_ends(recording)):
         process = _alive(recording, by_pid.get((source.manifest.host, seen.pid)), seen.time_s)
-        # The launcher may also signal a rank that has just died.
-        if process and (process not in told or seen.returncode is not None):
+        # What became of a rank that was told to stop is the launcher's doing.
+        if process and process not in told:
             told[process] = seen.time_s, seen.returncode
     ends = _ends_of_commands(recording)
     spawned = _spawned(recording)
@@ -117,6 +123,16 @@ def _fates(recording: Recording) -> list[Fate]:
             fate = attrs.evolve(spawned[process], time_s=min(fate.time_s, spawned[process].time_s))
         fates.append(fate)
     return fates
+
+
+def _quoted_ends(recording: Recording) -> Iterator[tuple[RankEnded, Source]]:
+    """torchrun logs only one rank's code, which may be a bystander's. Its last error has all."""
+    for failure, source in recording._sourced(Failure):
+        for link in failure.chain[:1]:
+            for code, pid in (
+                _QUOTED.findall(link.message) if link.type == "ChildFailedError" else ()
+            ):
+                yield RankEnded(pid=int(pid), returncode=int(code), time_s=failure.time_s), source
 
 
 def _alive(recording: Recording, processes: list[Process] | None, time_s: float) -> Process | None:
@@ -137,7 +153,8 @@ def _fate(
     times_s = [float(timeline.times_s[-1]) for timeline in recording.timelines(process=process)]
     time_s, code = max([*times_s, source.end_s if source else 0.0]), None
     if told and told[1] is not None:
-        time_s, code = told
+        # torchrun tells of a death only once it has stopped the others.
+        time_s, code = min(told[0], time_s + _UNWRITTEN_S), told[1]
     elif ended and is_own:
         time_s, code = ended.time_s, -ended.signal if ended.signal else ended.exit_code
         # A shell between us and the rank reports signal N as 128 + N.
@@ -149,13 +166,22 @@ def _fate(
         how = "ended"
     elif failure:
         how, time_s = _kind_of(failure), failure.time_s
+        # A handler may answer the launcher's signal with an exception.
+        how = "stopped" if how == "error" and told and told[1] is None and told[0] < time_s else how
     elif (told and told[1] is None) or (ended and ended.interrupted):
         how = "stopped"
     elif code:
         how = "stopped" if -code in _ASKED_TO_STOP else "signal" if code < 0 else "exit"
     elif source and not source.closed:
         how = "vanished"
-    return Fate(process=process, how=how, time_s=time_s, failure=failure, returncode=code)
+    return Fate(
+        process=process,
+        how=how,
+        time_s=time_s,
+        failure=failure,
+        returncode=code,
+        is_told=bool(told),
+    )
 
 
 def _kind_of(failure: Failure) -> How:

@@ -42,14 +42,12 @@ def roster_of(recording: Recording) -> Roster | None:
     places = recording._places
     last = max(process.restart for process in places)
     size = max(place.world_size or 0 for p, place in places.items() if p.restart == last) or None
-    # torchrun counts restarts on each host, and those may differ.
-    latest = {process.host: process.restart for process in sorted(places, key=lambda p: p.restart)}
-    present = {process.rank for process in places if process.restart == latest[process.host]}
+    present = {process.rank for process in places if process.restart == last}
     expected = min(size or max(rank or 0 for rank in present), _LARGEST_WORLD)
     return Roster(
         world_size=size,
         missing=[rank for rank in range(expected) if rank not in present],
-        hosts=sorted(latest),
+        hosts=sorted({process.host for process in places}),
         restarts=last,
         clocks_ahead_s=recording._clocks_ahead_s,
         members=[
