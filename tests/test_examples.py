@@ -10,6 +10,12 @@ from support import ROOT, Run, analysis, cli, write_job
 # The fine-tuning example fetches its model on first use.
 TIMEOUT_S = 600
 STEPS = {"train_numpy.py": 400, "train_jax.py": 400, "train_keras.py": 400, "finetune_gpt2.py": 14}
+LEAKS = {
+    "train_numpy.py": ("probes in train()", "view"),
+    "train_jax.py": ("history in train()", "container"),
+    "train_keras.py": (".checkpoints", "container"),
+    "finetune_gpt2.py": ("history in train()", "container"),
+}
 # A GPU would hold the arrays, and the kernel's figure is for the host. More threads would spin on
 # the cores that other tests need.
 ON_ONE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
@@ -92,3 +98,11 @@ def test_the_planted_leak_is_reported(leaking):
 
 def test_looking_into_the_leak_changes_no_loss(bare_output, leaking):
     assert leaking.process.stdout == bare_output
+
+
+def test_the_leak_is_named_with_its_holder_and_line(example, leaking):
+    (leak,) = leaking.alarms
+    holder, cause = LEAKS[example[0].name]
+    assert holder in leak["holder"]
+    assert leak["cause"] == cause
+    assert leak["location"]["line"] == leaking.line_of(".append(")

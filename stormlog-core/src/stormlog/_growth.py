@@ -80,8 +80,10 @@ def _without_dips(lows: Sequence[float]) -> list[float]:
 def _lifts_the_dips(growth: Growth, times_s: Sequence[float], lows: Sequence[float]) -> bool:
     """If the dips return to where they were, it is only the peaks that grow."""
     inside = [v for t, v in zip(times_s, lows, strict=True) if growth.start_s <= t <= growth.end_s]
+    # The first quarter may hold the end of start-up, which is lower than any later dip.
+    inside = inside[len(inside) // 4 :]
     half = len(inside) // 2
-    return min(inside[half:]) - min(inside[:half]) >= 0.2 * growth.bytes
+    return min(inside[half:]) - min(inside[:half]) >= 0.12 * growth.bytes
 
 
 def fills_what_was_allocated(resident: float, writable: float | None, heap: float | None) -> bool:

@@ -29,6 +29,8 @@ class Suspect:
     gained: Tally
     # It gained in several intervals, or is one container that became longer.
     is_confirmed: bool
+    # It did both.
+    is_certain: bool
 
     @property
     def gained_items(self) -> int:
@@ -45,6 +47,7 @@ class Comparison:
         self.latest: Snapshot | None = None
         # Between the last two censuses.
         self.span_s = self.python_blocks_per_s = 0.0
+        self.model_bytes_per_s: dict[str, float] = {}
         self._changes: dict[Node, list[Change]] = {}
         # The steps to arrays whose earlier autograd graph turned up inside a later one.
         self.carriers: set[tuple[Step, ...]] = set()
@@ -55,6 +58,11 @@ class Comparison:
             return
         self.span_s = snapshot.time_s - earlier.time_s
         self.python_blocks_per_s = (snapshot.python_blocks - earlier.python_blocks) / self.span_s
+        self.model_bytes_per_s = {
+            device: (_model_bytes(roles) - _model_bytes(earlier.roles.get(device, {})))
+            / self.span_s
+            for device, roles in snapshot.roles.items()
+        }
         matches = _matches(earlier.nodes, snapshot.nodes)
         own: dict[Node, Tally] = defaultdict(dict)
         for node, before in matches.items():
@@ -97,7 +105,17 @@ class Comparison:
             if repeated or len(gains) == 1:
                 span_s = sum(change.span_s for change in changes)
                 confirmed = repeated or lengthened
-                yield Suspect(node=node, span_s=span_s, gained=gained, is_confirmed=confirmed)
+                yield Suspect(
+                    node=node,
+                    span_s=span_s,
+                    gained=gained,
+                    is_confirmed=confirmed,
+                    is_certain=repeated and lengthened,
+                )
+
+
+def _model_bytes(roles: dict[str, int]) -> int:
+    return sum(roles.get(role, 0) for role in ("parameters", "gradients", "optimizer state"))
 
 
 def _matches(earlier: list[Node], later: list[Node]) -> dict[Node, Node]:

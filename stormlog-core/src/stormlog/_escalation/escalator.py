@@ -91,6 +91,8 @@ class Escalator:
         self._modules: float | None = None
         self._imported_s = 0.0
         self._is_warm = False
+        # The last search could not be made.
+        self._is_stopped = False
         self._searcher: Searcher | None = None
         self._search_due_s = self._search_expires_s = self._peak_due_s = 0.0
         self._counted_levels: dict[str, float] = {}
@@ -120,7 +122,8 @@ class Escalator:
             if series.name in self._trends and series.pid is None and value is not None:
                 self._trends[series.name].add(now_s, value)
                 self._latest[series.name] = value
-        self._forecaster.observe(now_s, readings, growing, self._most_bytes, steps)
+        lasting = {d: g for d, g in growing.items() if not self._may_be_start_up(d, g)}
+        self._forecaster.observe(now_s, readings, lasting, self._most_bytes, steps)
 
         if self._ended and not self._ended.is_set:
             return
@@ -224,7 +227,9 @@ class Escalator:
             )
             if self._is_new_high(levels):
                 self._store(snapshot, levels)
+            self._is_stopped = False
         except StoppedError as error:
+            self._is_stopped = True
             for device in growing:
                 if (device, str(error)) not in self._said and not self._sampler.stopping.is_set:
                     self._said.add((device, str(error)))
@@ -258,6 +263,11 @@ class Escalator:
             for name in (_series.WRITABLE, _series.HEAP_USED)
         )
         return fills_what_was_allocated(growth.bytes_per_s, writable, heap)
+
+    def _may_be_start_up(self, device: str, growth: Growth) -> bool:
+        if self._is_stopped or self._searcher is None:
+            return not self._is_stopped
+        return self._searcher.may_be_start_up(device, growth.bytes_per_s, has_stepped=self._is_warm)
 
     def _most_bytes(self, device: str, growth: Growth) -> float | None:
         """How much more the growth can take, if it has a bound."""

@@ -13,7 +13,7 @@ from stormlog._records import Location
 from stormlog._source import is_user_file, locate
 
 _ENOUGH_VOTES = 3
-# What it costs the job to report one line that is not looked at. benchmarks/escalation.py checks it.
+# What a line that is not looked at costs the job. benchmarks/escalation.py checks it.
 _EVENT_S = 0.6e-6
 _LEAVING = {dis.opmap[name] for name in ("RETURN_VALUE", "YIELD_VALUE")}
 

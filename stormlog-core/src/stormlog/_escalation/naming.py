@@ -158,7 +158,7 @@ def contents(snapshot: Snapshot, levels: dict[str, float]) -> tuple[DeviceConten
     children: dict[Node | None, list[Node]] = defaultdict(list)
     for node in snapshot.nodes:
         children[node.parent].append(node)
-    partial = snapshot.is_cut or any(node.notes.extent for node in snapshot.nodes)
+    partial = snapshot.is_cut or any(map(_hides_arrays, snapshot.nodes))
     longest = max(snapshot.nodes, key=lambda node: node.items or 0)
     is_long = (longest.items or 0) >= _VERY_MANY_ITEMS
     listed = []
@@ -180,6 +180,11 @@ def contents(snapshot: Snapshot, levels: dict[str, float]) -> tuple[DeviceConten
             )
         )
     return tuple(listed)
+
+
+def _hides_arrays(node: Node) -> bool:
+    extent = node.notes.extent
+    return extent is not None and any(field == "arrays" for _, field in extent.per_unit)
 
 
 def _bytes(node: Node, device: str) -> float:

@@ -95,6 +95,13 @@ class Searcher:
             self._take()
         return snapshot
 
+    def may_be_start_up(self, device: str, bytes_per_s: float, *, has_stepped: bool) -> bool:
+        """Loading a model and its first step are steady growth too, for minutes if it is large."""
+        model_bytes_per_s = self._comparison.model_bytes_per_s.get(device, 0)
+        if not has_stepped and model_bytes_per_s >= _WORTH_TRACING * bytes_per_s:
+            return True
+        return not (self.is_settled or has_stepped)
+
     def _take(self) -> Snapshot:
         if self._elsewhere:
             self._elsewhere.generations = self._generations
@@ -122,10 +129,7 @@ class Searcher:
             for suspect in self._comparison.suspects(device)
             if (suspect.is_confirmed or not confirmed)
             # What gains far more than the device did is a temporary, caught at a bad moment.
-            and (
-                self._comparison.is_lasting(suspect.node)
-                or suspect.rate(device) < 4 * rise.bytes_per_s
-            )
+            and (suspect.is_certain or suspect.rate(device) < 4 * rise.bytes_per_s)
         ]
         return naming.grouped(suspects, device)[:_MOST_GAINS]
 

@@ -45,6 +45,9 @@ class Tensors(Inspector):
 
     def reader(self, cls: type) -> Callable[[object], Contents] | None:
         torch = _torch()
+        # They hold no data, but would pass for native objects of unknown size.
+        if torch and any(cls is small for small in (torch.device, torch.dtype, torch.layout)):
+            return lambda small: Contents(referents={})
         if torch is None or not issubclass(cls, torch.Tensor):
             return None
         is_parameter = type.__subclasscheck__(torch.nn.Parameter, cls)
