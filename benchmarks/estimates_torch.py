@@ -11,7 +11,7 @@ import stormlog.torch
 
 SHARES_A_PROCESS = True
 
-CASES = {"mlp": (256, 1024, 4096), "convnet": (8, 16, 32), "distilgpt2": (1, 2, 4)}
+CASES = {"mlp": (256, 1024, 4096), "convnet": (8, 16, 32), "distilgpt2": (1, 4, 8)}
 
 
 def train(model, optimizer, loss_of):

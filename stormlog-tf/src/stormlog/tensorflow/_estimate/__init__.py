@@ -33,13 +33,13 @@ def estimate(model: Any, batch_shape: Any, *, training: bool = True) -> Estimate
     if (backend := keras.backend.backend()) != "tensorflow":
         raise StormlogError(f"Keras runs on {backend} here. Set KERAS_BACKEND=tensorflow.")
     inputs = _specs(batch_shape, model)
+    optimizer = getattr(model, "optimizer", None)
     try:
         graph = _trace(model, inputs, training)
+        copies = _state_copies(optimizer or keras.optimizers.Adam()) if training else 0
     except Exception as error:
         raise cannot_estimate(error, _reason(error)) from error
 
-    optimizer = getattr(model, "optimizer", None)
-    copies = _state_copies(optimizer or keras.optimizers.Adam()) if training else 0
     categories = dict.fromkeys(_CATEGORIES, 0)
     layers: Counter[str] = Counter()
     largest: Counter[str] = Counter()
