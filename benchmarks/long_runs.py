@@ -1,7 +1,7 @@
 """What a long run costs: a simulated month on disk, and ten real minutes at 100 Hz in memory.
 
 python benchmarks/long_runs.py month [--days 30] [--interval 1] [--cap 64MiB]
-python benchmarks/long_runs.py memory [--minutes 10] [--cap 2MiB]
+python benchmarks/long_runs.py memory [--minutes 10] [--cap 1MB]
 
 Each prints its figures, and exits 1 if a promise of docs/always-on.md is broken.
 """
@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import attrs
+import numpy as np
 import psutil
 
 import stormlog
@@ -29,15 +30,23 @@ from stormlog._storage.writer import Writer
 
 MIB, GIB, DAY_S = 2**20, 2**30, 86400
 LEAK_PER_DAY = 32 * MIB
-MOST_GROWTH_BYTES = MIB
+MOST_GROWTH_BYTES = MIB // 2
 
 LEVELS = [Series(name) for name in ("rss_bytes", "anonymous_bytes", "heap_used_bytes")]
 ALLOCATED, RESERVED = Series("allocated_bytes", "gpu:0"), Series("reserved_bytes", "gpu:0")
 STEPS, MODULES = Series("steps", unit="count", kind="counter"), Series("python_modules")
 
-# It keeps every series changing, ends a phase at each step, and forks a worker each second.
+# It has a series that changes at each sample, a phase at each step, and a new worker each second.
 JOB = """
 import os, sys, time, stormlog
+from stormlog._capture.recorder import active
+from stormlog.plugin import Collector, Series
+
+class Clock(Collector):
+    def sample(self):
+        return {Series("clock", unit="ns"): time.monotonic_ns()}
+
+active[0].sampler.add("benchmark", Clock())
 end = time.monotonic() + float(sys.argv[1])
 while time.monotonic() < end:
     if not (worker := os.fork()):
@@ -134,7 +143,7 @@ def month(options, scratch):
 
 def memory(options, scratch):
     (scratch / "job.py").write_text(JOB)
-    cap = cap_bytes(options.cap or "2MiB")
+    cap = cap_bytes(options.cap or "1MB")
     command = [sys.executable, "-m", "stormlog", "run", "-o", "run", "--interval", "0.01"]
     command += ["--max-disk", str(cap), "job.py", str(options.minutes * 60)]
     levels, most = {"watcher": [], "job and recorder": []}, (0, 0)
@@ -154,6 +163,8 @@ def memory(options, scratch):
         flat &= fifths[-1] - fifths[2] < MOST_GROWTH_BYTES
     report = stormlog.analyze(scratch / "run")
     print(f"at most {most[0] / MIB:.2f} of {cap / MIB:.0f} MiB in {most[1]} files")
+    gaps_s = np.diff(stormlog.load(scratch / "run").timeline("clock").times_s[-1000:])
+    print(f"median interval {np.median(gaps_s) * 1000:.1f} ms")
     print(f"{len(levels['watcher'])} workers", report.pools, report.retention, sep="\n")
     return flat and most[0] <= cap and watcher.returncode == 0
 

@@ -69,6 +69,23 @@ install_cpu_torch() {
     fi
 }
 
+# Debian's package has promtool, which conda-forge's lacks. Unpacked, it needs no root and starts no
+# service. Without it, the tests that need it skip.
+fetch_prometheus() (
+    command -v apt-get >/dev/null || exit 1
+    bin="$PWD/$VENV/bin"
+    work=$(mktemp -d) && cd "$work" || exit 1
+    trap 'rm -rf "$work"' EXIT
+    mkdir -p lists/partial
+    own="-qq -o Dir::State::Lists=$work/lists -o Dir::Cache=$work -o APT::Sandbox::User=$(id -un)"
+    # With package lists of its own, since an image often has none.
+    apt-get $own update && apt-get $own download prometheus || exit 1
+    # Newer releases of Debian package it apart.
+    apt-get $own download promtool 2>/dev/null || true
+    for package in *.deb; do dpkg-deb -x "$package" . || exit 1; done
+    cp usr/bin/prometheus usr/bin/promtool "$bin"
+)
+
 # install_for_tests [FRAMEWORK]: that framework's GPU build, and the CPU builds of the others.
 install_for_tests() {
     local jax=jax tensorflow=tensorflow
@@ -86,4 +103,5 @@ install_for_tests() {
     pip_install --editable '.[dev]' "torch==$(installed_torch)" "$jax$JAX_VERSIONS" \
         "$tensorflow$TENSORFLOW_VERSIONS" "transformers$TRANSFORMERS_VERSIONS" \
         $JAX_LIBRARIES
+    [ -x "$VENV/bin/promtool" ] || fetch_prometheus || echo "Found no Prometheus for its tests."
 }

@@ -20,7 +20,7 @@ from stormlog._capture.signals import Relay
 from stormlog._capture.tree import ProcessTree
 from stormlog._errors import StormlogError
 from stormlog._events import Ended, PluginFault
-from stormlog._host.process import read_memory
+from stormlog._host.process import read_memory, unclaimed_returncode
 from stormlog._metrics.outlets import Outlets
 from stormlog._plugins import Plugin, disabled_names
 from stormlog._storage.cap import Cap, Capped, cap_bytes
@@ -212,11 +212,5 @@ def _ended(returncode: int) -> Ended:
 
 
 def _ended_as_zombie(pid: int) -> Ended:
-    """Only its parent is told how a process ended, but Linux shows it until the parent asks."""
-    with suppress(OSError, ValueError, IndexError, psutil.Error):
-        stat = Path(f"/proc/{pid}/stat")
-        fields = stat.read_text().rpartition(")")[2].split()
-        # To another user the field reads 0, which would pass for success.
-        if fields[0] == "Z" and psutil.Process(pid).uids().real == os.getuid():
-            return _ended(os.waitstatus_to_exitcode(int(fields[49])))
-    return Ended()
+    returncode = unclaimed_returncode(pid)
+    return Ended() if returncode is None else _ended(returncode)

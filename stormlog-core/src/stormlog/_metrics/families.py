@@ -17,6 +17,7 @@ _OF_PROCESS = {
     _series.RSS: "Resident memory, shared pages included.",
     _series.RSS_PEAK: "The kernel's high-water mark of resident memory.",
     _series.ANONYMOUS: "Memory that no file backs.",
+    _series.WRITABLE: "Private memory that may be written, resident or not.",
     _series.PSS: "Resident memory, each shared page divided among its users.",
     _series.PRIVATE: "Written pages that no other process shares.",
     _series.HEAP_USED: "What malloc has handed out.",
@@ -114,7 +115,7 @@ def fill(
                 alike = Series(series.name, series.device, scope=series.scope, unit=series.unit)
                 readings[pid, alike] = value
 
-    omitted = 0
+    omitted = set()
     for (pid, series), value in readings.items():
         labels: dict[str, object] = {"device": series.device}
         if pid is not None:
@@ -125,7 +126,7 @@ def fill(
             if len(others) < _MOST_PLUGIN_SERIES or table.key(**labels) in others:
                 table.put("stormlog_plugin_value", value, **labels)
             else:
-                omitted += 1
+                omitted.add(table.key(**labels))
         # A count that starts anew with each worker is no counter of the pool's.
         elif not (series.name in _COUNTERS and labels.get("role") == "child"):
             how = "sum" if series.name in _ADDITIVE else "max"
@@ -138,7 +139,7 @@ def fill(
         if capacity and series.name == _series.ALLOCATED and series.device != HOST:
             left = capacity - value
             table.put("stormlog_headroom_bytes", left, "min", limit="allocator", **labels)
-    table.put("stormlog_plugin_series_omitted", omitted)
+    table.put("stormlog_plugin_series_omitted", len(omitted))
 
 
 def _place(

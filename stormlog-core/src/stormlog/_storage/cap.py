@@ -60,6 +60,9 @@ class Cap:
     def is_kept_for(self, writer: Writer) -> bool:
         if self.pid_space != _pid_space(writer):
             return False
+        with suppress(OSError, IndexError):
+            stat = Path(f"/proc/{self.keeper_pid}/stat").read_bytes()
+            return stat.rpartition(b")")[2].split()[0] != b"Z"
         # Elsewhere, signal 0 is no mere question.
         if os.name == "posix":
             try:

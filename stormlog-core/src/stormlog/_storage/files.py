@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,11 @@ def encoded(fields: dict[str, Any]) -> bytes:
 def replace(path: Path, content: Iterable[bytes]) -> None:
     """A reader sees the old file or the new one, whenever we are killed."""
     draft = path.with_name(_DRAFT)
+    text = BytesIO()
+    text.writelines(content)
     # Unbuffered, since a fork would copy a buffer and write it again.
     with open(draft, "wb", 0) as file:
-        data = memoryview(b"".join(content))
+        data = text.getbuffer()
         while data:
             data = data[file.write(data) :]
     draft.replace(path)

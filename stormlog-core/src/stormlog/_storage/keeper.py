@@ -24,7 +24,7 @@ from stormlog._storage.format import (
     RolledUp,
     read_header,
 )
-from stormlog._storage.pool import Member, Pool, forget
+from stormlog._storage.pool import Member, Pool, forget_events
 from stormlog._storage.writer import Writer
 from stormlog._text import MIB
 
@@ -234,13 +234,12 @@ class Keeper:
                 del rooms[key]
 
     def _roll_samples(self, folder: _Folder, paths: list[Path], room: float, now_s: float) -> None:
-        span_s = max((row[0] for row in rollup.rows(paths[-1:])), default=folder.span_s(now_s))
-        rolled = rollup.roll_samples(rollup.rows(paths), span_s, room)
-        kept = [SAMPLES_HEADER.encode(), *(row[3] for row in rolled.kept)]
-        files.replace_with_rollup(paths, SAMPLES, kept)
-        if rolled.given_up and folder is self._own:
-            forget(folder.path, rolled.given_up, 0.0)
-        until_s = round(folder.started_s + span_s, 3)
+        end_s = max((row[0] for row in rollup.rows(paths[-1:])), default=folder.span_s(now_s))
+        rolled = rollup.roll_samples(rollup.rows(paths), end_s, room, self._writer.forget_s)
+        files.replace_with_rollup(paths, SAMPLES, [SAMPLES_HEADER.encode(), rolled.kept])
+        if rolled.given_up:
+            forget_events(folder.closed(EVENTS), rolled.given_up)
+        until_s = round(folder.started_s + end_s, 3)
         self._note(now_s, rolled.dropped, {}, window_s=rolled.window_s, until_s=until_s)
 
 

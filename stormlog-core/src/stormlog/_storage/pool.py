@@ -1,7 +1,8 @@
 """Replace the records of processes that came and went by a count, but for those that matter."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain, filterfalse
 from pathlib import Path
 
 import attrs
@@ -146,10 +147,16 @@ class Pool:
     def remove(self, members: list[Member]) -> None:
         gone, by_pid = set(members), _by_pid(members)
         self.members = [member for member in self.members if member not in gone]
-        forget(
-            self._folder,
-            {number for member in members for number in member.series},
-            min(member.first_s for member in members) - _EARLY_S,
+        series = {number for member in members for number in member.series}
+        since_s = min(member.first_s for member in members) - _EARLY_S
+        # Rows go before their declarations, so that a reader never meets one without.
+        for path in _since(self._folder, SAMPLES, since_s):
+            if any(row[1] in series for row in rollup.rows([path])):
+                kept = (row[3] for row in rollup.rows([path]) if row[1] not in series)
+                files.replace(path, chain([SAMPLES_HEADER.encode()], kept))
+        forget_events(
+            _since(self._folder, EVENTS, since_s),
+            series,
             lambda fields: bool(_owner(by_pid, fields["time_s"], fields.get("pid"))),
         )
         for member in members:
@@ -157,27 +164,19 @@ class Pool:
                 files.remove_writer(folder)
 
 
-def forget(
-    folder: Path,
+def forget_events(
+    paths: Iterable[Path],
     series: Collection[int],
-    since_s: float,
-    is_unwanted: Callable[[rollup.Fields], bool] = lambda fields: False,
+    also: Callable[[rollup.Fields], bool] = lambda fields: False,
 ) -> None:
-    """Rewrite the keeper's own segments without these series. Rows go before their declarations."""
-    for path in _since(folder, SAMPLES, since_s) if series else ():
-        rows = list(rollup.rows([path]))
-        if len(kept := [row[3] for row in rows if row[1] not in series]) < len(rows):
-            files.replace(path, [SAMPLES_HEADER.encode(), *kept])
-    for path in _since(folder, EVENTS, since_s):
-        events = list(files.events([path]))
-        wanted = [
-            fields
-            for fields in events
-            if not (fields["kind"] == SeriesDeclared.kind and fields["id"] in series)
-            and not is_unwanted(fields)
-        ]
-        if len(wanted) < len(events):
-            files.replace(path, map(files.encoded, wanted))
+    """Rewrite segments without the declarations of these series."""
+
+    def is_unwanted(fields: rollup.Fields) -> bool:
+        return (fields["kind"] == SeriesDeclared.kind and fields["id"] in series) or also(fields)
+
+    for path in paths:
+        if any(map(is_unwanted, files.events([path]))):
+            files.replace(path, map(files.encoded, filterfalse(is_unwanted, files.events([path]))))
 
 
 def _by_pid(members: list[Member]) -> dict[object, list[Member]]:

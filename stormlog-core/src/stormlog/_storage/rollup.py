@@ -3,9 +3,12 @@
 This is plain Python, since it runs in the watcher, which loads no numpy while the job runs.
 """
 
+import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from io import BytesIO
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +22,28 @@ from stormlog._events import (
     Joined,
     PhaseRuns,
     PluginFault,
+    ProcessGone,
     ProcessSeen,
     RankEnded,
 )
 from stormlog._observations import Census, Forecast, NewHigh, OutOfMemory, Search
 from stormlog._storage import files
 from stormlog._storage.format import Closed, Dropped, Pooled, RolledUp, SeriesDeclared
-from stormlog._storage.writer import FORGET_S
 
 # Time, series, value, and the line as it was written.
 Row = tuple[float, int, float, bytes]
 Fields = dict[str, Any]
 
 _MOST_WINDOWS = 2048
-# Sooner than have fewer, series that have ended are given up.
-_FEWEST_WINDOWS = 64
 _NARROWEST_S = 0.25
+# Its declaration and its few rows take about a quarter of this.
+_BYTES_PER_ENDED_SERIES = 1200
+_FEWEST_ENDED_SERIES = 64
 
 # Other records mean nothing without these.
 _STRUCTURE = {cls.kind for cls in (SeriesDeclared, ProcessSeen, DeviceSeen, Joined, Ended, Closed)}
 EVIDENCE = {
-    *(cls.kind for cls in (Failure, OutOfMemory, RankEnded, PluginFault)),
+    *(cls.kind for cls in (Failure, OutOfMemory, RankEnded, ProcessGone, PluginFault)),
     *(cls.kind for cls in (Search, Census, Forecast, NewHigh, Collective)),
 }
 # So many of a kind stay whatever their size: the first and the last, and as many more of evidence.
@@ -48,53 +52,62 @@ _FEWEST_EVIDENCE = 8
 
 
 def rows(paths: Iterable[Path]) -> Iterator[Row]:
-    for path in paths:
-        for line in files.lines(path):
-            try:
-                time_s, series, value = line.split(b",")
-                yield float(time_s), int(series), float(value), line
-            except ValueError:  # the header, or damage
-                continue
+    return _parsed(line for path in paths for line in files.lines(path))
+
+
+def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:
+    for line in lines:
+        try:
+            time_s, series, value = line.split(b",")
+            yield float(time_s), int(series), float(value), line
+        except ValueError:  # the header, or damage
+            continue
 
 
 @attrs.frozen(kw_only=True)
 class Samples:
-    kept: list[Row]
+    # As text, which takes a tenth of the memory of rows.
+    kept: bytes
     dropped: int
     window_s: float
     # The series of which nothing is left.
     given_up: set[int]
 
 
-def roll_samples(source: Iterable[Row], span_s: float, room_bytes: float) -> Samples:
-    """`source` covers about `span_s`. Its windows are made as narrow as the room allows."""
+def roll_samples(source: Iterable[Row], end_s: float, room: float, forget_s: float) -> Samples:
+    """The windows are as narrow as `room` bytes allow. After `forget_s` a silent series is over."""
     # Powers of two nest, so a roll-up can be rolled up again with no loss of lows or peaks.
-    window_s = 2.0 ** math.ceil(math.log2(max(span_s / _MOST_WINDOWS, _NARROWEST_S)))
+    window_s = 2.0 ** math.ceil(math.log2(max(end_s / _MOST_WINDOWS, _NARROWEST_S)))
     kept, count = _extremes(source, window_s)
-    given_up: set[int] = set()
-    while sum(len(row[3]) for row in kept) > room_bytes:
-        is_coarse = (kept[-1][0] - kept[0][0]) / window_s < 2 * _FEWEST_WINDOWS
-        if is_coarse and (lesser := _lesser_ended_series(kept)):
-            given_up |= lesser
-            kept = [row for row in kept if row[1] not in lesser]
-        elif window_s < kept[-1][0]:
-            window_s *= 2
-            kept, _ = _extremes(kept, window_s)
-        else:
-            break
-    return Samples(kept=kept, dropped=count - len(kept), window_s=window_s, given_up=given_up)
+    # Other jobs' processes come and go without end, and each is a series.
+    ended = _ended_series(kept, end_s - 3 * forget_s)
+    given_up = set(ended[max(int(room // _BYTES_PER_ENDED_SERIES), _FEWEST_ENDED_SERIES) :])
+    if given_up:
+        kept = _text(row for row in _parsed(BytesIO(kept)) if row[1] not in given_up)
+    while len(kept) > room and window_s < end_s:
+        window_s *= 2
+        kept, _ = _extremes(_parsed(BytesIO(kept)), window_s)
+    dropped = count - kept.count(b"\n")
+    return Samples(kept=kept, dropped=dropped, window_s=window_s, given_up=given_up)
 
 
-def _extremes(source: Iterable[Row], window_s: float) -> tuple[list[Row], int]:
+def _text(source: Iterable[Row]) -> bytes:
+    text = BytesIO()
+    text.writelines(row[3] for row in source)
+    return text.getvalue()
+
+
+def _extremes(source: Iterable[Row], window_s: float) -> tuple[bytes, int]:
     """Each series' first row, and each window's low, peak and last. Also how many there were.
 
     A value holds until the next, so the row after a peak stays too. So does every series' value at
     the moment of another's highest peak, for the figures at the peak to add up.
     """
-    kept: set[Row] = set()
+    kept = BytesIO()
     windows: dict[int, list[Row]] = {}  # low, peak, after the peak, last
     current: dict[int, Row] = {}
     highest: dict[int, float] = {}
+    firsts: list[Row] = []
     at_highest: dict[int, tuple[Row, ...]] = {}
     rising: list[int] = []
     count, ends_s, risen_s = 0, -math.inf, 0.0
@@ -104,7 +117,7 @@ def _extremes(source: Iterable[Row], window_s: float) -> tuple[list[Row], int]:
             at_highest.update(dict.fromkeys(rising, tuple(current.values())))
             rising.clear()
         if time_s >= ends_s:
-            kept.update(*windows.values())
+            kept.write(_text(_in_order(windows.values())))
             current = {number: window[3] for number, window in windows.items()}
             windows, ends_s = {}, (time_s // window_s + 1) * window_s
         current[series] = row
@@ -121,21 +134,26 @@ def _extremes(source: Iterable[Row], window_s: float) -> tuple[list[Row], int]:
             window[3] = row
         if series not in highest:
             highest[series] = value
-            kept.add(row)
+            firsts.append(row)
         elif value > highest[series]:
             highest[series], risen_s = value, time_s
             rising.append(series)
-    kept.update(*windows.values(), *at_highest.values())
-    return sorted(kept), count
+    kept.write(_text(_in_order(windows.values())))
+    kept.seek(0)
+    merged = heapq.merge(_parsed(kept), _in_order((firsts, *at_highest.values())))
+    return _text(row for row, _ in groupby(merged)), count
 
 
-def _lesser_ended_series(kept: list[Row]) -> set[int]:
-    """The smaller half of those that the writer has forgotten, such as other jobs' processes."""
+def _in_order(groups: Iterable[Iterable[Row]]) -> list[Row]:
+    return sorted({row for group in groups for row in group})
+
+
+def _ended_series(kept: bytes, by_s: float) -> list[int]:
+    """Largest first."""
     last_s, peaks = {}, defaultdict[int, float](float)
-    for time_s, series, value, _ in kept:
+    for time_s, series, value, _ in _parsed(BytesIO(kept)):
         last_s[series], peaks[series] = time_s, max(peaks[series], value)
-    ended = [series for series in last_s if kept[-1][0] - last_s[series] > 3 * FORGET_S]
-    return set(sorted(ended, key=peaks.__getitem__)[: len(ended) // 2])
+    return sorted((s for s in last_s if last_s[s] < by_s), key=lambda series: -peaks[series])
 
 
 def roll_events(source: Iterable[Fields], room_bytes: float) -> tuple[list[bytes], Counter[str]]:

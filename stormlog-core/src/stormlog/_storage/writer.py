@@ -29,7 +29,7 @@ REPEAT_S = 1.0
 _MOST_QUEUED_ROWS = 50_000
 _MOST_QUEUED_EVENTS = 5_000
 # Series that have been silent for this long are forgotten, since workers come and go.
-FORGET_S = 120.0
+_FORGET_S = 120.0
 
 
 class _Segments:
@@ -61,6 +61,7 @@ class Writer:
         self.manifest = manifest
         host = re.sub(r"[^\w.-]", "_", manifest.host)[:64]
         self.folder = run_folder / f"{manifest.writer}-{host}-{manifest.pid}-{os.urandom(3).hex()}"
+        self.forget_s = max(_FORGET_S, 4 * manifest.interval_s)
         self.segment_bytes = SEGMENT_BYTES
         self._samples = _Segments(self.folder, SAMPLES, SAMPLES_HEADER)
         self._events = _Segments(self.folder, EVENTS)
@@ -97,10 +98,10 @@ class Writer:
             written[series] = (number, value, time_s)
             text = value if type(value) is int else float(value)
             self._queued_rows.append(f"{stamp},{number},{text}\n")
-        if time_s - self._forgot_s > FORGET_S:
-            self._forgot_s = time_s
+        if time_s - self._forgot_s > self.forget_s:
+            self._forgot_s, since_s = time_s, time_s - self.forget_s
             for name, known in self._written.items():
-                self._written[name] = {s: w for s, w in known.items() if time_s - w[2] < FORGET_S}
+                self._written[name] = {s: w for s, w in known.items() if w[2] > since_s}
 
     def _declare(self, time_s: float, plugin: str | None, series: Series) -> int:
         if not isinstance(series, Series):

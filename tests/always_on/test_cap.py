@@ -1,0 +1,279 @@
+"""A recording stays under its cap, and keeps what matters."""
+
+import importlib.util
+import random
+import shutil
+import time
+
+import attrs
+import numpy as np
+import pytest
+
+import stormlog
+from stormlog._events import Compilation, Ended, Failure, ProcessSeen, Raised
+from stormlog._observations import Census, DeviceContents, Forecast, Search
+from stormlog._records import Series
+from stormlog._storage.cap import Capped
+from stormlog._storage.folder import claim
+from stormlog._storage.format import Closed, Manifest
+from stormlog._storage.writer import Writer
+from support import MIB, ROOT, cli, run_job, write_job
+
+spec = importlib.util.spec_from_file_location("long_runs", ROOT / "benchmarks/long_runs.py")
+long_runs = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(long_runs)
+
+# No live process has an id as high as this.
+ENDED_PID = 2**23
+
+NOISE = """
+import glob, random, time
+from stormlog._capture.recorder import active
+from stormlog.plugin import Collector, Series
+
+class Noisy(Collector):
+    series = [Series(f"noise_{n}") for n in range(100)]
+    rows = 0
+    def sample(self):
+        Noisy.rows += len(self.series)
+        return {series: random.getrandbits(60) for series in self.series}
+
+def make_noise():
+    active[0].sampler.add("noisy", Noisy())
+    while Noisy.rows < 45_000:
+        time.sleep(0.1)
+"""
+
+
+def new_keeper(path, kind="block"):
+    folder = claim(path, "made-up")
+    manifest = Manifest(
+        run_id=folder.run_id,
+        writer=kind,
+        host="made-up",
+        pid=1,
+        interval_s=1.0,
+        started_unix_s=time.time(),
+        started_monotonic_s=0.0,
+    )
+    return Capped(Writer(folder.path, manifest), MIB)
+
+
+def finish(keeper, time_s):
+    for event in (Ended(exit_code=0), Closed()):
+        keeper.add_event(time_s, None, event)
+        keeper.flush(time_s)
+    return stormlog.load(keeper.folder.parent)
+
+
+def test_a_month_stays_under_the_cap_with_its_true_peak_and_its_slow_leak(tmp_path):
+    month = long_runs.simulate(tmp_path, days=30, interval_s=120, cap=MIB)
+    report, kept = month.report, month.report.retention
+    assert month.most_disk_bytes <= MIB
+    assert report.peak_bytes == month.true_peak_bytes
+    assert kept.readings_kept + kept.readings_rolled_up == month.readings
+    (leak,) = [finding for finding in report.findings if finding.kind == "leak"]
+    assert leak.evidence["bytes_per_s"] * 86400 == pytest.approx(long_runs.LEAK_PER_DAY, rel=0.1)
+    assert [phase.count for phase in report.phases] == [30 * 720]
+    assert any("cap of 1.0 MiB" in note for note in report.notes)
+
+
+def test_rolling_up_makes_no_leak_of_a_sawtooth(tmp_path):
+    month = long_runs.simulate(tmp_path, days=30, interval_s=240, cap=MIB, leak_per_day=0)
+    assert month.report.retention.readings_rolled_up
+    assert [finding for finding in month.report.findings if finding.kind == "leak"] == []
+
+
+@pytest.fixture(scope="module")
+def rolled(tmp_path_factory):
+    keeper, noise = new_keeper(tmp_path_factory.mktemp("rolled")), random.Random(1)
+    truth = np.array([[noise.getrandbits(40) for _ in "ab"] for _ in range(40_000)])
+    for time_s, (a, b) in enumerate(truth.tolist()):
+        keeper.add_samples(time_s, None, {Series("a"): a, Series("b"): b})
+        if time_s % 200 == 0:
+            keeper.flush(time_s)
+    return finish(keeper, time_s), truth
+
+
+def test_each_window_keeps_its_low_and_peak_and_nothing_is_made_up(rolled):
+    recording, truth = rolled
+    width = int(stormlog.analyze(recording).retention.window_s)
+    timeline = recording.timeline("a")
+    assert len(timeline.values) < len(truth) / 2
+    assert (truth[timeline.times_s.astype(int), 0] == timeline.values).all()
+    for start in range(0, len(truth), width):
+        kept = timeline.values[(timeline.times_s >= start) & (timeline.times_s < start + width)]
+        window = truth[start : start + width, 0]
+        assert (kept.min(), kept.max()) == (window.min(), window.max())
+    assert timeline.values[-2000:].tolist() == truth[-2000:, 0].tolist()
+
+
+def test_the_other_figures_at_a_peak_are_those_of_that_moment(rolled):
+    recording, truth = rolled
+    for name, column in (("b", 0), ("a", 1)):
+        moment = truth[:, column].argmax()
+        assert recording.timeline(name).at(moment) == truth[moment, 1 - column]
+
+
+def test_a_kill_during_a_roll_up_counts_nothing_twice(rolled, tmp_path):
+    recording, _ = rolled
+    copy = shutil.copytree(recording.path, tmp_path / "copy")
+    (folder,) = copy.glob("block-*")
+    (folder / "samples-000001.csv").write_text("time_s,series,value\n0.5,1,7\n")
+    (folder / "draft.tmp").write_text("time_s,series,value\n0.6,1,")
+    again = stormlog.load(copy)
+    assert again.timeline("a").values.tolist() == recording.timeline("a").values.tolist()
+    assert again.skipped_records == 0
+
+
+def test_a_flood_of_events_does_not_wash_out_the_evidence(tmp_path):
+    keeper = new_keeper(tmp_path)
+    evidence = {
+        3000: Search(device="host"),
+        3001: Forecast(device="host", limit="RAM", free_bytes=1, bytes_per_s=1, full_in_s=1),
+        3002: Failure(chain=(Raised(type="ValueError", message="kept"),)),
+    }
+    for time_s in range(8000):
+        used = 10**9 if time_s == 2500 else time_s
+        contents = DeviceContents(device="host", used_bytes=used, roles={}, holders=())
+        keeper.add_event(time_s, "p", Census(devices=(contents,)))
+        keeper.add_event(time_s, "p", evidence.get(time_s) or Compilation(subject="step"))
+        if time_s % 100 == 0:
+            keeper.flush(time_s)
+    recording = finish(keeper, time_s)
+    assert long_runs.disk_use(tmp_path)[0] <= MIB
+    for time_s, event in evidence.items():
+        assert [kept.time_s for kept in recording.events(type(event))] == [time_s]
+    report = stormlog.analyze(recording)
+    assert report.at_peak[0].contents.used_bytes == 10**9
+    dropped = report.retention.events_rolled_up
+    assert dropped["compilation"] + len(recording.events(Compilation)) == 8000 - len(evidence)
+    assert dropped["census"] + len(recording.events(Census)) == 8000
+
+
+def test_other_jobs_processes_do_not_pile_up(tmp_path):
+    keeper = new_keeper(tmp_path)
+    for number in range(5000):
+        neighbour = Series("neighbour_bytes", "gpu:0", scope="device", pid=number)
+        keeper.add_samples(number * 60, "p", {neighbour: 10**9 + number})
+        if number % 20 == 0:
+            keeper.flush(number * 60)
+    recording = finish(keeper, number * 60)
+    assert long_runs.disk_use(tmp_path)[0] <= MIB
+    assert recording.skipped_records == 0
+
+
+def test_thousands_of_workers_become_a_count_but_the_largest_and_the_failed_stay(tmp_path):
+    keeper = new_keeper(tmp_path)
+    keeper.flush(0)
+    largest, failed = ENDED_PID + 500, ENDED_PID + 700
+    for time_s, pid in enumerate(range(ENDED_PID, ENDED_PID + 2000)):
+        manifest = attrs.evolve(
+            keeper.manifest, writer="recorder", pid=pid, parent_pid=1, started_monotonic_s=time_s
+        )
+        level = 900 * MIB if pid == largest else 50 * MIB
+        keeper.add_event(time_s, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
+        keeper.add_samples(time_s, "host", {Series("rss_bytes", pid=pid): level})
+        # Half have no recorder, like the tools that a job calls.
+        if pid % 2 == 0:
+            worker = Capped(Writer(tmp_path, manifest), keeper.cap)
+            worker.add_samples(0, "host", {Series("rss_bytes"): level})
+            if pid == failed:
+                worker.add_event(0, None, Failure(chain=(Raised(type="KeyError", message=""),)))
+            worker.flush(0)
+        if time_s % 16 == 0:
+            keeper.flush(time_s)
+    recording = finish(keeper, time_s)
+    used, files = long_runs.disk_use(tmp_path)
+    assert used <= MIB and files < 200
+    assert recording.skipped_records == 0
+    assert [event.process.pid for event in recording.events(Failure)] == [failed]
+    report = stormlog.analyze(recording)
+    (pool,) = report.pools
+    assert (pool.workers, pool.peak_bytes, report.peak_bytes) == (2000, 900 * MIB, 900 * MIB)
+    assert len(recording.processes) < 40
+
+
+def test_ranks_are_never_pooled(tmp_path):
+    keeper = new_keeper(tmp_path, "watcher")
+    keeper.flush(0)
+    for rank in range(40):
+        manifest = attrs.evolve(
+            keeper.manifest,
+            writer="recorder",
+            pid=ENDED_PID + rank,
+            rank=rank,
+            started_monotonic_s=1000.0,
+        )
+        writer = Capped(Writer(tmp_path, manifest), keeper.cap)
+        writer.add_samples(0, "host", {Series("rss_bytes"): MIB})
+        writer.flush(0)
+    assert sorted(process.rank for process in finish(keeper, 1001).processes) == list(range(40))
+
+
+def test_real_forked_and_spawned_workers_are_one_pool(tmp_path):
+    run = run_job(
+        tmp_path,
+        """
+        import multiprocessing, stormlog
+
+        def work(number):
+            with stormlog.phase("load"):
+                block = bytearray(b"x") * (200 * 2**20 if number == 5 else 1)
+
+        if __name__ == "__main__":
+            for epoch in range(10):
+                context = multiprocessing.get_context("spawn" if epoch == 3 else "fork")
+                count = 2 if epoch == 3 else 8
+                numbers = range(8 * epoch, 8 * epoch + count)
+                workers = [context.Process(target=work, args=(n,)) for n in numbers]
+                for worker in workers:
+                    worker.start()
+                for worker in workers:
+                    worker.join()
+        """,
+        "--max-disk=1MB",
+    )
+    (pool,) = run.report["pools"]
+    # Spawning also starts a resource tracker.
+    assert pool["workers"] == 9 * 8 + 2 + 1
+    assert pool["pooled"] > 30
+    assert len(list(run.folder.iterdir())) < 45
+    assert pool["peak_bytes"] > 200 * MIB and run.report["peak_bytes"] >= pool["peak_bytes"]
+    assert [phase["count"] for phase in run.report["phases"]] == [9 * 8 + 2]
+    assert "75 child processes in one pool" in cli("analyze", run.folder, cwd=tmp_path).stdout
+
+
+def test_the_watcher_keeps_a_real_job_under_the_cap_in_the_environment(tmp_path):
+    source = f"{NOISE}\nmake_noise()"
+    run = run_job(tmp_path, source, "--interval=0.005", env={"STORMLOG_MAX_DISK": "1MB"})
+    assert long_runs.disk_use(run.folder)[0] <= 10**6
+    assert run.report["retention"]["readings_rolled_up"] > 10_000
+    assert run.report["health"] == []
+    assert "To stay under the cap" in run.process.stderr
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import stormlog\nwith stormlog.record('own', max_disk=10**6, interval_s=0.005):\n"
+        "    active.reverse(); make_noise(); active.reverse()",
+        "import os\nos.kill(os.getppid(), 9)\nmake_noise()",
+    ],
+    ids=["block", "killed watcher"],
+)
+def test_with_no_watcher_the_job_keeps_to_the_cap_itself(tmp_path, source):
+    write_job(tmp_path, f"{NOISE}\n{source}")
+    cli("run", "-o", "run", "--interval=0.005", "--max-disk=1MB", "job.py", cwd=tmp_path)
+    folder = tmp_path / ("own" if "record" in source else "run")
+    assert long_runs.disk_use(folder)[0] <= 10**6
+    assert stormlog.analyze(folder).retention.readings_rolled_up > 10_000
+
+
+@pytest.mark.parametrize(("cap", "words"), [("lots", "not a size"), ("10kB", "at least 1 MB")])
+def test_a_bad_cap_is_refused(tmp_path, cap, words):
+    result = cli("run", "--max-disk", cap, "--", "true", cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert words in result.stderr
+    with pytest.raises(stormlog.StormlogError, match=words):
+        stormlog.record(max_disk=cap)
