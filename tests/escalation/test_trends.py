@@ -67,6 +67,9 @@ HEALTHY = {
     "two and a half teeth": (T * 2.7) % 1,
     "spikes that grow": T * (np.arange(len(T)) % 40 == 0),
     "teeth that grow": T * ((T * 25) % 1),
+    "a fast sawtooth, sampled in step with it for a while": np.where(
+        T < 0.8, T, 0.8 * ((T * 40) % 1)
+    ),
     "a climb that is given back": np.where(T < 0.6, T, 0),
 }
 LEAKING = {

@@ -62,11 +62,19 @@ def find_growth(
             growth
             for end in {_top(lows), len(lows) - 1}
             if (growth := _rise_until(end, times_s, levels, excused, least_s, least_bytes))
+            and not _comes_and_goes(growth, lows[end:])
             and (levels is lows or _lifts_the_dips(growth, times_s, lows))
         ]
         if found:
             return max(found, key=lambda growth: growth.bytes)
     return None
+
+
+def _comes_and_goes(growth: Growth, later: Sequence[float]) -> bool:
+    """A leak may be released as the job ends, but it does not come straight back."""
+    shares = [(low - growth.start_bytes) / growth.bytes for low in later]
+    released = next((index for index, share in enumerate(shares) if share < 0.4), len(shares))
+    return max(shares[released:], default=0) > 0.75
 
 
 def _without_dips(lows: Sequence[float]) -> list[float]:

@@ -68,6 +68,8 @@ def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]
         for event in warm_up_compilations(recording, process)
     ]
     if modules := recording.timeline(_series.MODULES, process=process):
+        # Before its first reading, the recorder itself was being imported.
+        spans.append((0.0, modules.times_s[0]))
         for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
             spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
     steps = recording.timeline(_series.STEPS, process=process)
