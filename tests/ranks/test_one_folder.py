@@ -63,6 +63,35 @@ def test_the_rank_that_raised_is_named_and_not_those_that_lost_it(tmp_path):
         assert (refused.returncode, "another run's recording" in refused.stderr) == (2, True)
 
 
+def test_a_launcher_that_says_nothing_does_not_hide_the_rank_that_died(tmp_path):
+    source = """
+        import os, subprocess, sys, time
+        from pathlib import Path
+        if "RANK" in os.environ:
+            time.sleep(60)
+        envs = [{**os.environ, "RANK": str(rank), "WORLD_SIZE": "3"} for rank in range(3)]
+        ranks = [subprocess.Popen([sys.executable, "job.py"], env=env) for env in envs]
+        while len([name for name in os.listdir("out") if name.startswith("recorder")]) < 4:
+            time.sleep(0.1)
+        time.sleep(1)
+        ranks[1].kill()
+        while not any(b"process_gone" in f.read_bytes() for f in Path().glob("*/*/events*")):
+            time.sleep(0.1)
+        for rank in ranks:
+            rank.terminate()
+            rank.wait()
+        sys.exit(1)
+    """
+    write_job(tmp_path, source)
+    cli("run", "-o", "out", "job.py", cwd=tmp_path)
+    (finding,) = stormlog.analyze(tmp_path / "out").findings
+    assert (finding.kind, finding.process.rank, finding.evidence["tied_ranks"]) == (
+        "rank_failure",
+        1,
+        [],
+    )
+
+
 def test_a_launcher_under_srun_is_no_rank_and_a_ranks_worker_is_its_child(tmp_path):
     source = """
         import os, subprocess, sys, time

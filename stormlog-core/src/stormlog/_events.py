@@ -143,6 +143,16 @@ class ProcessSeen(Event):
 
 
 @attrs.frozen(kw_only=True)
+class ProcessGone(Event):
+    """A long-lived process has just ended. Its code shows only until its parent asks for it."""
+
+    kind = "process_gone"
+
+    pid: int
+    returncode: int | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Joined(Event):
     """A framework has made this process one of a group of ranks."""
 

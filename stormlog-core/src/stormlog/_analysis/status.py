@@ -1,19 +1,17 @@
 """Decide how a run ended."""
 
 import re
-import time
 from typing import Literal
 
 import attrs
-import psutil
 
 from stormlog import _series
+from stormlog._analysis.liveness import is_writing
 from stormlog._analysis.ranks.fates import Fate, collapses, is_of_many_ranks
 from stormlog._events import Ended, Failure, Imported, Raised
 from stormlog._observations import OutOfMemory
 from stormlog._oom.figures import Figures
 from stormlog._oom.message import parse_oom
-from stormlog._storage.identity import boot_id, host_name
 from stormlog._storage.recording import Recording, Source
 
 Status = Literal["completed", "failed", "oom", "killed", "interrupted", "running", "incomplete"]
@@ -27,8 +25,6 @@ _WORKER_KILLED = re.compile("signal: Killed|terminated abruptly|SIGKILL")
 _NO_ROOM = re.compile("No space left on device|Bus error|SIGBUS")
 _FULL_SHARE = 0.01
 _JUST_BEFORE_S = 5.0
-# A live writer adds a row about every second.
-_SILENT_S = 3.0
 
 
 @attrs.frozen(kw_only=True)
@@ -45,7 +41,7 @@ class Ending:
 
 def ending_of(recording: Recording) -> Ending:
     ended = _ended(recording)
-    if ended is None and any(_is_writing(recording, source) for source in recording._sources):
+    if ended is None and any(is_writing(recording, source) for source in recording._sources):
         return Ending(status="running")
     if ended and ended.exit_code == 0:
         return Ending(status="completed", ended=ended)
@@ -185,19 +181,3 @@ def _oom_kills(recording: Recording, start_s: float, end_s: float, host: str | N
         for kills in recording.timelines(_series.OOM_KILLS)
         if host in (None, kills.host)
     )
-
-
-def _is_writing(recording: Recording, source: Source) -> bool:
-    if source.closed:
-        return False
-    manifest = source.manifest
-    if (manifest.host, manifest.boot_id) != (host_name(), boot_id()):
-        silent_s = time.time() - recording.started_unix_s - source.end_s
-        return silent_s < _SILENT_S + manifest.interval_s
-    try:
-        process = psutil.Process(manifest.pid)
-        # A later process may have been given the same id.
-        same = process.create_time() <= manifest.started_unix_s + _SILENT_S
-        return same and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

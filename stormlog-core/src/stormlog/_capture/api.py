@@ -21,8 +21,11 @@ from stormlog._errors import StormlogError
 from stormlog._events import Ended
 from stormlog._storage.cap import cap_bytes
 from stormlog._storage.launch import find_launch
+from stormlog._threads import within
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_LEAVE_TIMEOUT_S = 1.0
 
 _Entered = tuple["phase", tuple[str, ...], list[tuple[Phases, OpenPhase]]]
 # Each thread and each asyncio task nests its phases on its own.
@@ -107,7 +110,7 @@ class record:
             # The ranks of one job share a recording. Under `stormlog run` they already do.
             launch = None if active and wanted is None else find_launch(sys.argv)
             folder = claim_in_time(wanted, name, launch)
-            self.path = folder.path
+            self.path, self._seat = folder.path, folder.seat
             tree = ProcessTree(os.getpid())
             self._recorder = Recorder(
                 folder,
@@ -136,6 +139,9 @@ class record:
                 interrupted = isinstance(error, KeyboardInterrupt)
                 recorder.sampler.emit(Ended(exit_code=_exit_code(error), interrupted=interrupted))
         recorder.stop()
+        if self._seat and recorder.sampler.tree:
+            with contained():
+                within(_LEAVE_TIMEOUT_S, self._seat.leave_quietly)
 
 
 def _exit_code(error: BaseException | None) -> int:

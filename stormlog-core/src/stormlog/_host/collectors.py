@@ -3,13 +3,14 @@
 import functools
 import os
 import time
+from collections.abc import Set
 
 from stormlog import _series
 from stormlog._budget import Budget
-from stormlog._events import DeviceSeen, Unmeasured
+from stormlog._events import DeviceSeen, ProcessGone, Unmeasured
 from stormlog._host import heap
 from stormlog._host.machine import Machine
-from stormlog._host.process import Memory, read_memory, read_share
+from stormlog._host.process import Memory, read_memory, read_share, unclaimed_returncode
 from stormlog._interfaces import Collector, Readings
 from stormlog._records import Series
 
@@ -73,6 +74,8 @@ class TreeMemory(Collector):
         self._shares_read_s = self._shares_cost_s = 0.0
         self._highest_sum = 0
         self._previous: set[int] = set()
+        self._started_s = time.monotonic()
+        self._found_s: dict[int, float] = {}
 
     def sample(self) -> Readings:
         pids = self.sink.pids()
@@ -85,6 +88,7 @@ class TreeMemory(Collector):
             # Under `record()` this process has a collector of its own.
             if pid != os.getpid():
                 readings |= _memory_readings(memory, pid)
+        self._note_deaths(memories.keys())
         rss_sum = sum(memory.rss_bytes for memory in memories.values())
         # Between vfork and exec a child shows all of its parent's pages as its own.
         settled, self._previous = self._previous >= memories.keys(), set(memories)
@@ -98,6 +102,16 @@ class TreeMemory(Collector):
             self._shares_read_s = time.monotonic()
             self._highest_sum = max(self._highest_sum, rss_sum)
         return readings
+
+    def _note_deaths(self, alive: Set[int]) -> None:
+        """Which rank died first is otherwise known only to a second. Workers live too briefly."""
+        if alive != self._previous:
+            now_s = time.monotonic()
+            for pid in self._previous - alive:
+                lived_s = now_s - self._found_s.get(pid, now_s)
+                if len(self._previous) > 1 and lived_s > (now_s - self._started_s) / 4:
+                    self.sink.emit(ProcessGone(pid=pid, returncode=unclaimed_returncode(pid)))
+            self._found_s = {pid: self._found_s.get(pid, now_s) for pid in alive}
 
     def _shares_are_due(self, rss_sum: int) -> bool:
         credit_s = self._shares_budget.credit_s

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 HAS_PROC = os.path.exists("/proc/self/status")
@@ -71,3 +72,14 @@ def read_share(pid: int) -> Share | None:
         return Share(int(kib[b"Pss"]) * 1024, int(kib[b"Private_Dirty"]) * 1024)
     except (OSError, KeyError):
         return None
+
+
+def unclaimed_returncode(pid: int) -> int | None:
+    """Only its parent is told how a process ended, but Linux shows it until the parent asks."""
+    with suppress(OSError, ValueError, IndexError):
+        fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        # To another user the field reads 0, which would pass for success.
+        is_ours = b"\nUid:\t%d\t" % os.getuid() in read_file(f"/proc/{pid}/status")
+        if is_ours and fields[0] == b"Z":
+            return os.waitstatus_to_exitcode(int(fields[49]))
+    return None

@@ -33,7 +33,7 @@ def recordings_in(folder: Path) -> list[Path]:
 
 def gather(paths: list[Path]) -> tuple[list[Part], int]:
     """The writers' parts, and how many could not be read."""
-    folders = []
+    folders: list[_Folder] = []
     for path in paths:
         path.stat()
         if not (found := recordings_in(path) if path.is_dir() else []):

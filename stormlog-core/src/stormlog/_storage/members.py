@@ -58,6 +58,11 @@ class Seat:
         wait_for(lambda: not self._running.exists(), _OTHERS_END_S)
         return True
 
+    def leave_quietly(self) -> None:
+        """For a recorded block, which sums nothing up and must not wait."""
+        if self._leave():
+            self._claim_summary()
+
     def _leave(self) -> bool:
         with suppress(OSError):
             (self._running / self.name).unlink()

@@ -61,8 +61,8 @@ def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
                 pieces[series, plugin, manifest.host, source.process].append(piece)
             else:
                 owners = lineage.owners(number, manifest.host, series.pid)
-                for process, own in _divided(piece, owners):
-                    pieces[series, plugin, manifest.host, process].append(own)
+                for owner, own in _divided(piece, owners):
+                    pieces[series, plugin, manifest.host, owner].append(own)
         # So that a piece is freed once it has been merged.
         part.samples.clear()
 

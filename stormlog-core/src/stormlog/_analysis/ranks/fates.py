@@ -7,12 +7,13 @@ from typing import Literal
 
 import attrs
 
-from stormlog._events import Ended, Failure, ProcessSeen, Raised, RankEnded
+from stormlog._analysis.liveness import is_writing
+from stormlog._events import Ended, Failure, ProcessGone, ProcessSeen, Raised, RankEnded
 from stormlog._records import Process
 from stormlog._storage.recording import Recording, Source, grouped
 
 # "peer_error" is an error about another rank, and "stopped" is the work of a launcher or a user.
-How = Literal["error", "signal", "exit", "vanished", "peer_error", "stopped", "ended"]
+How = Literal["error", "signal", "exit", "vanished", "peer_error", "stopped", "ended", "running"]
 
 _ASKED_TO_STOP = (1, 2, 15)
 _ABOUT_A_PEER = re.compile(
@@ -28,6 +29,7 @@ _QUOTED = re.compile(r"exitcode *: (-?\d+) \(pid: (\d+)\)")
 # A recorder notices an error up to half a second late. One that is killed last wrote earlier still.
 _NOTICED_LATE_S = 1.0
 _UNWRITTEN_S = 1.5
+_SAME_SAMPLE_S = 0.02
 
 
 @attrs.frozen(kw_only=True)
@@ -40,6 +42,8 @@ class Fate:
     returncode: int | None = None
     # The launcher found it dead, so the launcher did not kill it.
     is_told: bool = False
+    # How much later than `time_s` it may have died.
+    doubt_s: float = 0.0
 
     @property
     def is_own_fault(self) -> bool:
@@ -50,8 +54,7 @@ class Fate:
         """For ordering, with the benefit of the doubt to an error, which explains itself."""
         if self.is_told and self.how == "signal":
             return self.time_s - _UNWRITTEN_S - _NOTICED_LATE_S
-        shifts = {"error": -_NOTICED_LATE_S, "vanished": _UNWRITTEN_S}
-        return self.time_s + shifts.get(self.how, 0.0)
+        return self.time_s + (-_NOTICED_LATE_S if self.how == "error" else self.doubt_s)
 
 
 @attrs.frozen(kw_only=True)
@@ -60,7 +63,7 @@ class Collapse:
 
     first: Fate
     others: list[Fate]
-    # Those that also left no word, too close to `first` to tell the order.
+    # Those that also died with no word, too close to `first` to tell the order.
     tied: list[Fate]
     was_restarted: bool
 
@@ -70,7 +73,9 @@ def collapses(recording: Recording) -> list[Collapse]:
     if not is_of_many_ranks(recording):
         return []
     attempts = grouped(_fates(recording), lambda fate: fate.process.restart)
-    has_failed = any(0 < (e.exit_code or 0) < 128 for e in recording.events(Ended))
+    has_failed = any(
+        e.exit_code and not (e.signal or e.interrupted) for e in recording.events(Ended)
+    )
     found = (
         _collapse(fates, has_failed, was_restarted=number < max(attempts))
         for number, fates in sorted(attempts.items())
@@ -97,7 +102,8 @@ def _collapse(fates: list[Fate], has_failed: bool, *, was_restarted: bool) -> Co
     tied = [
         fate
         for fate in others
-        if fate.how == first.how == "vanished" and fate.time_s - first.time_s < _UNWRITTEN_S
+        if {fate.how, first.how} <= {"vanished", "signal"}
+        and fate.time_s <= first.surely_by_s + _SAME_SAMPLE_S
     ]
     return Collapse(first=first, others=others, tied=tied, was_restarted=was_restarted)
 
@@ -111,6 +117,10 @@ def _fates(recording: Recording) -> list[Fate]:
         # What became of a rank that was told to stop is the launcher's doing.
         if process and process not in told:
             told[process] = seen.time_s, seen.returncode
+    gone = {
+        _alive(recording, by_pid.get((source.manifest.host, seen.pid)), seen.time_s): seen
+        for seen, source in recording._sourced(ProcessGone)
+    }
     ends = _ends_of_commands(recording)
     spawned = _spawned(recording)
     last_attempt = max(process.restart for process in ranks)
@@ -118,7 +128,7 @@ def _fates(recording: Recording) -> list[Fate]:
     for process in ranks:
         ended, is_own = ends.get(process, (None, False))
         ended = ended if is_own or process.restart == last_attempt else None
-        fate = _fate(recording, process, told.get(process), ended, is_own)
+        fate = _fate(recording, process, told.get(process), gone.get(process), ended, is_own)
         if process in spawned and fate.how != "error":
             fate = attrs.evolve(spawned[process], time_s=min(fate.time_s, spawned[process].time_s))
         fates.append(fate)
@@ -146,12 +156,15 @@ def _fate(
     recording: Recording,
     process: Process,
     told: tuple[float, int | None] | None,
+    gone: ProcessGone | None,
     ended: Ended | None,
     is_own: bool,
 ) -> Fate:
     source = next(reversed(recording._sources_of.get(process, ())), None)
     times_s = [float(timeline.times_s[-1]) for timeline in recording.timelines(process=process)]
     time_s, code = max([*times_s, source.end_s if source else 0.0]), None
+    if gone:
+        time_s, code = gone.time_s, gone.returncode
     if told and told[1] is not None:
         # torchrun tells of a death only once it has stopped the others.
         time_s, code = min(told[0], time_s + _UNWRITTEN_S), told[1]
@@ -173,7 +186,8 @@ def _fate(
     elif code:
         how = "stopped" if -code in _ASKED_TO_STOP else "signal" if code < 0 else "exit"
     elif source and not source.closed:
-        how = "vanished"
+        how = "running" if not gone and is_writing(recording, source) else "vanished"
+    doubt_s = _UNWRITTEN_S if how == "vanished" and not gone else 0.0
     return Fate(
         process=process,
         how=how,
@@ -181,6 +195,7 @@ def _fate(
         failure=failure,
         returncode=code,
         is_told=bool(told),
+        doubt_s=doubt_s,
     )
 
 

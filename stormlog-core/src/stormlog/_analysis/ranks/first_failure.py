@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stormlog import _series
-from stormlog._analysis.ranks.fates import Collapse, Fate, collapses
+from stormlog._analysis.ranks.fates import Collapse, Fate, How, collapses
 from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.status import ending_of, oom_in, oom_kills_at
 from stormlog._records import Finding
@@ -13,13 +13,14 @@ from stormlog._storage.recording import Recording, grouped
 from stormlog._text import duration, size
 
 _MOST_RESTARTS_TOLD = 20
-_AFTERWARDS = {
+_AFTERWARDS: dict[How, str] = {
     "peer_error": "failed while communicating",
     "stopped": "had to be stopped",
     "vanished": "vanished",
     "signal": "died of a signal",
     "exit": "exited with an error code",
     "error": "also raised an error",
+    "running": "ran on",
 }
 _ADVICE = {
     "oom": "Lower this rank's memory use. The other ranks' errors follow from its failure.",
@@ -56,7 +57,7 @@ def _finding(recording: Recording, collapse: Collapse) -> Finding:
     by_how = grouped(collapse.others, lambda fate: fate.how)
     afterwards = {
         how: [f.process.rank for f in by_how[how]] for how in _AFTERWARDS if how in by_how
-    }  # type: ignore[index]
+    }
     then = [f"{ranks_named(ranks)} {_AFTERWARDS[how]}" for how, ranks in afterwards.items()]
     then += ["the job was restarted"] if collapse.was_restarted else []
     evidence: dict[str, Any] = {
