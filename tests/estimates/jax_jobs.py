@@ -54,6 +54,10 @@ def by_xla(jitted, *args):
 
 devices = example("four_devices", "alone", "under_pmap", "sharded")
 outcomes["pmap by XLA"] = by_xla(devices["mapped"], devices["weights"], floats(4, 2048, 512))
+split = devices["floats"](400, split=["devices"]).sharding
+outcomes["in_shardings"] = estimate(
+    jax.jit(lambda x, unused: x * 2, in_shardings=split), floats(400), floats(4000)
+)
 stack = example("deep_stack", "plain", "checkpointed", "what_ifs")
 example("per_example_gradients", "summed", "per_example")
 mlp = example("mlp", "estimate", "donated")
@@ -147,6 +151,9 @@ outcomes["errors"] = {
     "numpy": error_of(estimate, lambda x: np.asarray(x), floats(4)),
     "shapes": error_of(estimate, lambda x: x @ x, floats(2, 3)),
     "arguments": error_of(estimate, branching),
+    "8 of 4 devices": error_of(estimate, jax.pmap(lambda x: x), floats(8, 2)),
+    "5 of 4 devices": error_of(estimate, jax.pmap(lambda x: x), floats(5, 2)),
+    "in pmap": error_of(estimate, jax.pmap(lambda x: jax.lax.squeeze(x, [0])), floats(4, 2)),
     "not callable": error_of(estimate, floats(4)),
     "donate": error_of(doubled.what_if, donate="y"),
     "policy": error_of(doubled.what_if, remat="bananas"),

@@ -22,7 +22,7 @@ def sizes(parts):
 @pytest.mark.parametrize("case", ["mlp", "convnet"])
 def test_the_estimate_is_near_the_real_peak(outcomes, case):
     estimated, measured = outcomes["accuracy"][case]
-    assert estimated == pytest.approx(measured, rel=0.1 if case == "mlp" else 0.2)
+    assert estimated == pytest.approx(measured, rel=0.1 if case == "mlp" else 0.15)
 
 
 def test_the_figures_are_those_of_the_users_own_program(outcomes):
@@ -122,6 +122,10 @@ def test_each_of_four_devices_holds_its_share(outcomes, how):
     assert sizes(outcomes["four_devices"]["alone"]["arguments"])["x"] == 16 * MIB
 
 
+def test_the_shardings_that_jit_was_given_apply(outcomes):
+    assert sizes(outcomes["in_shardings"]["arguments"]) == {"x": 400, "unused": 4000}
+
+
 def test_a_captured_array_is_counted_and_warned_of(outcomes):
     (constant,) = outcomes["captured"]["constants"]
     assert constant["bytes"] == outcomes["captured"]["categories"]["constants"] == 2 * MIB
@@ -164,6 +168,9 @@ def test_inspect_knows_these_libraries_parameters_and_optimizer_state(outcomes):
         ("stateful", "(`return float(x)`)"),
         ("shapes", "contracting dimensions"),
         ("arguments", "missing 1 required positional argument"),
+        ("8 of 4 devices", "pmap needs more devices than the 4"),
+        ("5 of 4 devices", "pmap needs more devices than the 4"),
+        ("in pmap", "axis to squeeze"),
         ("not callable", "takes a function and then its arguments"),
         ("donate", "Cannot donate 'y'. The arguments with arrays: x."),
         ("policy", "There is no policy 'bananas'"),

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 from stormlog.jax._devices import accelerators
@@ -22,6 +23,16 @@ _ROLES: dict[tuple[str, str], Role] = {
 
 def _loaded(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+def _addresses(array: Any, shards: list[Any]) -> list[Hashable]:
+    # To ask pins the buffer for a moment. If the job donates it just then, only the CPU copes.
+    if all(device.platform == "cpu" for device in array.sharding._addressable_device_assignment):
+        # An array that is still being computed has no address yet, and asking would wait for it.
+        with suppress(RuntimeError):  # donated meanwhile
+            if array.is_ready():
+                return [shard.unsafe_buffer_pointer() for shard in shards]
+    return [(id(shard), 0) for shard in shards]
 
 
 class Arrays(Inspector):
@@ -52,8 +63,7 @@ class Arrays(Inspector):
         # `addressable_shards` would leave an array behind for each. The job may have asked, though.
         cached = vars(array).get("addressable_shards")
         shards = [array] if len(devices) == 1 else [shard.data for shard in cached or ()]
-        # An array that is still being computed has no address yet, and asking would wait for it.
-        addresses = [s.unsafe_buffer_pointer() for s in shards] if array.is_ready() else []
+        addresses = _addresses(array, shards)
         on_host = sharding.memory_kind in ("pinned_host", "unpinned_host")
         buffers = [
             Buffer(

@@ -63,6 +63,10 @@ def compile_program(program: Program) -> Compiled:
     # XLA leaves out an argument that is not used, which takes memory all the same.
     chosen = list(compiled.input_shardings[0])
     chosen = chosen if len(chosen) == len(program.inputs) else [None] * len(program.inputs)
+    asked = (program.options or {}).get("in_shardings") or chosen
+    chosen = [
+        a if isinstance(a, jax.sharding.Sharding) else c for a, c in zip(asked, chosen, strict=True)
+    ]
     placed = [*zip(program.inputs, chosen, strict=True), *((b, None) for b in program.bystanders)]
     module = Module(compiled.as_text() or "")
     constants = graphs.constants(program.jaxpr)

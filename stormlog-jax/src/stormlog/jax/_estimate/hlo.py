@@ -1,5 +1,6 @@
 """Read the text of a compiled program, which shows what is left after XLA's fusions."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -145,9 +146,11 @@ def _sources(instruction: Instruction, computation: Computation) -> Iterator[str
             waiting += [computation[name] for name in names if name in computation]
 
 
-def _numbers(row: str) -> list[int]:
-    return list(map(int, re.findall(r"=(\d+)", row)))
+@functools.lru_cache(maxsize=4096)
+def _numbers(row: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"=(\d+)", row)))
 
 
+@functools.lru_cache(maxsize=4096)
 def _unescaped(text: str) -> str:
     return text.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")

@@ -138,13 +138,14 @@ def _layer_starts(equations: list[Any]) -> list[int]:
         if traceback := equation.source_info.traceback:
             codes, offsets = traceback.raw_frames()
             turns[(equation.primitive, tuple(map(id, codes)), tuple(offsets))].append(index)
-    heavy = [
-        any(each.primitive.name in _HEAVY for each in (equation, *inside))
-        for equation in equations
-        for inside in [[e for inner in programs_in(equation) for e in equations_in(inner)]]
-    ]
+    heavy = list(map(_is_heavy, equations))
     loops = [s for s in turns.values() if s[1:] and all(any(heavy[a:b]) for a, b in pairwise(s))]
     return loops[0] if loops else []
+
+
+def _is_heavy(equation: Any) -> bool:
+    inside = (each for inner in programs_in(equation) for each in inner.eqns)
+    return equation.primitive.name in _HEAVY or any(map(_is_heavy, inside))
 
 
 def _checkpoint_of(equations: list[Any], needed: set[int], policy: Any) -> Any:

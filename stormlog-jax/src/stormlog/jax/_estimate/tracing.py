@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from traceback import walk_tb
 from typing import Any
 
 import attrs
@@ -13,7 +14,7 @@ from jax.extend import core
 from stormlog.jax._estimate import stateful
 from stormlog.jax._estimate.graphs import line_of, programs_in
 from stormlog.jax._stack import size_of
-from stormlog.plugin import Location, StormlogError
+from stormlog.plugin import Location, StormlogError, is_user_file
 
 # The name of the argument that BrainState's states make up between them.
 STATE = "State"
@@ -107,7 +108,15 @@ class Call:
 
     def _run(self, arrays: Sequence[Any]) -> list[Any]:
         function, args, kwargs = call = self._arrays.filled(arrays)
-        results = Arrays.of(function(*args, **kwargs))
+        try:
+            results = Arrays.of(function(*args, **kwargs))
+        except ValueError as error:
+            if _lacks_devices(error):
+                raise StormlogError(
+                    f"pmap needs more devices than the {jax.local_device_count()} that there are."
+                    ' For virtual ones, call jax.config.update("jax_num_cpu_devices", N) first.'
+                ) from error
+            raise
         # Flax updates its arguments in place, and that work must not look like dead code.
         known = set(map(id, (*arrays, *results)))
         return results + [array for array in Arrays.of(call) if id(array) not in known]
@@ -127,6 +136,15 @@ class Call:
         if names in (["jit"], ["pjit"]):
             return _jitted(work[0], whole, inputs)
         return Program(jaxpr=whole, inputs=inputs)
+
+
+def _lacks_devices(error: ValueError) -> bool:
+    """While it is traced, pmap makes do with the devices that there are, and fails obscurely."""
+    files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
+    in_pmap = [index for index, file in enumerate(files) if file.endswith("pmap.py")]
+    if not in_pmap or any(map(is_user_file, files[in_pmap[0] :])):
+        return False
+    return any(words in str(error) for words in ("to squeeze", "divisible"))
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -160,18 +178,18 @@ def _jitted(call: Any, whole: Any, given: list[Input]) -> Program:
         )
         inputs.append(attrs.evolve(found, donated=settings["donated_invars"][index]))
     passed = {atom for atom in call.invars if not isinstance(atom, core.Literal)}
+    options = {
+        "in_shardings": tuple(settings["in_shardings"]),
+        "out_shardings": list(settings["out_shardings"]),
+        "keep_unused": settings["keep_unused"],
+    }
+    if compiler_options := settings.get("compiler_options_kvs"):
+        options["compiler_options"] = dict(compiler_options)
     return Program(
         jaxpr=jaxpr,
         inputs=_spread(jaxpr, inputs),
         bystanders=[each for variable, each in known.items() if variable not in passed],
-        options={
-            "in_shardings": tuple(settings["in_shardings"]),
-            "out_shardings": list(settings["out_shardings"]),
-            "keep_unused": settings["keep_unused"],
-            **(
-                {"compiler_options": dict(o)} if (o := settings.get("compiler_options_kvs")) else {}
-            ),
-        },
+        options=options,
     )
 
 

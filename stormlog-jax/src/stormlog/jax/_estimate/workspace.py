@@ -1,7 +1,7 @@
 """What XLA's CPU kernels allocate for themselves, which its plan of the buffers leaves out.
 
-These rules are fitted to single kernels that were measured in JAX 0.10. On a GPU the workspaces
-are part of the plan.
+These rules are fitted to kernels and small networks that were measured in JAX 0.10.
+On a GPU the workspaces are part of the plan.
 """
 
 import math
@@ -13,28 +13,21 @@ from stormlog.jax._estimate.hlo import Computation, Instruction, Module
 _WIDE = 128
 # Eigen packs about this share of the image's patches at a time.
 _EIGEN_SHARE = 1 / 7
+# How much of two kernels' overlap is seen varies from run to run.
+_OVERLAP = 0.5
 
 
 def workspace_bytes(module: Module) -> int:
-    return max((_busiest(module, computation) for computation in module.scheduled()), default=0)
-
-
-def _busiest(module: Module, computation: Computation) -> int:
-    """The most that one kernel takes, or two that need not wait for each other."""
-    sizes: list[int] = []
-    # For each instruction, a bit for each of the kernels that it waits for.
-    awaited: dict[str, int] = {}
-    most = 0
-    for name, instruction in computation.items():
-        awaited[name] = 0
-        for operand in instruction.operands:
-            awaited[name] |= awaited.get(operand, 0)
-        if size := _of_kernel(module, computation, instruction):
-            beside = (other for bit, other in enumerate(sizes) if not awaited[name] >> bit & 1)
-            most = max(most, size + max(beside, default=0))
-            awaited[name] |= 1 << len(sizes)
-            sizes.append(size)
-    return most
+    """The most that one kernel takes, and part of one that may run beside it."""
+    alone, beside = [0], [0]
+    for computation in module.scheduled():
+        for instruction in computation.values():
+            # A strided convolution's backward pass goes to Eigen, which does not wait for YNNPACK.
+            overlaps = (
+                instruction.operation == "convolution" and "lhs_dilate" in instruction.settings
+            )
+            (beside if overlaps else alone).append(_of_kernel(module, computation, instruction))
+    return max(max(alone) + int(max(beside) * _OVERLAP), *beside)
 
 
 def _of_kernel(module: Module, computation: Computation, instruction: Instruction) -> int:
