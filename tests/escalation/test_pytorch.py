@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -62,6 +63,15 @@ def test_a_running_total_is_charged_with_its_graphs():
     assert holder.name.startswith("meter['total'] in ")
     assert (holder.graphs, holder.saved_bytes) == (16, 16 * MIB)
     assert censuses.line(step) == 'meter["total"] += loss'
+
+
+def test_a_kept_sum_of_losses_is_one_graph():
+    weight, losses = torch.ones(ROW, requires_grad=True), []
+
+    def step():
+        losses.append(weight.exp().sum() + weight.sum() + weight.mean() + weight.max())
+
+    assert Censuses().gains(step)[0].holder.graphs == len(losses) == 16
 
 
 def test_the_state_that_carries_a_graph_is_named_and_not_its_neighbours():
@@ -151,6 +161,41 @@ def test_tracing_leaves_compiled_code_compiled():
     assert censuses.line(step) == "features.append(encode(torch.ones(ROW)))"
     step()
     assert counts == {"compiled": 2, "ran": 2 * len(features)}
+
+
+@pytest.mark.parametrize(
+    "freeing",
+    [
+        "leaf.grad = None",
+        "leaf._grad = None",
+        "setattr(leaf, 'grad', None)",
+        "state.detach_()",
+        "torch.detach_(state)",
+        "state.backward()",
+        "torch.autograd.Variable._execution_engine.run_backward("
+        "(state,), (torch.ones(1),), False, False, (), True, True)",
+    ],
+)
+def test_no_census_begins_while_a_part_of_a_tensor_is_being_freed(freeing):
+    surveyor, answers = Censuses().surveyor, []
+
+    def ask():
+        with ThreadPoolExecutor(1) as pool:
+            answers.append(pool.submit(surveyor.is_busy).result())
+
+    class Dying:
+        def __del__(self):
+            ask()
+
+    def marked(tensor):
+        tensor.mark = Dying()
+        return tensor
+
+    leaf = torch.ones(1, requires_grad=True)
+    leaf.grad = marked(torch.ones(1))
+    state = leaf * marked(torch.ones(1))
+    exec(f"ask()\n{freeing}\nask()", {"ask": ask, "torch": torch}, {"leaf": leaf, "state": state})
+    assert answers == [False, True, False]
 
 
 def test_censuses_without_rest_do_not_crash_training(tmp_path):

@@ -106,7 +106,10 @@ class Group:
         whole = holder(self.node, device, held, self.name)
         if whole.items is not None:
             most = whole.most_items and whole.most_items * len(nodes)
-            whole = attrs.evolve(whole, items=sum(n.items or 0 for n in nodes), most_items=most)
+            items = sum(node.items or 0 for node in nodes)
+            # A kept `a + b + c` looks like a running total, and a model's outputs share one graph.
+            graphs = min(whole.graphs, items) if gained.get(("", "items"), 0) > 0 else whole.graphs
+            whole = attrs.evolve(whole, items=items, most_items=most, graphs=graphs)
         return Gain(
             holder=whole,
             bytes=round(gained.get((device, "bytes"), 0)),

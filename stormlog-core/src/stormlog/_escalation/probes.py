@@ -157,6 +157,8 @@ def _fingerprint(obj: object, layout_of: Callable[[object], Layout]) -> Hashable
     """`total += loss` keeps the tensor but gives it a new graph, and a string can grow in place."""
     layout = layout_of(obj)
     if layout.kind is Kind.MEASURED and layout.read and layout.inspector:
+        if layout.inspector.is_busy():
+            raise LookupError("another thread may be freeing a part of it")
         graph = layout.read(obj).graph
         return id(obj), graph is not None and layout.inspector.graph_node(graph).order
     return id(obj), layout.size_of(obj) if layout.kind is Kind.LEAF else None

@@ -1,8 +1,8 @@
 """Measure tensors by their storage, and follow what autograd saves."""
 
 import dis
+import functools
 import gc
-import os
 import sys
 from _thread import get_ident
 from collections.abc import Callable
@@ -14,9 +14,11 @@ from stormlog.torch._dynamo import keep_from_compiling
 
 # The sequence number that every AccumulateGrad has.
 _LEAF = 2**64 - 1
-_IN_BACKWARD = ("_engine_run_backward", "backward", "grad")
-_AUTOGRAD_FOLDER = os.path.join("torch", "autograd", "")
-_SETTING = (dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"], dis.EXTENDED_ARG)
+# To set these, or to call those, frees a part of a tensor that stays attached meanwhile.
+_FREED_WHEN_SET = frozenset({"grad", "_grad", "_grad_fn", "_backward_hooks"})
+_FREEING_CALLS = frozenset({"run_backward", "detach_"})
+_SETTING = ("STORE_ATTR", "DELETE_ATTR")
+_FREEING_NAMES = _FREED_WHEN_SET | _FREEING_CALLS | {"setattr", "delattr"}
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -103,21 +105,31 @@ class Tensors(Inspector):
 
 
 def _may_be_freeing(frame: Any) -> bool:
-    """Whether a thread has let go of the interpreter while a gradient or saved tensor is dying.
+    """Whether a thread has let go of the interpreter while a gradient or a graph is dying.
 
-    The backward pass does so, and so does `weight.grad = None`: the old gradient stays attached
-    until its destructor has returned. To read it then would crash the job.
+    The backward pass does so, and so do `weight.grad = None` and `state.detach_()`: the old part
+    stays attached until its destructor has returned. To read it then would crash the job.
     """
     while frame is not None:
         code = frame.f_code
-        if code.co_name in _IN_BACKWARD and _AUTOGRAD_FOLDER in code.co_filename:
-            return True
-        if "grad" in code.co_names and code.co_code[frame.f_lasti] in _SETTING:
-            return True
-        if ("setattr" in code.co_names or "delattr" in code.co_names) and "grad" in code.co_consts:
+        if not _FREEING_NAMES.isdisjoint(code.co_names) and frame.f_lineno in _freeing_lines(code):
             return True
         frame = frame.f_back
     return False
+
+
+@functools.lru_cache(maxsize=256)
+def _freeing_lines(code: CodeType) -> set[int | None]:
+    calls = set(_FREEING_CALLS)
+    if any(type(value) is str and value in _FREED_WHEN_SET for value in code.co_consts):
+        calls |= {"setattr", "delattr"}
+    offsets = [
+        step.offset
+        for step in dis.get_instructions(code)
+        if step.opcode in dis.hasname
+        and step.argval in (_FREED_WHEN_SET if step.opname in _SETTING else calls)
+    ]
+    return {line for start, end, line in code.co_lines() for at in offsets if start <= at < end}
 
 
 def _read(torch: Any, tensor: Any, is_parameter: bool, is_plain: bool) -> Contents:
@@ -125,17 +137,19 @@ def _read(torch: Any, tensor: Any, is_parameter: bool, is_plain: bool) -> Conten
     with torch._C.DisableTorchFunction():
         graph = _graph(base, tensor)
         role: Role | None = "parameters" if is_parameter else "activations" if graph else None
-        buffers = _buffers(torch, tensor, role)
         # Asking any other tensor for its gradient prints a warning.
         may_have_one = graph is None or base.retains_grad.__get__(tensor)
-        if may_have_one and (gradient := base.grad.__get__(tensor)) is not None:
-            buffers += _buffers(torch, gradient, "gradients")
+        gradient = base.grad.__get__(tensor) if may_have_one else None
         # A subclass such as DTensor keeps its data in attributes.
         referents = None
         if is_plain:
             referents = {**_attributes(tensor)}
             if hooks := base._backward_hooks.__get__(tensor):
                 referents["_backward_hooks"] = hooks
+        # Last, since the job may run while a sparse tensor is measured.
+        buffers = _buffers(torch, tensor, role)
+        if gradient is not None:
+            buffers += _buffers(torch, gradient, "gradients")
     return Contents(buffers=buffers, referents=referents, graph=graph)
 
 
