@@ -94,6 +94,13 @@ def of_tensorflow(tmp_path_factory):
     on_disk = tf.data.Dataset.range(4).cache("file").batch(2)
     found["caches"] = [n.path[0].step.name for n in Censuses().take().nodes if n.notes.native]
 
+    class Converted:
+        def __array__(self, *arguments, **options):
+            found["while converting"] = Censuses(wide=True).take().roles["host"]["parameters"]
+            return aliases[0].numpy()
+
+    tf.constant(Converted())
+
     outputs, censuses = [], Censuses()
     double = tf.function(lambda x: x * 2)
 
@@ -115,6 +122,10 @@ def test_keras_weights_and_optimizer_state_are_told_apart(of_tensorflow):
 
 def test_tensorflow_aliases_count_once_in_any_dtype(of_tensorflow):
     assert (of_tensorflow["aliases"], of_tensorflow["halves"]) == (MIB, MIB + 1)
+
+
+def test_a_tensor_that_is_still_being_made_is_passed_over(of_tensorflow):
+    assert of_tensorflow["while converting"] == of_tensorflow["parameters"]
 
 
 def test_only_a_cache_in_memory_is_noted(of_tensorflow):

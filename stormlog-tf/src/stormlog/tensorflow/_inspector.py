@@ -59,7 +59,7 @@ class Tensors(Inspector):
 
     def _read_tensor(self, tensor: Any) -> Contents:
         # With asynchronous execution, even a tensor's shape is waited for.
-        if not _is_plain(tensor.dtype) or _context().is_async():
+        if _context().is_async() or not _has_data(tensor) or not _is_plain(tensor.dtype):
             return Contents(referents={})
         size = math.prod(tensor._shape_tuple()) * tensor.dtype.size
         device = self._name(tensor.backing_device)
@@ -95,6 +95,14 @@ class Tensors(Inspector):
 
 def _context() -> Any:
     return _loaded("tensorflow.python.eager.context", "context_safe")()
+
+
+def _has_data(tensor: Any) -> bool:
+    """A tensor exists before its value has been converted. Any other question would crash then."""
+    try:
+        return bool(tensor.backing_device)
+    except ValueError:
+        return False
 
 
 def _is_plain(dtype: Any) -> bool:
