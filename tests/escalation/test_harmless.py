@@ -71,6 +71,16 @@ def test_no_code_of_the_users_runs(wide):
     assert (holder.items, holder.array_bytes) == (len(things), 4 * MIB)
 
 
+def test_a_proxy_is_opened_without_asking_the_object_behind_it():
+    wrapt = pytest.importorskip("wrapt")
+    nosy = type("Nosy", (), {"__getattribute__": tell("getattribute", "")})
+    proxies = [wrapt.ObjectProxy({"block": np.ones(MIB, "u1")}), wrapt.ObjectProxy(nosy())]
+    CALLS.clear()
+    holder = held("proxies in test_a_proxy_is_opened_without_asking_the_object_behind_it()")
+    assert CALLS == []
+    assert (holder.items, holder.array_bytes) == (len(proxies), MIB)
+
+
 @pytest.mark.parametrize("wide", [False, True])
 def test_nothing_is_kept_alive_even_with_the_collector_off(wide):
     gc.disable()

@@ -5,6 +5,7 @@ Every look goes through a C descriptor, so no property, `__getattr__`, `__len__`
 """
 
 import builtins
+import ctypes
 import enum
 import functools
 import gc
@@ -119,7 +120,7 @@ class Layout:
             for base in bases
             if type(method := namespace_of(base).get("__sizeof__")) is types.MethodDescriptorType
         )
-        self._get_attributes, self._slots = _attribute_descriptors(bases)
+        self._has_dict, self._slots = _attribute_descriptors(bases)
 
         self.inspector: Inspector | None = None
         self.read: Callable[[object], Contents] | None = None
@@ -182,8 +183,12 @@ class Layout:
         return list(islice(order(obj), skipping, limit))
 
     def attributes(self, obj: object) -> dict[Any, object] | None:
-        plain = self._get_attributes and self.kind is not Kind.FUNCTION
-        found = self._get_attributes(obj) if plain else None  # type: ignore[misc]
+        if not self._has_dict or self.kind in (Kind.FUNCTION, Kind.CLASS):
+            return None
+        try:
+            found = _dict_getter()(id(obj), None)
+        except AttributeError:
+            return None
         return found if issubclass(type(found), dict) else None
 
     def tables(self, obj: Any, *, with_items: bool = True) -> Iterator[Table]:
@@ -277,23 +282,28 @@ def _function_tables(function: types.FunctionType) -> Iterator[Table]:
         yield (attribute, *_columns(dict.items(vars(function))))
 
 
+@functools.cache
+def _dict_getter() -> Callable[[int, None], dict[Any, object]]:
+    """A proxy written in C, such as wrapt's, would pass `__dict__` on to the object behind it."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)
+    return prototype(("PyObject_GenericGetDict", ctypes.pythonapi))
+
+
 def _attribute_descriptors(
     bases: Sequence[type],
-) -> tuple[Callable[[object], Any] | None, list[tuple[str, Callable[[object], object]]]]:
-    get_attributes, slots = None, []
+) -> tuple[bool, list[tuple[str, Callable[[object], object]]]]:
+    has_dict, slots = False, []
     for base in bases:
         namespace = namespace_of(base)
         getter = namespace.get("__dict__")
-        is_c = type(getter) is types.GetSetDescriptorType or _is_member(getter)
-        if get_attributes is None and is_c:
-            get_attributes = getter.__get__  # type: ignore[union-attr]
+        has_dict |= type(getter) is types.GetSetDescriptorType or _is_member(getter)
         if "__slots__" in namespace or base is functools.partial:
             slots += [
                 (name, member.__get__)
                 for name, member in list(namespace.items())
                 if _is_member(member) and not name.startswith("__")
             ]
-    return get_attributes, slots
+    return has_dict, slots
 
 
 def _is_member(descriptor: object) -> bool:
