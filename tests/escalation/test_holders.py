@@ -289,6 +289,12 @@ def test_a_view_is_charged_with_all_that_it_pins():
     assert (holder.visible_bytes, holder.array_bytes) == (512 * len(firsts), 8 * 512 * 512)
 
 
+def test_overlapping_windows_count_as_the_memory_beneath_them():
+    windows = [np.lib.stride_tricks.sliding_window_view(np.ones(MIB, "u1"), 1000)]
+    holder = held("windows in test_overlapping_windows_count_as_the_memory_beneath_them()")
+    assert (holder.array_bytes, holder.arrays) == (MIB, len(windows))
+
+
 def test_a_mapped_file_is_not_counted_as_held(tmp_path):
     data = {"mapped": np.memmap(tmp_path / "rows", "u1", "w+", shape=8 * MIB), "read": block()}
     holder = held("data in test_a_mapped_file_is_not_counted_as_held()")

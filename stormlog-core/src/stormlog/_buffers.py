@@ -42,9 +42,13 @@ def _array_reader(ndarray: Any, *, has_attributes: bool) -> Callable[[object], C
             owner, base = base, base_of(base)
         # The first field after the object's header, in every release of NumPy.
         address = ctypes.c_size_t.from_address(id(owner) + object.__basicsize__).value
-        buffer = Buffer(
-            device=HOST, address=address, size_bytes=size_of(owner), visible_bytes=size_of(array)
-        )
+        size = size_of(owner)
+        if base is not None:
+            # The windows of `sliding_window_view` overlap, and its base is no array.
+            axes = zip(ndarray.shape.__get__(owner), ndarray.strides.__get__(owner), strict=True)
+            span = sum((length - 1) * abs(stride) for length, stride in axes)
+            size = size and min(size, span + ndarray.itemsize.__get__(owner))
+        buffer = Buffer(device=HOST, address=address, size_bytes=size, visible_bytes=size_of(array))
         return Contents(buffers=[buffer], base=base, referents=None if has_attributes else {})
 
     return read
