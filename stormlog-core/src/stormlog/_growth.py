@@ -71,10 +71,11 @@ def find_growth(
 
 
 def _comes_and_goes(growth: Growth, later: Sequence[float]) -> bool:
-    """A leak may be released as the job ends, but it does not come straight back."""
+    """A leak may be released as the job ends, but it does not keep coming back."""
     shares = [(low - growth.start_bytes) / growth.bytes for low in later]
     released = next((index for index, share in enumerate(shares) if share < 0.4), len(shares))
-    return max(shares[released:], default=0) > 0.75
+    rebounds = sum(after - before > 0.2 for before, after in pairwise(shares[released:]))
+    return rebounds > 1 and max(shares[released:]) > 0.5
 
 
 def _without_dips(lows: Sequence[float]) -> list[float]:
