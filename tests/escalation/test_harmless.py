@@ -1,6 +1,7 @@
 """Looking inside the job runs none of its code, keeps nothing alive and changes nothing."""
 
 import gc
+import subprocess
 import sys
 import threading
 import time
@@ -142,6 +143,25 @@ def test_a_thread_that_builds_tuples_survives_censuses_of_everything():
         stop.set()
         thread.join()
     assert errors == []
+
+
+def test_a_collection_that_falls_due_while_threads_are_listed_does_not_hang():
+    """Freeing a `threading.local` takes the lock that the listing holds."""
+    source = """if True:
+        import gc, threading
+        from stormlog._escalation.roots import running_frames
+
+        for allocations in range(1, 20):
+            gc.collect(0)
+            cycle = [threading.local()]
+            cycle.append(cycle)
+            del cycle
+            gc.set_threshold(gc.get_count()[0] + allocations // 2)
+            running_frames()
+            gc.set_threshold(700)
+        print(gc.isenabled())
+    """
+    assert subprocess.check_output([sys.executable, "-c", source], timeout=60) == b"True\n"
 
 
 def test_the_interpreters_settings_are_as_they_were():

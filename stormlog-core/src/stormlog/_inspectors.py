@@ -1,8 +1,11 @@
 """How a plugin tells Stormlog what its framework's objects hold."""
 
+import gc
+import operator
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import CodeType
-from typing import Literal, get_args
+from types import CodeType, FrameType
+from typing import Any, Literal, get_args
 
 import attrs
 
@@ -77,3 +80,17 @@ class Inspector:
 
     def shield(self, code: CodeType) -> None:
         """Keep your compiler away from `code`, which is about to run on the job's threads."""
+
+
+def current_frames() -> dict[int, FrameType]:
+    """`sys._current_frames()`, which in 3.11 can hang for good if a collection starts inside it."""
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames()
+    calls = (gc.disable, sys._current_frames, gc.enable)
+    call: Any = vars(operator)["call"]
+    try:
+        # With no bytecode in between, the job never finds the collector switched off.
+        return list(map(call, calls)).pop(1)  # type: ignore[no-any-return]
+    except MemoryError:
+        gc.enable()
+        raise

@@ -16,7 +16,7 @@ from stormlog._events import (
     Unmeasured,
 )
 from stormlog._hookspecs import hookimpl
-from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role
+from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role, current_frames
 from stormlog._interfaces import Collector, Exporter, Reader, Readings, Sink
 from stormlog._records import HOST, Device, Finding, Location, Process, Series
 from stormlog._source import is_user_file, user_location
@@ -77,6 +77,7 @@ __all__ = [
     "Timeline",
     "Unmeasured",
     "cannot_estimate",
+    "current_frames",
     "hookimpl",
     "is_user_file",
     "user_location",

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stormlog._escalation.layouts import Table, Variable, frame_table, globals_of
+from stormlog._inspectors import current_frames
 from stormlog._source import is_own_file, is_user_file
 from stormlog._threads import own_threads
 
@@ -61,7 +62,7 @@ class Roots:
 def running_frames() -> list[types.FrameType]:
     """The job's frames, each thread's outermost first, since those names last longest."""
     found = []
-    for thread, innermost in sys._current_frames().items():
+    for thread, innermost in current_frames().items():
         frame: types.FrameType | None = innermost
         while frame is not None and thread not in own_threads:
             if not is_own_file(frame.f_code.co_filename):

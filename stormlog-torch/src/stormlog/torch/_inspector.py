@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from stormlog.plugin import HOST, Buffer, Contents, GraphNode, Inspector, Role
+from stormlog.plugin import HOST, Buffer, Contents, GraphNode, Inspector, Role, current_frames
 from stormlog.torch._dynamo import keep_from_compiling
 
 # The sequence number that every AccumulateGrad has.
@@ -92,7 +92,7 @@ class Tensors(Inspector):
         # Inside a hook, the backward pass is waiting for us.
         if torch is None or torch._C._current_graph_task_id() != -1:
             return False
-        frames = sys._current_frames()
+        frames = current_frames()
         del frames[get_ident()]
         return any(map(_may_be_freeing, frames.values()))
 
