@@ -163,7 +163,7 @@ def test_a_compilation_has_its_name_lines_and_time_and_a_cache_hit_has_no_event(
         ("pytree", "<lambda>", "static_argument", "State's static data: (1,) -> (2,)"),
         ("partial", "scaled", "new_function", None),
         ("method", "apply", "shape", "x: f32[2] -> f32[3]"),
-        ("pmap", "scaled", "static_argument", "args[1]: 2 -> 3"),
+        ("pmap", "scaled", "static_argument", "factor: 2 -> 3"),
         ("slice", "dynamic_slice", "static_argument", "slice_sizes[0]: 5 -> 6"),
         ("siblings", "<lambda>", "shape", "x: f32[2] -> f32[3]"),
         ("cleared", "score", "other", None),
