@@ -29,5 +29,6 @@ def in_child():
     ("case", "batch_size"), [(case, size) for case, sizes in BATCH_SIZES.items() for size in sizes]
 )
 def test_the_estimate_is_within_a_tenth_of_the_real_peak(in_child, case, batch_size):
-    estimated, measured = (in_child("jax", f, case, batch_size)[0] for f in ("estimate", "measure"))
+    (estimated,), *_ = in_child("jax", "estimate", (case, batch_size))
+    (measured,), *_ = in_child("jax", "measure", (case, batch_size))
     assert estimated == pytest.approx(measured, rel=0.1)
