@@ -2,11 +2,19 @@
 
 import re
 
+from stormlog._text import MIB
+
+LEAST_JUMP_BYTES, LEAST_SYNCHRONY = 128 * MIB, 0.5
 COLLECTIVE_NAME = re.compile(
     r"[nr]ccl|collective|all[-_ .]?(?:reduce|gather|to[-_ ]?all)|reduce[-_ .]?scatter|broadcast"
     r"|barrier|\bp(?:sum|mean|permute)\b",
     re.IGNORECASE,
 )
+
+
+def synchrony_of(jumped: int, ranks: int) -> float:
+    """Of the ranks beside one that jumped, the share that jumped too."""
+    return min((jumped - 1) / max(ranks - 1, 1), 1.0)
 
 
 def confidence(*, near_a_call: bool, synchrony: float | None) -> float:

@@ -7,19 +7,24 @@ import numpy as np
 
 from stormlog._analysis.hidden_memory import settled_s
 from stormlog._analysis.ledger import Ledger, ledgers_of
-from stormlog._analysis.levels import held
-from stormlog._analysis.ranks.attribution import COLLECTIVE_NAME, confidence, grade
+from stormlog._analysis.levels import held, stretches
+from stormlog._analysis.ranks.attribution import (
+    COLLECTIVE_NAME,
+    LEAST_JUMP_BYTES,
+    LEAST_SYNCHRONY,
+    confidence,
+    grade,
+    synchrony_of,
+)
 from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.tenants import Tenant
 from stormlog._events import Collective, PhaseRuns
 from stormlog._records import Finding, Process
 from stormlog._storage.recording import Recording, grouped
-from stormlog._text import MIB, duration, size
+from stormlog._text import duration, size
 
-_LEAST_BYTES = 128 * MIB
 # The driver is read less often than the allocator, and clocks agree only so well.
 NEAR_S = 2.0
-_LEAST_SYNCHRONY = 0.5
 _MOST_JUMPS = 64
 _MOST_FINDINGS = 3
 _WORDS = {"confident": "are", "likely": "are likely to be", "suspect": "may be"}
@@ -70,14 +75,14 @@ def _largest(findings: list[Finding]) -> int:
 def _jumps(recording: Recording, ledger: Ledger, tenant: Tenant) -> Iterator[_Jump]:
     outside, process = tenant.rest, tenant.process
     assert outside and process
-    if np.ptp(outside.values) < _LEAST_BYTES:
+    if np.ptp(outside.values) < LEAST_JUMP_BYTES:
         return
     times_s, values = outside.times_s, outside.values
     before = held(outside, times_s - NEAR_S / 2, values[0])
     # What came before the context was there is the context.
     rises = np.where(before > 0, values - before, 0.0)
-    edges = np.flatnonzero(np.diff(rises >= _LEAST_BYTES, prepend=False, append=False))
-    found = [(float(rises[a:b].max()), float(times_s[a])) for a, b in edges.reshape(-1, 2).tolist()]
+    rising = stretches(rises >= LEAST_JUMP_BYTES)
+    found = [(float(rises[a:b].max()), float(times_s[a])) for a, b in rising]
     for amount, time_s in sorted(found, reverse=True)[:_MOST_JUMPS]:
         # A steady climb is as steep before and after.
         earlier = held(outside, np.array([time_s - 1.5 * NEAR_S, time_s - NEAR_S]), values[0])
@@ -108,8 +113,8 @@ def _call_near(recording: Recording, process: Process, time_s: float) -> str | N
 
 def _judged(jumps: list[_Jump], measured: int) -> Finding | None:
     ranks = sorted({jump.process.rank or 0 for jump in jumps})
-    share = min((len(ranks) - 1) / max(measured - 1, 1), 1.0)
-    synchrony = share if share >= _LEAST_SYNCHRONY else None
+    share = synchrony_of(len(ranks), measured)
+    synchrony = share if share >= LEAST_SYNCHRONY else None
     top = max(jumps, key=lambda jump: (jump.call is not None, jump.bytes))
     # At the start all ranks also load the same kernels and libraries at once.
     if not (top.call or (synchrony and not top.in_start_up)):

@@ -86,10 +86,12 @@ def _finding(recording: Recording, collapse: Collapse) -> Finding:
 def _cause(recording: Recording, fate: Fate) -> tuple[str, str]:
     code = fate.returncode or 0
     if fate.failure and fate.failure.chain:
-        oom = oom_in(fate.failure)
-        raised = oom[0] if oom else fate.failure.chain[0]
+        if oom := oom_in(fate.failure):
+            asked = oom[1].requested_bytes
+            return "oom", "out of memory" + (f", asking for {size(asked)}" if asked else "")
+        raised = fate.failure.chain[0]
         first_line = raised.message.strip().partition("\n")[0][:200]
-        return "oom" if oom else fate.how, f"{raised.type}: {first_line}".removesuffix(": ")
+        return fate.how, f"{raised.type}: {first_line}".removesuffix(": ")
     if oom_kills_at(recording, fate):
         return "oom", "the kernel killed it for lack of memory"
     if code == -9:
