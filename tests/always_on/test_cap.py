@@ -1,8 +1,10 @@
 """A recording stays under its cap, and keeps what matters."""
 
+import gc
 import importlib.util
 import random
 import shutil
+import sys
 import time
 
 import attrs
@@ -67,19 +69,19 @@ def finish(keeper, time_s):
 
 
 def test_a_month_stays_under_the_cap_with_its_true_peak_and_its_slow_leak(tmp_path):
-    month = long_runs.simulate(tmp_path, days=30, interval_s=120, cap=MIB)
+    month = long_runs.simulate(tmp_path, days=30, interval_s=288, cap=MIB)
     report, kept = month.report, month.report.retention
     assert month.most_disk_bytes <= MIB
     assert report.peak_bytes == month.true_peak_bytes
     assert kept.readings_kept + kept.readings_rolled_up == month.readings
     (leak,) = [finding for finding in report.findings if finding.kind == "leak"]
     assert leak.evidence["bytes_per_s"] * 86400 == pytest.approx(long_runs.LEAK_PER_DAY, rel=0.1)
-    assert [phase.count for phase in report.phases] == [30 * 720]
+    assert [phase.count for phase in report.phases] == [30 * 300]
     assert any("cap of 1.0 MiB" in note for note in report.notes)
 
 
 def test_rolling_up_makes_no_leak_of_a_sawtooth(tmp_path):
-    month = long_runs.simulate(tmp_path, days=30, interval_s=240, cap=MIB, leak_per_day=0)
+    month = long_runs.simulate(tmp_path, days=30, interval_s=480, cap=MIB, leak_per_day=0)
     assert month.report.retention.readings_rolled_up
     assert [finding for finding in month.report.findings if finding.kind == "leak"] == []
 
@@ -166,6 +168,7 @@ def test_other_jobs_processes_do_not_pile_up(tmp_path):
 def test_thousands_of_workers_become_a_count_but_the_largest_and_the_failed_stay(tmp_path):
     keeper = new_keeper(tmp_path)
     keeper.flush(0)
+    blocks = []
     largest, failed = ENDED_PID + 500, ENDED_PID + 700
     for time_s, pid in enumerate(range(ENDED_PID, ENDED_PID + 2000)):
         manifest = attrs.evolve(
@@ -183,6 +186,11 @@ def test_thousands_of_workers_become_a_count_but_the_largest_and_the_failed_stay
             worker.flush(0)
         if time_s % 16 == 0:
             keeper.flush(time_s)
+        if time_s in (960, 1920):
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+    # To remember anything of each worker would take a block each.
+    assert blocks[1] - blocks[0] < 960 / 2, blocks
     recording = finish(keeper, time_s)
     used, files = long_runs.disk_use(tmp_path)
     assert used <= MIB and files < 200

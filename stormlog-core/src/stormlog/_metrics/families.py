@@ -109,11 +109,11 @@ def fill(
         for plugin, works in figures.health.items():
             table.put("stormlog_collector_up", works, "min", plugin=plugin)
         for series, value in figures.readings:
-            pid = series.pid or poster if series.scope == "process" else None
+            owner = series.pid or poster if series.scope == "process" else None
             # A device's figure with a process's id is another job's.
-            if pid in places if series.scope == "process" else series.pid is None:
+            if owner in places if series.scope == "process" else series.pid is None:
                 alike = Series(series.name, series.device, scope=series.scope, unit=series.unit)
-                readings[pid, alike] = value
+                readings[owner, alike] = value
 
     omitted = set()
     for (pid, series), value in readings.items():

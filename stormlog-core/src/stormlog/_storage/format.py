@@ -21,6 +21,7 @@ RUN_FILE = "stormlog-run.json"
 NO_RECORDER_FILE = "no-recorder.txt"
 # Every process of a run may come to warn. The first to create this file does.
 FORECAST_FILE = "forecast-given"
+RETRIES_FILE = "retries-told"
 MANIFEST_FILE = "manifest.json"
 SAMPLES = "samples-{}.csv"
 EVENTS = "events-{}.jsonl"

@@ -124,7 +124,8 @@ class Keeper:
             self._inbox.mkdir(exist_ok=True)
             self._has_inbox = True
         grown = []
-        for name in filter(files.is_writer_name, os.listdir(self._inbox)):
+        # Their names hold their ids, and a parent's is usually below its children's.
+        for name in sorted(filter(files.is_writer_name, os.listdir(self._inbox))):
             (self._inbox / name).unlink()
             path = self._own.path.with_name(name)
             with suppress(FileNotFoundError, ValueError):
@@ -149,11 +150,11 @@ class Keeper:
         started_s = manifest.started_monotonic_s - own.started_monotonic_s
         member = self._member(manifest.pid, manifest.parent_pid, started_s)
         parent = self._live.get(member.parent_pid or 0)
+        above = parent.manifest if parent else None
         if member.parent_pid == own.pid and own.writer != "watcher":
-            member.is_worker = manifest.rank == own.rank
-        else:
-            member.is_worker = bool(parent and parent.folders and parent.rank == manifest.rank)
-        member.rank = manifest.rank
+            above = own
+        alike = above and (above.rank, above.placement) == (manifest.rank, manifest.placement)
+        member.manifest, member.rank, member.is_worker = manifest, manifest.rank, bool(alike)
         member.folders.append(path)
         self._folders[path] = _Folder(path=path, member=member, started_s=started_s)
         return self._folders[path]

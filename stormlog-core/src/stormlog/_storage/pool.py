@@ -15,6 +15,7 @@ from stormlog._storage.format import (
     EVENTS,
     SAMPLES,
     SAMPLES_HEADER,
+    Manifest,
     Pooled,
     SeriesDeclared,
     converter,
@@ -47,6 +48,7 @@ class Member:
     ended_s: float | None = None
     # Its recorders', of which each `exec` starts another.
     folders: list[Path] = attrs.field(factory=list)
+    manifest: Manifest | None = None
 
     # What `Pool` has read of it.
     is_examined: bool = False

@@ -19,6 +19,7 @@ from stormlog._storage.format import (
     FORECAST_FILE,
     MANIFEST_FILE,
     NO_RECORDER_FILE,
+    RETRIES_FILE,
     RUN_FILE,
     Closed,
     Header,
@@ -160,5 +161,6 @@ def remove(path: Path) -> None:
         for folder in (*running, members):
             files.remove_files(seat for seat in folder.iterdir() if _SEAT.fullmatch(seat.name))
             files.remove_if_empty(folder)
-    files.remove_files(path / name for name in (FORECAST_FILE, NO_RECORDER_FILE, RUN_FILE))
+    names = (FORECAST_FILE, RETRIES_FILE, NO_RECORDER_FILE, RUN_FILE)
+    files.remove_files(path / name for name in names)
     files.remove_if_empty(path)
