@@ -9,7 +9,7 @@ import numpy as np
 from stormlog import _series
 from stormlog._analysis.leak import warm_ups
 from stormlog._analysis.ledger import Ledger
-from stormlog._analysis.levels import cut, held
+from stormlog._analysis.levels import cut, held, stretches
 from stormlog._analysis.tenants import Tenant
 from stormlog._analysis.trend import growth_of
 from stormlog._growth import WARM_UP_STEPS
@@ -117,7 +117,6 @@ def _spike(tenant: Tenant, outside: Timeline, least_bytes: float) -> _Change | N
     values, times_s = outside.values, outside.times_s
     lowest_after = np.minimum.accumulate(values[::-1])[::-1]
     heights = values - np.maximum(np.minimum.accumulate(values), lowest_after)
-    edges = np.flatnonzero(np.diff(heights >= least_bytes, prepend=False, append=False))
     # What the allocators cannot have held even at their own highest.
     assert tenant.driver
     beyond = held(tenant.driver, times_s) - (values - heights)
@@ -126,7 +125,7 @@ def _spike(tenant: Tenant, outside: Timeline, least_bytes: float) -> _Change | N
         beyond -= mark.peak if mark else np.inf
     spikes = [
         first + int(heights[first:after].argmax())
-        for first, after in edges.reshape(-1, 2).tolist()
+        for first, after in stretches(heights >= least_bytes)
         if times_s[after] - times_s[first] >= _LEAST_SPIKE_S
         or beyond[first:after].max() >= least_bytes
     ]

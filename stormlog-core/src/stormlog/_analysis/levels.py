@@ -23,6 +23,12 @@ def held(timeline: Timeline, times_s: Floats, before: float = 0.0) -> Floats:
     return np.append(before, timeline.values)[timeline.times_s.searchsorted(times_s, side="right")]
 
 
+def stretches(marked: NDArray[np.bool_]) -> list[list[int]]:
+    """Each run of marked readings, as its first index and the one after its last."""
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
+    return edges.reshape(-1, 2).tolist()
+
+
 def cut(timeline: Timeline, start_s: float, end_s: float) -> Timeline:
     """The part in a span, which begins with the reading that it inherits."""
     first, last = timeline.times_s.searchsorted([start_s, end_s], side="right")

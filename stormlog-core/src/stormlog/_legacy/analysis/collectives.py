@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from stormlog._analysis.ranks.attribution import COLLECTIVE_NAME, confidence, grade
+from stormlog._analysis.levels import stretches
+from stormlog._analysis.ranks.attribution import (
+    COLLECTIVE_NAME,
+    LEAST_JUMP_BYTES,
+    LEAST_SYNCHRONY,
+    confidence,
+    grade,
+    synchrony_of,
+)
 from stormlog._legacy.analysis.attribution import PhaseAttribution, Phases
 from stormlog._legacy.analysis.gaps import Gap, gaps_of
 from stormlog._legacy.formats.events import TelemetryEventV4
@@ -33,7 +41,17 @@ class CollectiveAttributionConfig:
 
 _PRESETS: dict[str, tuple[Any, ...]] = {
     "low": (8, 256 * MIB, 0.06, 3.0, 120 * _MS, 100 * _MS, 100 * _MS, 0.6, 0.7),
-    "medium": (6, 128 * MIB, 0.04, 2.5, 150 * _MS, 120 * _MS, 120 * _MS, 0.5, 0.5),
+    "medium": (
+        6,
+        LEAST_JUMP_BYTES,
+        0.04,
+        2.5,
+        150 * _MS,
+        120 * _MS,
+        120 * _MS,
+        LEAST_SYNCHRONY,
+        0.5,
+    ),
     "high": (5, 64 * MIB, 0.025, 1.8, 180 * _MS, 160 * _MS, 180 * _MS, 0.34, 0.35),
 }
 
@@ -107,8 +125,7 @@ def _spikes(gap: Gap, config: CollectiveAttributionConfig) -> Iterator[_Spike]:
     least = max(config.min_gap_bytes, config.min_gap_ratio * (gap.total_bytes or 0))
     # The context alone can be a large gap, so it is the rise that has to be large.
     high = (scores >= config.robust_zscore_threshold) & (heights >= least)
-    edges = np.flatnonzero(np.diff(high, prepend=False, append=False))
-    for first, after in edges.reshape(-1, 2).tolist():
+    for first, after in stretches(high):
         top = first + int(heights[first:after].argmax())
         start_ns, end_ns = gap.samples[first].timestamp_ns, gap.samples[after - 1].timestamp_ns
         yield _Spike(start_ns, end_ns, gap.samples[top], int(gap.bytes[top]), float(scores[top]))
@@ -135,7 +152,7 @@ def _judged(
     ranks = {
         s.top.rank for s in spikes if is_near(s.start_ns, s.end_ns, config.synchrony_window_ns)
     }
-    synchrony = (len(ranks) - 1) / max(top.world_size - 1, 1)
+    synchrony = synchrony_of(len(ranks), top.world_size)
     is_synchronous = len(ranks) > 1 and synchrony >= config.min_synchrony_ratio
     score = confidence(near_a_call=bool(hits), synchrony=synchrony if is_synchronous else None)
     reasons = ["allocator_device_divergence", "gap_spike_statistical_outlier"]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stormlog._analysis.hidden_memory import ADVICE
 from stormlog._legacy.analysis.attribution import PhaseAttribution, Phases
-from stormlog._legacy.analysis.growth import LEAST_DRIFT_SAMPLES, growth_in
+from stormlog._legacy.analysis.growth import LEAST_DRIFT_SAMPLES, NOTABLE_SHARE, growth_in
 from stormlog._legacy.formats.events import TelemetryEventV4
 from stormlog._legacy.formats.samples import Stream, streams_of
 from stormlog._oom.advice import advice_for
@@ -21,8 +21,8 @@ from stormlog._text import counted, size
 FRAGMENTED = 0.3
 
 _LEAST_SAMPLES = 3
-# Shares of the device: a gap worth a look, and a change in it that is more than noise.
-_NOTABLE, _NOISE = 0.05, 0.005
+# The share of a device from which a change in the gap is more than noise.
+_NOISE = 0.005
 _SPIKE_ZSCORE, _DRIFT_R_SQUARED = 2.0, 0.6
 
 
@@ -71,7 +71,7 @@ def gap_findings(
 ) -> list[GapFinding]:
     findings = []
     for gap in gaps_of(events):
-        if gap.total_bytes and gap.bytes.max() >= _NOTABLE * gap.total_bytes:
+        if gap.total_bytes and gap.bytes.max() >= NOTABLE_SHARE * gap.total_bytes:
             total = gap.total_bytes
             for finding, index in (
                 *_drift(gap, total),

@@ -14,12 +14,13 @@ from stormlog._storage.recording import Recording, Timeline
 from stormlog._text import duration, size
 
 LEAST_LEAK_SAMPLES, LEAST_DRIFT_SAMPLES = 10, 5
+# The share of a device from which 0.4 looks at a gap.
+NOTABLE_SHARE = 0.05
 LEAK_ADVICE = "Run the job under `stormlog run`, which names what holds the memory, and the line."
 
 _FEWEST_POINTS, _MOST_POINTS = 10, 120
 # The engine's own analyzers have enough to judge a longer session by.
 _BRIEF_S = 30.0
-_DRIFT_SHARE = 0.05
 
 
 def growth_in(times_s: Sequence[float], levels: Sequence[float], least: float) -> Growth | None:
@@ -60,7 +61,7 @@ def in_brief_session(recording: Recording) -> Iterator[Finding]:
         if len(timeline.values) >= LEAST_LEAK_SAMPLES
     ]
     candidates += [
-        ("hidden_memory", tenant.rest, _DRIFT_SHARE * ledger.total_bytes)
+        ("hidden_memory", tenant.rest, NOTABLE_SHARE * ledger.total_bytes)
         for ledger in ledgers_of(recording)
         for tenant in ledger.tenants
         if tenant.rest and tenant.is_itemised and ledger.total_bytes
