@@ -5,6 +5,8 @@ import json
 import pytest
 from legacy_api.apart import python
 
+from support import ROOT
+
 _ATTEMPTS = """
 import json, sys
 sys.modules.update(dict.fromkeys(sys.argv[1].split()))
@@ -59,3 +61,25 @@ def test_the_packages_load_no_facade_and_their_names_no_framework(tmp_path):
     loaded = set(python("-c", program, cwd=tmp_path).split())
     assert "stormlog._legacy" in loaded
     assert not loaded & {"torch", "jax", "tensorflow", "matplotlib", "plotly"}
+
+
+def test_with_the_core_alone_a_plugins_import_says_what_to_install(tmp_path):
+    program = """if True:
+        import importlib.util, sys
+        sys.path[:] = [folder for folder in sys.path if not folder.startswith(tuple(sys.argv[1:]))]
+        import stormlog
+        assert importlib.util.find_spec("stormlog.jax") is None and not hasattr(stormlog, "jax")
+        for code in ("import stormlog.jax", "import stormlog.tensorflow.tracker"):
+            try:
+                exec(code)
+            except ModuleNotFoundError as error:
+                print(error)
+    """
+    plugins = (ROOT / name for name in ("stormlog-jax", "stormlog-tf"))
+    jax, tensorflow = python("-c", program, *plugins, cwd=tmp_path).splitlines()
+    assert "pip install ./stormlog-jax" in jax and "pip install ./stormlog-tf" in tensorflow
+
+
+def test_a_public_module_is_reached_without_its_import(tmp_path):
+    program = "import stormlog; print(stormlog.utils.format_bytes(1536), hasattr(stormlog, 'no'))"
+    assert python("-c", program, cwd=tmp_path) == "1.50 KB False\n"

@@ -8,6 +8,7 @@ from stormlog._version import __version__
 
 # The framework distributions add their sub-packages from other folders.
 __path__ = pkgutil.extend_path(__path__, __name__)
+_lazy.explain_missing_plugins(__path__)
 
 if TYPE_CHECKING:
     from stormlog._analysis.report import Report, analyze

@@ -1,8 +1,9 @@
 """Names that load on first use, and what to install for those that cannot."""
 
 import importlib
+import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,6 +17,8 @@ _EXTRAS = {
     "prometheus_client": ("prometheus_client", "prometheus"),
     "pyarrow": ("PyArrow", "parquet"),
 }
+# The plugins with public names, and the extra of each.
+_PLUGINS = {f"stormlog.{name}": _EXTRAS[name] for name in ("torch", "jax", "tensorflow")}
 
 
 def is_installed(package: str) -> bool:
@@ -32,12 +35,35 @@ def is_installed(package: str) -> bool:
 def check_installed(package: str) -> None:
     """A framework is of no use without our plugin for it."""
     title, extra = _EXTRAS[package]
-    if extra in ("torch", "jax", "tf") and not is_installed(plugin := f"stormlog.{package}"):
-        remedy = f"In a clone of Stormlog, run `pip install ./stormlog-{extra}`."
-        raise ModuleNotFoundError(f"This needs {title} and its plugin. {remedy}", name=plugin)
+    if (plugin := f"stormlog.{package}") in _PLUGINS and not is_installed(plugin):
+        raise _missing(plugin)
     if not is_installed(package):
         remedy = f'Run `pip install {package}`, or in a clone `pip install ".[{extra}]"`.'
         raise ModuleNotFoundError(f"This needs {title}. {remedy}", name=package)
+
+
+def _missing(plugin: str) -> ModuleNotFoundError:
+    title, extra = _PLUGINS[plugin]
+    remedy = f"In a clone of Stormlog, run `pip install ./stormlog-{extra}`."
+    return ModuleNotFoundError(f"This needs {title} and its plugin. {remedy}", name=plugin)
+
+
+class _MissingPlugins:
+    """The last of the finders, so it is asked only for what no other has."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        # Only an import fails. Whoever just asks `importlib.util.find_spec` must still get None.
+        if name in _PLUGINS and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            raise _missing(name)
+
+
+def explain_missing_plugins(folders: Sequence[str]) -> None:
+    """Make `import stormlog.jax` say what to install, if none of our `folders` has it."""
+    parts = [plugin.rpartition(".")[2] for plugin in _PLUGINS]
+    is_whole = all(any(os.path.isdir(os.path.join(f, part)) for f in folders) for part in parts)
+    if not is_whole and _MissingPlugins not in sys.meta_path:
+        sys.meta_path.append(_MissingPlugins)
 
 
 def require(module: str) -> Any:
@@ -51,6 +77,9 @@ def loader(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
 
     def load(name: str) -> Any:
         if name not in homes:
+            # 0.4's modules import each other, so programs reach some that they never imported.
+            if name.isidentifier() and name[0] != "_" and is_installed(f"{package}.{name}"):
+                return importlib.import_module(f"{package}.{name}")
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         module, _, original = homes[name].partition(":")
         value = getattr(importlib.import_module(f"{package}.{module}"), original or name)
