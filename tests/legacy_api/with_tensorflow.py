@@ -70,6 +70,21 @@ def check_a_profiled_model_computes_the_same_and_counts_each_call_once():
     assert (model(inputs).numpy() > expected).all()
 
 
+def check_loops_hand_a_model_what_0_4_does():
+    seen = []
+
+    class Uncompiled(keras.Model):
+        def train_step(self, batch):
+            seen.append(batch)
+
+    loops = ambient.TensorFlowProfiler()
+    loops.profile_training(Uncompiled(), ["first", "second"])
+    loops.profile_inference(lambda batch, training: seen.append(batch), [1, 2, 3], 2)
+    loops.profile_inference(lambda batch, training: seen.append(batch.numpy().sum()), np.ones(3), 2)
+    assert seen == ["first", "second", [1, 2], [3], 2, 1]
+    assert loops.profiler.capture_snapshot("now", operation_name="load").operation_name == "load"
+
+
 def check_a_gpu_is_read_from_its_allocator():
     runtime, gpus = context(), [PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in (0, 1)]
     runtime._physical_devices += gpus

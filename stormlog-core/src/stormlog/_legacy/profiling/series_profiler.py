@@ -103,9 +103,11 @@ class SeriesProfiler(Generic[Snapshot]):
         """Profile a block, also if it raises. It yields the snapshot from its start."""
         return self._region(name, self._BLOCK)
 
-    def capture_snapshot(self, name: str = "snapshot") -> Snapshot:
+    def capture_snapshot(
+        self, name: str = "snapshot", operation_name: str | None = None
+    ) -> Snapshot:
         """Read the memory now, and add that to the results."""
-        return self._take(name, self._meter.read())
+        return self._take(name, self._meter.read(), operation_name)
 
     def start_continuous_profiling(self, interval: float = 1.0) -> None:
         """Take a snapshot every `interval` seconds."""

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from stormlog._lazy import require
 from stormlog._legacy.profiling import loops
 from stormlog._legacy.profiling.ambient import Ambient
@@ -18,7 +20,11 @@ profile_context = _ambient.profile_context
 
 
 def _train_on(model: Any, batch: Any) -> None:
-    model.train_on_batch(*batch if isinstance(batch, tuple | list) else (batch,))
+    # A model's own step needs no compiling, and runs eagerly, so that its layers can be profiled.
+    if hasattr(model, "train_step"):
+        model.train_step(batch)
+    else:
+        model.train_on_batch(*batch if isinstance(batch, tuple | list) else (batch,))
 
 
 class TensorFlowProfiler:
@@ -31,16 +37,24 @@ class TensorFlowProfiler:
     def profile_training(
         self, model: Any, dataset: Any, epochs: int = 1, steps_per_epoch: int | None = None
     ) -> None:
-        """Train a compiled model, in regions named `training`, `epoch_N` and `step_N`."""
+        """Call `model.train_step`, in regions named `training`, `epoch_N` and `step_N`."""
         step = functools.partial(_train_on, model)
         loops.train(self.profiler, step, dataset, epochs, steps_per_epoch)
 
     def profile_inference(self, model: Any, data: Any, batch_size: int = 32) -> None:
-        """Run the model on batches of an array or of an unbatched `tf.data.Dataset`."""
+        """Run the model on batches of an array, a list or an unbatched `tf.data.Dataset`."""
         check_positive("batch_size", batch_size)
-        if isinstance(data, require("tensorflow").data.Dataset):
+        tf = require("tensorflow")
+        if isinstance(data, tf.data.Dataset):
             data = data.batch(batch_size)
-        loops.infer(self.profiler, lambda batch: model(batch, training=False), data, batch_size)
+        elif isinstance(data, list | tuple):
+            data = [data[start : start + batch_size] for start in range(0, len(data), batch_size)]
+
+        def predict(batch: Any) -> None:
+            is_array = isinstance(batch, np.ndarray)
+            model(tf.convert_to_tensor(batch) if is_array else batch, training=False)
+
+        loops.infer(self.profiler, predict, data, batch_size)
 
     def get_results(self) -> ProfileResult:
         """What has been measured since the start or the last `reset`."""
