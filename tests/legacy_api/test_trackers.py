@@ -93,7 +93,9 @@ def test_an_impossible_sample_is_a_failure(counters, complaint):
     card.answer = lambda: replace(FULL, **counters)
     with tracking(card) as tracker:
         pass
-    assert complaint in tracker.get_statistics()["collector_last_error"]
+    statistics = tracker.get_statistics()
+    assert complaint in statistics["collector_last_error"]
+    assert statistics["peak_memory"] is statistics["peak_device_used"] is None
     assert tracker.get_events("sample") == []
 
 
@@ -128,6 +130,19 @@ def test_a_jump_and_fragmentation_alert_even_if_a_callback_fails(enabled):
     assert {alert.context for alert in heard} == (expected if enabled else set())
     assert heard == tracker.get_alerts()
     assert tracker.get_statistics()["alert_count"] == len(heard)
+
+
+def test_the_statistics_give_the_size_and_rate_of_allocations():
+    with tracking(Card()) as tracker:
+        for mb in (100, 110, 140, 100):
+            change(tracker, allocated_bytes=mb * MIB)
+    found = tracker.get_statistics()
+    seconds = found["tracking_duration_seconds"]
+    assert found["average_allocation_size"] == 20 * MIB
+    assert found["average_deallocation_size"] == 40 * MIB
+    assert found["allocations_per_second"] == 2 / seconds
+    assert found["bytes_allocated_per_second"] == 40 * MIB / seconds
+    assert (found["events_last_hour"], found["rollover_count"]) == (found["total_events"], 0)
 
 
 def test_the_history_is_bounded_and_a_restart_is_a_new_session():

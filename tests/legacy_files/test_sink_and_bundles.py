@@ -26,7 +26,11 @@ def opened(folder, count, **settings):
 
 
 def test_segments_roll_over_and_the_oldest_are_pruned(tmp_path):
-    opened(tmp_path, 10, rollover_max_events=3, retention_max_files=2).close()
+    (sink := opened(tmp_path, 10, rollover_max_events=3, retention_max_files=2)).close()
+    counts, kept = sink.get_diagnostics(), sum(p.stat().st_size for p in tmp_path.glob("*.jsonl"))
+    assert (counts["rollover_count"], counts["pruned_segment_count"]) == (3, 2)
+    assert (counts["final_retained_files"], counts["final_retained_bytes"]) == (2, kept)
+    assert counts["pruned_bytes"] == kept * 6 // 4
     segments = json.loads((tmp_path / "manifest.json").read_text())["segments"]
     assert [(s["filename"], s["event_count"], s["closed"]) for s in segments] == [
         ("segment-000003.jsonl", 3, True),

@@ -23,6 +23,10 @@ if sys.platform != "win32":
 
 MANIFEST = "manifest.json"
 FORMAT = "stormlog.append_only_telemetry_sink"
+COUNTS = (
+    *("rollover_count", "pruned_segment_count", "pruned_bytes"),
+    *("final_retained_files", "final_retained_bytes"),
+)
 _SEGMENT = re.compile(r"segment-(\d+)\.jsonl")
 
 
@@ -68,7 +72,7 @@ class AppendOnlyTelemetrySink:
         self._segment: dict[str, Any] | None = None
         self._lines: list[bytes] = []
         self._flushed_at = time.monotonic()
-        self._dropped = 0
+        self._dropped, self._counts = 0, dict.fromkeys(COUNTS, 0)
         self._last_error: str | None = None
         self._root.mkdir(parents=True, exist_ok=True)
         with self._manifest() as manifest:
@@ -127,8 +131,9 @@ class AppendOnlyTelemetrySink:
             return ended
 
     def get_diagnostics(self) -> dict[str, Any]:
-        """How many of this session's events could not be written, and why."""
-        return {"sink_dropped_events": self._dropped, "sink_last_error": self._last_error}
+        """What the folder keeps, and how many of this session's events could not be written."""
+        lost = {"sink_dropped_events": self._dropped, "sink_last_error": self._last_error}
+        return self._counts | lost
 
     def _write(self, segments: list[dict[str, Any]], session: SessionSummary) -> None:
         config = self.config
@@ -154,6 +159,7 @@ class AppendOnlyTelemetrySink:
             _put(segments, "filename", segment)
             if segment["closed"]:
                 self._segment = None
+                self._counts["rollover_count"] += 1
         if self._segment and session.status != "running":
             _put(segments, "filename", {**self._segment, "closed": True})
 
@@ -168,7 +174,11 @@ class AppendOnlyTelemetrySink:
             too_large = sum(sizes.values()) > self.config.retention_max_total_bytes
             if (too_many or too_large) and name not in busy:
                 (self._root / name).unlink()
-                del sizes[name]
+                self._counts["pruned_segment_count"] += 1
+                self._counts["pruned_bytes"] += sizes.pop(name)
+        self._counts.update(
+            final_retained_files=len(sizes), final_retained_bytes=sum(sizes.values())
+        )
         manifest["segments"] = [s for s in manifest["segments"] if s["filename"] in sizes]
 
     @contextmanager

@@ -1,5 +1,6 @@
 """`MemoryTracker` and `CPUMemoryTracker`, whose history is a list of events."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -40,6 +41,11 @@ class _EventTracker(Tracker):
         """The same as `get_statistics()`."""
         return self.get_statistics()
 
+    @property
+    def _is_blind(self) -> bool:
+        """The collector has failed from the start, so that a peak of 0 would be no measurement."""
+        return bool(self._failures) and not self._totals["samples"]
+
     def _clear(self) -> None:
         super()._clear()
         self._totals: Counter[str] = Counter()
@@ -47,6 +53,7 @@ class _EventTracker(Tracker):
     def _observe(
         self, sample: DeviceMemorySample, highest: int | None, change: int | None
     ) -> list[TrackingEvent]:
+        self._totals["samples"] += 1
         if highest and highest > self._peak:
             self._record("peak", f"New peak memory: {format_bytes(highest)}", change=change)
         if change:
@@ -88,7 +95,7 @@ class _EventTracker(Tracker):
         kinds = ("allocation", "deallocation")
         names = [f"total_{kind}{ending}" for kind in kinds for ending in ("s", "_bytes")]
         return {name: self._totals[name] for name in (*names, "alert_count")} | {
-            "peak_memory": self._peak,
+            "peak_memory": None if self._is_blind else self._peak,
             "current_memory_allocated": now.allocated_bytes,
         }
 
@@ -269,12 +276,30 @@ class MemoryTracker(_EventTracker, CapturesOOM):
         self._totals["alert_count"] += 1
         self._notify(event)
 
+    def _activity(self) -> dict[str, Any]:
+        totals, (started, ended) = self._totals, self._span()
+        seconds, last = (ended - started) or math.inf, self.get_events("sample", last_n=1)
+        sizes = {
+            f"average_{kind}_size": totals[f"total_{kind}_bytes"] / (totals[f"total_{kind}s"] or 1)
+            for kind in ("allocation", "deallocation")
+        }
+        return sizes | {
+            "allocations_per_second": totals["total_allocations"] / seconds,
+            "bytes_allocated_per_second": totals["total_allocation_bytes"] / seconds,
+            "events_last_hour": len(self.get_events(since=time.time() - 3600)),
+            "tracking_start_time": self._session and started,
+            "last_memory_check": last[0].timestamp if last else None,
+        }
+
     def _statistics(self, now: DeviceMemorySample) -> dict[str, Any]:
         capabilities = self.collector_capabilities
         used = now.allocated_bytes if now.used_bytes is None else now.used_bytes
+        has_peak = capabilities.supports_allocator_allocated and not self._is_blind
+        has_used = capabilities.supports_device_used and not self._is_blind
         return super()._statistics(now) | {
-            "peak_memory": self._peak if capabilities.supports_allocator_allocated else None,
-            "peak_device_used": self._totals["used"] if capabilities.supports_device_used else None,
+            **self._activity(),
+            "peak_memory": self._peak if has_peak else None,
+            "peak_device_used": self._totals["used"] if has_used else None,
             "current_memory_reserved": now.reserved_bytes,
             "current_device_used": now.used_bytes,
             "current_device_free": now.free_bytes,

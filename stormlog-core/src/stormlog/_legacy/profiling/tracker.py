@@ -17,7 +17,7 @@ from stormlog._errors import describe
 from stormlog._legacy.formats.files import plain
 from stormlog._legacy.formats.identity import IDENTITY, resolve_distributed_identity
 from stormlog._legacy.formats.sessions import SessionSummary, new_session
-from stormlog._legacy.formats.sink import AppendOnlyTelemetrySink, TelemetrySinkConfig
+from stormlog._legacy.formats.sink import COUNTS, AppendOnlyTelemetrySink, TelemetrySinkConfig
 from stormlog._legacy.profiling.collectors import (
     COUNTERS,
     DeviceMemoryCollector,
@@ -388,5 +388,5 @@ class Tracker:
                 "history_dropped_events": self._recorded - len(self._events),
                 "collector_failure_event_count": self._degradations,
                 **self._health(),
-                **(self._sink.get_diagnostics() if self._sink else {}),
+                **(self._sink.get_diagnostics() if self._sink else dict.fromkeys(COUNTS, 0)),
             }
