@@ -87,6 +87,7 @@ def test_help_and_analyze_import_no_framework(tmp_path):
         ("gpumemprof analyze missing.json", 5, "missing.json"),
         ("gpumemprof analyze file --session-id nobody", 5, "nobody"),
         ("gpumemprof analyze file --output file", 1, "the input"),
+        ("jaxmemprof analyze --input file --plot a.xyz", 2, "a.xyz"),
     ],
 )
 def test_bad_input_is_named_before_any_work(line, code, cause, tmp_path, capsys):
@@ -135,7 +136,7 @@ def test_tracking_itself_says_so_and_a_signal_saves_the_results(line, stop):
 def test_a_running_process_is_watched_and_left_running():
     with start("python -c", HOLDS) as job:
         job.stdout.readline()
-        finish(start(f"gpumemprof monitor --pid {job.pid} --duration 0.5 --output m.csv"))
+        finish(start(f"gpumemprof monitor --pid {job.pid} --duration 0.5 --output out/m.csv"))
         flags = "--interval 0.02 --max-history 3 --telemetry-sink-dir sink --output t.json"
         tracking = start(f"jaxmemprof track --pid {job.pid} {flags}")
         wait_until(lambda: has_samples("sink"))
@@ -143,7 +144,7 @@ def test_a_running_process_is_watched_and_left_running():
         finish(tracking)
         assert job.poll() is None
     (stamped,) = Path().glob("m_snapshots_*.csv")
-    for path in ("m.csv", stamped, "t.json", "sink"):
+    for path in ("out/m.csv", stamped, "t.json", "sink"):
         assert 200 * MIB < stormlog.analyze(path).peak_bytes < 260 * MIB
     results, in_sink = read("t.json"), stormlog.analyze("sink").file.figures["samples"]
     assert len(results["memory_usage"]) == 3 == in_sink - results["history_dropped_samples"]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from collections import OrderedDict
 
 import pytest
 from legacy_files.made import GIB, START_S, event, monitored, phase, record, saved
@@ -33,6 +34,8 @@ SNAPSHOTS = f"timestamp,operation,allocated_memory,device_id\n{START_S}.5,monito
 LINES = "".join(json.dumps(vars(one)) + "\n" for one in EVENTS)
 TEXTS = {
     "lines": LINES.encode(),
+    "lines under a comment": f"# My run\n{LINES}".encode(),
+    "under comments": f"// Run 7\n\n# Slow\n{json.dumps(SHAPES['tf monitor'], indent=1)}".encode(),
     "packed lines": gzip.compress(LINES.encode()),
     "snapshots": SNAPSHOTS.encode(),
     "with a title": f"My run\n\n{SNAPSHOTS.upper().replace(',', ', ')}".encode(),
@@ -103,6 +106,7 @@ WHOLE = json.dumps(monitored(USAGE, alerts=[]))
 BAD = {
     "empty": ("", "empty"),
     "cut": (WHOLE[:-30], "cut short"),
+    "cut under a comment": (f"# My run\n{WHOLE[:-30]}", "damaged at line 2"),
     "cut row": (SNAPSHOTS + "17,monitor", "line 3"),
     "damaged line": (LINES.replace("}\n", "\n", 2).replace("\n", "}\n", 1), "line 2"),
     "thousands": (SNAPSHOTS.replace(str(PEAK), '"1,000"'), "1,000"),
@@ -127,3 +131,14 @@ def test_a_bad_file_is_refused_with_its_cause(fault, tmp_path, capsys):
         assert run(tool, ["analyze", *flag, str(path)]) == 5
         error = capsys.readouterr().err
         assert str(path) in error and cause in error
+
+
+def test_a_series_too_short_to_show_a_leak_says_so_beside_its_grade(tmp_path, capsys):
+    for count, is_said in ((9, True), (10, False)):
+        path = saved(tmp_path / "file", monitored([100.0] * count, alerts=[]))
+        assert run("gpumemprof", ["analyze", str(path)]) == 0
+        assert ("too few samples" in capsys.readouterr().out) == is_said
+
+
+def test_any_mapping_is_taken_for_an_event():
+    assert stormlog.project_telemetry_event(OrderedDict(record())).session_id == "one"

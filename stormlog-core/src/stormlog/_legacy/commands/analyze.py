@@ -12,14 +12,21 @@ from typing import Any
 import cattrs
 
 from stormlog._analysis.report import Report, analyze
-from stormlog._lazy import check_installed
+from stormlog._lazy import require
 from stormlog._legacy.analysis.analyzers import MemoryAnalyzer
 from stormlog._legacy.analysis.growth import LEAST_LEAK_SAMPLES
 from stormlog._legacy.analysis.recordings import job_of, recording_of
 from stormlog._legacy.analysis.report import described
 from stormlog._legacy.analysis.series import SCORE_WITH_LEAK, JAXAnalyzer, TensorFlowAnalyzer
 from stormlog._legacy.commands.arguments import JAX, PLOT_NAME, TORCH
-from stormlog._legacy.commands.console import BAD_INPUT, ERROR, CommandError, check_writable, say
+from stormlog._legacy.commands.console import (
+    BAD_INPUT,
+    ERROR,
+    USAGE,
+    CommandError,
+    check_writable,
+    say,
+)
 from stormlog._legacy.formats.events import TelemetryEventV4
 from stormlog._legacy.formats.files import replacing, write_json
 from stormlog._legacy.formats.samples import Stream, streams_of
@@ -82,11 +89,11 @@ def run(options: Namespace) -> int:
             raise CommandError(f"{path} is the input. Write the report to another file.", ERROR)
         check_writable(path)
     if plot_path:
-        check_installed("matplotlib")
+        _check_picture(plot_path)
 
     report = _report(analysis)
     lines = [*_overview(analysis, options.input), *_findings(analysis, report)]
-    lines += _grade(report) if options.tool == TORCH else _asked_for(analysis, options)
+    lines += _grade(analysis, report) if options.tool == TORCH else _asked_for(analysis, options)
     say(*lines)
     if text_path:
         with replacing(text_path) as file:
@@ -111,6 +118,12 @@ def run(options: Namespace) -> int:
     elif plot_path:
         say("Visualization skipped: there are no samples to draw.")
     return 0
+
+
+def _check_picture(path: Path) -> None:
+    kinds = require("matplotlib.backend_bases").FigureCanvasBase.get_supported_filetypes()
+    if path.suffix and path.suffix[1:].lower() not in kinds:
+        raise CommandError(f"Cannot draw {path}. End it in one of: {', '.join(kinds)}.", USAGE)
 
 
 def _open(name: str, session_id: str | None) -> _Analysis:
@@ -207,10 +220,12 @@ def _findings(analysis: _Analysis, report: dict[str, Any]) -> Iterator[str]:
             yield f"Top first-cause suspect: rank {first['rank']} ({first['confidence']})"
 
 
-def _grade(report: dict[str, Any]) -> list[str]:
+def _grade(analysis: _Analysis, report: dict[str, Any]) -> Iterator[str]:
     score = report["optimization_score"]
     graded = f"{score['score']}/100, grade {score['grade']}. " if score["grade"] else ""
-    return ["", f"Optimization score: {graded}{score['description']}."]
+    yield from ("", f"Optimization score: {graded}{score['description']}.")
+    if 0 < len(analysis.series[1]) < LEAST_LEAK_SAMPLES and not analysis.is_judged:
+        yield f"There are too few samples to show a leak: it takes {LEAST_LEAK_SAMPLES}."
 
 
 def _asked_for(analysis: _Analysis, options: Namespace) -> Iterator[str]:

@@ -4,7 +4,9 @@ import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from stormlog._legacy.analysis.series import JAXAnalyzer, TensorFlowAnalyzer
@@ -91,14 +93,19 @@ def _results(capture: Capture, options: Namespace) -> dict[str, Any]:
 
 
 def _write_snapshots(capture: Capture, output: Path, format: str) -> None:
-    """Under the name that was asked for, and under the one that 0.4 makes of it."""
+    """Under the name that was asked for, and as 0.4 does, under another in the current folder."""
     if not capture.samples and format == "csv":
         write_csv(output, ("timestamp", "allocated_memory"), ())
         return
-    stem = output.with_suffix("")
-    stamped = MemoryVisualizer().export_data([], list(_snapshots(capture)), format, stem)
-    with open(stamped, encoding="utf-8", newline="") as source, replacing(output) as target:
-        shutil.copyfileobj(source, target)
+    with TemporaryDirectory() as folder:
+        stem = Path(folder, output.stem)
+        stamped = MemoryVisualizer().export_data([], list(_snapshots(capture)), format, stem)
+        with open(stamped, encoding="utf-8", newline="") as source, replacing(output) as target:
+            shutil.copyfileobj(source, target)
+        # The results are safe, so a folder that takes no copy is no failure.
+        with suppress(OSError):
+            if output.is_file() and not output.is_symlink():
+                shutil.copyfile(stamped, Path(stamped).name)
 
 
 def _snapshots(capture: Capture) -> Iterator[MemorySnapshot]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from stormlog._legacy.formats.events import FIELDS, TEXTS
 from stormlog._legacy.formats.files import FORMULA_STARTS
-from stormlog._legacy.formats.recognition import header_line
+from stormlog._legacy.formats.recognition import header_line, uncommented
 from stormlog._storage.input import Input
 
 _TEXT_COLUMNS = {*TEXTS, "job_id", "context", "message", "type", "name", "operation", "backend"}
@@ -24,7 +24,7 @@ def read_document(path: Path, warnings: list[str]) -> Any:
 
 def parse_document(source: Input, warnings: list[str]) -> Any:
     """The file's data, with a list for lines or rows. Raises ValueError, naming the file."""
-    text = source.open_text().read()
+    text = uncommented(source.open_text().read())
     try:
         if not text.strip():
             raise ValueError("it is empty")
@@ -54,7 +54,10 @@ def _json(text: str, source: Input, warnings: list[str]) -> Any:
 
 def _rows(text: str) -> list[dict[str, Any]]:
     if (titles := header_line(text)) is None:
-        raise ValueError("it is neither JSON, nor CSV with columns for a timestamp and for memory")
+        raise ValueError(
+            "it is neither JSON, nor CSV with columns for a timestamp and for memory."
+            f" It starts with {text.lstrip()[:30]!r}"
+        )
     table = text.split("\n", titles)[-1]
     delimiter = max(",;\t", key=table.partition("\n")[0].count)
     reader = csv.reader(io.StringIO(table), delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -12,6 +12,7 @@ _LEVELS = (
     r"allocator_allocated_bytes|memory_allocated|memory_mb|allocated_memory|cpu_memory_(?:mb|bytes)"
 )
 _MOST_TITLE_LINES = 10
+_COMMENTS = re.compile(r"(?:\s*(?:#|//).*\n)+(?=\s*[\[{])")
 _JSON_START = r'\s*(?:\[\s*)?\{\s*"'
 # All the words of one entry show that a JSON file is 0.4's.
 _JSON_SIGNS = (
@@ -32,7 +33,7 @@ PARTS |= {"events.json", "telemetry_timeline.json", "diagnostic_summary.json"}
 
 
 def recognises(source: Input) -> bool:
-    path, text = source.path, source.text_head
+    path, text = source.path, uncommented(source.text_head)
     if path.is_dir():
         return bool(folder_kind(path) or bundles_in(path))
     if path.name in PARTS and folder_kind(path.parent):
@@ -40,6 +41,12 @@ def recognises(source: Input) -> bool:
     if re.match(_JSON_START, text):
         return any(all(re.search(sign, text) for sign in signs) for signs in _JSON_SIGNS)
     return header_line(text) is not None
+
+
+def uncommented(text: str) -> str:
+    """Blank the comments above a JSON file, so that its lines keep their numbers."""
+    found = _COMMENTS.match(text)
+    return "\n" * found[0].count("\n") + text[found.end() :] if found else text
 
 
 def header_line(text: str) -> int | None:

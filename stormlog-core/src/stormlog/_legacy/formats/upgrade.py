@@ -75,9 +75,13 @@ def as_events(events: Iterable[AnyEvent]) -> list[TelemetryEventV4]:
     return [
         event
         if isinstance(event, TelemetryEventV4)
-        else telemetry_event_from_record(getattr(event, "__dict__", event))  # type: ignore[arg-type]
+        else telemetry_event_from_record(_fields_of(event))
         for event in events
     ]
+
+
+def _fields_of(event: Any) -> Any:
+    return event if isinstance(event, Mapping) else getattr(event, "__dict__", event)
 
 
 def as_tracking_record(event: TelemetryEventV4) -> dict[str, Any]:

@@ -79,17 +79,6 @@ def _literal(text: str) -> str:
     return _short(text).replace("$", r"\$")
 
 
-def timeline(
-    times_s: Sequence[float],
-    series: Mapping[str, Sequence[float | None]],
-    *,
-    title: str = "Memory over time",
-    save_path: StrPath | None = None,
-) -> Any:
-    points = {label: list(zip(times_s, sizes, strict=True)) for label, sizes in series.items()}
-    return draw([Lines(title, points)], save_path)
-
-
 def draw(
     panels: Sequence[Lines | Bars | Heatmap],
     save_path: StrPath | None = None,
