@@ -9,6 +9,7 @@ import sys
 
 def _start_recorder():
     # type: () -> None
+    import gc
     from importlib.util import find_spec
 
     # Look before importing: this Python may have Stormlog 0.4, which has no recorder.
@@ -21,11 +22,16 @@ def _start_recorder():
     # On Python 3.10, cattrs imports a backport that rewrites tracebacks unless told not to.
     unpatched = "EXCEPTIONGROUP_NO_PATCH" not in os.environ
     os.environ.setdefault("EXCEPTIONGROUP_NO_PATCH", "1")
+    # Imports make many objects and no garbage, so to collect meanwhile would only delay the job.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         from stormlog._capture.bootstrap import start
 
         start()
     finally:
+        if collects:
+            gc.enable()
         if unpatched:
             del os.environ["EXCEPTIONGROUP_NO_PATCH"]
         # The job's own csv.py or queue.py must win over modules that only we have imported.
