@@ -117,10 +117,22 @@ def test_with_no_path_a_bundle_describes_the_machine_and_replaces_no_file(tmp_pa
         ("bad hf_" + "a" * 30, "bad <hidden>"),
         ("mail ann@example.org about q@k.T", "mail <hidden> about q@k.T"),
         ("https://me:pw@example.org/a on gpu7", "https://<hidden>@example.org/a on host-1"),
+        ("f(accessToken='abc', monkey='abc')", "f(accessToken='<hidden>', monkey='abc')"),
+        ("--rdzv-endpoint head.acme.com:29500 on head", "--rdzv-endpoint host-2:29500 on host-2"),
+        ("peer [8.1.2.3]:5000, 10.0.0.7, 10 GB", "peer [host-3]:5000, host-2, 10 GB"),
+        ("fe80::1ff:fe23:4567 [n.acme.com]:29500", "host-2 [host-3]:29500"),
+        ("tcp://127.0.0.1:1 cuDNN 9.1.0.70 x[2048:4096:2] f(master_addr=args.a)", None),
     ],
 )
 def test_what_is_personal_is_told_from_what_is_not(text, expected):
-    assert Anonymiser(text, ["gpu7.example.org"])(text) == expected
+    assert Anonymiser(text, ["gpu7.example.org"])(text) == (expected or text)
+
+
+def test_hosts_are_hidden_in_a_roster_however_short_their_names():
+    def roster(one, other):
+        return {"hosts": [one, other], "clocks_ahead_s": {other: 3.0}, "why": f"on {one}, at 7 s"}
+
+    assert Anonymiser([], ["n1", "n2"])(roster("n1", "n2")) == roster("host-1", "host-2")
 
 
 def test_a_user_named_like_a_word_of_the_format_does_not_break_it():

@@ -24,9 +24,18 @@ _TELLTALE = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|ASIA|AIza|eyJ)[\w.-]{16,}"
     r"|(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.(?:com|org|net|edu|gov|io|ai|[a-z]{2})\b(?![.(])"
 )
+# Machines that wrote nothing, such as a job's head node. A version has four numbers too.
+_ADDRESS = re.compile(
+    r"(?i:(?:master[-_]addr|rdzv[-_]endpoint|coordinator[-_]address)[= ](?![\w.]*[,)(\[])"
+    r"|(?:tcp|grpc)://|\[(?=[a-z][\w.-]*\]:\d{4}))(?P<name>\w[\w.-]*)"
+    r"|(?<![\w.-])(?P<number>(?:10\.\d+|192\.168|172\.\d\d)(?:\.\d+){2}(?!\.?\w)"
+    r"|\d+(?:\.\d+){3}(?=\]?:\d)|[23f][\da-f]{3}(?:::?[\da-f]{1,4}){3,7}\b)"
+)
+_THIS_MACHINE = {"localhost", "127.0.0.1", "0.0.0.0"}
 # The format's own words, which must survive a user or a host of the same name.
 _STRUCTURAL = {"kind", "plugin", "series", "writer", "device", "state", "action", "cause", "role"}
-_SHORTEST_NAME = 3
+_KEYED_BY_HOST = "clocks_ahead_s"
+_SHORTEST_USER, _SHORTEST_HOST = 3, 2
 
 
 class Anonymiser:
@@ -37,15 +46,24 @@ class Anonymiser:
         users = {os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")}
         with suppress(KeyError, OSError):
             users.add(getpass.getuser())
+        addresses: set[str] = set()
         for text in set(_strings(data, set())):
+            addresses.update(match["name"] or match["number"] for match in _ADDRESS.finditer(text))
             for pattern in (_HOME, _NAMED_AFTER_USER):
                 users.update(match["user"] or "" for match in pattern.finditer(text))
-        self._hosts = {host: f"host-{n}" for n, host in enumerate(sorted(set(hosts) - {""}), 1)}
-        short_hosts = {host.partition(".")[0]: alias for host, alias in self._hosts.items()}
+        known = dict.fromkeys([*sorted(set(hosts) - {""}), *sorted(addresses - _THIS_MACHINE)])
+        self._hosts = {host: f"host-{number}" for number, host in enumerate(known, 1)}
+        short_hosts = {
+            short: alias
+            for host, alias in self._hosts.items()
+            if not (short := host.partition(".")[0]).isdecimal()
+        }
         self._aliases = dict.fromkeys(users - {""}, "USER") | short_hosts | self._hosts
         # A very short name is hidden only as a folder, since it is a word or a variable too.
         names = "|".join(
-            re.escape(name) if len(name) >= _SHORTEST_NAME else rf"(?<=[/\\]){re.escape(name)}"
+            re.escape(name)
+            if len(name) >= (_SHORTEST_USER if name in users else _SHORTEST_HOST)
+            else rf"(?<=[/\\]){re.escape(name)}"
             for name in sorted(self._aliases, key=len, reverse=True)
         )
         self._names = re.compile(rf"(?<![^\W_])(?:{names or '(?!)'})(?![^\W_])")
@@ -70,6 +88,8 @@ class Anonymiser:
     def _field(self, key: object, value: Any) -> Any:
         if key == "host" and isinstance(value, str) and value in self._hosts:
             return self._hosts[value]
+        if key == _KEYED_BY_HOST and isinstance(value, dict):
+            return {self._field("host", host): each for host, each in value.items()}
         return value if key in _STRUCTURAL else self(value)
 
     def _text(self, text: str) -> str:

@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile(
     rf"(?:^|_)(?:{_WORDS}|authorization|cookie|webhook)(?:$|_)|(?:token|secret|password|_pwd|_pat)$",
     re.IGNORECASE,
 )
-NAME_OF_SECRET = rf"(?:[\w.-]*[-_.])?(?:{_WORDS})"
+NAME_OF_SECRET = rf"(?:[\w.-]*(?:[-_.]|(?-i:[a-z](?=[A-Z]))))?(?:{_WORDS})"
 _SECRET_ARGUMENT = re.compile(NAME_OF_SECRET, re.IGNORECASE)
 # Within one argument, which may be a whole shell command.
 _SECRET_SETTING = re.compile(
