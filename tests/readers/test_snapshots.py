@@ -152,10 +152,24 @@ def test_a_cut_pickle_gives_the_segments_that_it_has(read, snapshot):
         read(data[:60])
 
 
-def test_a_damaged_index_does_not_size_the_unpicklers_table(read, snapshot):
+@pytest.mark.parametrize("store", [b"r\0\0\0\x04", b"r\0\0\x40\0", b"p4000000\n"])
+def test_a_damaged_index_does_not_size_the_unpicklers_table(read, snapshot, store):
     data = pickle.dumps(snapshot, protocol=2)
-    report = read(data[:-1] + b"r\0\0\0\x04.")
+    report = read(data[:-1] + store + b".")
     assert f"damaged at byte {len(data) - 1:,}" in report.notes[0]
+
+
+def test_a_small_pickle_of_shared_lists_is_not_spelt_out(read, snapshot):
+    nested = [0]
+    for _ in range(7):
+        nested = [nested] * 10
+    snapshot["segments"].append({"total_size": nested})
+    snapshot["allocator_settings"] = {"roundup_power2_divisions": nested}
+    snapshot["device_traces"][0].append({"action": "oom", "size": nested})
+    assert len(read(pickle.dumps(snapshot)).notes[1]) < 400
+    snapshot["device_traces"] = [snapshot["device_traces"][0][:1] * 100] * 100
+    with pytest.raises(stormlog.StormlogError, match="more entries than bytes"):
+        read(pickle.dumps(snapshot))
 
 
 def test_malformed_parts_are_left_out(read, snapshot):

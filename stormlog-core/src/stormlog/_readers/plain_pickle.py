@@ -7,13 +7,11 @@ import re
 from typing import Any, NoReturn
 
 _SHORT_STRING = b"(?:%s)" % b"|".join(b"\\x%02x.{%d}" % (n, n) for n in range(256))
-# The opcodes of plain data. The unpickler fills a table as long as the highest index that it is
-# told to store, so a damaged one could take gigabytes.
-_PLAIN = re.compile(
+_LONGER_STRING = b"|".join(b"\\x%02x\\0\\0\\0.{%d}" % (n, n) for n in range(256))
+# The opcodes of plain data, but for those that store an object under a large index.
+_PLAIN = (
     rb"(?:j....|h.|[\x94(}\]ueasNtdl)012\x85-\x89\x8f-\x91]+|[Kq\x80].|M..|J....|[G\x95].{8}"
-    rb"|[\x8a\x8cCU]%s|[XBT](?:%s)|r...[\x00-\x03]|[IVLFSg][^\n]*\n|p\d{1,8}\n){1,4096}"
-    % (_SHORT_STRING, b"|".join(b"\\x%02x\\0\\0\\0.{%d}" % (n, n) for n in range(256))),
-    re.DOTALL,
+    rb"|[\x8a\x8cCU]%s|[XBT](?:%s)|[IVLFSg][^\n]*\n" % (_SHORT_STRING, _LONGER_STRING)
 )
 _LONG_STRINGS = b"XBT"
 _NAMES_CODE = b"ci\x93\x82\x83\x84"
@@ -54,10 +52,20 @@ def load_plain(data: bytes) -> tuple[Any, str | None]:
             gc.enable()
 
 
+def _opcodes(length: int) -> re.Pattern[bytes]:
+    """The unpickler fills a table up to the highest index, so a damaged one could take gigabytes.
+
+    A pickle cannot store more objects than it has bytes.
+    """
+    highest = (2 ** min(max(length.bit_length(), 16), 32) - 1).to_bytes(4, "little")
+    binary, digits = rb"[\0-\x%02x][\0-\x%02x]" % tuple(highest[2:]), len(str(max(length, 2**16)))
+    return re.compile(rb"%s|r..%s|p\d{1,%d}\n){1,4096}" % (_PLAIN, binary, digits), re.DOTALL)
+
+
 def _plain_length(data: bytes) -> int:
-    end = 0
+    end, opcodes = 0, _opcodes(len(data))
     while True:
-        if plain := _PLAIN.match(data, end):
+        if plain := opcodes.match(data, end):
             end = plain.end()
             continue
         after = end + 5 + int.from_bytes(data[end + 1 : end + 5], "little")

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import attrs
@@ -71,7 +71,7 @@ def _read(source: Input) -> Recording:
     start_us = min((times[0] for times in known), default=0.0)
     end_s = max(((times[-1] - start_us) / 1e6 for times in known), default=0.0)
     draft.started_unix_s = start_us / 1e6
-    settings = settings_on(str(snapshot.get("allocator_settings")))
+    settings = _settings(snapshot.get("allocator_settings"))
     for index, device in sorted(devices.items()):
         times = times_us[index]
         times_s = None if times is None else (times - start_us) / 1e6
@@ -85,9 +85,10 @@ def _read(source: Input) -> Recording:
 
 
 def _load(source: Input, draft: Draft) -> dict[str, Any]:
+    data = None
     try:
         if _PICKLE.match(source.head):
-            content, damage = load_plain(source.open().read())
+            content, damage = load_plain(data := source.open().read())
         else:
             content, damage = json.load(source.open_text()), None
     except NotPlainError as error:
@@ -103,18 +104,36 @@ def _load(source: Input, draft: Draft) -> dict[str, Any]:
             raise StormlogError(f"Cannot read {source.name}: {damage}, before its first segment.")
         # A trace is anchored at its end, so its start alone would give wrong levels.
         draft.partial(f"{damage}, so only the segments before that are counted, and no history")
-        return {"segments": segments}
+        content = segments
     snapshot = {"segments": content} if isinstance(content, list) else content
     if not (isinstance(snapshot, dict) and isinstance(snapshot.get("segments"), list)):
         raise StormlogError(
             f"{source.name} is a pickle, but no memory snapshot: it has no segments."
         )
+    if data:
+        _refuse_repeats(source, snapshot, len(data))
     return snapshot
+
+
+def _settings(given: object) -> frozenset[str]:
+    # Nested values are passed over, since the text of a few shared lists can be endless.
+    pairs = given.items() if isinstance(given, dict) else ()
+    plain = (f"{k}:{v}" for k, v in pairs if isinstance(k, str) and isinstance(v, str | int))
+    return frozenset(name for text in plain for name in settings_on(text))
+
+
+def _refuse_repeats(source: Input, snapshot: dict[str, Any], length: int) -> None:
+    """A pickle can name one list many times, and so stand for far more than fits in memory."""
+    traces = snapshot.get("device_traces")
+    lists = [each.get("blocks") for each in snapshot["segments"] if isinstance(each, dict)]
+    lists += traces if isinstance(traces, list) else ()
+    if sum(len(each) for each in lists if isinstance(each, Sized)) > length:
+        raise StormlogError(f"{source.name} is damaged: it has more entries than bytes.")
 
 
 def _count(value: object) -> int:
     if not (isinstance(value, int) and 0 <= value < 2**60):
-        raise ValueError(f"{value!r} is no size")
+        raise ValueError("a size is no whole number, or out of range")
     return value
 
 
