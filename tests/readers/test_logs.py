@@ -51,6 +51,22 @@ def wrapped(text, width):
 
 BFC = "2024-01-01 10:00:00.1: W external/local_tsl/tsl/framework/bfc_allocator.cc:485] "
 WORDINGS = {
+    "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.00GiB (rounded to 2147483648)\n"
+    "Total bytes in pool: 8589934592 memory_limit_: 8589934592 available bytes: 0\n"
+    "Stats:\nLimit: 8589934592\nInUse: 4294967296\nMaxInUse: 4294967296": (
+        ("tensorflow", "fragmentation", 2 * GIB, 8 * GIB, 4 * GIB)
+    ),
+    "gpu_async_0 cuMemAllocAsync failed to allocate 2147483648 bytes: CUDA error: out of memory\n"
+    " Reported by CUDA: Free memory/Total memory: 1000/9000000000\n"
+    "Stats: Limit: 8589934592\nInUse: 7516192768\nMaxInUse: 7516192768": (
+        ("tensorflow", "live_tensors", 2 * GIB, 8 * GIB, 7 * GIB)
+    ),
+    "RuntimeError: $ Torch: not enough memory: you tried to allocate 0GB. Buy new RAM!": (
+        ("torch", "host_memory", None, None, None)
+    ),
+    "OSError: [WinError 1455] The paging file is too small for this operation to complete.": (
+        (None, "host_memory", None, None, None)
+    ),
     "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 1; 8.00 GiB total capacity; 4.00 GiB"
     " already allocated; 1.00 GiB free; 7.00 GiB reserved in total by PyTorch)": (
         ("torch", "fragmentation", 2 * GIB, 8 * GIB, 4 * GIB)
@@ -349,3 +365,18 @@ def test_a_long_log_is_read_in_constant_memory(tmp_path, line):
         tracemalloc.stop()
     assert peak < path.stat().st_size / 4
     assert stormlog.analyze(recording).findings[0].cause == "fragmentation"
+
+
+def test_talk_of_what_could_happen_is_no_failure(read):
+    log = "tip: if you run out of shared memory, use --shm-size\nno OOMKilled pods\n"
+    assert read(log).findings == []
+
+
+def test_a_request_that_had_room_is_not_blamed_on_other_processes(read):
+    (finding,) = read(torch_error(free=20, allocated=4, cached=1)).findings
+    assert "there was room in all" in finding.why
+
+
+def test_a_bare_bus_error_is_only_possibly_a_lack_of_memory(read):
+    (finding,) = read("DataLoader worker (pid 5) is killed by signal: Bus error.").findings
+    assert (finding.title, finding.cause) == ("Possibly out of memory (line 1)", "unknown")

@@ -12,7 +12,8 @@ _WORDS = {
     "memory": "out of memory, memory error, allocate memory, of shared memory, enough memory,"
     " insufficient shared memory, allocate shared memory, shared memory segment, exceed memory,"
     " exceeded memory limit, job memory limit, step memory limit, out_of_memory, allowed memory,"
-    " out_of_device_memory, low on memory, resource: memory, memory: usage, bottom of memory",
+    " out_of_device_memory, low on memory, resource: memory, memory: usage, bottom of memory,"
+    " memory_limit_:",
     "alloc": "tried to alloc, trying to alloc, unable to alloc, failed to alloc, when allocating,"
     " attempting to alloc, error allocating, alloc_failed, bad_alloc, region_alloc, cuda calloc,"
     " to cuda malloc, error memory allocation, fallocate failed, alloc_conf, gpu_allocator,"
@@ -26,6 +27,8 @@ _WORDS = {
     "expandable_": "expandable_segments",
     "max_split_": "max_split_size_mb",
     "buffersize:": "invalid buffersize:",
+    "buserror": "signal: buserror",
+    "pagingfile": "pagingfile is too",
     "dsttensor": "dsttensor is not",
 }
 _LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())

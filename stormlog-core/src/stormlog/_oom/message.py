@@ -116,7 +116,8 @@ def _figures(wording: Wording, fields: dict[str, str], text: str, before: str) -
     def size(name: str) -> int | None:
         return _bytes(fields[name], wording.unit) if name in fields else None
 
-    requested = _array_bytes(fields) or size("requested")
+    # Early PyTorch rounds down to whole GB, and so says "0GB".
+    requested = _array_bytes(fields) or size("requested") or None
     capacity, allocated, reserved = size("capacity"), size("allocated"), size("reserved")
     cached, temp = size("cached"), size("temp")
     if allocated is not None and cached is not None:

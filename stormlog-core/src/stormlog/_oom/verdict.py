@@ -132,7 +132,7 @@ def _on_device(figures: Figures, requested: int, capacity: int, free: int) -> tu
     if figures.allocated_bytes is None:
         return "unknown", f"{asked}, of {size(capacity)}; what holds the rest is not known"
     why = f"{asked}; live tensors hold {share(live)}"
-    if unexplained >= _OTHERS_SHARE * capacity:
+    if short > 0 and unexplained >= _OTHERS_SHARE * capacity:
         return "unknown", (
             f"{why}, and {size(unexplained)} is held by other processes or elsewhere in this one,"
             " which these figures do not tell apart"

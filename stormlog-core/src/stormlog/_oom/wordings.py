@@ -111,7 +111,7 @@ WORDINGS = (
     Wording("torch", r"unable to mmap <requested>.{0,300}?Cannot allocate memory", device=HOST),
     Wording(
         "torch",
-        r"out of shared memory|insufficient shared memory"
+        r"(?<!run)out of shared memory|insufficient shared memory"
         r"|unable to (?:write to file </torch_|allocate shared memory).{0,200}?No space left",
         device=HOST,
         shared_memory=True,
@@ -125,7 +125,7 @@ WORDINGS = (
     ),
     Wording(
         "torch",
-        r"DataLoader worker \(pid (?P<pid>\d+)\) is killed by signal: Killed",
+        r"DataLoader worker \(pid (?P<pid>\d+)\) is killed by signal: (?:Killed|Bus error)",
         vague=True,
         suspected=True,
     ),
@@ -136,7 +136,18 @@ WORDINGS = (
         (r"^.{0,100}?\(rounded to (?P<requested>\d+)\)",),
         report="opens",
     ),
-    Wording("tensorflow", r"total_region_allocated_bytes_: (?P<reserved>\d+)", report="joins"),
+    Wording(
+        "tensorflow",
+        r"cuMemAllocAsync failed to allocate <requested>",
+        (r"Free memory/Total memory: (?P<free>\d+)/",),
+        setting="TF_GPU_ALLOCATOR",
+        report="opens",
+    ),
+    Wording(
+        "tensorflow",
+        r"(?:total_region_allocated_bytes_|Total bytes in pool): (?P<reserved>\d+)",
+        report="joins",
+    ),
     Wording(
         "tensorflow",
         rf"Limit: (?P<capacity>{_STAT}) InUse: (?P<allocated>{_STAT})",
@@ -249,7 +260,7 @@ WORDINGS = (
         "system",
         r"Detected [1-9]\d* oom[-_]kill event|oom-kill:constraint|invoked oom-killer"
         r"|task \d+: Out Of Memory|tasks [\d,-]+: Out Of Memory|(?:State[:=]|\|)OUT_OF_MEMORY"
-        r"|Exceeded (?:job|step) memory limit|TERM_MEMLIMIT|OOMKilled(?!\W{0,3}[Ff]alse)"
+        r"|Exceeded (?:job|step) memory limit|TERM_MEMLIMIT|(?<![Nn]o)OOMKilled(?!\W{0,3}[Ff]alse)"
         r"|low on resource: memory|killed due to the node running low on memory"
         r"|killed by the OOM killer|result\W{1,3}oom-kill",
         device=HOST,
@@ -276,12 +287,17 @@ WORDINGS = (
         None,
         r"_STATUS_ALLOC_FAILED|(?:CUDA|HIP|ROCM)_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
         r"|hipErrorOutOfMemory|[Ee]rror(?: \[CUDA\])?: out of memory|bad_alloc: out_of_memory"
-        r"|cudaMalloc failed: out of memory"
+        r"|cudaMalloc failed: out of memory|Failed to allocate memory for requested buffer"
         r"|(?:RESOURCE_EXHAUSTED|ResourceExhaustedError|INTERNAL):.{0,200}?"
         r"(?:[Oo]ut of memory|[Ff]ailed to allocate|Error allocating)",
         vague=True,
     ),
-    Wording(None, r"std::bad_alloc|Cannot allocate memory", device=HOST, vague=True),
+    Wording(
+        None,
+        r"std::bad_alloc|Cannot allocate memory|The paging file is too small",
+        device=HOST,
+        vague=True,
+    ),
     Wording(None, r"No space left on device: '/dev/shm", (), HOST, shared_memory=True, vague=True),
 )
 

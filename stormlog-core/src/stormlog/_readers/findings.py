@@ -33,7 +33,8 @@ def _failure(reported: OomReported) -> Finding:
             severity="high",
             title="Possibly out of memory",
             why="lack of memory is the usual reason for this message, but nothing here proves it",
-            advice="Look for an out-of-memory kill in dmesg or the scheduler's accounting.",
+            advice="Look for an out-of-memory kill in dmesg or the scheduler's accounting. After a"
+            " bus error, check the size of /dev/shm.",
         )
     where = [f"line {reported.line:,}"] if reported.line else []
     if reported.count > 1:
