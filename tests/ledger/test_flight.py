@@ -144,6 +144,31 @@ def test_an_error_that_a_worker_relays_is_blamed_on_the_workers_line(tmp_path, h
     assert run.report["findings"][0]["location"]["line"] == run.line_of("(2**50)")
 
 
+def test_a_signal_that_arrives_while_an_error_is_noted_still_reaches_the_job():
+    source = """
+        import signal, sys, time
+        from stormlog._capture import handled
+        class Full(Exception): pass
+        class Late(Exception):
+            def __init__(self, text, seconds): super().__init__(text)
+        def time_out(number, frame): raise Late("too late", 5)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, time_out)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        handled.when_released(Full, lambda error: signal.raise_signal(*error.args))
+        for number in (signal.SIGINT, signal.SIGALRM, signal.SIGTERM):
+            try:
+                Full(number)
+                for _ in range(100): time.sleep(0.01)
+            except (KeyboardInterrupt, Late) as error:
+                print(repr(error), type(error) in (KeyboardInterrupt, Late))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.stdout == "KeyboardInterrupt() True\nLate('too late') True\n"
+    assert (result.returncode, result.stderr) == (7, "")
+
+
 def test_a_list_of_small_objects_is_named_with_next_to_no_memory_left(tmp_path):
     source = """
         def collect():

@@ -16,7 +16,6 @@ import attrs
 
 from stormlog import _series
 from stormlog._capture import handled
-from stormlog._capture.handlers import contained
 from stormlog._capture.sampler import Sampler
 from stormlog._errors import describe, message_of
 from stormlog._escalation.escalator import Escalator
@@ -125,31 +124,30 @@ class FlightRecorder:
 
     def _released(self, error: BaseException) -> None:
         """Runs on the job's thread. The error's frames must be let go before this returns."""
-        with contained():
-            # One without a traceback was made, or copied, but never raised.
-            if id(error) == self._uncaught_id or not (error.__traceback__ and _may_be_oom(error)):
-                return
-            # No code is left to run: the job has called `sys.exit` while it handled the error.
-            if sys._getframe(1).f_back is None and get_ident() == self._main_thread:
-                self.uncaught(error)
-                return
-            events, now_s = [_event(error, caught=True)], self._sampler.now_s()
-            limit = Headroom().own()
-            if now_s - self._examined_s > _EXAMINE_EVERY_S and (
-                limit is None or limit.free_bytes > _THREAD_BYTES
-            ):
-                self._examined_s, frames = now_s, _frames(error)
-                try:
-                    # Not here, where a compiler may be tracing and a plugin could hang the job.
-                    spawn(
-                        lambda: events.append(self._examined(events[0], frames, _PAUSE_S)),
-                        self._sampler.own_fault,
-                    ).wait(2 * _PAUSE_S)
-                except RuntimeError:  # no thread to spare
-                    pass
-                finally:
-                    frames.clear()
-            self._store(events[-1], at_once=len(events) > 1)
+        # One without a traceback was made, or copied, but never raised.
+        if id(error) == self._uncaught_id or not (error.__traceback__ and _may_be_oom(error)):
+            return
+        # No code is left to run: the job has called `sys.exit` while it handled the error.
+        if sys._getframe(1).f_back is None and get_ident() == self._main_thread:
+            self.uncaught(error)
+            return
+        events, now_s = [_event(error, caught=True)], self._sampler.now_s()
+        limit = Headroom().own()
+        if now_s - self._examined_s > _EXAMINE_EVERY_S and (
+            limit is None or limit.free_bytes > _THREAD_BYTES
+        ):
+            self._examined_s, frames = now_s, _frames(error)
+            try:
+                # Not here, where a compiler may be tracing and a plugin could hang the job.
+                spawn(
+                    lambda: events.append(self._examined(events[0], frames, _PAUSE_S)),
+                    self._sampler.own_fault,
+                ).wait(2 * _PAUSE_S)
+            except RuntimeError:  # no thread to spare
+                pass
+            finally:
+                frames.clear()
+        self._store(events[-1], at_once=len(events) > 1)
 
     def _store(self, event: OutOfMemory | None, *, at_once: bool = False) -> None:
         waiting, now_s = self._unstored, self._sampler.now_s()

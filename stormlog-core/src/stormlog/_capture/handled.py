@@ -2,9 +2,12 @@
 
 import gc
 import sys
-from _thread import _count
+from _thread import _count, get_ident
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+
+from stormlog._capture.handlers import is_from_signal_handler
 
 _SPARE_OBJECTS = 8
 
@@ -18,9 +21,14 @@ def when_released(cls: type[BaseException], listener: Callable[[BaseException], 
             return
         listeners: list[Callable[[BaseException], object]] = []
 
-        def released(error: BaseException) -> None:
-            for listener in tuple(listeners):
-                listener(error)
+        def released(error: BaseException) -> object:
+            try:
+                for listener in tuple(listeners):
+                    listener(error)
+            except BaseException as raised:  # noqa: BLE001 - Python would print it and go on
+                if not isinstance(raised, Exception) or is_from_signal_handler(raised):
+                    return _raising_when_dropped(raised.with_traceback(None))
+            return None
 
         try:
             cls.__del__ = released  # type: ignore[attr-defined]
@@ -28,6 +36,23 @@ def when_released(cls: type[BaseException], listener: Callable[[BaseException], 
             return
         _listeners[cls] = listeners
     _listeners[cls].append(listener)
+
+
+def _raising_when_dropped(error: BaseException) -> object:
+    """Hand Ctrl+C, or what a signal handler raised, on to the job from a finalizer.
+
+    Python drops a finalizer's result after its last line. No Python code runs for this one then, so
+    the error arrives in the job's own.
+    """
+    import ctypes
+
+    # Only a class can be sent. Python then calls it, and this one answers with the error.
+    sent = type(error)
+    if sent is not KeyboardInterrupt:
+        sent = type(sent.__name__, (sent,), {"__new__": lambda cls: error})
+    send = ctypes.pythonapi["PyThreadState_SetAsyncExc"]
+    to_this_thread = partial(send, ctypes.c_ulong(get_ident()), ctypes.py_object(sent))
+    return type("Pending", (), {"__del__": staticmethod(to_this_thread)})()
 
 
 def forget(listener: Callable[[BaseException], object]) -> None:
