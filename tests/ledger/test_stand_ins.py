@@ -9,12 +9,13 @@ from importlib.util import find_spec
 import pytest
 from nvml.stand_in import RESERVE, TOTAL, build, gpu, machine, process
 
+from stormlog._events import JOBS_SHARE, Unmeasured
 from support import MIB, run_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux library")
 
 JOB = """
-import os, time, torch
+import os, time, stormlog, torch
 from nvml.stand_in import HOST_PID, hold, uuid
 from pytorch.hardware import MIB, Accelerator, await_samples
 
@@ -49,7 +50,13 @@ gpu.allocate(0, 9000 * MIB, spike=5000 * MIB)
 gpu.stats[0]["allocated_bytes"]["all"]["peak"] = 9000 * MIB
 gpu.stats[0]["inactive_split_bytes"]["all"]["current"] = 4000 * MIB
 hold(1, 14500 * MIB, pid=HOST_PID)
-time.sleep(2.5)
+gpu.stats[0]["num_alloc_retries"] = 5
+await_samples()
+stormlog.step()
+stormlog.step()
+await_samples()
+gpu.stats[0].update(num_alloc_retries=10, num_ooms=1)
+time.sleep(2.0)
 await_samples()
 print(gpu.trespasses)
 fail()
@@ -78,6 +85,16 @@ def test_the_ledger_joins_the_allocator_to_the_drivers_second_gpu(run):
         "free": 584 * MIB,
     }
     assert "fragmented 3.9 GiB | outside the allocator 500.0 MiB" in run.process.stderr
+
+
+def test_a_job_that_the_ledger_found_is_not_called_unmeasured(run):
+    assert JOBS_SHARE in [event.what for event in run.recording.events(Unmeasured)]
+    assert [note for note in run.report["notes"] if JOBS_SHARE in note] == []
+
+
+def test_retries_after_the_first_steps_are_told_once_while_the_job_runs(run):
+    before = run.process.stderr.partition("Traceback")[0]
+    assert before.count("cuda:0 is nearly out of memory: 4 requests succeeded") == 1
 
 
 def test_the_verdict_leaves_out_the_setting_that_is_on(run):

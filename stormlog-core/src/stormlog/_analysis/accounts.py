@@ -44,6 +44,12 @@ def accounts_of(recording: Recording) -> list[Account]:
     return sorted(accounts, key=lambda a: (a.device == HOST, -a.at_peak.known("live", "job")))
 
 
+def knows_the_jobs_share(recording: Recording) -> bool:
+    """Whether the driver's figure was found for each process on each accelerator that it used."""
+    tenants = [t for ledger in ledgers_of(recording) if not ledger.is_idle for t in ledger.tenants]
+    return bool(tenants) and all(tenant.driver for tenant in tenants)
+
+
 def entries(ledger: Ledger, start_s: float, end_s: float, count: int) -> list[Entry]:
     found = map(ledger.at, np.linspace(start_s, end_s, count).tolist())
     return list({entry.time_s: entry for entry in found}.values())

@@ -8,6 +8,7 @@ from stormlog import _series
 from stormlog._analysis.ledger import Ledger
 from stormlog._analysis.levels import held
 from stormlog._analysis.tenants import Allocator
+from stormlog._capture.retries import ALARMING_RETRIES
 from stormlog._growth import WARM_UP_STEPS
 from stormlog._oom.advice import advice_for
 from stormlog._oom.figures import Figures, settings_on
@@ -16,8 +17,6 @@ from stormlog._storage.recording import Recording
 from stormlog._text import counted, duration, size
 
 _FRAGMENTED_SHARE = 0.1
-# Choosing cuDNN's algorithms for a new shape tries workspaces that cannot fit.
-_ALARMING_RETRIES = 3
 
 
 def short_of_room(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
@@ -105,7 +104,7 @@ def _retries(ledger: Ledger, allocator: Allocator, retries_s: list[float]) -> Fi
         advice = f"See the ledger for what else fills it. {advice_for('fragmentation', figures)}"
     return Finding(
         kind="allocation_retries",
-        severity="medium" if len(retries_s) >= _ALARMING_RETRIES else "low",
+        severity="medium" if len(retries_s) >= ALARMING_RETRIES else "low",
         title=f"{ledger.device} is nearly out of memory: {counted(len(retries_s), 'request')}"
         " succeeded only on a second try",
         why=f"from {duration(retries_s[0])} on, the allocator had to stall the device and empty its"

@@ -9,7 +9,7 @@ import attrs
 
 from stormlog import _series
 from stormlog._analysis.accept import Rule, applied, rules
-from stormlog._analysis.accounts import Account, accounts_of
+from stormlog._analysis.accounts import Account, accounts_of, knows_the_jobs_share
 from stormlog._analysis.devices import DeviceUse, device_uses
 from stormlog._analysis.files import FileRead, devices_in_file, file_read, status_in_file
 from stormlog._analysis.peaks import PeakContents, peak_contents
@@ -29,7 +29,7 @@ from stormlog._analysis.upkeep import (
     retention_of,
     worker_pools,
 )
-from stormlog._events import Ended, Imported, Unmeasured
+from stormlog._events import JOBS_SHARE, Ended, Imported, Unmeasured
 from stormlog._load import load
 from stormlog._plugins import Plugin, discover
 from stormlog._records import SEVERITIES, Finding
@@ -158,7 +158,8 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
         else:
             yield "The recording stops before the job's end, so how it ended is unknown."
     for unmeasured in recording.events(Unmeasured):
-        yield f"Not measured: {unmeasured.what} ({unmeasured.reason})."
+        if not (unmeasured.what == JOBS_SHARE and knows_the_jobs_share(recording)):
+            yield f"Not measured: {unmeasured.what} ({unmeasured.reason})."
 
     yield from health_notes(recording, {p.name: p.failure for p in plugins if p.failure})
     yield from retention_notes(recording)

@@ -11,6 +11,7 @@ from stormlog._capture.flight import FlightRecorder, chain_of, raised
 from stormlog._capture.fork_warning import excuse_own_threads
 from stormlog._capture.notice import recording_stopped
 from stormlog._capture.phases import Phases
+from stormlog._capture.retries import RetryWarning
 from stormlog._capture.sampler import Sampler, Tree
 from stormlog._escalation.escalator import Escalator, inspectors_of
 from stormlog._events import Failure
@@ -63,6 +64,7 @@ class Recorder:
 
     def _reset(self) -> None:
         self._flight.reset()
+        self._retries = RetryWarning(self._folder.path)
         self.marked_steps = 0
         self._found_steps: dict[Hashable, int] = {}
         self._past_steps = 0
@@ -113,6 +115,7 @@ class Recorder:
         self.phases.observe_now()
         self._flight.observe(readings)
         steps, modules = self.marked_steps or self._past_steps, len(sys.modules)
+        self._retries.observe(readings, steps)
         if self._escalator and not self.sampler.stopping.is_set:
             self._escalator.observe(time_s, readings, steps=steps, modules=modules)
         return {_STEPS: steps or None, _MODULES: modules}
