@@ -190,6 +190,27 @@ def test_the_holder_and_its_line_are_named(name, tmp_path, monkeypatch):
     assert censuses.line(step).endswith("# grows")
 
 
+@pytest.mark.parametrize(
+    "definition",
+    [
+        'State = collections.namedtuple("State", "history")',
+        'State = __import__("dataclasses").make_dataclass("State", ["history"], frozen=True)',
+    ],
+)
+def test_a_rebuilt_state_has_its_line_though_it_seemed_to_last(definition, tmp_path, monkeypatch):
+    source = f"""{definition}
+state = State(())
+def step():
+    global state
+    state = State((*state.history, block()))  # grows
+"""
+    step, censuses = program(tmp_path, monkeypatch, source), Censuses()
+    assert censuses.gains(step)[0].holder.name == "state.history"
+    # As when the allocator gives it the same address at each census.
+    censuses.comparison.is_lasting = lambda node: node.type == "State"
+    assert censuses.line(step).endswith("# grows")
+
+
 def test_a_local_of_another_thread_is_named():
     asks, done = queue.SimpleQueue(), queue.SimpleQueue()
 

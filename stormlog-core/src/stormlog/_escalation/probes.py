@@ -11,7 +11,7 @@ from typing import Any
 from stormlog._escalation import frames, loose
 from stormlog._escalation.census import GARBAGE, UNNAMED
 from stormlog._escalation.compare import Comparison
-from stormlog._escalation.layouts import Kind, Layout, Step, Table, Variable
+from stormlog._escalation.layouts import Kind, Layout, Step, Table, Variable, namespace_of
 from stormlog._escalation.naming import Group
 from stormlog._escalation.roots import Roots
 from stormlog._escalation.tree import Node
@@ -72,8 +72,19 @@ class ProbeMaker:
         index = next((i for i, link in enumerate(path) if not self._comparison.is_lasting(link)), 0)
         if index >= len(objects) or objects[index] is None or not path[index].step:
             return None
-        fetch, layout_of = self._fetcher(objects[index], path[index].step), self._layout_of
-        return Probe(objects[index], lambda anchor: _fingerprint(fetch(anchor), layout_of))
+        # A state that is rebuilt at each step often gets its old address, and so seems to last.
+        start = index
+        while start and path[start - 1].step and _is_immutable(type(objects[start])):
+            start -= 1
+        fetchers = [self._fetcher(objects[i], path[i].step) for i in range(start, index + 1)]
+        layout_of = self._layout_of
+
+        def read(obj: object) -> Hashable:
+            for fetch in fetchers:
+                obj = fetch(obj)
+            return _fingerprint(obj, layout_of)
+
+        return Probe(objects[start], read)
 
     def _resolve(self, path: list[Node]) -> list[object]:
         """The namespace that the path starts in, and then its objects, as far as they exist."""
@@ -134,6 +145,12 @@ def _layout(
     if id(type(obj)) not in known:
         known[id(type(obj))] = Layout(type(obj), inspectors, modules)
     return known[id(type(obj))]
+
+
+def _is_immutable(cls: type) -> bool:
+    """A tuple, or a frozen dataclass such as Flax's TrainState."""
+    names = namespace_of(cls)
+    return issubclass(cls, tuple) or ("__dataclass_fields__" in names and "__setattr__" in names)
 
 
 def _find(node: Node, tables: Iterable[Table], *, by_identity: bool = True) -> list[object]:
