@@ -108,6 +108,15 @@ def test_imports_beside_a_flattening_curve_do_not_make_it_look_steady(tmp_path):
     assert [f.title for f in stormlog.analyze(builder.finish()).findings if f.kind == "leak"] == []
 
 
+@pytest.mark.parametrize(("allocated", "causes"), [(0, ["copy_on_write"]), (GIB, [])])
+def test_private_pages_are_a_leak_only_if_nothing_was_allocated(tmp_path, allocated, causes):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("anonymous_bytes"), map(int, GIB + allocated * (T > 0.5)), pid=2)
+    builder.samples(Series("private_bytes"), map(int, GIB * T[::100]), interval_s=10, pid=2)
+    findings = stormlog.analyze(builder.finish()).findings
+    assert [finding.cause for finding in findings if finding.kind == "leak"] == causes
+
+
 def test_a_last_short_climb_counts_if_the_job_was_killed(tmp_path):
     values = 4 * GIB + 2000 * GIB * np.maximum(T - 0.98, 0)
     (leak,) = alarms(tmp_path, values, 1, signal=9)

@@ -41,6 +41,9 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
             growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
             if growth and not _may_be_start_up(recording, process, growth):
                 found = explain(recording, process, timeline, growth)
+                if timeline.series.name == _series.PRIVATE and found[0].cause != "copy_on_write":
+                    # It is read rarely, and any other growth would have shown in a better series.
+                    continue
                 gained = sum(one.gain.bytes for one in found if one.gain)
                 for one in found:
                     # Several holders divide the growth as they divided what was gained.
