@@ -101,8 +101,8 @@ def fill(
     places = {pid: _place(pid, own, posted, parents) for pid in parents}
     for (rank, role), count in Counter(places.values()).items():
         table.put("stormlog_processes", count, rank=rank, role=role)
-    for device, capacity in own.capacities.items():
-        table.put("stormlog_device_capacity_bytes", capacity, device=device)
+    for device, size in own.capacities.items():
+        table.put("stormlog_device_capacity_bytes", size, device=device)
     readings: dict[tuple[int | None, Series], float] = {}
     # The watcher's come last, since it reads on while a process holds the GIL.
     for poster, figures in (*((pid, posted[pid]) for pid in parents if pid in posted), (None, own)):
