@@ -203,6 +203,22 @@ def test_a_walk_stops_at_its_limit_and_says_so():
     assert len(forest) == 40
 
 
+def test_the_job_can_resize_its_arrays_between_turns(monkeypatch):
+    monkeypatch.setattr("stormlog._escalation.turns._TURN_S", 0.0)
+    rows, resized = [np.ones(8) for _ in range(2000)], []
+
+    def job(seconds):
+        for index in range(0, len(rows), 7):
+            row = rows[index]
+            rows[index] = None
+            row.resize(8 + len(resized) % 2)
+            rows[index] = row
+        resized.append(True)
+
+    Censuses().surveyor.take(job)
+    assert len(resized) > 5
+
+
 def test_the_job_runs_between_the_turns_of_a_long_census(monkeypatch):
     monkeypatch.setattr("stormlog._escalation.turns._TURN_S", 0.0)
     rests = []

@@ -47,10 +47,6 @@ class AllocatorSeen(Event):
     sharing_advice: str | None = None
 
 
-# What is unmeasured if the driver knows the job by other ids, unless the ledger finds it.
-JOBS_SHARE = "the job's share of the GPUs"
-
-
 @attrs.frozen(kw_only=True)
 class Unmeasured(Event):
     """Why a figure is unknown."""

@@ -30,3 +30,5 @@ OOMS = "ooms"
 DRIVER = "driver_bytes"
 DRIVER_RESERVE = "driver_reserve_bytes"
 NEIGHBOUR = "neighbour_bytes"
+# The name of DRIVER as an Unmeasured, for when the driver knows the job by other ids.
+JOBS_SHARE = "the job's share of the GPUs"

@@ -106,9 +106,10 @@ class _Inquiry:
     def _retained_bytes(self) -> float | None:
         free = self._rise(_series.HEAP_FREE)
         is_resident = self._series.name != _series.HEAP_USED
-        if free is None or not is_resident or free < _MOSTLY * self._growth.bytes:
+        timeline = self._recording.timeline(_series.HEAP_FREE, process=self._process)
+        if not (free and timeline and is_resident) or free < _MOSTLY * self._growth.bytes:
             return None
-        return min(free, self._growth.bytes)
+        return timeline.at(self._growth.end_s)
 
     def _untouched_bytes(self) -> float | None:
         """If memory only fills up, how much of the heap is allocated but not yet resident."""

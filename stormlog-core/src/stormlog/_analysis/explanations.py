@@ -153,7 +153,7 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
 
 
 def of_retention(free_bytes: float, survivor: Gain | None) -> Explanation:
-    why = f"the program freed {size(free_bytes)} of it, but glibc cannot give that back or reuse it"
+    why = f"{size(free_bytes)} of the C heap is free, but glibc cannot give that back or reuse it"
     advice = "Start the job with MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc."
     if survivor and survivor.holder.name:
         arrays = counted(survivor.holder.arrays, "small array")
@@ -166,7 +166,7 @@ def of_retention(free_bytes: float, survivor: Gain | None) -> Explanation:
         holder=survivor.holder.name if survivor else None,
         location=survivor.location if survivor else None,
         gain=survivor,
-        evidence={"heap_free_growth_bytes": int(free_bytes)},
+        evidence={"heap_free_bytes": int(free_bytes)},
     )
 
 

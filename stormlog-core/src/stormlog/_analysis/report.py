@@ -29,7 +29,7 @@ from stormlog._analysis.upkeep import (
     retention_of,
     worker_pools,
 )
-from stormlog._events import JOBS_SHARE, Ended, Imported, Unmeasured
+from stormlog._events import Ended, Imported, Unmeasured
 from stormlog._load import load
 from stormlog._plugins import Plugin, discover
 from stormlog._records import SEVERITIES, Finding
@@ -158,7 +158,7 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
         else:
             yield "The recording stops before the job's end, so how it ended is unknown."
     for unmeasured in recording.events(Unmeasured):
-        if not (unmeasured.what == JOBS_SHARE and knows_the_jobs_share(recording)):
+        if not (unmeasured.what == _series.JOBS_SHARE and knows_the_jobs_share(recording)):
             yield f"Not measured: {unmeasured.what} ({unmeasured.reason})."
 
     yield from health_notes(recording, {p.name: p.failure for p in plugins if p.failure})

@@ -86,11 +86,9 @@ class Surveyor:
         """From the user's globals, and from the locals of every running function."""
         with self._walking(rest, limits, unwound) as (walk, roots, run):
             time_s, blocks = time.monotonic(), sys.getallocatedblocks()
-            # First, before the walk's own objects are the newest.
-            garbage = loose.garbage(elsewhere.generations, _NEWEST_OBJECTS) if elsewhere else []
             run(_from_names(walk, roots, carriers))
             if elsewhere:
-                run(_count_garbage(walk, garbage, elsewhere.generations))
+                run(_count_garbage(walk, elsewhere.generations))
                 run(_from_elsewhere(walk, elsewhere))
             run(walk.tree.total())
             roles, orders = walk.arrays.by_role(), walk.arrays.graph_orders
@@ -174,9 +172,9 @@ def _add_keepers(
     walk.add_unnamed([*generators, *filter(loose.is_whole, grown)])
 
 
-def _count_garbage(
-    walk: Walk, garbage: list[object], generations: Sequence[int]
-) -> Iterator[bool | None]:
+def _count_garbage(walk: Walk, generations: Sequence[int]) -> Iterator[bool | None]:
+    yield _NEW_TURN
+    garbage = loose.garbage(generations, _NEWEST_OBJECTS + walk.own_objects, walk.seen)
     tree = walk.tree
     node = tree.grow(TOP, GARBAGE, 0, None)
     layouts = Counter(map(walk.layout_of, garbage))

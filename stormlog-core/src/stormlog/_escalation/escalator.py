@@ -4,7 +4,8 @@ import os
 import sys
 import time
 from _thread import allocate_lock
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -57,6 +58,17 @@ _LARGE_IN_A_FORK_BYTES = 256 * MIB
 _working = [allocate_lock()]
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _working.__setitem__(0, allocate_lock()))
+
+
+@contextmanager
+def only_census(timeout_s: float) -> Iterator[None]:
+    lock = _working[0]
+    if not lock.acquire(timeout=max(timeout_s, 0)):
+        raise StoppedError("another census was running")
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def inspectors_of(plugins: Sequence[Plugin]) -> dict[Inspector, str]:
@@ -154,15 +166,11 @@ class Escalator:
         # Past the address space's limit a request merely fails. Past this one the kernel kills.
         if (shared := self._headroom.shared()) and shared.free_bytes < _LEAST_AT_FAILURE_BYTES:
             raise StoppedError(f"too little was left of {shared.name}")
-        limit, lock = self._headroom.on_host(), _working[0]
+        limit = self._headroom.on_host()
         has_room = is_fatal and (limit is None or limit.free_bytes >= _LEAST_HEADROOM_BYTES)
-        if not lock.acquire(timeout=max(deadline_s - time.monotonic(), 0)):
-            raise StoppedError("another census was running")
-        try:
+        with only_census(deadline_s - time.monotonic()):
             levels, limits = self._levels(), IN_THE_BACKGROUND if has_room else _AT_FAILURE
             return self._store(self._surveyor.take(rest, limits, unwound=unwound), levels).devices
-        finally:
-            lock.release()
 
     def wait(self, timeout_s: float) -> None:
         if self._ended:

@@ -40,9 +40,11 @@ class LineWatch:
             return
         started_s = time.monotonic()
         try:
-            for probe, votes in zip(self._probes, self._votes, strict=True):
-                if probe.has_grown() and line:
-                    votes[line] += 1
+            # A thread that runs none of the user's code must not use up another thread's reading.
+            if line or not in_library:
+                for probe, votes in zip(self._probes, self._votes, strict=True):
+                    if probe.has_grown() and line:
+                        votes[line] += 1
             if is_leaving is None:
                 is_leaving = frame.f_code.co_code[frame.f_lasti] in _LEAVING
             self._running[thread] = _user_line(frame.f_back if is_leaving else frame), in_library

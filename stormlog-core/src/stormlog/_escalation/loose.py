@@ -102,14 +102,18 @@ def newest(generations: Sequence[int], limit: int) -> AbstractContextManager[lis
     return _selected(generations, pick)
 
 
-def garbage(generations: Sequence[int], limit: int) -> list[object]:
+def garbage(generations: Sequence[int], limit: int, alive: set[int]) -> list[object]:
     """Those of the newest objects that only keep each other alive.
 
     This is the collector's own test: take the references among them from their counts, and what
     has none left, and cannot be reached from one that has, is garbage.
     """
     with newest(generations, limit) as found:
-        members = {id(obj): obj for obj in found if not issubclass(type(obj), _NEVER_GARBAGE)}
+        members = {
+            id(obj): obj
+            for obj in found
+            if id(obj) not in alive and not issubclass(type(obj), _NEVER_GARBAGE)
+        }
     try:
         return _unreachable(members)
     finally:

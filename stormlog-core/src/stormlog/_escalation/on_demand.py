@@ -14,7 +14,7 @@ from stormlog._capture.recorder import active
 from stormlog._errors import StormlogError, describe
 from stormlog._escalation import naming
 from stormlog._escalation.census import ON_REQUEST, Elsewhere, Surveyor
-from stormlog._escalation.escalator import inspectors_of, levels_in
+from stormlog._escalation.escalator import inspectors_of, levels_in, only_census
 from stormlog._escalation.requests import Request
 from stormlog._escalation.turns import StoppedError
 from stormlog._host.process import read_memory
@@ -25,6 +25,7 @@ from stormlog._records import HOST
 from stormlog._storage.format import converter
 
 _ACCEPT_TIMEOUT_S = 3.0
+_CENSUS_TIMEOUT_S = 120.0
 _POLL_S = 0.05
 
 
@@ -58,7 +59,8 @@ def inspect() -> Inventory:
         levels[HOST] = memory.rss_bytes
     surveyor = Surveyor(inspectors=list(inspectors), failed=failed)
     try:
-        snapshot = surveyor.take(time.sleep, ON_REQUEST, elsewhere=Elsewhere())
+        with only_census(_CENSUS_TIMEOUT_S):
+            snapshot = surveyor.take(time.sleep, ON_REQUEST, elsewhere=Elsewhere())
     except StoppedError as error:
         raise StormlogError(f"Cannot take a census: {error}.") from None
     census = Census(devices=naming.contents(snapshot, levels))

@@ -31,6 +31,7 @@ _TO_SETTLE = 5
 # One census to note the lengths, and two to measure the containers that got longer.
 _WIDE_TO_SETTLE = 3
 _LONGEST_TRACE_S = 0.5
+_LONGEST_WAIT_S = 60.0
 _TRACE_POLL_S = 0.05
 
 
@@ -149,7 +150,7 @@ class Searcher:
         if not probes:
             return False
         allowance_s = min(self._budget.credit_s, _LONGEST_TRACE_S)
-        longest_s = 3 * interval_s
+        longest_s = min(3 * interval_s, _LONGEST_WAIT_S)
         watch = LineWatch(list(probes.values()), allowance_s=allowance_s, longest_s=longest_s)
         deadline_s = time.monotonic() + longest_s
         try:

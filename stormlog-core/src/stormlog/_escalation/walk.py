@@ -7,7 +7,7 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import attrs
@@ -23,7 +23,7 @@ from stormlog._source import is_user_file
 # The items of a longer container get no names of their own.
 _MOST_NAMED_ITEMS = 256
 _LEAST_LEAF_BYTES = 256
-_FIRST_CHUNK = 32
+_FIRST_CHUNK, _LARGEST_CHUNK = 32, 1024
 
 _SKIPPED, _LEAF, _MEASURED = Kind.SKIPPED, Kind.LEAF, Kind.MEASURED
 _CLASS, _FUNCTION = Kind.CLASS, Kind.FUNCTION
@@ -73,6 +73,11 @@ class Walk:
         if id(cls) not in self._layouts:
             self._layouts[id(cls)] = Layout(cls, self._inspectors, self._user_modules)
         return self._layouts[id(cls)]
+
+    @property
+    def own_objects(self) -> int:
+        """Roughly how many of the collector's newest objects this walk has made."""
+        return 8 * len(self._layouts) + 2 * (len(self.tree.notes) + len(self.tree.tallies))
 
     def let_go(self) -> None:
         """Drop whatever the job has dropped since it was queued."""
@@ -233,8 +238,8 @@ class Walk:
             if len(self.seen) > self._limits.objects:
                 self.is_cut = True
                 return
-            chunk = layout.newest(container, max(2 * done, _FIRST_CHUNK), skipping=done)
-            done = max(2 * done, _FIRST_CHUNK)
+            skipped, done = done, min(max(2 * done, _FIRST_CHUNK), done + _LARGEST_CHUNK)
+            chunk = layout.newest(container, done, skipping=skipped)
             del container
             yield from self.absorb(chunk, node)
             if (container := self._waiting.get(node)) is None:
@@ -252,19 +257,27 @@ class Walk:
     def _work(self) -> int:
         return len(self.seen) + len(self.arrays.graph_orders)
 
-    def absorb(self, stack: list[object], node: int) -> Iterator[None]:
+    def absorb(self, objects: list[object], node: int) -> Iterator[None]:
         """Credit `node` with these objects and all that they reach, without naming any."""
-        tree, seen, layouts, role = self.tree, self.seen, self._layouts, self.tree.roles[node]
-        most, visits = min(len(seen) + 4 * self._limits.per_container, self._limits.objects), 0
-        stack.reverse()
-        while stack:
-            visits += 1
-            if not visits % 256:
+        most = min(len(self.seen) + 4 * self._limits.per_container, self._limits.objects)
+        unopened: list[object] = []
+        self._count(objects, node, unopened)
+        objects.clear()
+        for opened in count(1):
+            if not opened % 64 or not unopened:
                 yield
-                if len(seen) > most:
-                    self.is_cut = True
-                    return
-            obj = stack.pop()
+            if not unopened or len(self.seen) > most:
+                self.is_cut |= bool(unopened)
+                return
+            if self.layout_of(unopened[-1]).kind is _MEASURED:
+                yield from self._count_graph(unopened.pop(), node)
+            else:
+                self._count(gc.get_referents(unopened.pop()), node, unopened)
+
+    def _count(self, objects: list[object], node: int, unopened: list[object]) -> None:
+        """Arrays are measured at once, since NumPy refuses to resize one that we still hold."""
+        tree, seen, layouts, role = self.tree, self.seen, self._layouts, self.tree.roles[node]
+        for obj in objects:
             layout = layouts.get(id(type(obj))) or self.layout_of(obj)
             kind = layout.kind
             if kind is _SKIPPED or kind is _CLASS or id(obj) in seen:
@@ -275,9 +288,9 @@ class Walk:
                 self.arrays.count(contents, node, role or layout.role)
                 tree.python_bytes[node] += object.__sizeof__(obj)
                 referents = contents.referents
-                stack += gc.get_referents(obj) if referents is None else referents.values()
+                objects += gc.get_referents(obj) if referents is None else referents.values()
                 if contents.graph is not None:
-                    yield from self._count_graph(obj, node)
+                    unopened.append(obj)
             elif kind is _LEAF:
                 tree.python_bytes[node] += layout.size_of(obj)
                 self._count_opaque(layout, node)
@@ -288,4 +301,4 @@ class Walk:
                 self._long.append(inner)
             else:
                 tree.python_bytes[node] += layout.size_of(obj)
-                stack += gc.get_referents(obj)
+                unopened.append(obj)

@@ -8,7 +8,6 @@ import attrs
 from stormlog import _series
 from stormlog._budget import Budget
 from stormlog._errors import describe
-from stormlog._events import JOBS_SHARE
 from stormlog._threads import Flag, spawn
 from stormlog.cuda._nvml import Driver, Gpu, Unavailable, may_be_installed
 from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
@@ -144,7 +143,7 @@ class DriverMemory(Collector):
             )
         # Until the end, the job may just not have reached the GPU yet.
         if self._saw_unknown_owner and not self._found_job:
-            self.sink.declare(Unmeasured(what=JOBS_SHARE, reason=FOREIGN_PIDS))
+            self.sink.declare(Unmeasured(what=_series.JOBS_SHARE, reason=FOREIGN_PIDS))
         if self._driver:
             self._driver.close()
 
