@@ -156,12 +156,15 @@ def test_a_signal_that_arrives_while_an_error_is_noted_still_reaches_the_job():
         signal.signal(signal.SIGALRM, time_out)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
         handled.when_released(Full, lambda error: signal.raise_signal(*error.args))
-        for number in (signal.SIGINT, signal.SIGALRM, signal.SIGTERM):
+        def work(number):
+            Full(number)
+            for _ in range(100): time.sleep(0.01)
+        for number in (signal.SIGINT, signal.SIGALRM):
             try:
-                Full(number)
-                for _ in range(100): time.sleep(0.01)
+                work(number)
             except (KeyboardInterrupt, Late) as error:
                 print(repr(error), type(error) in (KeyboardInterrupt, Late))
+        work(signal.SIGTERM)
     """
     command = [sys.executable, "-c", textwrap.dedent(source)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -38,6 +38,16 @@ def when_released(cls: type[BaseException], listener: Callable[[BaseException], 
     _listeners[cls].append(listener)
 
 
+class _Undelivered(list[BaseException]):
+    """Python makes a pending call through C. Asking for this one's truth is a call that raises."""
+
+    def __bool__(self) -> bool:
+        raise self.pop(0)
+
+
+_undelivered = _Undelivered()
+
+
 def _raising_when_dropped(error: BaseException) -> object:
     """Hand Ctrl+C, or what a signal handler raised, on to the job from a finalizer.
 
@@ -45,14 +55,15 @@ def _raising_when_dropped(error: BaseException) -> object:
     the error arrives in the job's own.
     """
     import ctypes
+    import threading
 
-    # Only a class can be sent. Python then calls it, and this one answers with the error.
-    sent = type(error)
-    if sent is not KeyboardInterrupt:
-        sent = type(sent.__name__, (sent,), {"__new__": lambda cls: error})
-    send = ctypes.pythonapi["PyThreadState_SetAsyncExc"]
-    to_this_thread = partial(send, ctypes.c_ulong(get_ident()), ctypes.py_object(sent))
-    return type("Pending", (), {"__del__": staticmethod(to_this_thread)})()
+    # Pending calls are made on the main thread, where signal handlers run too.
+    if get_ident() != threading.main_thread().ident:
+        raise error
+    api = ctypes.pythonapi
+    call = partial(api["Py_AddPendingCall"], api["PyObject_IsTrue"], ctypes.py_object(_undelivered))
+    _undelivered.append(error)
+    return type("Pending", (), {"__del__": staticmethod(call)})()
 
 
 def forget(listener: Callable[[BaseException], object]) -> None:
