@@ -380,3 +380,29 @@ def test_a_request_that_had_room_is_not_blamed_on_other_processes(read):
 def test_a_bare_bus_error_is_only_possibly_a_lack_of_memory(read):
     (finding,) = read("DataLoader worker (pid 5) is killed by signal: Bus error.").findings
     assert (finding.title, finding.cause) == ("Possibly out of memory (line 1)", "unknown")
+
+
+@pytest.mark.parametrize(
+    "prefix", ["ERROR:root:", "rank 2: ", "12.5s 40 ", "[1,mpirank:2,algo-1]<stderr>:"]
+)
+def test_a_message_is_read_across_the_prefixes_of_loggers_and_clouds(read, prefix):
+    (finding,) = read(prefixed(prefix, wrapped(torch_error(), 70))).findings
+    assert summary(finding) == ("torch", "fragmentation", 2 * GIB, 40 * GIB, 30 * GIB)
+
+
+def test_a_loaders_message_is_found_although_prefixes_split_its_telling_words(read):
+    log = (
+        "RuntimeError: DataLoader worker (pid 4) is killed by signal: Bus\n"
+        "error. It is possible that dataloader's workers are out of shared\nmemory.\n"
+    )
+    assert [f.cause for f in read(prefixed("[rank1]: ", log)).findings] == ["shared_memory"]
+
+
+def test_a_tpus_message_is_found_although_a_prefix_splits_its_first_words(read):
+    log = "Ran out of\nmemory in memory space hbm. Used 20.00G of 16.00G hbm.\n"
+    (finding,) = read(prefixed("10:00:00 ", log)).findings
+    assert summary(finding) == ("jax", "compiled_program", 20 * GIB, 16 * GIB, None)
+
+
+def test_an_errors_name_after_a_level_is_not_taken_for_a_loggers(read):
+    assert [finding.cause for finding in read("ERROR:MemoryError: x").findings] == ["host_memory"]

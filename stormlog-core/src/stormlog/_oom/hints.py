@@ -13,7 +13,7 @@ _WORDS = {
     " insufficient shared memory, allocate shared memory, shared memory segment, exceed memory,"
     " exceeded memory limit, job memory limit, step memory limit, out_of_memory, allowed memory,"
     " out_of_device_memory, low on memory, resource: memory, memory: usage, bottom of memory,"
-    " memory_limit_:",
+    " memory_limit_:, in memory space, memory space hbm",
     "alloc": "tried to alloc, trying to alloc, unable to alloc, failed to alloc, when allocating,"
     " attempting to alloc, error allocating, alloc_failed, bad_alloc, region_alloc, cuda calloc,"
     " to cuda malloc, error memory allocation, fallocate failed, alloc_conf, gpu_allocator,"
@@ -28,6 +28,7 @@ _WORDS = {
     "max_split_": "max_split_size_mb",
     "buffersize:": "invalid buffersize:",
     "buserror": "signal: buserror",
+    "worker": r"dataloader worker \(pid, workers are out, encountered in worker",
     "pagingfile": "pagingfile is too",
     "dsttensor": "dsttensor is not",
 }

@@ -16,8 +16,8 @@ _PREFIX = re.compile(
     r"\s*(?:"
     # torchrun, mpirun, srun --label, Ray and vLLM
     r"\[(?:(?i:rank)[ _:=]?|default)(?P<rank>\d{1,7})(?:/\d+)?\]:?"
-    r"|\[\d+,(?P<mpi>\d{1,7})\]<std(?:out|err)>:"
-    r"|(?P<task>\d{1,5}):(?: |$)|\[(?P<pmi>\d{1,5})\] "
+    r"|\[\d+,(?:mpirank:)?(?P<mpi>\d{1,7})(?:,[\w-]+)?\]<std(?:out|err)>:"
+    r"|(?:(?i:rank) ?)?(?P<task>\d{1,5}):(?: |$)|\[(?P<pmi>\d{1,5})\] "
     r"|\([\w.:-]*? ?pid=(?P<pid>\d{1,9})[^()]*\)"
     # docker compose, kubectl --prefix and pdsh
     r"|(?P<service>[\w.-]+[-_]\d+) +\| |\[(?P<pod>pod/[\w./-]+|[a-z][\w.-]*-\d+)\]:?"
@@ -25,9 +25,9 @@ _PREFIX = re.compile(
     # Times, levels and the logger's own source line.
     rf"|\[?(?:{_DATE}[T _])?{_CLOCK}\]?:?(?: std(?:out|err) [FP] )?|\[ *\d+\.\d+\]"
     rf"|\[?[IWEF]\d{{4}} {_CLOCK}(?: +\d+)?|[A-Z][a-z]{{2}} +\d+ {_CLOCK} \S+ [\w./\[\]-]+:"
-    r"|1\d{9}\.\d+ |\[(?=[^][]*[A-Za-z])[^][]{1,60}\](?:: ?|(?=[ \[]|$))"
+    r"|1\d{9}\.\d+ |\d+\.\ds\s+\d+\s|\[(?=[^][]*[A-Za-z])[^][]{1,60}\](?:: ?|(?=[ \[]|$))"
     r"|- [\w.]+ (?=- )|[\w.]+:[\w<>]+:\d+ - "
-    rf"|{_LEVEL}\b:?|(?:[IWEF] +(?:\d+ )?|\[)?\S+\.(?:py|cc|cpp|h):\d+\]"
+    rf"|{_LEVEL}\b(?::[\w.]+(?<!Error):|:)?|(?:[IWEF] +(?:\d+ )?|\[)?\S+\.(?:py|cc|cpp|h):\d+\]"
     # pytest, quotation, and the rules of a box or a logger.
     r"|E {3}|> |[|│-](?: |$))"
 )
