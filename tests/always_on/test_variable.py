@@ -77,3 +77,15 @@ def test_stormlog_and_pip_are_no_jobs(tmp_path):
     assert python(tmp_path, "-m", "stormlog", "--version").stderr == ""
     assert python(tmp_path, "-mpip", "--version").stderr == ""
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_program_that_reads_the_pth_files_later_does_not_begin_again(tmp_path):
+    code = "import site; print('once', flush=True); site.main()"
+    result = python(tmp_path, "-S", "-c", code)
+    assert (result.stdout, result.stderr, list(tmp_path.iterdir())) == ("once\n", "", [])
+
+
+def test_a_python_without_ctypes_runs_its_job(tmp_path):
+    (tmp_path / "_ctypes.py").write_text("raise ImportError")
+    result = python(tmp_path, "-c", "print(input())", PYTHONPATH=str(tmp_path))
+    assert (result.returncode, result.stdout) == (0, "typed\n")

@@ -5,6 +5,7 @@ code and a kill be seen, and the recording is then the same as any other.
 """
 
 import os
+import site
 import sys
 from contextlib import suppress
 
@@ -23,7 +24,9 @@ def restart() -> None:
     value = os.environ.get(VARIABLE, "")
     # A program that embeds Python has no command line of Python's to run again.
     can_restart = os.name == "posix" and sys.executable and getattr(sys, "orig_argv", None)
-    if value.lower() in _OFF or sys.flags.ignore_environment or not can_restart:
+    # A program may read the .pth files later, with `site.addsitedir`. It must not begin again.
+    is_starting = getattr(site.__spec__, "_initializing", False)
+    if value.lower() in _OFF or sys.flags.ignore_environment or not (can_restart and is_starting):
         return
     del os.environ[VARIABLE]
     if _program().partition(".")[0] not in _NO_JOBS:
