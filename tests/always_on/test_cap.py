@@ -15,10 +15,13 @@ import stormlog
 from stormlog._events import Compilation, Ended, Failure, ProcessSeen, Raised
 from stormlog._observations import Census, DeviceContents, Forecast, Search
 from stormlog._records import Series
+from stormlog._storage import files
 from stormlog._storage.cap import Capped
 from stormlog._storage.folder import claim
 from stormlog._storage.format import Closed, Manifest
+from stormlog._storage.segments import read_part
 from stormlog._storage.writer import Writer
+from stormlog.testing import RecordingBuilder
 from support import MIB, ROOT, cli, run_job, write_job
 
 spec = importlib.util.spec_from_file_location("long_runs", ROOT / "benchmarks/long_runs.py")
@@ -126,6 +129,21 @@ def test_a_kill_during_a_roll_up_counts_nothing_twice(rolled, tmp_path):
     again = stormlog.load(copy)
     assert again.timeline("a").values.tolist() == recording.timeline("a").values.tolist()
     assert again.skipped_records == 0
+
+
+def test_a_worker_that_is_pooled_while_the_recording_is_read_is_left_out(tmp_path, monkeypatch):
+    RecordingBuilder(tmp_path).samples(Series("rss_bytes"), [1, 2]).finish()
+    (own,) = tmp_path.glob("block-*")
+    worker = shutil.copytree(own, tmp_path / "recorder-node-7-0a1b2c")
+
+    def read_too_late(folder, manifest):
+        if folder == worker:
+            files.remove_writer(worker)
+        return read_part(folder, manifest)
+
+    monkeypatch.setattr("stormlog._storage.gather.read_part", read_too_late)
+    assert stormlog.load(tmp_path).timeline("rss_bytes").values.tolist() == [1, 2]
+    assert not worker.exists()
 
 
 def test_a_flood_of_events_does_not_wash_out_the_evidence(tmp_path):

@@ -73,6 +73,7 @@ def test_nothing_else_is_ever_deleted(tmp_path):
     (made(root / "newer") / "stormlog-run.json").write_text('{"format_version": 99}')
     (made(root / "damaged") / "stormlog-run.json").write_text("mine")
     (root / "plain/members").mkdir(parents=True)
+    (root / "mixed/block-diagrams").mkdir()
     for name in ("notes.txt", "mixed/notes.txt", "mixed/samples-000001.csv", "plain/manifest.json"):
         (root / name).write_text("mine")
     (writer / "samples-final.csv").write_text("mine")
@@ -88,6 +89,18 @@ def test_nothing_else_is_ever_deleted(tmp_path):
     assert result.returncode == 0, result.stderr
     assert before - everything(tmp_path) == ours - {f"runs/mixed/{writer.name}"}
     assert "but not the other files in it" in result.stdout
+
+
+def test_what_a_kill_leaves_half_made_goes_too(tmp_path):
+    (writer,) = made(tmp_path / "killed").glob("block-*")
+    for name in ("draft.tmp", "allocator-snapshot.pickle", "allocator-snapshot.pickle.part"):
+        (writer / name).write_text("half")
+    for name in ("recorder-node-7-0a1b2c", "recorder-node-8-0a1b2c", "members"):
+        (tmp_path / "killed" / name).mkdir()
+    for name in ("recorder-node-7-0a1b2c/manifest.json", "members/seat-0-0-1"):
+        (tmp_path / "killed" / name).touch()
+    cli("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
+    assert everything(tmp_path) == set()
 
 
 def test_a_running_job_is_spared_until_it_ends(tmp_path):

@@ -128,6 +128,8 @@ def tf_config(index):
 
 LAUNCHERS = {
     "srun": lambda n: (slurm(n, 2), "train.py"),
+    "srun after export RANK": lambda n: (slurm(n, 2) | {"RANK": 0, "WORLD_SIZE": 2}, "train.py"),
+    "a name": lambda n: ({"STORMLOG_JOB": "mine"}, "train.py"),
     "mpirun": lambda n: (
         {"OMPI_COMM_WORLD_RANK": n, "OMPI_COMM_WORLD_SIZE": 2, "PMIX_NAMESPACE": "a@1"},
         "train.py",
@@ -164,6 +166,7 @@ def test_hosts_agree_on_a_default_folder_and_a_second_run_gets_another(
     assert [folder.seat.leave(failed=False) for folder in first] == [False, True]
     second = [claim(None, "train", launch, root=tmp_path) for launch in reversed(launches)]
     assert first[0].path == first[1].path != second[0].path == second[1].path
+    assert first[0].run_id == first[1].run_id != second[0].run_id == second[1].run_id
 
 
 @pytest.mark.parametrize(
@@ -184,7 +187,7 @@ def test_many_commands_that_claim_one_folder_at_once_all_get_it(tmp_path, monkey
     with ThreadPoolExecutor(64) as pool:
         folders = list(pool.map(lambda launch: claim(tmp_path / "a/b", "", launch), launches))
         sums_up = list(pool.map(lambda folder: folder.seat.leave(failed=False), folders))
-    assert ({folder.run_id for folder in folders}, sum(sums_up)) == ({"slurm-77.0"}, 1)
+    assert (len({folder.run_id for folder in folders}), sum(sums_up)) == (1, 1)
 
 
 def test_two_commands_of_one_batch_script_are_two_runs(tmp_path, monkeypatch):
@@ -193,6 +196,14 @@ def test_two_commands_of_one_batch_script_are_two_runs(tmp_path, monkeypatch):
         "slurm-77",
         "slurm-77-2",
     ]
+
+
+def test_two_commands_of_one_batch_script_are_not_analysed_as_one(tmp_path):
+    code = "import stormlog\nfor _ in 'ab':\n    with stormlog.record(): pass"
+    env = os.environ | {"SLURM_JOB_ID": "77"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, check=True)
+    with pytest.raises(StormlogError, match="several runs"):
+        stormlog.load(tmp_path / "stormlog-runs")
 
 
 def test_a_requeued_job_goes_on_in_its_folder(tmp_path, monkeypatch):
@@ -215,9 +226,11 @@ def test_a_command_that_could_not_start_leaves_the_folder_to_the_others(tmp_path
     assert os.listdir(tmp_path) == []
 
 
-def test_the_script_of_sbatch_is_no_rank(monkeypatch):
+def test_the_script_of_sbatch_and_the_shell_of_salloc_are_no_ranks(monkeypatch):
     for name, value in (slurm(0, 8) | {"SLURM_TOPOLOGY_ADDR": "node0"}).items():
         monkeypatch.setenv(name, value)
     assert placement().world_size == 8
+    monkeypatch.setenv("SLURM_STEP_ID", "4294967290")
+    assert placement() is None
     monkeypatch.delenv("SLURM_STEP_ID")
     assert placement() is None

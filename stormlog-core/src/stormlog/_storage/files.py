@@ -21,6 +21,8 @@ _OWN = re.compile(
         for pattern in (SAMPLES, EVENTS, _DRAFT)
     )
 )
+# PyTorch's. A kill can come before the event that names it.
+_SNAPSHOTS = ("allocator-snapshot.pickle", "allocator-snapshot.pickle.part")
 _WRITER_FOLDER = re.compile(r"(?:watcher|recorder|block)-[\w.-]+")
 
 
@@ -66,7 +68,7 @@ def encoded(fields: dict[str, Any]) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
-def replace(path: Path, content: Iterable[bytes]) -> None:
+def replace(path: Path, content: Iterable[bytes], *, sync: bool = False) -> None:
     """A reader sees the old file or the new one, whenever we are killed."""
     draft = path.with_name(_DRAFT)
     text = BytesIO()
@@ -76,13 +78,17 @@ def replace(path: Path, content: Iterable[bytes]) -> None:
         data = text.getbuffer()
         while data:
             data = data[file.write(data) :]
+        if sync:
+            with suppress(OSError):  # not every file system can
+                os.fsync(file.fileno())
     draft.replace(path)
 
 
 def replace_with_rollup(paths: list[Path], pattern: str, content: Iterable[bytes]) -> None:
     """`paths` are a folder's first segments."""
     rollup = paths[-1].with_name(pattern.format(f"{_number(paths[-1]):06}{_ROLLUP}"))
-    replace(rollup, content)
+    # It holds the whole run so far, which a host that goes down must not take with it.
+    replace(rollup, content, sync=True)
     listed = _listed(rollup.parent, pattern)
     for path in listed[: listed.index(rollup)]:
         path.unlink(missing_ok=True)
@@ -108,7 +114,7 @@ def remove_writer(folder: Path) -> None:
     evidence = {name for fields in failures for name in fields.get("files") or ()}
     paths = list(folder.iterdir())
     remove_files(path for path in paths if f"{folder.name}/{path.name}" in evidence)
-    remove_files(path for path in paths if _OWN.fullmatch(path.name))
+    remove_files(path for path in paths if _OWN.fullmatch(path.name) or path.name in _SNAPSHOTS)
     remove_files([folder / MANIFEST_FILE])
     remove_if_empty(folder)
 

@@ -80,14 +80,15 @@ def _default(root: Path, job_name: str, launch: Launch | None) -> RunFolder:
 
 
 def _enter(folder: Path, launch: Launch | None, *, only_live: bool) -> RunFolder:
+    unique = os.urandom(8).hex()
     header = Header(
-        run_id=launch.name if launch else os.urandom(8).hex(),
+        run_id=f"{launch.name}+{unique}" if launch else unique,
         job=launch.name if launch and launch.is_unique else None,
     )
     is_ours = _mark(folder, header)
-    if launch and not is_ours:
-        is_ours = _is_marked(folder, header)
-        if is_ours and only_live and not launch.is_unique:
+    if launch and not is_ours and (found := _header_in(folder)):
+        header, is_ours = found, found.launch_name == launch.name
+        if is_ours and only_live and (launch.index is None or not launch.is_unique):
             is_ours = not is_over(folder, launch)
     seat = take_seat(folder.absolute(), launch) if launch and is_ours else None
     if not is_ours or (launch and not seat):
@@ -114,10 +115,10 @@ def _mark(folder: Path, header: Header) -> bool:
     return True
 
 
-def _is_marked(folder: Path, header: Header) -> bool:
+def _header_in(folder: Path) -> Header | None:
     marker = folder / RUN_FILE
     wait_for(lambda: bool(marker.read_bytes()), _HEADER_TIMEOUT_S)
     try:
-        return read_header(marker, Header).run_id == header.run_id
+        return read_header(marker, Header)
     except (ValueError, StormlogError):
-        return False
+        return None

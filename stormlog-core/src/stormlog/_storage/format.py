@@ -40,6 +40,11 @@ class Header:
     # The scheduler's or the user's name for the job, if it has one.
     job: str | None = None
 
+    @property
+    def launch_name(self) -> str:
+        """What the hosts of one launch have in common, as has a later run at the same address."""
+        return self.run_id.partition("+")[0]
+
 
 @attrs.frozen(kw_only=True)
 class Placement:

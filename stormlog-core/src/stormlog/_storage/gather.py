@@ -7,6 +7,7 @@ import attrs
 from stormlog._errors import StormlogError
 from stormlog._storage.format import MANIFEST_FILE, RUN_FILE, Header, Manifest, read_header
 from stormlog._storage.lineage import Lineage
+from stormlog._storage.members import seats_in
 from stormlog._storage.segments import Part, read_part
 
 # As in HOST/stormlog-runs/NAME, when each host's working directory was copied.
@@ -52,7 +53,9 @@ def gather(paths: list[Path]) -> tuple[list[Part], int]:
     # Two hosts may have been given copies of one shared folder.
     known: set[Manifest] = set()
     for folder in folders:
-        parts |= {p: read_part(p, m) for p, m in folder.manifests.items() if m not in known}
+        for path, manifest in folder.manifests.items():
+            if manifest not in known and (part := read_part(path, manifest)):
+                parts[path] = part
         known.update(folder.manifests.values())
     if len(folders) > 1 and not _fit_together(folders, parts):
         raise _not_one(paths, [folder.path for folder in folders])
@@ -90,9 +93,14 @@ def _may_be_one_job(folders: list[_Folder]) -> bool:
 
 def _fit_together(folders: list[_Folder], parts: dict[Path, Part]) -> bool:
     """Without one name they have to be ranks of one world, and none of them there twice."""
+    is_one_id = len({folder.header.launch_name for folder in folders if folder.header}) == 1
     if all(folder.header and folder.header.job for folder in folders):
-        return True
-    is_one_id = len({folder.header.run_id for folder in folders if folder.header}) == 1
+        originals = {folder.header: folder.path for folder in folders}.values()
+        seats = [seat for path in originals for seat in seats_in(path)]
+        if len(set(seats)) == len(seats):
+            return True
+        # As with two commands of one batch script, the name does not make them one run.
+        is_one_id = False
     taken: set[object] = set()
     sizes = set()
     for folder in folders:

@@ -26,6 +26,8 @@ _ADDRESS_OPTIONS = ("rdzv_endpoint", "master_addr", "main_process_ip", "coordina
 _DETAIL_OPTIONS = ("master_port", "main_process_port", "rdzv_id")
 _INDEX_OPTIONS = ("node_rank", "machine_rank", "process_id")
 _SIZE_OPTIONS = ("nnodes", "num_machines", "num_nodes", "num_processes")
+# Slurm numbers the steps of its own from here.
+_FIRST_RESERVED_STEP = 0xFFFFFFF0
 
 
 @attrs.frozen(kw_only=True)
@@ -40,6 +42,8 @@ class Launch:
     index: int | None = None
     size: int | None = None
     restart: int = 0
+    # Its ranks by other launchers. A batch script may have exported one RANK to all of its tasks.
+    other_indexes: tuple[int, ...] = ()
 
 
 def placement() -> Placement | None:
@@ -62,11 +66,13 @@ def placement() -> Placement | None:
 def find_launch(command: Sequence[str]) -> Launch | None:
     """None if nothing suggests that another command records part of the same job."""
     place, env = placement(), os.environ
+    ranks = (_number(variable) for variable, _, _ in _RANK_VARIABLES)
     own = Launch(
         name="",
         index=place.rank if place else None,
         size=place.world_size if place else None,
         restart=_restarts(),
+        other_indexes=tuple(n for n in ranks if place and n is not None and n != place.rank),
     )
     slurm = ".".join(filter(None, map(env.get, ("SLURM_JOB_ID", "SLURM_STEP_ID"))))
     given_by = place.given_by if place else None
@@ -147,8 +153,10 @@ def _tensorflow_task() -> tuple[Placement, str] | None:
 
 
 def _is_batch_script() -> bool:
-    """sbatch calls its script task 0, though it has started no other."""
-    return "SLURM_TOPOLOGY_ADDR" in os.environ and "SLURM_STEP_ID" not in os.environ
+    """sbatch calls its script task 0, as salloc does its shell, though there is no other."""
+    if (step := _number("SLURM_STEP_ID")) is not None:
+        return step >= _FIRST_RESERVED_STEP
+    return "SLURM_TOPOLOGY_ADDR" in os.environ
 
 
 def _restarts() -> int:

@@ -88,7 +88,7 @@ def take_seat(folder: Path, launch: Launch) -> Seat | None:
     members = folder / MEMBERS_FOLDER
     members.mkdir(exist_ok=True)
     index = f"x{os.urandom(4).hex()}" if launch.index is None else launch.index
-    name = f"seat-{launch.restart}-{index}"
+    name = "-".join(map(str, ("seat", launch.restart, index, *launch.other_indexes)))
     try:
         disk_unix_s = _create(members / name)
     except FileExistsError:
@@ -105,6 +105,10 @@ def take_seat(folder: Path, launch: Launch) -> Seat | None:
                 raise
         else:
             return seat
+
+
+def seats_in(folder: Path) -> set[str]:
+    return {seat.name for seat in (folder / MEMBERS_FOLDER).glob("seat-*")}
 
 
 def is_over(folder: Path, launch: Launch) -> bool:

@@ -37,11 +37,13 @@ class Part:
         return max((*sampled, *(event["time_s"] for event in self.events)), default=0.0)
 
 
-def read_part(folder: Path, manifest: Manifest) -> Part:
-    """Segments that a keeper replaces meanwhile make it start over."""
+def read_part(folder: Path, manifest: Manifest) -> Part | None:
+    """Segments that a keeper replaces meanwhile make it start over. None if it has been pooled."""
     for _ in range(_ATTEMPTS - 1):
         with suppress(FileNotFoundError):
             return _read_part(folder, manifest)
+        if not folder.exists():
+            return None
     return _read_part(folder, manifest)
 
 

@@ -33,7 +33,8 @@ from stormlog._storage.members import MEMBERS_FOLDER
 _SILENT_ELSEWHERE_S = 900.0
 # One here may be in a container, where its id means another process.
 _SILENT_HERE_S = 3.0
-_SEAT = re.compile(r"seat-\d+-(?:\d+|x[0-9a-f]+)|summary-\d+")
+_SEAT = re.compile(r"seat-\d+-(?:\d+|x[0-9a-f]+)(?:-\d+)*|summary-\d+")
+_WRITER_END = re.compile(r"-\d+-[0-9a-f]{6}$")
 _RUNNING = re.compile(r"running-\d+")
 
 
@@ -69,14 +70,14 @@ def _folders(root: Path) -> list[Path]:
         return [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
 
 
-def _writers(path: Path, run_id: str) -> Iterator[tuple[Path, Manifest]]:
+def _writers(path: Path, header: Header) -> Iterator[tuple[Path, Manifest]]:
     for folder in _folders(path):
         if files.is_writer_name(folder.name) and files.is_plain(folder / MANIFEST_FILE):
             with suppress(FileNotFoundError, ValueError):
                 manifest = read_header(folder / MANIFEST_FILE, Manifest)
                 # Under another name it is somebody's copy.
                 is_original = re.search(rf"-{manifest.pid}-[0-9a-f]{{6}}$|^\w+-\d+$", folder.name)
-                if manifest.run_id == run_id and is_original:
+                if manifest.launch_name == header.launch_name and is_original:
                     yield folder, manifest
 
 
@@ -94,7 +95,7 @@ def _shelved(path: Path) -> Shelved:
 def _described(shelved: Shelved, header: Header) -> Shelved:
     manifests, written_s, codes = [], [], []
     total, is_running = files.disk_bytes(shelved.path / RUN_FILE), False
-    for folder, manifest in _writers(shelved.path, header.run_id):
+    for folder, manifest in _writers(shelved.path, header):
         manifests.append(manifest)
         try:
             plain = list(filter(files.is_plain, folder.iterdir()))
@@ -154,7 +155,9 @@ def chosen(
 
 def remove(path: Path) -> None:
     """File by file, and the header last, so that a removal that fails can be tried again."""
-    for folder, _ in list(_writers(path, read_header(path / RUN_FILE, Header).run_id)):
+    for folder, _ in list(_writers(path, read_header(path / RUN_FILE, Header))):
+        files.remove_writer(folder)
+    for folder in filter(_is_unwritten, _folders(path)):
         files.remove_writer(folder)
     if (members := path / MEMBERS_FOLDER) in _folders(path):
         running = [folder for folder in _folders(members) if _RUNNING.fullmatch(folder.name)]
@@ -164,3 +167,14 @@ def remove(path: Path) -> None:
     names = (FORECAST_FILE, RETRIES_FILE, NO_RECORDER_FILE, RUN_FILE)
     files.remove_files(path / name for name in names)
     files.remove_if_empty(path)
+
+
+def _is_unwritten(folder: Path) -> bool:
+    """Whether it is of a process that was killed, or met a full disk, before its first byte."""
+    return (
+        files.is_writer_name(folder.name)
+        and bool(_WRITER_END.search(folder.name))
+        and all(
+            file.name == MANIFEST_FILE and not file.lstat().st_size for file in folder.iterdir()
+        )
+    )
