@@ -23,10 +23,13 @@ class Process:
         """`level` is a number, or a function of the true time."""
         for tick in range(round(self.start_s * 10), round(until_s * 10)):
             value = level(tick / 10) if callable(level) else level
-            self._writer.add_samples(tick / 10 - self.start_s, plugin, {series: value}, repeat=True)
-            self.end_s = max(self.end_s, tick / 10)
+            self.sample(tick / 10, series, value, plugin)
         self._writer.flush(0)
         return self
+
+    def sample(self, time_s, series, value, plugin="test"):
+        self._writer.add_samples(time_s - self.start_s, plugin, {series: value}, repeat=True)
+        self.end_s = max(self.end_s, time_s)
 
     def event(self, time_s, event, plugin="test"):
         self._writer.add_event(time_s - self.start_s, plugin, event)

@@ -65,6 +65,19 @@ def test_a_checkpoint_on_one_rank_is_no_imbalance(tmp_path):
     assert found(one_host(tmp_path, [saving, GIB, GIB])) == []
 
 
+@pytest.mark.parametrize(("kept", "named"), [(0, []), (2 * GIB, [0])])
+def test_nor_are_the_many_checkpoints_of_a_long_run(kept, named, tmp_path):
+    host, end_s = Host(tmp_path), 20_000
+    for rank in range(2):
+        process = host.rank(rank, 2, until_s=1)
+        for time_s in range(1, end_s, 2):
+            more = kept + 4 * GIB * (time_s % 46 < 4)
+            process.sample(time_s, Series("anonymous_bytes"), GIB + more * (rank == 0))
+        process.close()
+    host.end(time_s=end_s)
+    assert [finding.process.rank for finding in found(tmp_path, "imbalance")] == named
+
+
 def test_a_leak_that_all_ranks_share_is_one_finding(tmp_path):
     (finding,) = found(one_host(tmp_path, [rising(0, 20 + rank / 10) for rank in range(4)]))
     assert (finding.kind, finding.process.rank) == ("leak", 3)
@@ -120,6 +133,15 @@ def test_unnamed_runs_with_a_rank_in_common_are_not_joined(tmp_path):
 def test_a_copy_of_a_folder_counts_once(tmp_path):
     shutil.copytree(one_host(tmp_path / "a", [GIB, GIB]), tmp_path / "b")
     assert len(stormlog.load(tmp_path).timeline("anonymous_bytes").values) == 600
+
+
+def test_the_framework_knows_better_than_a_rank_left_in_the_shell(tmp_path):
+    host = Host(tmp_path)
+    for rank in range(2):
+        host.rank(0, 2, pid=100 + rank, until_s=2).event(1, Joined(rank=rank, world_size=2)).close()
+    host.end()
+    roster = stormlog.analyze(tmp_path).ranks
+    assert ([member.process.rank for member in roster.members], roster.missing) == ([0, 1], [])
 
 
 def test_a_missing_rank_is_reported(tmp_path):

@@ -44,12 +44,15 @@ class _Life:
         if not self.joined:
             return self.given
         rank, size = self.joined.rank, self.joined.world_size
-        # A framework's world may leave out TensorFlow's parameter servers, or be this rank alone.
-        if self.given and (self.given.world_size or 0) >= size:
-            return self.given
-        return Placement(
-            rank=rank, world_size=size, restart=self.given.restart if self.given else 0
+        given = self.given
+        # A RANK that was left in a shell reaches all the processes that `spawn` starts.
+        is_stale = (
+            given and (given.given_by, given.world_size) == ("RANK", size) and given.rank != rank
         )
+        # A framework's world may leave out TensorFlow's parameter servers, or be this rank alone.
+        if given and (given.world_size or 0) >= size and not is_stale:
+            return given
+        return Placement(rank=rank, world_size=size, restart=given.restart if given else 0)
 
     def ancestors(self) -> Iterator["_Life"]:
         seen, life = {self}, self.parent

@@ -19,6 +19,8 @@ _SHORTEST_WINDOW_S = 0.25
 _LASTING_SHARE, _LEAST_LASTING_S = 0.1, 1.5
 # Ranks save, evaluate and tidy up at different moments.
 _TEARDOWN_S = 0.5
+# In a long run, every window has a checkpoint. What a rank holds also shows in a glance this brief.
+_GLANCE_S = 5.0
 _LEAST_SHARE, _LEAST_BYTES = 0.1, 64 * MIB
 _LARGE_SHARE, _LARGE_BYTES = 0.25, 256 * MIB
 # A rank with half as much again of the host is often just the one that logs and saves.
@@ -73,17 +75,24 @@ def _compared(recording: Recording, timelines: list[Timeline]) -> Iterator[Findi
         return
     count = min(int((end_s - start_s) / _SHORTEST_WINDOW_S), _WINDOWS)
     edges_s = np.linspace(start_s, end_s, count + 1)
-    levels = np.array([_highs(timeline, edges_s) for timeline in timelines])
-    levels[(edges_s[1:] < starts_s[:, None]) | (edges_s[:-1] > ends_s[:, None])] = np.nan
-    levels[:, np.isnan(levels).all(axis=0)] = 0.0
-    # Of two, the one with more is the odd one.
-    usual = np.nanmin(levels, axis=0) if len(levels) == 2 else np.nanmedian(levels, axis=0)
+    is_absent = (edges_s[1:] < starts_s[:, None]) | (edges_s[:-1] > ends_s[:, None])
 
-    found = [
-        finding
-        for timeline, own in zip(timelines, levels, strict=True)
-        if (finding := _judged(timeline, own, usual, edges_s, len(timelines) - 1))
-    ]
+    def odd_ones(highs: list[Floats]) -> list[Finding]:
+        levels = np.where(is_absent, np.nan, highs)
+        levels[:, is_absent.all(axis=0)] = 0.0
+        # Of two, the one with more is the odd one.
+        usual = np.nanmin(levels, axis=0) if len(levels) == 2 else np.nanmedian(levels, axis=0)
+        pairs = zip(timelines, levels, strict=True)
+        judged = (
+            _judged(timeline, own, usual, edges_s, len(levels) - 1) for timeline, own in pairs
+        )
+        return list(filter(None, judged))
+
+    found = odd_ones([_highs(timeline, edges_s) for timeline in timelines])
+    if found and found[0].device == HOST and edges_s[1] - edges_s[0] > _GLANCE_S:
+        glances_s = np.column_stack([edges_s[1:] - _GLANCE_S, edges_s[1:]]).ravel()
+        lasting = {f.process for f in odd_ones([_highs(t, glances_s)[::2] for t in timelines])}
+        found = [finding for finding in found if finding.process in lasting]
     # Where most ranks differ from the middle one, there is no norm to differ from.
     if 2 * len(found) <= len(timelines):
         for same in grouped(found, lambda finding: finding.cause).values():
