@@ -30,7 +30,7 @@ def line_of(text):
     "name",
     [
         *("mlp", "small batch", "foreach", "fused", "autocast", "checkpoint", "torch.load"),
-        *("reentrant checkpoint", "convolutions", "inference", "lstm"),
+        *("reentrant checkpoint", "convolutions", "inference", "encoding", "lstm"),
         *("from_config", "from_pretrained"),
     ],
 )
@@ -138,6 +138,8 @@ def test_code_that_needs_values_is_named(outcomes, name, source):
 def test_a_fault_in_the_job_is_named(outcomes):
     assert f"{line_of('torch.randn(3, 3)')} " in outcomes["mismatch"]["error"]
     assert "RuntimeError" in outcomes["mismatch"]["error"]
+    assert "Give the layer its sizes" in outcomes["lazy"]["error"]
+    assert "SystemExit" in outcomes["exit"]["error"]
     assert "made no PyTorch tensor" in outcomes["empty"]["error"]
     assert "was given a Linear" in outcomes["model"]["error"]
 
@@ -147,6 +149,17 @@ def test_a_real_model_and_optimizer_are_counted_and_left_as_they_were(outcomes):
     assert real["change"] is None
     assert real["stepped"]["categories"]["optimizer state"] == pytest.approx(WEIGHTS / 2, rel=0.02)
     assert real["moved"]["backend"] == "PyTorch on a CUDA GPU"
+
+
+def test_a_failed_job_leaves_schedules_random_streams_and_settings_as_they_were(outcomes):
+    found = outcomes["surroundings"]
+    assert "(`weight.data = weight.data.half()`): this would change a real" in found["error"]
+    assert found["after"] == found["before"]
+
+
+def test_a_modelled_workspace_is_pointed_out(outcomes):
+    assert "modelled, not measured" in outcomes["convolutions"]["text"]
+    assert "modelled" not in outcomes["mlp"]["text"]
 
 
 def test_a_checkpoint_is_not_overwritten_with_fakes(outcomes):

@@ -3,6 +3,8 @@
 import copy
 import gc
 import json
+import random
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -68,6 +70,11 @@ def inference():
     model.eval()(images)
 
 
+@torch.no_grad()
+def encoding():
+    nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()(torch.randn(4, 256, 32))
+
+
 def language_model(model):
     tokens = torch.randint(2000, (4, 64))
     train(model.train(), tokens, lambda model, tokens: model(tokens, labels=tokens).loss)
@@ -89,6 +96,7 @@ MEASURED = {
     "reentrant checkpoint": partial(mlp, forward=partial(checkpointed, reentrant=True)),
     "convolutions": lambda: train(*convolutions()),
     "inference": inference,
+    "encoding": encoding,
     "lstm": lambda: train(nn.LSTM(64, 64), torch.randn(32, 32, 64), lambda m, x: m(x)[0]),
     "torch.load": loaded,
     "from_config": lambda: language_model(transformers.AutoModelForCausalLM.from_config(GPT2)),
@@ -170,6 +178,8 @@ ESTIMATED = {
     "compiled": lambda: train(torch.compile(stack()), torch.randn(BATCH, WIDTH)),
     "numpy": lambda: torch.randn(3).numpy(),
     "pointer": lambda: torch.randn(3).data_ptr(),
+    "lazy": lambda: nn.LazyLinear(8),
+    "exit": lambda: sys.exit(3),
     "empty": lambda: None,
     "model": nn.Linear(1, 1),
     **{job.__name__: job for job in (usual_gpu_loop, two_gpus, schedule, generation)},
@@ -215,6 +225,49 @@ def with_real_objects():
     return {"change": None, "stepped": stepped, "moved": moved}
 
 
+def with_real_surroundings():
+    """Estimate a job that meddles with everything around it. Gives that, before and after."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout())
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+    scheduler, generator = torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.Generator()
+    loader = DataLoader(torch.randn(4, 8), 2, shuffle=True, generator=generator)
+    weight, bias = model.parameters()
+
+    def step():
+        scaler.scale(model(next(iter(loader))).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+
+    def meddle():
+        torch.manual_seed(random.randrange(9))
+        model.eval().append(nn.Linear(8, 8))
+        bias.requires_grad_(False)
+        step()
+        weight.data = weight.data - 1
+        torch.set_grad_enabled(False)
+        torch.set_default_dtype(torch.bfloat16)
+        torch.set_default_device("cuda")
+        weight.data = weight.data.half()
+
+    def state():
+        return {
+            "model": [len(model), model[1].training, bias.requires_grad, weight.tolist()],
+            "schedule": [scheduler.last_epoch, optimizer.param_groups[0]["lr"], scaler.get_scale()],
+            "random": [
+                hash(random.getstate()),
+                torch.initial_seed(),
+                generator.get_state().tolist(),
+            ],
+            "settings": [torch.is_grad_enabled(), repr(torch.zeros(1)), str(torch.zeros(1).dtype)],
+        }
+
+    step()
+    result = {"before": state(), **outcome(meddle), "after": state()}
+    step()
+    return result
+
+
 torch.set_num_threads(1)
 transformers.GPT2LMHeadModel(GPT2).save_pretrained("gpt2")
 torch.save(stack().state_dict(), "weights.pt")
@@ -222,6 +275,7 @@ weights = Path("weights.pt").read_bytes()
 outcomes = {name: outcome(job) for name, job in ESTIMATED.items()}
 # These run last, and so show that PyTorch works as before.
 outcomes["real objects"] = with_real_objects()
+outcomes["surroundings"] = with_real_surroundings()
 outcomes["real peaks"] = {name: real_peak(job) for name, job in MEASURED.items()}
 outcomes["checkpoint kept"] = Path("weights.pt").read_bytes() == weights
 print(json.dumps(outcomes))

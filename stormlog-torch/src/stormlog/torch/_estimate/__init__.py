@@ -14,7 +14,7 @@ from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.functions import Functions
 from stormlog.torch._estimate.operations import Operations
 from stormlog.torch._estimate.summary import summarize
-from stormlog.torch._estimate.values import needs_values
+from stormlog.torch._estimate.values import Unsupported, needs_values
 
 _NEEDS_VALUES = (
     "this needs the values in a tensor, and an estimate has only shapes. Leave the line out of"
@@ -44,7 +44,9 @@ def estimate(job: Callable[[], object]) -> Estimate:
             _run(job, operations)
         except StormlogError:
             raise
-        except Exception as error:
+        except Unsupported as error:
+            raise cannot_estimate(error, str(error)) from error
+        except (Exception, SystemExit) as error:
             raise cannot_estimate(error, _NEEDS_VALUES if needs_values(error) else None) from error
         finally:
             _running.clear()

@@ -16,9 +16,11 @@ from torch.utils.data import DataLoader
 
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.operations import Operations
-from stormlog.torch._estimate.values import NeedsValues
+from stormlog.torch._estimate.values import NeedsValues, Unsupported
+from stormlog.torch._estimate.workspace import attention_bytes
 
 _Tensor = torch.Tensor
+_SETTERS = (_Tensor.grad.__set__, _Tensor.requires_grad.__set__, _Tensor.requires_grad_)
 
 
 class Functions(TorchFunctionMode):  # type: ignore[misc]
@@ -41,10 +43,12 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             return self._readers[func](self._operations.fake(first), *args[1:], **kwargs)
         if func is _Tensor.__deepcopy__:
             return self._deepcopy(*args)
-        if func == _Tensor.data.__set__ and isinstance(first, FakeTensor):
+        if func == _Tensor.data.__set__:
             return self._set_data(*args)
-        if func == _Tensor.grad.__set__ and not isinstance(first, FakeTensor):
-            self._operations.outside.keep_tensor(first)
+        if func in _SETTERS and not isinstance(first, FakeTensor):
+            self._operations.outside.keep_leaf(first)
+        if func is torch.nn.functional.multi_head_attention_forward:
+            self._operations.hold(first, attention_bytes(args, kwargs), "attention")
         if func is torch.asarray and isinstance(first, torch.UntypedStorage):
             # safetensors wraps a part of its mapped file so, which reads none of the weights.
             with _disable_current_modes():
@@ -88,6 +92,12 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
 
     def _set_data(self, tensor: Any, data: Any) -> None:
         data = self._operations.fake(data)
+        if not isinstance(tensor, FakeTensor):
+            # A real tensor must keep its values. Like data would only have taken their place.
+            twin = self._operations.fake(tensor)
+            if (twin.shape, twin.dtype, twin.device) != (data.shape, data.dtype, data.device):
+                raise Unsupported("this would change a real tensor. Build the model in the job.")
+            return
         with torch._C.DisableTorchFunction():
             tensor.data = data
         tensor.fake_device = data.fake_device
@@ -112,12 +122,17 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             return gradients
 
         def iterate(loader: Any) -> Any:
+            self._operations.outside.keep_generator(loader.generator)
             # Fake tensors cannot pass between processes.
             loader = copy.copy(loader)
             vars(loader).update(num_workers=0, timeout=0, pin_memory=False)
             return make_iterator(loader)
 
+        def refuse_lazy(*_: object, **__: object) -> None:
+            raise Unsupported("a lazy module cannot hold fake tensors. Give the layer its sizes.")
+
         with (
+            patch.object(torch.nn.modules.lazy.LazyModuleMixin, "__init__", refuse_lazy),
             patch.object(torch.autograd, "_engine_run_backward", backward),
             patch.object(DataLoader, "__iter__", iterate),
             patch.object(FakeTensor, "tolist", lambda tensor: self._list(tensor)),

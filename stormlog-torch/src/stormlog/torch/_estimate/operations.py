@@ -36,6 +36,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.ledger, self.values, self.outside = Ledger(), Values(), Outside()
         self.roles = Roles(self._block_of, self.outside)
+        self.has_modelled = False
         # For each real storage that the job has touched, the empty one that takes its place.
         self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -79,13 +80,19 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         add_saved_state(func, args, result)
         fresh = [tensor for tensor in tensors_in(result) if self._enter(tensor, _name(func))]
         self.values.follow(func, args, kwargs, result, fresh)
-        if fresh and (size := workspace_bytes(func, args, result)):
-            account = self.ledger.accounts[fresh[0].device]
-            block = self._block(size, f"workspace of {_name(func)}")
+        if fresh:
+            self.hold(fresh[0], workspace_bytes(func, args, result), _name(func))
+        return result
+
+    def hold(self, beside: Any, size_bytes: int, operation: str) -> None:
+        """Count a kernel's workspace for a moment, on the device of the tensor `beside`."""
+        if size_bytes:
+            self.has_modelled = True
+            account = self.ledger.accounts[beside.device]
+            block = self._block(size_bytes, f"modelled workspace of {operation}")
             block.category = "temporaries"
             account.allocate(block)
             account.free(block)
-        return result
 
     def _block(self, size_bytes: int, operation: str) -> Block:
         category, module = self.roles.now()

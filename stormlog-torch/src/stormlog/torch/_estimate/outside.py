@@ -1,7 +1,9 @@
-"""Keep a job on fake tensors from changing what is real: models, optimizers and checkpoints."""
+"""Keep a job on fake tensors from changing what is real: objects, settings and checkpoints."""
 
 import contextlib
-from collections.abc import Iterator
+import random
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -16,25 +18,44 @@ class Outside:
 
     def __init__(self) -> None:
         self._tables: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
-        self._gradients: dict[int, tuple[Any, Any]] = {}
+        self._leaves: dict[int, tuple[Any, bool, Any]] = {}
+        self._generators: dict[Any, Any] = {}
 
     def keep_tensor(self, tensor: Any) -> None:
-        if tensor.requires_grad and tensor.is_leaf:
-            self._gradients.setdefault(id(tensor), (tensor, tensor.grad))
+        if tensor.requires_grad:
+            self.keep_leaf(tensor)
+
+    def keep_leaf(self, tensor: Any) -> None:
+        if tensor.is_leaf:
+            self._leaves.setdefault(id(tensor), (tensor, tensor.requires_grad, tensor.grad))
 
     def keep_module(self, module: Any) -> None:
         if id(vars(module)) not in self._tables and _any_real(
             module.parameters(), module.buffers()
         ):
             for part in module.modules():
-                self._keep(vars(part), part._parameters, part._buffers)
+                self._keep(vars(part), part._parameters, part._buffers, part._modules)
             for parameter in module.parameters():
                 self.keep_tensor(parameter)
 
     def keep_optimizer(self, optimizer: Any) -> None:
         groups = optimizer.param_groups
         if id(optimizer.state) not in self._tables and _any_real(*(g["params"] for g in groups)):
-            self._keep(optimizer.state, *optimizer.state.values(), *groups)
+            self._keep(vars(optimizer), optimizer.state, *optimizer.state.values(), *groups)
+
+    def keep_generator(self, generator: Any) -> None:
+        if generator is not None:
+            self._generators.setdefault(generator, generator.get_state())
+
+    def _keep_scheduler(self, scheduler: Any) -> None:
+        # Within its constructor it has no optimizer at first.
+        if optimizer := vars(scheduler).get("optimizer"):
+            self.keep_optimizer(optimizer)
+            if id(optimizer.state) in self._tables:
+                self._keep(vars(scheduler))
+
+    def _keep_scaler(self, scaler: Any) -> None:
+        self._keep(vars(scaler), getattr(scaler, "_per_optimizer_states", {}))
 
     def _keep(self, *tables: dict[Any, Any]) -> None:
         for table in tables:
@@ -42,18 +63,16 @@ class Outside:
 
     @contextlib.contextmanager
     def protected(self) -> Iterator[None]:
-        convert = torch.nn.Module._apply
-
-        def keep_and_convert(module: Any, *args: Any, **kwargs: Any) -> Any:
-            self.keep_module(module)
-            return convert(module, *args, **kwargs)
-
         def refuse(_: object) -> None:
             raise NeedsValues
 
         try:
             with (
-                patch.object(torch.nn.Module, "_apply", keep_and_convert),
+                _settings_restored(),
+                _before(torch.nn.Module, "_apply", self.keep_module),
+                _before(torch.nn.Module, "train", self.keep_module),
+                _before(torch.optim.lr_scheduler.LRScheduler, "__setattr__", self._keep_scheduler),
+                _before(torch.amp.GradScaler, "scale", self._keep_scaler),
                 patch.object(torch, "save", lambda *_, **__: None),
                 # For `from torch import save`. It is called before the file is opened.
                 patch.object(torch.serialization, "_check_save_filelike", refuse),
@@ -63,8 +82,37 @@ class Outside:
             for table, contents in self._tables.values():
                 table.clear()
                 table.update(contents)
-            for tensor, gradient in self._gradients.values():
-                tensor.grad = gradient
+            for tensor, requires_grad, gradient in self._leaves.values():
+                tensor.requires_grad, tensor.grad = requires_grad, gradient
+            for generator, state in self._generators.items():
+                generator.set_state(state)
+
+
+def _before(kind: type, method: str, keep: Callable[[Any], None]) -> Any:
+    original = getattr(kind, method)
+
+    def keeping(self: Any, *args: Any, **kwargs: Any) -> Any:
+        keep(self)
+        return original(self, *args, **kwargs)
+
+    return patch.object(kind, method, keeping)
+
+
+@contextlib.contextmanager
+def _settings_restored() -> Iterator[None]:
+    """A seeded run must go the same way whether or not it was estimated first."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(gpus))
+        undo.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        # `get_default_device` would open the device.
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        undo.callback(torch.set_default_device, default and default.device)
+        yield
 
 
 def _any_real(*groups: Any) -> bool:

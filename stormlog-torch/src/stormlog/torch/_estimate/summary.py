@@ -59,14 +59,16 @@ def _largest(blocks: Sequence[Block]) -> list[Part]:
 def _notes(operations: Operations, device: Any) -> Iterator[str]:
     if gpu.is_gpu(device):
         yield (
-            "Only tensors on the GPU are counted. Leave room for the CUDA context, cuDNN's and"
-            " cuBLAS's workspaces and the allocator's cache."
+            "CUDA's choice of kernels is modelled, and only tensors on the GPU are counted. Leave"
+            " room for the CUDA context, cuDNN's and cuBLAS's workspaces and the allocator's cache."
         )
     else:
         yield (
             "Only tensors are counted, not Python or its libraries. For a GPU's figure, move the"
             ' model and data to "cuda" in the job, which needs no GPU.'
         )
+    if operations.has_modelled:
+        yield "The workspaces of the CPU's kernels are modelled, not measured."
     if operations.roles.most_steps == 1:
         yield (
             "The job took one step. Later steps may need more, since the optimizer's state then"

@@ -41,6 +41,10 @@ class NeedsValues(Exception):
     """The job cannot go on without the contents of a tensor."""
 
 
+class Unsupported(Exception):
+    """The job does what an estimate cannot follow. The message says what to do instead."""
+
+
 class Placeholder(float):
     """What `.item()` gives. It can be printed and added up, but nothing may depend on it."""
 
@@ -62,7 +66,7 @@ class Placeholder(float):
     __hash__ = float.__hash__
 
 
-def needs_values(error: Exception) -> bool:
+def needs_values(error: BaseException) -> bool:
     """PyTorch's argument parser swallows a placeholder's refusal, and names its type."""
     is_type_error = isinstance(error, TypeError | IndexError)
     return isinstance(error, NeedsValues) or (is_type_error and Placeholder.__name__ in str(error))

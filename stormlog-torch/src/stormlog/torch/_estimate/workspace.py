@@ -30,6 +30,27 @@ def workspace_bytes(func: Any, args: Any, result: Any) -> int:
     return 0
 
 
+def attention_bytes(args: Any, kwargs: dict[str, Any]) -> int:
+    """The scores and projections that `nn.MultiheadAttention`'s fast path holds in inference.
+
+    PyTorch leaves that path when any mode is on, for a kernel that stores no scores.
+    """
+    query, key, value, _, heads = args[:5]
+    is_batch_first = query.dim() == 3 and query.stride(0) < query.stride(1)
+    is_slow = (
+        kwargs.get("training", True)
+        or kwargs.get("need_weights", True)
+        or torch.is_grad_enabled()
+        or heads % 2
+        or gpu.is_gpu(query.device)
+        or not torch.backends.mha.get_fastpath_enabled()
+    )
+    if is_slow or not (is_batch_first and query is key is value):
+        return 0
+    length, batch, _ = query.shape
+    return int(batch * heads * length**2 * query.itemsize + 3 * query.nbytes)
+
+
 def add_saved_state(func: Any, args: Any, result: Any) -> None:
     """Give an LSTM layer the gates and states that it keeps for the backward pass."""
     if func is aten.mkldnn_rnn_layer.default and args[-1]:
