@@ -15,6 +15,7 @@ import numpy as np
 
 import stormlog
 from stormlog.jax import estimate
+from stormlog.jax._estimate import estimate_returned
 from stormlog.plugin import Estimate, StormlogError
 
 ROOT = Path(__file__).parents[2]
@@ -85,6 +86,19 @@ outcomes["unrolled"] = layered.what_if(remat="nothing_saveable")
 doubled = estimate(lambda x: x * 2, floats(1024, 1024))
 outcomes["doubled"] = doubled.what_ifs()
 outcomes["no backward pass"] = doubled.what_if(remat="dots_saveable")
+outcomes["nothing to narrow"] = doubled.what_if(donate=None, dtype="float64")
+outcomes["fit"] = [
+    estimate_returned(lambda call=call: call).peak_bytes
+    for call in (
+        (unrolled, [floats(8, 8)], floats(2, 8)),
+        (unrolled, ([floats(8, 8)], floats(2, 8))),
+        (lambda both: unrolled(*both), ([floats(8, 8)], floats(2, 8))),
+    )
+]
+with jax.enable_x64(True):
+    images, kernel = np.ones((4, 8, 32, 32)), np.ones((8, 8, 3, 3))
+    convolved = estimate(lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME"), images, kernel)
+    outcomes["convolved"] = [convolved, convolved.what_if(dtype="float32")]
 mixed = estimate(lambda x: jax.lax.add(x, jnp.ones(8, jnp.float32)), floats(8))
 outcomes["cannot be narrowed"] = mixed.what_if(dtype="bfloat16")
 
@@ -156,6 +170,8 @@ outcomes["errors"] = {
     "in pmap": error_of(estimate, jax.pmap(lambda x: jax.lax.squeeze(x, [0])), floats(4, 2)),
     "not callable": error_of(estimate, floats(4)),
     "donate": error_of(doubled.what_if, donate="y"),
+    "donate a float": error_of(doubled.what_if, donate=1.5),
+    "fit": error_of(estimate_returned, lambda: real),
     "policy": error_of(doubled.what_if, remat="bananas"),
     "dtype": error_of(doubled.what_if, dtype="int8"),
     "nothing": error_of(doubled.what_if),
@@ -188,6 +204,13 @@ def failing(x):
     return float(x)
 
 
+def initialising(x):
+    model.calls, model.trace = type(model.calls)(0), type(model.calls)(x)
+    return x
+
+
+estimate(initialising, floats(4))
+outcomes["state added"] = hasattr(model, "trace")
 outcomes["errors"]["stateful"] = error_of(estimate, failing, floats())
 outcomes["states kept"] = [model.weights.value is before[0], model.calls.value is before[1]]
 brain["train_step"](jnp.ones((2, 256)), checkpoint=True)

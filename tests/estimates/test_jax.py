@@ -32,6 +32,20 @@ def test_the_figures_are_those_of_the_users_own_program(outcomes):
     assert "no promise about a GPU" in found["text"]
 
 
+def test_what_is_modelled_is_kept_apart_from_the_compilers_figures(outcomes):
+    found, changed = outcomes["convolved"]
+    assert found["categories"]["kernel workspace (modelled)"] > 0
+    assert "It is a model, fitted to" in found["text"]
+    assert changed["modelled_bytes"]
+    assert "modelled workspace" in changed["text"]
+    assert "model," not in outcomes["mlp"]["estimate"]["text"]
+
+
+def test_fit_takes_the_arguments_loose_or_in_one_tuple(outcomes):
+    loose, in_a_tuple, a_tuple_as_one = outcomes["fit"]
+    assert loose == in_a_tuple == a_tuple_as_one > (64 + 16) * 4
+
+
 def test_arguments_are_named_by_their_paths(outcomes):
     arguments = sizes(outcomes["mlp"]["estimate"]["arguments"])
     assert arguments["params[0]['w']"] == 784 * 1024 * 4
@@ -109,7 +123,11 @@ def test_donation_and_a_lower_precision(outcomes):
 
 
 def test_a_change_that_cannot_be_compiled_has_a_reason_and_no_figure(outcomes):
-    for name, reason in (("no backward pass", "no backward"), ("cannot be narrowed", "dtypes")):
+    for name, reason in (
+        ("no backward pass", "no backward"),
+        ("cannot be narrowed", "dtypes"),
+        ("nothing to narrow", "wider than float64"),
+    ):
         assert reason in outcomes[name]["error"]
         assert outcomes[name]["saved_bytes"] is None
 
@@ -152,6 +170,7 @@ def test_brainstates_states_are_counted_and_left_unchanged(outcomes):
     assert arguments == {"x": ACTIVATION, "model.weights": STACK_WEIGHTS, "model.calls": 4}
     assert outcomes["brainstate narrowed"]["error"] is None
     assert outcomes["states kept"] == [True, True]
+    assert outcomes["state added"] is False
     assert outcomes["calls after one step"] == 1
 
 
@@ -173,6 +192,8 @@ def test_inspect_knows_these_libraries_parameters_and_optimizer_state(outcomes):
         ("in pmap", "axis to squeeze"),
         ("not callable", "takes a function and then its arguments"),
         ("donate", "Cannot donate 'y'. The arguments with arrays: x."),
+        ("donate a float", "Cannot donate 1.5"),
+        ("fit", "must return (function, *args)"),
         ("policy", "There is no policy 'bananas'"),
         ("dtype", "'int8' is not a floating-point type"),
         ("nothing", "at least one of"),

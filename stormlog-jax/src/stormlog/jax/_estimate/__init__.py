@@ -1,5 +1,6 @@
 """Estimate a JAX function's memory by compiling it, without running it."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -66,7 +67,10 @@ def _notes(program: Program, compiled: Compiled) -> Iterator[str]:
     if compiled.alias_bytes:
         yield f"{size(compiled.alias_bytes)} of further outputs reuse donated arguments."
     if compiled.workspace_bytes:
-        yield "The kernel workspace is modelled, since XLA does not report it for the CPU."
+        yield (
+            "The kernel workspace is not from XLA, which reports none for the CPU. It is a model,"
+            " fitted to a few networks on one machine, and may be far off for others."
+        )
     if program.options is None:
         yield "This is for the whole function under one jax.jit."
     if compiled.platform == "cpu":
@@ -84,4 +88,17 @@ def estimate_returned(bound: Callable[[], object]) -> Estimate:
             f" each array, or the result of stormlog.jax.estimate(). It returned"
             f" {type(returned).__name__}."
         )
-    return estimate(*returned)
+    function, *args = returned
+    if len(args) == 1 and type(args[0]) is tuple and not _takes_one(function):
+        return estimate(function, *args[0])
+    return estimate(function, *args)
+
+
+def _takes_one(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature
+        pass
+    return True

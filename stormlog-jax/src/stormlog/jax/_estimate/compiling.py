@@ -38,7 +38,7 @@ class Compiled:
             "arguments": sum(part.bytes for part in self.arguments),
             "outputs": self.output_bytes - self.alias_bytes,
             "temporaries": self.temp_bytes,
-            "kernel workspace": self.workspace_bytes,
+            "kernel workspace (modelled)": self.workspace_bytes,
             "constants": sum(part.bytes for part in self.constants),
             "code": self.code_bytes,
         }

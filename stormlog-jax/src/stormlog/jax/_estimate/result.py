@@ -35,12 +35,13 @@ class ProgramEstimate(Estimate):
     def what_if(
         self,
         *,
-        donate: int | str | Collection[int | str] = (),
+        donate: int | str | Collection[int | str] | None = None,
         remat: str | Callable[..., Any] | None = None,
         dtype: Any = None,
     ) -> WhatIf:
         """Compile it again with these arguments donated, this policy and this float type."""
-        names = [donate] if isinstance(donate, int | str) else donate
+        several = isinstance(donate, Collection) and not isinstance(donate, str)
+        names: Any = donate if several else [] if donate is None else [donate]
         return self._baseline.changed(names, remat, dtype)
 
     def what_ifs(self) -> WhatIfs:

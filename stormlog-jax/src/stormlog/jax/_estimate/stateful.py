@@ -54,17 +54,41 @@ def traced_apart() -> Iterator[None]:
         yield
 
 
-def names_of(states: Sequence[Any], function: object, arguments: dict[str, object]) -> list[str]:
-    """A state's path in a model that the function is given or refers to, or else its class."""
+def models_of(function: object, arguments: dict[str, object]) -> dict[str, Any]:
+    """The models and bare states that the function is given or refers to, by name."""
+    if (brainstate := sys.modules.get("brainstate")) is None:
+        return {}
+    named = _referred_to(function) | arguments
+    kinds = brainstate.State, brainstate.graph.Node
+    return {name: value for name, value in named.items() if isinstance(value, kinds)}
+
+
+@contextmanager
+def attributes_kept(models: dict[str, Any]) -> Iterator[None]:
+    """A step that calls `init_all_states` would leave the model new states, full of tracers."""
+    before = []
+    for model in models.values():
+        graph = sys.modules["brainstate"].graph
+        nodes = graph.nodes(model).values() if isinstance(model, graph.Node) else ()
+        before += [(vars(node), dict(vars(node))) for node in nodes]
+    try:
+        yield
+    finally:
+        for attributes, contents in before:
+            attributes.clear()
+            attributes.update(contents)
+
+
+def names_of(states: Sequence[Any], models: dict[str, Any]) -> list[str]:
+    """A state's path in one of the models, or else its class."""
     paths: dict[int, str] = {}
-    if states:
+    for name, value in models.items():
         brainstate = sys.modules["brainstate"]
-        for name, value in (_referred_to(function) | arguments).items():
-            if isinstance(value, brainstate.State):
-                paths.setdefault(id(value), name)
-            elif isinstance(value, brainstate.graph.Node):
-                for path, state in brainstate.graph.states(value).items():
-                    paths.setdefault(id(state), ".".join(map(str, (name, *path))))
+        inside = (
+            {(): value} if isinstance(value, brainstate.State) else brainstate.graph.states(value)
+        )
+        for path, state in inside.items():
+            paths.setdefault(id(state), ".".join(map(str, (name, *path))))
     return [
         paths.get(id(state)) or state.name or f"{type(state).__name__} {index}"
         for index, state in enumerate(states)

@@ -87,10 +87,11 @@ class Call:
         self.positions = _parameter_names(function, len(args))
         shapes = map(_shape_of, Arrays.of((function, args, kwargs)))
         self.inputs = list(map(self._input, self._arrays.paths, shapes))
+        named = dict(zip(self.positions, args, strict=True)) | kwargs
+        self._models = stateful.models_of(function, named)
         self._states = stateful.states_used(self._run, [each.shape for each in self.inputs])
         self._values = Arrays([state.value for state in self._states])
-        named = dict(zip(self.positions, args, strict=True)) | kwargs
-        names = stateful.names_of(self._states, function, named)
+        names = stateful.names_of(self._states, self._models)
         arrays = Arrays.of([state.value for state in self._states])
         for (first, *rest), array in zip(self._values.paths, arrays, strict=True):
             path = names[first.idx] + jax.tree_util.keystr(tuple(rest))
@@ -109,7 +110,8 @@ class Call:
     def _run(self, arrays: Sequence[Any]) -> list[Any]:
         function, args, kwargs = call = self._arrays.filled(arrays)
         try:
-            results = Arrays.of(function(*args, **kwargs))
+            with stateful.attributes_kept(self._models):
+                results = Arrays.of(function(*args, **kwargs))
         except ValueError as error:
             if _lacks_devices(error):
                 raise StormlogError(

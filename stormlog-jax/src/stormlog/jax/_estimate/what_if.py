@@ -1,5 +1,6 @@
 """Compile a call again with one thing changed, and say what that saves and costs."""
 
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -34,6 +35,8 @@ class WhatIf:
     peak_bytes: int | None = None
     # Negative if the change makes the peak higher.
     saved_bytes: int | None = None
+    # The part of that which is a change in the modelled kernel workspace, and not XLA's figure.
+    modelled_bytes: int | None = None
     flops: int | None = None
     extra_flops: int | None = None
     error: str | None = None
@@ -48,6 +51,9 @@ class WhatIf:
         if share < _NOISE:
             words = f"the compiler shows no saving for {self.backend}"
             words += f", but {size(-self.saved_bytes)} more" if share < -_NOISE else ""
+        if self.modelled_bytes:
+            change = "less" if self.modelled_bytes > 0 else "more"
+            words += f", counting {size(abs(self.modelled_bytes))} {change} modelled workspace"
         if self.flops is None or self.extra_flops is None:
             return f"{words}; FLOPs unknown"
         more = self.extra_flops / max(self.flops - self.extra_flops, 1)
@@ -89,7 +95,7 @@ class Baseline:
     def __init__(self, call: Call, program: Program, compiled: Compiled) -> None:
         self._call, self._program = call, program
         self._peak_bytes, self._flops = compiled.peak_bytes, compiled.flops
-        self._backend = compiled.platform
+        self._backend, self._workspace_bytes = compiled.platform, compiled.workspace_bytes
         # The user may ask after leaving `jax.set_mesh`.
         self._mesh = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
 
@@ -142,6 +148,7 @@ class Baseline:
             result,
             peak_bytes=compiled.peak_bytes,
             saved_bytes=self._peak_bytes - compiled.peak_bytes,
+            modelled_bytes=self._workspace_bytes - compiled.workspace_bytes,
             flops=flops,
             extra_flops=None if flops is None or before is None else flops - before,
         )
@@ -152,10 +159,13 @@ class Baseline:
     def _traced(self, policy: Any, dtype: Any) -> tuple[Program, Collection[str]]:
         if policy is None and dtype is None:
             return self._program, ()
+        inputs = [_narrowed(each, dtype) for each in self._call.inputs]
+        if dtype and all(map(operator.is_, inputs, self._call.inputs)):
+            raise StormlogError(f"No argument has a float type that is wider than {dtype}.")
         with ExitStack() as stack:
             stack.enter_context(stateful.traced_apart())
             places = stack.enter_context(remat.rematerialising(policy)) if policy else set()
-            program = self._call.trace([_narrowed(each, dtype) for each in self._call.inputs])
+            program = self._call.trace(inputs)
         if policy and not places:
             raise StormlogError("It has no backward pass, so there is nothing to rematerialise.")
         return program, places
