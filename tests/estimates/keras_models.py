@@ -28,6 +28,13 @@ def recurrent():
     return model
 
 
+def language_model():
+    stack = layers.Embedding(2000, 32), layers.Flatten(), layers.Dense(2000, "softmax")
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), *stack])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return model
+
+
 def two_inputs():
     inputs = {"tokens": keras.Input((8,), dtype="int32"), "extra": keras.Input((4,))}
     words = layers.Flatten()(layers.Embedding(100, 16)(inputs["tokens"]))
@@ -69,6 +76,8 @@ SHAPE = (4096, 256)
 outcomes = {
     "mlp": beside_real_peak(mlp, SHAPE),
     "recurrent": beside_real_peak(recurrent, (256, 50, 16)),
+    "language model": beside_real_peak(language_model, (2048, 1)),
+    "arrays": estimated(models[0], [np.ones(SHAPE, "float32")]),
     "momentum": estimated(mlp(keras.optimizers.SGD(momentum=0.9)), tf.TensorSpec(SHAPE)),
     "not compiled": estimated(mlp(None), list(SHAPE)),
     "not built": estimated(keras.Sequential([layers.Dense(8)]), (2, 100)),

@@ -12,7 +12,7 @@ def outcomes(outcomes_of):
     return outcomes_of("keras_models.py")
 
 
-@pytest.mark.parametrize("name", ["mlp", "recurrent"])
+@pytest.mark.parametrize("name", ["mlp", "recurrent", "language model"])
 def test_the_estimate_is_within_its_stated_error(outcomes, name):
     outcome = outcomes[name]
     assert "within 25%" in outcome["notes"][0]
@@ -46,6 +46,7 @@ def test_mixed_precision_halves_a_layers_output_and_copies_its_kernel(outcomes):
 def test_a_model_may_be_unbuilt_or_have_several_inputs(outcomes):
     assert outcomes["not built"]["categories"]["parameters"] == 101 * 8 * 4
     assert outcomes["two inputs"]["categories"]["parameters"] == (100 * 16 + 133) * 4
+    assert outcomes["arrays"]["peak_bytes"] == outcomes["mlp"]["peak_bytes"]
 
 
 def test_fit_takes_a_model_and_its_batch_shape(outcomes):

@@ -16,7 +16,8 @@ _CATEGORIES = ("parameters", "gradients", "optimizer state", "activations", "tem
 _LARGEST = 8
 _ERROR = (
     "This is coarse, since TensorFlow reorders and fuses operations. On the CPU it was within"
-    " 25% of the real peak for the models tried. It leaves out TensorFlow's own memory."
+    " 25% of the real peak for most models tried, and up to 30% too low for convolutional nets."
+    " It leaves out TensorFlow's own memory."
 )
 
 
@@ -79,7 +80,7 @@ def _specs(shapes: Any, model: Any) -> Any:
     def spec(shape: Any) -> Any:
         if isinstance(shape, dict):
             return {name: spec(shape[name]) for name in sorted(shape)}
-        if isinstance(shape, list | tuple) and shape and not np.isscalar(shape[-1] or 0):
+        if isinstance(shape, list | tuple) and any(map(_is_shape, shape)):
             return [spec(part) for part in shape]
         dtype = getattr(shape, "dtype", None) or getattr(next(declared, None), "dtype", "float32")
         lengths = getattr(shape, "shape", shape)
@@ -96,14 +97,28 @@ def _specs(shapes: Any, model: Any) -> Any:
     return spec(shapes)
 
 
+def _is_shape(part: Any) -> bool:
+    return part is not None and not np.isscalar(part)
+
+
+def _loss(model: Any, output: Any) -> Any:
+    """The labels are unknown. Like most losses, the stand-in keeps the outputs."""
+    compiled = getattr(model, "loss", None)
+    name = getattr(compiled, "__name__", None) or getattr(compiled, "name", compiled)
+    if name != "sparse_categorical_crossentropy":
+        return tf.nn.l2_loss(output)
+    # This one skips a last softmax and works in place, which counts with a large vocabulary.
+    labels = tf.zeros(output.shape[:-1], tf.int32)
+    return tf.reduce_sum(keras.losses.get(compiled)(labels, output))
+
+
 def _trace(model: Any, inputs: Any, training: bool) -> Any:
     def step(batch: Any) -> Any:
         if not training:
             return model(batch, training=False)
         with tf.GradientTape() as tape:
             outputs = tf.nest.flatten(model(batch, training=True))
-            # The labels are unknown. Like most losses, this one keeps the outputs.
-            losses = [tf.nn.l2_loss(output) for output in outputs if output.dtype.is_floating]
+            losses = [_loss(model, output) for output in outputs if output.dtype.is_floating]
             loss = sum(tf.cast(part, tf.float32) for part in (*losses, *model.losses))
         gradients = tape.gradient(loss, model.trainable_weights)
         return [loss, *(gradient for gradient in gradients if gradient is not None)]

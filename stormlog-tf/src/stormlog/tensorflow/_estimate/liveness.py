@@ -20,7 +20,8 @@ _IN_PLACE = {
     *("AddN", "AddV2", "BiasAdd", "Elu", "EluGrad", "Erf", "Exp", "LeakyRelu", "LeakyReluGrad"),
     *("Log", "LogSoftmax", "Maximum", "Minimum", "Mul", "Neg", "Pow", "RealDiv", "Relu", "Relu6"),
     *("Relu6Grad", "ReluGrad", "Rsqrt", "SelectV2", "Sigmoid", "SigmoidGrad", "Softmax", "Sqrt"),
-    *("Square", "SquaredDifference", "Sub", "Tanh", "TanhGrad"),
+    *("SparseSoftmaxCrossEntropyWithLogits", "Square", "SquaredDifference", "Sub", "Tanh"),
+    "TanhGrad",
 }
 _LOOPS = {"While", "StatelessWhile"}
 
