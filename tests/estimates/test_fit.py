@@ -41,6 +41,10 @@ JOB = """
     def broken(batch_size):
         raise ValueError("no \\x1b[31mbeads")
 
+    def fussy(batch_size):
+        assert batch_size < 3
+        return step(batch_size)
+
     if __name__ == "__main__":
         raise SystemExit("run as a script")
 """
@@ -101,6 +105,11 @@ def test_if_nothing_fits_it_says_what_dominates(fit):
 
 def test_a_parameter_with_no_effect_is_pointed_out(fit):
     assert "does not change with batch_size" in fit("job.py:deaf", "--memory", "1G").stdout
+
+
+def test_a_value_is_not_called_the_largest_if_the_next_only_fails(fit):
+    result = fit("job.py:fussy", "--memory", "1G")
+    assert result.stdout.startswith("batch_size=2 fits in 1.0 GiB, and the job fails at 3,")
 
 
 def test_a_terminal_shows_progress(folder, monkeypatch):

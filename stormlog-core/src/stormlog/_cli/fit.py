@@ -177,7 +177,12 @@ def _verdict(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial)
             f"Even {setting} does not fit in {limit}: it needs {size(peak)}."
             f" The largest part is {category}, at {size(part)}."
         )
-    if shown is not trials[-1]:
+    if following := next((trial for trial in trials if trial.value > shown.value), None):
+        if following.error:
+            return (
+                f"{setting} fits in {limit}, and the job fails at {following.value}, so larger"
+                " values may fit too. If it takes only multiples of a number, add --step."
+            )
         return f"{setting} is the largest that fits in {limit}."
     flat = trials[1:] and all(t.estimate and t.estimate.peak_bytes == peak for t in trials)
     unused = f" The peak does not change with {vary}: does the function use it?" if flat else ""
