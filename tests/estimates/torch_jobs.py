@@ -231,7 +231,7 @@ def with_real_surroundings():
     optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
     scheduler, generator = torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.Generator()
     loader = DataLoader(torch.randn(4, 8), 2, shuffle=True, generator=generator)
-    weight, bias = model.parameters()
+    (weight, bias), total = model.parameters(), torch.zeros(2)
 
     def step():
         scaler.scale(model(next(iter(loader))).sum()).backward()
@@ -244,6 +244,7 @@ def with_real_surroundings():
         model.eval().append(nn.Linear(8, 8))
         bias.requires_grad_(False)
         step()
+        total[:1] += weight.sum()
         weight.data = weight.data - 1
         torch.set_grad_enabled(False)
         torch.set_default_dtype(torch.bfloat16)
@@ -253,6 +254,7 @@ def with_real_surroundings():
     def state():
         return {
             "model": [len(model), model[1].training, bias.requires_grad, weight.tolist()],
+            "total": [total.tolist(), total.requires_grad],
             "schedule": [scheduler.last_epoch, optimizer.param_groups[0]["lr"], scaler.get_scale()],
             "random": [
                 hash(random.getstate()),

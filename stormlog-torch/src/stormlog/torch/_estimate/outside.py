@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -19,11 +20,17 @@ class Outside:
     def __init__(self) -> None:
         self._tables: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
         self._leaves: dict[int, tuple[Any, bool, Any]] = {}
+        # Such as a running total, which `+= loss` would tie to a graph of fakes.
+        self._untracked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._generators: dict[Any, Any] = {}
 
     def keep_tensor(self, tensor: Any) -> None:
         if tensor.requires_grad:
             self.keep_leaf(tensor)
+        else:
+            base = tensor if tensor._base is None else tensor._base
+            if not base.requires_grad:
+                self._untracked[id(base)] = base
 
     def keep_leaf(self, tensor: Any) -> None:
         if tensor.is_leaf:
@@ -82,6 +89,9 @@ class Outside:
             for table, contents in self._tables.values():
                 table.clear()
                 table.update(contents)
+            for tensor in list(self._untracked.values()):
+                if not tensor.is_leaf:
+                    tensor.detach_()
             for tensor, requires_grad, gradient in self._leaves.values():
                 tensor.requires_grad, tensor.grad = requires_grad, gradient
             for generator, state in self._generators.items():
