@@ -249,6 +249,18 @@ def test_an_elastic_job_that_lost_a_host_and_gained_two_completes(tmp_path):
     assert [(f.cause, f.process.host) for f in report.findings] == [("vanished", "node1")]
 
 
+@pytest.mark.parametrize(("counted", "named"), [(0, []), (1, [1])])
+def test_ranks_that_leave_without_a_word_and_are_run_again_have_not_failed(
+    counted, named, tmp_path
+):
+    host = Host(tmp_path)
+    for rank, until_s in enumerate((9, 4)):
+        host.rank(rank, 2, until_s=until_s)
+        host.rank(rank, 2, start_s=10, until_s=12, restart=counted).close()
+    host.end(time_s=12)
+    assert [finding.process.rank for finding in found(tmp_path, "rank_failure")] == named
+
+
 def test_a_job_that_was_killed_whole_blames_no_rank(tmp_path):
     host = Host(tmp_path)
     for rank in range(2):

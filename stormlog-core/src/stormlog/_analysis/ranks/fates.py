@@ -79,8 +79,16 @@ def collapses(recording: Recording) -> list[Collapse]:
     found = (
         _collapse(fates, has_failed, was_restarted=number < max(attempts))
         for number, fates in sorted(attempts.items())
+        if not _was_just_run_again(recording, fates, attempts.get(number + 1, []))
     )
     return list(filter(None, found))
+
+
+def _was_just_run_again(recording: Recording, fates: list[Fate], later: list[Fate]) -> bool:
+    """Ranks that leave by `os._exit` vanish too, but no peer suffers and no launcher counts it."""
+    counts = {recording._places[fate.process].restart for fate in (*fates, *later)}
+    is_quiet = all(fate.how in ("vanished", "ended") for fate in fates)
+    return bool(later) and len(counts) == 1 and is_quiet
 
 
 def is_of_many_ranks(recording: Recording) -> bool:
