@@ -75,7 +75,7 @@ def test_a_bad_setting_never_stops_the_job(tmp_path):
 def test_stormlog_and_pip_are_no_jobs(tmp_path):
     assert python(tmp_path, "runs", program=STORMLOG).stderr == ""
     assert python(tmp_path, "-m", "stormlog", "--version").stderr == ""
-    assert python(tmp_path, "-mpip", "--version").stderr == ""
+    assert python(tmp_path, "-Bmpip", "--version").stderr == ""
     assert list(tmp_path.iterdir()) == []
 
 

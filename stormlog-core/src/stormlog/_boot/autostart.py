@@ -37,7 +37,8 @@ def restart() -> None:
 def _program() -> str:
     """The name of the script or module."""
     if sys.argv[0] == "-m":
-        return sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+        word = sys.orig_argv[-len(sys.argv)]
+        return word.partition("m")[2] if word.startswith("-") else word
     name = os.path.basename(sys.argv[0])
     return "" if name.endswith(".py") else name
 
