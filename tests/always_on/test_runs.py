@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
 
 from stormlog._events import Raised
 from stormlog._observations import OutOfMemory
+from stormlog._storage.identity import birth_of, boot_id, host_name
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from support import STORMLOG, cli, wait_until
@@ -123,6 +125,19 @@ def test_a_job_on_another_host_counts_as_running_while_it_has_written_lately(tmp
             os.utime(file, (time.time() - 60 * minutes_ago,) * 2)
     cli("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
     assert os.listdir(tmp_path) == ["live"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's birth")
+def test_a_silent_job_in_a_container_is_known_by_its_birth_and_not_by_its_id(tmp_path):
+    for name, pid, birth in (("paused", 2**23, birth_of(os.getpid())), ("killed", 1, 2**60)):
+        RecordingBuilder(tmp_path / name).samples(Series("rss_bytes"), [1])
+        (file,) = (tmp_path / name).glob("*/manifest.json")
+        here = {"host": host_name(), "boot_id": boot_id(), "pid": pid, "birth": birth}
+        file.write_text(json.dumps(json.loads(file.read_text()) | here))
+        for file in (tmp_path / name).rglob("*"):
+            os.utime(file, (time.time() - 10,) * 2)
+    cli("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
+    assert os.listdir(tmp_path) == ["paused"]
 
 
 @pytest.mark.parametrize(

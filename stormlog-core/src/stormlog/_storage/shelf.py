@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -26,12 +27,12 @@ from stormlog._storage.format import (
     Manifest,
     read_header,
 )
-from stormlog._storage.identity import boot_id, host_name
+from stormlog._storage.identity import birth_of, boot_id, host_name
 from stormlog._storage.members import MEMBERS_FOLDER
 
 # Of a writer on another host, we know only when it last wrote.
 _SILENT_ELSEWHERE_S = 900.0
-# One here may be in a container, where its id means another process.
+# One here may be in a container that we cannot see into.
 _SILENT_HERE_S = 3.0
 _SEAT = re.compile(r"seat-\d+-(?:\d+|x[0-9a-f]+)(?:-\d+)*|summary-\d+")
 _WRITER_END = re.compile(r"-\d+-[0-9a-f]{6}$")
@@ -128,12 +129,22 @@ def _may_write(manifest: Manifest, written_s: float) -> bool:
     silent_s = time.time() - written_s - manifest.interval_s
     if (manifest.host, manifest.boot_id) != (host_name(), boot_id()):
         return silent_s < _SILENT_ELSEWHERE_S
+    # Some sandboxes give every process a birth of 0.
+    if manifest.birth:
+        return silent_s < _SILENT_HERE_S or manifest.birth in _live_births()
     with suppress(psutil.Error):
         process = psutil.Process(manifest.pid)
         # A process that started after the last write has only been given the same id.
         if process.create_time() < written_s + _SILENT_HERE_S:
             return process.status() != psutil.STATUS_ZOMBIE
     return silent_s < _SILENT_HERE_S
+
+
+@cache
+def _live_births() -> set[int | None]:
+    """Unlike its id, a process's birth is the same inside its container and outside."""
+    processes = psutil.process_iter(["status"])
+    return {birth_of(p.pid) for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE}
 
 
 def chosen(
