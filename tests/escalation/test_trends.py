@@ -41,7 +41,7 @@ def test_one_percent_an_hour_is_found_with_its_rate(tmp_path, seed, per_hour):
     assert leak.evidence["bytes_per_s"] * HOUR == pytest.approx(per_hour, rel=0.3)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_the_same_day_without_a_leak_raises_no_alarm(tmp_path, seed):
     assert alarms(tmp_path, a_day(seed), 20) == []
 
@@ -115,6 +115,20 @@ def test_private_pages_are_a_leak_only_if_nothing_was_allocated(tmp_path, alloca
     builder.samples(Series("private_bytes"), map(int, GIB * T[::100]), interval_s=10, pid=2)
     findings = stormlog.analyze(builder.finish()).findings
     assert [finding.cause for finding in findings if finding.kind == "leak"] == causes
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("per_step", [0, 35 * MIB])
+def test_a_dozen_slow_steps_are_judged_by_their_lows(tmp_path, seed, per_step):
+    """Each step's activations are ten times what it leaks, and the job ends on a high."""
+    random = np.random.default_rng(seed)
+    steps = [
+        1500 * MIB + n * per_step + random.normal(0, 12 * MIB) + np.linspace(0, 450 * MIB, 13)
+        for n in range(12)
+    ]
+    found = alarms(tmp_path, [*np.concatenate(steps), 1600 * MIB, 1300 * MIB], 0.1)
+    rates = [leak.evidence["bytes_per_s"] * 1.3 for leak in found]
+    assert rates == ([pytest.approx(per_step, rel=0.3)] if per_step else [])
 
 
 def test_a_last_short_climb_counts_if_the_job_was_killed(tmp_path):

@@ -3,9 +3,10 @@
 The recorder and the analyzers share this, so it is plain Python over at most a few hundred points.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from statistics import median
+from statistics import fmean, median
 
 import attrs
 
@@ -17,6 +18,7 @@ LEAST_BYTES = 24 * MIB
 WARM_UP_STEPS = 2
 
 _PARTS = 4
+_LEAST_TOOTH_BYTES = 4 * MIB
 # A dip is narrow if it lasts less than twice this fraction of the view.
 _NARROW = 24
 # Warm-up is a few jumps: imports, the model, the optimizer's state, a first evaluation.
@@ -56,14 +58,18 @@ def find_growth(
     """
     if len(lows) <= 2 * _PARTS or max(lows) - min(lows) < least_bytes:
         return None
+    # A step that takes many windows is a tooth, and the last would pass for a steep rise.
+    base = _without_teeth(lows)
+    teeth = [low - level for low, level in zip(lows, base, strict=True)]
+    has_teeth = median(teeth[len(teeth) // 2 :]) > _LEAST_TOOTH_BYTES
     # Many jobs need less while they evaluate, and such dips would hide how the rest moves.
-    for levels in (_without_dips(lows), lows):
+    for levels in [base] * has_teeth + [_without_dips(lows), lows]:
         found = [
             growth
-            for end in {_top(lows), len(lows) - 1}
+            for end in {_top(levels), len(lows) - 1}
             if (growth := _rise_until(end, times_s, levels, excused, least_s, least_bytes))
             and not _comes_and_goes(growth, lows[end:])
-            and (levels is lows or _lifts_the_dips(growth, times_s, lows))
+            and _is_borne_out(growth, times_s, lows)
         ]
         if found:
             return max(found, key=lambda growth: growth.bytes)
@@ -78,17 +84,35 @@ def _comes_and_goes(growth: Growth, later: Sequence[float]) -> bool:
     return rebounds > 1 and max(shares[released:]) > 0.5
 
 
+def _without_teeth(lows: Sequence[float]) -> list[float]:
+    """Cut off the narrow peaks, and leave slopes and steps as they are."""
+    width = max(len(lows) // 8, 3)
+    floors = _sliding(min, lows, width)
+    return _sliding(max, [*[floors[0]] * (width - 1), *floors, *[floors[-1]] * (width - 1)], width)
+
+
 def _without_dips(lows: Sequence[float]) -> list[float]:
     """Fill in the narrow valleys, and leave slopes and steps as they are."""
-    reach = len(lows) // _NARROW
-    edged = [*[lows[0]] * 2 * reach, *lows, *[lows[-1]] * 2 * reach]
-    highs = [max(edged[index : index + 2 * reach + 1]) for index in range(len(lows) + 2 * reach)]
-    return [min(highs[index : index + 2 * reach + 1]) for index in range(len(lows))]
+    width = len(lows) // _NARROW * 2 + 1
+    edged = [*[lows[0]] * (width - 1), *lows, *[lows[-1]] * (width - 1)]
+    return _sliding(min, _sliding(max, edged, width), width)
 
 
-def _lifts_the_dips(growth: Growth, times_s: Sequence[float], lows: Sequence[float]) -> bool:
-    """If the dips return to where they were, it is only the peaks that grow."""
-    inside = [v for t, v in zip(times_s, lows, strict=True) if growth.start_s <= t <= growth.end_s]
+def _sliding(
+    pick: Callable[[Sequence[float]], float], values: Sequence[float], width: int
+) -> list[float]:
+    return [pick(values[index : index + width]) for index in range(len(values) - width + 1)]
+
+
+def _is_borne_out(growth: Growth, times_s: Sequence[float], lows: Sequence[float]) -> bool:
+    """Whether the lows themselves rise too, their dips included, and not only their outline."""
+    span = slice(bisect_left(times_s, growth.start_s), bisect_right(times_s, growth.end_s))
+    inside = lows[span]
+    earlier, later = sorted(inside[: len(inside) // 2]), inside[len(inside) // 2 :]
+    # How often a later reading is above an earlier one. In noise alone, that is half of the time.
+    above = fmean(bisect_left(earlier, low) for low in later) / len(earlier)
+    if above < 0.72 or _usual_slope(times_s[span], inside) < 0.4 * growth.bytes_per_s:
+        return False
     # The first quarter may hold the end of start-up, which is lower than any later dip.
     inside = inside[len(inside) // 4 :]
     half = len(inside) // 2
@@ -152,8 +176,8 @@ def _rise_until(
 
 def _usual_slope(times_s: Sequence[float], lows: Sequence[float]) -> float:
     half = len(lows) // 2
-    pairs = zip(times_s, lows, times_s[half:], lows[half:], strict=False)
-    return median((after - before) / (end_s - start_s) for start_s, before, end_s, after in pairs)
+    rise = median(lows[half:]) - median(lows[:half])
+    return rise / (median(times_s[half:]) - median(times_s[:half]))
 
 
 def _last_rise(rises: Sequence[float], start: int) -> int:

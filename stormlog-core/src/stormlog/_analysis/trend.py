@@ -33,7 +33,12 @@ def growth_of(
         # In a long view, a rise that only just registers may be the last of many teeth.
         growth = find_growth(times_s, lows, excused=excused, least_s=max(least_s, span_s / 8))
         if growth:
-            return None if _is_familiar(timeline, growth) or _fades(timeline, growth) else growth
+            warm_s = max((end for _, end in warm_ups if end <= growth.start_s), default=start_s)
+            return (
+                None
+                if _is_familiar(timeline, growth) or _fades(timeline, growth, warm_s)
+                else growth
+            )
         span_s /= _ZOOM
     return None
 
@@ -64,11 +69,12 @@ def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float]
     return edges_s[:-1], lows.tolist()
 
 
-def _fades(timeline: Timeline, growth: Growth) -> bool:
+def _fades(timeline: Timeline, growth: Growth, warm_s: float) -> bool:
     """Whether it is only the tail of a curve that flattens, as when a cache's misses get rarer."""
     half_s = growth.duration_s / 2
     first_s = growth.start_s - 2 * half_s
-    if first_s < timeline.times_s[0]:
+    # Start-up flattens too, so only what came after it counts.
+    if first_s < max(warm_s, timeline.times_s[0]):
         return False
     rises = [rise_of(timeline, first_s + n * half_s, first_s + (n + 1) * half_s) for n in range(4)]
     return all(0.25 * earlier < later < 0.85 * earlier for earlier, later in pairwise(rises))

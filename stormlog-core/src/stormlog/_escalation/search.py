@@ -137,11 +137,13 @@ class Searcher:
     def _may_explain(self, device: str, rise: Rise, only_confirmed: bool) -> bool:
         groups = self._groups(device, rise, confirmed=only_confirmed)
         found = sum(group.rate(device) for group in groups) + rise.ownerless_per_s
+        # A model that is being loaded, or takes its first step, grows under ever new names.
+        found += max(self._comparison.model_bytes_per_s.get(device, 0), 0)
         return found >= _EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
 
     def _trace(self, groups: list[Group], interval_s: float) -> bool:
         groups = [group for group in groups if self._traces[group.key] < _MOST_TRACES]
-        if not groups or self._budget.credit_s <= 0:
+        if not groups or self._budget.credit_s <= -_LONGEST_TRACE_S / 2:
             return False
         self._traces.update(group.key for group in groups)
         with Turns(self._surveyor.is_busy, self._rest).taken():
@@ -149,9 +151,8 @@ class Searcher:
             probes = {group.key: probe for group in groups if (probe := maker.probe(group))}
         if not probes:
             return False
-        allowance_s = min(self._budget.credit_s, _LONGEST_TRACE_S)
         longest_s = min(3 * interval_s, _LONGEST_WAIT_S)
-        watch = LineWatch(list(probes.values()), allowance_s=allowance_s, longest_s=longest_s)
+        watch = LineWatch(list(probes.values()), allowance_s=_LONGEST_TRACE_S, longest_s=longest_s)
         deadline_s = time.monotonic() + longest_s
         try:
             with tracing(watch, self._surveyor.shield):
