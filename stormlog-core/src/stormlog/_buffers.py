@@ -1,35 +1,30 @@
 """The built-in `numpy` plugin: an inspector for NumPy's arrays and Python's own buffers."""
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from stormlog._hookspecs import hookimpl
 from stormlog._inspectors import Buffer, Contents, Inspector
 from stormlog._interfaces import Collector
+from stormlog._lazy import loaded
 from stormlog._records import HOST
 
 
 class Buffers(Inspector):
     def reader(self, cls: type) -> Callable[[object], Contents] | None:
-        ndarray = _loaded("numpy", "ndarray")
-        if ndarray and issubclass(cls, ndarray):
+        ndarray = loaded("numpy", "ndarray")
+        # The job may have a file of its own with such a name.
+        if isinstance(ndarray, type) and issubclass(cls, ndarray):
             return _array_reader(ndarray, has_attributes=cls is not ndarray)
         if cls is memoryview:
             return _read_view
         if issubclass(cls, ctypes.Array):
             return _read_ctypes
-        if (mmap := _loaded("mmap", "mmap")) and issubclass(cls, mmap):
+        if isinstance(mmap := loaded("mmap", "mmap"), type) and issubclass(cls, mmap):
             # How much of a mapping is in memory cannot be told from here, and most are files.
             return lambda obj: Contents(referents={})
         return None
-
-
-def _loaded(module: str, name: str) -> Any:
-    # The module may be half imported, or be the job's own file of that name.
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    return found if isinstance(found, type) else None
 
 
 def _array_reader(ndarray: Any, *, has_attributes: bool) -> Callable[[object], Contents]:

@@ -87,3 +87,8 @@ def loader(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
         return value
 
     return load
+
+
+def loaded(module: str, name: str) -> Any:
+    """A name from a module that the job has imported, at least that far. It imports nothing."""
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
+from stormlog._lazy import loaded
 from stormlog.jax._devices import accelerators
 from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
 
@@ -19,10 +20,6 @@ _ROLES: dict[tuple[str, str], Role] = {
     ("brainstate", "ParamState"): "parameters",
     ("braintools", "Optimizer"): "optimizer state",
 }
-
-
-def _loaded(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
 def _addresses(array: Any, shards: list[Any]) -> list[Hashable]:
@@ -40,7 +37,7 @@ class Arrays(Inspector):
         self._names: dict[tuple[str, int], str] = {}
 
     def reader(self, cls: type) -> Callable[[object], Contents] | None:
-        return self._read if cls is _loaded("jax._src.array", "ArrayImpl") else None
+        return self._read if cls is loaded("jax._src.array", "ArrayImpl") else None
 
     def role(self, cls: type) -> Role | None:
         if "jax" not in sys.modules:

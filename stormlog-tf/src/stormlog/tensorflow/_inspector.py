@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from stormlog._lazy import loaded
 from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
 from stormlog.tensorflow._caches import DATA_CACHE, is_in_memory
 from stormlog.tensorflow._devices import accelerators
@@ -21,13 +22,9 @@ _ROLES: tuple[tuple[str, str, Role], ...] = (
 )
 
 
-def _loaded(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
-
-
 def _inherits(cls: type, module: str, name: str) -> bool:
     # `issubclass` would ask an abstract base class, and through it the job's classes.
-    base = _loaded(module, name)
+    base = loaded(module, name)
     return isinstance(base, type) and type.__subclasscheck__(base, cls)
 
 
@@ -38,11 +35,11 @@ class Tensors(Inspector):
     def reader(self, cls: type) -> Callable[[object], Contents] | None:
         if "tensorflow" not in sys.modules:
             return None
-        if cls is _loaded("tensorflow.python.framework.ops", "EagerTensor"):
+        if cls is loaded("tensorflow.python.framework.ops", "EagerTensor"):
             return self._read_tensor
-        if cls is _loaded("tensorflow.python.ops.resource_variable_ops", "ResourceVariable"):
+        if cls is loaded("tensorflow.python.ops.resource_variable_ops", "ResourceVariable"):
             return self._read_variable
-        if cls is _loaded("tensorflow.python.data.ops.cache_op", "CacheDataset"):
+        if cls is loaded("tensorflow.python.data.ops.cache_op", "CacheDataset"):
             return lambda dataset: Contents(native=DATA_CACHE if is_in_memory(dataset) else None)
         # A traced graph has no data, and many thousands of objects.
         if _inherits(cls, "tensorflow.python.framework.ops", "Graph"):
@@ -94,7 +91,7 @@ class Tensors(Inspector):
 
 
 def _context() -> Any:
-    return _loaded("tensorflow.python.eager.context", "context_safe")()
+    return loaded("tensorflow.python.eager.context", "context_safe")()
 
 
 def _has_data(tensor: Any) -> bool:
