@@ -2,6 +2,7 @@
 
 import ctypes.util
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -76,6 +77,7 @@ def test_the_peak_is_the_sum_of_the_jobs_processes_and_leaves_out_neighbours(sha
             "capacity_bytes": TOTAL,
             "allocated_bytes": None,
             "reserved_bytes": None,
+            "host": socket.gethostname(),
         }
     }
     assert shared.report["peak_bytes"] == 1000 * MIB

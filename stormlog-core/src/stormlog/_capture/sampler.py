@@ -83,6 +83,8 @@ class _Slot:
 
     def __init__(self, sampler: "Sampler", plugin: str, collector: Collector) -> None:
         self._sampler, self.plugin, self.collector = sampler, plugin, collector
+        # Many collectors only listen for events.
+        self.samples = getattr(collector.sample, "__func__", None) is not Collector.sample
         self.started = False
         self.hung = False
         self.failures = 0
@@ -325,10 +327,11 @@ class Sampler:
             for seen in self.tree.update():
                 self.emit(seen)
         everything: dict[Series, float | None] = {}
+        now_s = self.now_s()
         for slot in self._slots:
-            now_s = self.now_s()
             if slot.hung or (now_s < slot.due_s and (slot.failures or not last)):
                 continue
+            now_s = self.now_s()
             self._calling = (slot, now_s)
             try:
                 if not slot.started:
@@ -336,10 +339,11 @@ class Sampler:
                     slot.started = True
                 readings = slot.collector.sample()
                 if generation == self._generation:
-                    own = self._earlier_marks.removed_from(readings)
-                    self.writer.add_samples(now_s, slot.plugin, own, repeat=last)
-                    everything.update(readings)
-                    slot.due_s = now_s + slot.collector.every_s
+                    if readings != {}:
+                        own = self._earlier_marks.removed_from(readings)
+                        self.writer.add_samples(now_s, slot.plugin, own, repeat=last)
+                        everything.update(readings)
+                    slot.due_s = now_s + slot.collector.every_s if slot.samples else math.inf
                     if slot.failures:
                         slot.failures = 0
                         slot.report_health(None)

@@ -13,7 +13,7 @@ from stormlog._storage.secrets import command_line
 
 # A child may still show its parent's command when it is found, so it is read again.
 _SETTLED_S = 1.0
-# After a scan that found only other people's processes, as most do on a busy machine.
+# After a look that found no new member, as most do.
 _AFTER_MISS_S = 0.25
 
 
@@ -46,6 +46,8 @@ class ProcessTree:
             self._newest_pid, self._scanned_s = newest_pid, now_s
             with self._budget.spend():
                 self._scan(now_s)
+        else:
+            self._resting_until_s = now_s + _AFTER_MISS_S
 
     def _scan(self, now_s: float) -> None:
         alive = set(psutil.pids())

@@ -28,7 +28,7 @@ from stormlog._storage.folder import RunFolder
 from stormlog._storage.format import NO_RECORDER_FILE
 from stormlog._storage.identity import RUN_VARIABLE, new_writer
 from stormlog._storage.writer import Writer
-from stormlog._threads import within
+from stormlog._threads import spawn, within
 
 if TYPE_CHECKING:
     from stormlog._metrics.publisher import Publisher
@@ -47,6 +47,8 @@ class Extras:
     outlets: Outlets | None = None
     # Whoever started us takes us for the job, so their SIGKILL must reach it.
     dies_with_us: bool = False
+    # Runs in the background once the job has been started.
+    meanwhile: Callable[[], object] | None = None
 
     def publisher(self) -> "Publisher | None":
         if self.outlets is None:
@@ -102,6 +104,9 @@ def run_job(
     own = read_memory(os.getpid())
     relay.attach(job.pid)
     sampler = _start_sampler(writer, job.pid, plugins, extras.cap_bytes, publisher)
+    if extras.meanwhile:
+        with suppress(RuntimeError):
+            spawn(extras.meanwhile, lambda error: None)
 
     peak_bytes = None
     if hasattr(os, "wait4"):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -106,7 +107,11 @@ def run(
     """Run a job, record its memory, and say what happened. Exits as the job did."""
     command, name = _command(job)
     check_interval(interval)
-    extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
+    extras = Extras(
+        cap_bytes=cap_bytes(max_disk),
+        outlets=outlets(prometheus, prometheus_textfile),
+        meanwhile=_summary_maker,
+    )
     plugins, accepted = _plugins(disable or []), rules(accept or ())
     folder = claim_in_time(output, name, find_launch(command))
     try:
@@ -192,19 +197,25 @@ def _is_ours_to_sum_up(folder: RunFolder, outcome: Outcome) -> bool:
         return True
 
 
-def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin], accepted: list[Rule]) -> None:
-    """Whatever goes wrong here, the job's exit code stands."""
+def _summary_maker() -> Callable[[Path, list[Plugin], list[Rule]], str]:
+    """numpy and rich are slow to import, so `run` does that while its job starts."""
+    # The analyzers do no linear algebra, so its threads would only take time to start.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    import numpy  # noqa: F401
 
-    def summary() -> str:
-        # Imported only now, to keep numpy and rich out of the watcher while the job runs.
-        # The analyzers do no linear algebra, so its threads would only take time to start.
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
-        from stormlog._analysis.report import build_report
-        from stormlog._cli.render import render_summary
-        from stormlog._load import load
+    from stormlog._analysis.report import build_report
+    from stormlog._cli.render import render_summary
+    from stormlog._load import load
 
+    def summary(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> str:
         report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
         return render_summary(report, path)
+
+    return summary
+
+
+def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin], accepted: list[Rule]) -> None:
+    """Whatever goes wrong here, the job's exit code stands."""
 
     code = outcome.ended and outcome.ended.exit_code
     ending = "the job is over" if code is None else f"the job exited with code {code}"
@@ -212,7 +223,7 @@ def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin], accepted: li
         notice(f"{ending}. What could be written is in {path}")
         return
     try:
-        text = within(_SUMMARY_TIMEOUT_S, summary)
+        text = within(_SUMMARY_TIMEOUT_S, lambda: _summary_maker()(path, plugins, accepted))
     except Exception as error:  # noqa: BLE001
         notice(f"{ending}. No summary ({describe(error)}). Try: stormlog analyze {path}")
         return

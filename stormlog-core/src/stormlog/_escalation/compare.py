@@ -31,6 +31,7 @@ class Suspect:
     is_confirmed: bool
     # It did both.
     is_certain: bool
+    is_lasting: bool
 
     @property
     def gained_items(self) -> int:
@@ -111,6 +112,7 @@ class Comparison:
                     gained=gained,
                     is_confirmed=confirmed,
                     is_certain=repeated and lengthened,
+                    is_lasting=self.is_lasting(node),
                 )
 
 

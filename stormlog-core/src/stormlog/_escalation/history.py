@@ -55,7 +55,7 @@ class _Scale:
 class History:
     def __init__(self, *, finds_growth: bool = True) -> None:
         self._scales = [_Scale(_FINEST_S * _ZOOM**index) for index in range(_SCALES)]
-        self._finds_growth = finds_growth
+        self._finds_growth, self._has_growth = finds_growth, False
 
     def add(self, time_s: float, value: float, *, excused: bool = False) -> None:
         """`excused` says that memory rose for a known, passing reason since the last reading."""
@@ -65,9 +65,14 @@ class History:
             value, excused = closed
             if self._finds_growth:
                 scale.look()
+                self._has_growth = scale.growth is not None or (
+                    self._has_growth and any(other.growth for other in self._scales)
+                )
 
     def growth(self, now_s: float) -> Growth | None:
         """The longest steady rise that is still going on."""
+        if not self._has_growth:
+            return None
         found = [
             growth
             for scale in self._scales

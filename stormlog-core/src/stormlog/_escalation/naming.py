@@ -81,7 +81,9 @@ class Group:
 
     @property
     def key(self) -> object:
-        """The same from one census to the next."""
+        """The same from one census to the next, while the functions that name it come and go."""
+        if len(self.members) == 1 and self.members[0].is_lasting and self.node.identity:
+            return self.node.identity, self.node.type
         return self.name or (self.steps[0], self.node.path[0].identity)
 
     @property

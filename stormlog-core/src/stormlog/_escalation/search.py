@@ -58,6 +58,7 @@ class Searcher:
         self._generations: Sequence[int] = ALL_GENERATIONS
         self._locations: dict[object, Location] = {}
         self._traces: Counter[object] = Counter()
+        self._users_names: dict[object, str | None] = {}
         self._library_paths: dict[object, Sequence[Step]] = {}
         # More censuses would only bring the figures up to date.
         self.is_settled = False
@@ -169,6 +170,10 @@ class Searcher:
         holder = gain.holder
         if path := self._library_paths.get(group.key):
             holder = attrs.evolve(holder, name=naming.spell(path), is_users=naming.is_users(path))
+        if holder.is_users:
+            self._users_names.setdefault(group.key, holder.name)
+        if name := self._users_names.get(group.key):
+            holder = attrs.evolve(holder, name=name, is_users=True)
         return attrs.evolve(gain, holder=holder, location=self._locations.get(group.key))
 
     def _report(self, groups: Mapping[str, list[Group]], snapshot: Snapshot) -> None:

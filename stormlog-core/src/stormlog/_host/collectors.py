@@ -4,13 +4,21 @@ import functools
 import os
 import time
 from collections.abc import Set
+from contextlib import nullcontext
 
 from stormlog import _series
 from stormlog._budget import Budget
 from stormlog._events import DeviceSeen, ProcessGone, Unmeasured
 from stormlog._host import heap
 from stormlog._host.machine import Machine
-from stormlog._host.process import Memory, read_memory, read_share, unclaimed_returncode
+from stormlog._host.process import (
+    FirstFileKeptOpen,
+    Memory,
+    read_file,
+    read_memory,
+    read_share,
+    unclaimed_returncode,
+)
 from stormlog._interfaces import Collector, Readings
 from stormlog._records import Series
 
@@ -51,7 +59,7 @@ class CHeap(Collector):
     every_s = 0.5
 
     def start(self) -> None:
-        self._budget = Budget(initial_s=0.05, share=0.001)
+        self._budget = Budget(initial_s=0.025, share=0.0004)
         if reason := heap.unreadable_reason():
             self.sink.declare(Unmeasured(what="the C heap", reason=reason))
 
@@ -76,13 +84,15 @@ class TreeMemory(Collector):
         self._previous: set[int] = set()
         self._started_s = time.monotonic()
         self._found_s: dict[int, float] = {}
+        # Opening costs more than reading. But a job may close any descriptor in its own process.
+        self._read = read_file if os.getpid() in self.sink.pids() else FirstFileKeptOpen().read
 
     def sample(self) -> Readings:
         pids = self.sink.pids()
         if len(pids) > 1 and self._status_budget.credit_s <= 0:
             return {}
-        with self._status_budget.spend():
-            memories = {pid: memory for pid in pids if (memory := read_memory(pid))}
+        with self._status_budget.spend() if len(pids) > 1 else nullcontext():
+            memories = {pid: memory for pid in pids if (memory := read_memory(pid, self._read))}
         readings: dict[Series, float | None] = {}
         for pid, memory in memories.items():
             # Under `record()` this process has a collector of its own.

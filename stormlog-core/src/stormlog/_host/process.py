@@ -38,6 +38,18 @@ def read_file(path: str) -> bytes:
         os.close(descriptor)
 
 
+class FirstFileKeptOpen:
+    """Reads as `read_file` does. The file that it is given first is never opened again."""
+
+    def __init__(self) -> None:
+        self._path: str | None = None
+
+    def read(self, path: str) -> bytes:
+        if self._path is None:
+            self._descriptor, self._path = os.open(path, os.O_RDONLY), path
+        return os.pread(self._descriptor, 16384, 0) if path == self._path else read_file(path)
+
+
 def read_memory(pid: int, read: Callable[[str], bytes] = read_file) -> Memory | None:
     """None if the process is gone."""
     if not HAS_PROC:
