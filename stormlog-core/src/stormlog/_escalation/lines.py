@@ -14,7 +14,7 @@ from stormlog._source import is_user_file, locate
 
 _ENOUGH_VOTES = 3
 # What a line that is not looked at costs the job. benchmarks/escalation.py checks it.
-_EVENT_S = 0.6e-6
+_EVENT_S = 0.8e-6
 _LEAVING = {dis.opmap[name] for name in ("RETURN_VALUE", "YIELD_VALUE")}
 
 _Line = tuple[CodeType, int]

@@ -14,7 +14,7 @@ from stormlog._source import is_user_file
 
 _NEVER_GARBAGE = (type, ModuleType, CodeType)
 _CONTAINERS = set(map(id, (list, dict, set, deque, OrderedDict, defaultdict)))
-_OLDEST, _YOUNGEST = 500_000, 150_000
+_OLDEST, _YOUNGEST = 400_000, 100_000
 _LEAST_ITEMS = 8
 _LONGEST_CONTAINER = 4096
 
