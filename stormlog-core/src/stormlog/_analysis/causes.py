@@ -109,6 +109,9 @@ class _Inquiry:
         timeline = self._recording.timeline(_series.HEAP_FREE, process=self._process)
         if not (free and timeline and is_resident) or free < _MOSTLY * self._growth.bytes:
             return None
+        # With few readings of a heap that swings at each step, one of the two can rise by chance.
+        if abs(self._rise(_series.HEAP_USED) or 0) > (1 - _MOSTLY) * self._growth.bytes:
+            return None
         return timeline.at(self._growth.end_s)
 
     def _untouched_bytes(self) -> float | None:

@@ -44,6 +44,7 @@ _INITIAL_S, _SHARE = 1.5, 0.02
 _RESERVE_S, _PEAK_SHARE = 1.0, 0.005
 _LEAST_PAUSE_S = 0.3
 _SETTLED_PAUSE_S = 2.0
+_LONGEST_STEP_S = 60.0
 _LEAST_NEW_HIGH_BYTES = 48 * MIB
 # Twice the scratch memory of the largest census.
 _LEAST_HEADROOM_BYTES = 128 * MIB
@@ -103,6 +104,8 @@ class Escalator:
         self._modules: float | None = None
         self._imported_s = 0.0
         self._is_warm = False
+        self._steps = 0
+        self._stepped_s = self._step_s = 0.0
         # The last search could not be made.
         self._is_stopped = False
         self._searcher: Searcher | None = None
@@ -120,6 +123,10 @@ class Escalator:
             self._counted_levels[HOST] = levels_in(readings, (_series.RSS,)).get(HOST, 0)
         if importing:
             self._imported_s = now_s
+        if steps != self._steps:
+            if self._steps:
+                self._step_s = (now_s - self._stepped_s) / abs(steps - self._steps)
+            self._steps, self._stepped_s = steps, now_s
         if steps >= WARM_UP_STEPS and not self._is_warm:
             # Gradients and the optimizer's state have just appeared.
             self._is_warm, self._searcher, self._search_due_s = True, None, 0.0
@@ -216,8 +223,8 @@ class Escalator:
 
     def _search(self, growing: Mapping[str, Growth]) -> None:
         duration_s = max(growth.duration_s for growth in growing.values())
-        # The detector wants several rises, so this spans at least one.
-        pause_s = max(duration_s / 4, _LEAST_PAUSE_S)
+        # Within one step nothing would have gained, and the search would widen for nothing.
+        pause_s = max(duration_s / 4, min(1.2 * self._step_s, _LONGEST_STEP_S), _LEAST_PAUSE_S)
         emit = self._sampler.emit
         searcher = self._searcher = self._searcher or Searcher(
             self._surveyor, self._budget, self._rest_within_budget, emit

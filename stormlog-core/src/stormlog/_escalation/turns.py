@@ -13,7 +13,7 @@ _UNDISTURBED_S = 0.2
 # Handing the interpreter to another thread and back takes longer than this.
 _SHORTEST_SWITCH_S = 40e-6
 _REST_S = 0.02
-_POLL_S = 0.002
+_POLL_S, _LONGEST_POLL_S = 0.002, 0.05
 _LONGEST_WAIT_S = 30.0
 
 _usual_interval_s: list[float] = []
@@ -52,15 +52,16 @@ class Turns:
         self._begin()
 
     def _begin(self) -> None:
-        deadline_s = time.monotonic() + _LONGEST_WAIT_S
-        while time.monotonic() < deadline_s:
+        started_s = time.monotonic()
+        while (waited_s := time.monotonic() - started_s) < _LONGEST_WAIT_S:
             if not self._is_busy():
                 _hold_interpreter()
                 if not self._is_busy():
                     self._ends_s = time.monotonic() + _TURN_S
                     return
                 _restore_interval()
-            self._rest(_POLL_S)
+            # A long backward pass is followed by a long forward pass, so there is no hurry.
+            self._rest(max(_POLL_S, min(waited_s / 8, _LONGEST_POLL_S)))
         raise StoppedError("a backward pass was always running")
 
 
