@@ -44,7 +44,11 @@ class _Inquiry:
         done = [search for search in reversed(searches) if not search.stopped]
         self._search = max(
             done,
-            key=lambda s: (self._share(s, *s.gains) >= _EXPLAINED, s.time_s <= growth.end_s + 1),
+            key=lambda s: (
+                self._share(s, *s.gains) >= _EXPLAINED,
+                any(gain.location for gain in s.gains),
+                s.time_s <= growth.end_s + 1,
+            ),
             default=None,
         )
 
