@@ -9,7 +9,7 @@ from support import ROOT, Run, analysis, cli, write_job
 
 # The fine-tuning example fetches its model on first use.
 TIMEOUT_S = 600
-STEPS = {"train_numpy.py": 400, "train_jax.py": 400, "train_keras.py": 400, "finetune_gpt2.py": 14}
+STEPS = {"train_numpy.py": 400, "train_jax.py": 400, "train_keras.py": 400, "finetune_gpt2.py": 20}
 LEAKS = {
     "train_numpy.py": ("probes in train()", "view"),
     "train_jax.py": ("history in train()", "container"),
