@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from stormlog._text import printable
 
@@ -10,6 +11,15 @@ def notice(message: str) -> None:
     # Not sys.stderr: the job may have replaced it, or be holding its lock.
     with suppress(OSError):
         os.write(2, f"Stormlog: {printable(message)}\n".encode())
+
+
+def notice_once(marker: Path, message: str) -> None:
+    """Of all the processes of a run, only the first to create `marker` speaks."""
+    try:
+        marker.touch(exist_ok=False)
+    except OSError:
+        return
+    notice(message)
 
 
 def recording_stopped(error: OSError, run_id: str | None = None) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import attrs
 
 from stormlog import _series
-from stormlog._capture.notice import notice
+from stormlog._capture.notice import notice_once
 from stormlog._growth import WARM_UP_STEPS
 from stormlog._interfaces import Readings
 from stormlog._storage.format import RETRIES_FILE
@@ -33,10 +33,7 @@ class RetryWarning:
 
     def _warn(self, device: str, count: int) -> None:
         self._is_done = True
-        try:
-            self._marker.touch(exist_ok=False)
-        except OSError:
-            return
-        notice(
-            f"{device} is nearly out of memory: {count} requests succeeded only on a second try."
+        notice_once(
+            self._marker,
+            f"{device} is nearly out of memory: {count} requests succeeded only on a second try.",
         )

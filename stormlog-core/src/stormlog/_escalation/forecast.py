@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from stormlog import _series
-from stormlog._capture.notice import notice
+from stormlog._capture.notice import notice_once
 from stormlog._escalation.headroom import Headroom
 from stormlog._escalation.history import History
 from stormlog._events import Event
@@ -96,13 +96,10 @@ class Forecaster:
     def _warn(self, forecast: Forecast) -> None:
         self._is_done = True
         self._emit(forecast)
-        try:
-            self._marker.touch(exist_ok=False)
-        except OSError:
-            return
         step = f", near step {_roughly(forecast.step):,}" if forecast.step else ""
-        notice(
-            f"at this rate {forecast.limit} is full in about {duration(forecast.full_in_s)}{step}."
+        notice_once(
+            self._marker,
+            f"at this rate {forecast.limit} is full in about {duration(forecast.full_in_s)}{step}.",
         )
 
 
