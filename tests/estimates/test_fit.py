@@ -8,7 +8,7 @@ import pytest
 
 from stormlog import StormlogError
 from stormlog._estimates.search import search
-from stormlog._estimates.sizes import parse_size
+from stormlog._sizes import parse_size
 from stormlog.plugin import Estimate
 from support import MIB, STORMLOG, cli, write_job
 

@@ -48,7 +48,7 @@ def fit(
     from stormlog._estimates import target as targets
     from stormlog._estimates.estimator import cannot_estimate
     from stormlog._estimates.search import search
-    from stormlog._estimates.sizes import parse_size
+    from stormlog._sizes import parse_size
 
     limit_bytes = parse_size(memory)
     file, name = targets.split_target(target)

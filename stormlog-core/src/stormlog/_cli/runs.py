@@ -89,7 +89,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove old recordings. Running jobs, links and files that are not Stormlog's stay."""
-    from stormlog._estimates.sizes import parse_size
+    from stormlog._sizes import parse_size
     from stormlog._storage.shelf import chosen, remove
 
     if keep is None and older_than is None and max_total is None:

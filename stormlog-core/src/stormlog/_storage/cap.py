@@ -31,7 +31,7 @@ def cap_bytes(given: int | str | None = None) -> int:
     """What was asked for, or else what the environment says, or else the default."""
     wanted = os.environ.get(CAP_VARIABLE) or DEFAULT_CAP_BYTES if given is None else given
     if isinstance(wanted, str):
-        from stormlog._estimates.sizes import parse_size
+        from stormlog._sizes import parse_size
 
         wanted = parse_size(wanted)
     if not wanted >= _LEAST_CAP_BYTES:
