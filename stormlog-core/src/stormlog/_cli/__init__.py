@@ -1,28 +1,38 @@
 """The `stormlog` command."""
 
-import os
+import importlib
 import sys
-from typing import Annotated
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from stormlog._cli import analyze, diagnose, doctor, export, fit, inspect, plugins, run, runs
 from stormlog._errors import StormlogError
 from stormlog._text import printable
 from stormlog._version import __version__
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
-# What follows the script belongs to the script, even if it looks like one of our options.
-app.command(cls=run.RunCommand, context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(run.watch)
-app.command()(analyze.analyze)
-app.command()(inspect.inspect)
-app.command()(export.export)
-app.command()(fit.fit)
-app.add_typer(runs.app, name="runs")
-app.command()(plugins.plugins)
-app.command()(doctor.doctor)
-app.command()(diagnose.diagnose)
+# Each command, in the order of the help, and its module here, which has a function of that name.
+_COMMANDS = {
+    "run": "run",
+    "watch": "run",
+    "analyze": "analyze",
+    "inspect": "inspect",
+    "export": "export",
+    "fit": "fit",
+    "plugins": "plugins",
+    "doctor": "doctor",
+    "diagnose": "diagnose",
+    "runs": "runs",
+}
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        # From a pipe that was named as a file, such as `-o /dev/stdout`. Typer would exit 1.
+        with suppress(BrokenPipeError):
+            return super().invoke(ctx)
 
 
 def _print_version(wanted: bool) -> None:
@@ -31,7 +41,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _stormlog(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
@@ -40,17 +49,42 @@ def _stormlog(
     """Find out what holds a job's memory, which line made it and what to change."""
 
 
+def build_app(names: Iterable[str] = _COMMANDS, *, completion: bool = True) -> typer.Typer:
+    app = typer.Typer(
+        cls=_Commands,
+        callback=_stormlog,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        add_completion=completion,
+    )
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
+        command = getattr(module, name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        elif name == "run":
+            # What follows the script belongs to the script, even if it looks like an option.
+            settings = {"allow_interspersed_args": False}
+            app.command(cls=module.RunCommand, context_settings=settings)(command)
+        else:
+            app.command()(command)
+    return app
+
+
 def main() -> None:
+    from stormlog._cli.pipes import outlive_readers
+
+    outlive_readers()
+    first = next(iter(sys.argv[1:]), "")
     try:
-        if sys.argv[1:2] in (["query"], ["infer"]):
+        if first in ("query", "infer"):
             raise StormlogError(
-                f"`stormlog {sys.argv[1]}` of Stormlog 0.4 is not part of this release. To query"
+                f"`stormlog {first}` of Stormlog 0.4 is not part of this release. To query"
                 " samples, use `stormlog export`. To profile a server, use `stormlog watch`."
             )
+        # The start of `run` is added to every job's time, so only what was asked for is loaded.
+        app = build_app([first], completion=False) if first in _COMMANDS else build_app()
         app(prog_name="stormlog")
     except StormlogError as error:
         print(f"stormlog: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
-    except BrokenPipeError:
-        # Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

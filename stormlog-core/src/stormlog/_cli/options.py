@@ -1,10 +1,29 @@
 """Arguments that several commands share."""
 
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from stormlog._errors import StormlogError
+from stormlog._text import printable
+
+
+def _or_latest(context: typer.Context, path: Path | None) -> Path | None:
+    if path is not None or context.resilient_parsing:
+        return path
+    from stormlog._storage.folder import DEFAULT_ROOT
+    from stormlog._storage.shelf import latest_in
+
+    if not (latest := latest_in(Path(DEFAULT_ROOT))):
+        raise StormlogError(
+            f"There is no recording in ./{DEFAULT_ROOT}. Give a PATH, or make one with"
+            " `stormlog run train.py`."
+        )
+    print(printable(f"stormlog: reading the latest recording, {latest}"), file=sys.stderr)
+    return latest
 
 
 class Format(str, Enum):
@@ -20,11 +39,16 @@ AcceptOption = Annotated[
         help="A known finding's holder, kind, cause or subject. Can be repeated.",
     ),
 ]
+# It may be left out, though the parameter has no default: the command then gets the latest one.
 RecordingArgument = Annotated[
     Path,
     typer.Argument(
-        metavar="PATH",
-        help="A recording's folder, a file that a reader knows, or - for standard input.",
+        metavar="[PATH]",
+        help="A recording's folder, a file that a reader knows, or - for standard input."
+        " By default, the latest recording in stormlog-runs.",
+        default_factory=lambda: None,
+        callback=_or_latest,
+        show_default=False,
         readable=False,
     ),
 ]

@@ -34,7 +34,7 @@ class _ListsByDefault(TyperGroup):
         return super().parse_args(ctx, args if is_named else ["list", *args])
 
 
-app = typer.Typer(cls=_ListsByDefault, help="List recordings, or prune them.")
+runs = typer.Typer(cls=_ListsByDefault, help="List recordings, or prune them.")
 
 
 def _shelf(root: Path) -> "list[Shelved]":
@@ -43,7 +43,7 @@ def _shelf(root: Path) -> "list[Shelved]":
     return [] if root == Path(DEFAULT_ROOT) and not root.exists() else recordings_in(root)
 
 
-@app.command("list")
+@runs.command("list")
 def list_runs(root: Root = Path(DEFAULT_ROOT), output_format: FormatOption = Format.text) -> None:
     """List the recordings in a folder, oldest first. This is the default."""
     from stormlog._cli.console import console, table, text
@@ -74,7 +74,7 @@ def _row(shelved: "Shelved") -> tuple[str, ...]:
     )
 
 
-@app.command()
+@runs.command()
 def prune(
     root: Root = Path(DEFAULT_ROOT),
     keep: Annotated[

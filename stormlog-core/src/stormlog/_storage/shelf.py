@@ -66,6 +66,13 @@ def recordings_in(root: Path) -> list[Shelved]:
     return sorted(found, key=lambda shelved: (shelved.started_unix_s, shelved.path))
 
 
+def latest_in(root: Path) -> Path | None:
+    """The recording that started last."""
+    shelf = recordings_in(root) if root.exists() else []
+    readable = [shelved for shelved in shelf if shelved.state != "unreadable"] or shelf
+    return readable[-1].path if readable else None
+
+
 def _folders(root: Path) -> list[Path]:
     with os.scandir(root) as entries:
         return [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
