@@ -15,6 +15,7 @@ _EXTRAS = {
     "matplotlib": ("Matplotlib", "viz"),
     "plotly": ("Plotly", "viz"),
     "prometheus_client": ("prometheus_client", "prometheus"),
+    "textual": ("Textual", "top"),
     "pyarrow": ("PyArrow", "parquet"),
 }
 # The plugins with public names, and the extra of each.

@@ -1,15 +1,18 @@
 """The `stormlog` command."""
 
 import importlib
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from stormlog._cli.pipes import outlive_readers
 from stormlog._errors import StormlogError
+from stormlog._settings import settings
 from stormlog._text import printable
 from stormlog._version import __version__
 
@@ -42,11 +45,27 @@ def _print_version(wanted: bool) -> None:
 
 
 def _stormlog(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Find out what holds a job's memory, which line made it and what to change."""
+    name = context.invoked_subcommand or ""
+    context.default_map = {name: _defaults(context.command.commands[name], settings())}  # type: ignore[attr-defined]
+
+
+def _defaults(command: Any, found: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    """Each setting is the default of the option that has its name."""
+    if isinstance(command, TyperGroup):
+        return {name: _defaults(inner, found) for name, inner in command.commands.items()}
+    names = {flag: parameter.name for parameter in command.params for flag in parameter.opts}
+    if "disable" in found and "--disable" not in names:
+        from stormlog._plugins import DISABLE_VARIABLE
+
+        # Such a command starts no job, which would see the change.
+        os.environ[DISABLE_VARIABLE] = ",".join(found["disable"]())
+    return {names[f"--{key}"]: value for key, value in found.items() if f"--{key}" in names}
 
 
 def build_app(names: Iterable[str] = _COMMANDS, *, completion: bool = True) -> typer.Typer:
@@ -64,16 +83,14 @@ def build_app(names: Iterable[str] = _COMMANDS, *, completion: bool = True) -> t
             app.add_typer(command, name=name)
         elif name == "run":
             # What follows the script belongs to the script, even if it looks like an option.
-            settings = {"allow_interspersed_args": False}
-            app.command(cls=module.RunCommand, context_settings=settings)(command)
+            in_order = {"allow_interspersed_args": False}
+            app.command(cls=module.RunCommand, context_settings=in_order)(command)
         else:
             app.command()(command)
     return app
 
 
 def main() -> None:
-    from stormlog._cli.pipes import outlive_readers
-
     outlive_readers()
     first = next(iter(sys.argv[1:]), "")
     try:

@@ -15,6 +15,7 @@ from stormlog._cli.options import (
     MoreRecordings,
     RecordingArgument,
 )
+from stormlog._cli.progress import progress
 from stormlog._records import SEVERITIES
 
 Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # type: ignore[misc]
@@ -32,8 +33,10 @@ def analyze(
     columns: ColumnsOption = None,
 ) -> None:
     """Say what a recording, a log, a memory snapshot or a profile shows."""
-    recording = stormlog.load(path, *(more or ()), columns=columns)
-    report = stormlog.analyze(recording, accept=accept or ())
+    with progress(f"Reading {path}") as show:
+        recording = stormlog.load(path, *(more or ()), columns=columns)
+        show(f"Analysing {path}")
+        report = stormlog.analyze(recording, accept=accept or ())
     if output_format is Format.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

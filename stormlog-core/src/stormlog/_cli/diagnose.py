@@ -11,6 +11,7 @@ import typer
 import stormlog
 from stormlog._cli.doctor import survey
 from stormlog._cli.options import ColumnsOption
+from stormlog._cli.progress import progress
 from stormlog._text import printable, size
 
 # The environment is not included, but for the settings that decide how memory is used.
@@ -21,7 +22,7 @@ def diagnose(
     path: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[PATH]", help="A recording, or any file that `analyze` reads.", readable=False
+            metavar="PATH", help="A recording, or any file that `analyze` reads.", readable=False
         ),
     ] = None,
     output: Annotated[
@@ -35,7 +36,8 @@ def diagnose(
     """Write one file for a bug report, with user names, home paths and secrets left out."""
     from stormlog._bundle import write_bundle
 
-    recording = None if path is None else stormlog.load(path, columns=columns)
+    with progress(f"Reading {path}"):
+        recording = None if path is None else stormlog.load(path, columns=columns)
     settings = {
         name: value
         for name, value in sorted(os.environ.items())
@@ -43,7 +45,8 @@ def diagnose(
     }
     machine = {"platform": platform.platform(), "settings": settings, **survey(check=False)[0]}
     output = output or Path(f"stormlog-bundle-{time.strftime('%Y%m%d-%H%M%S')}.zip")
-    write_bundle(output, machine, recording)
+    with progress(f"Writing {output}"):
+        write_bundle(output, machine, recording)
     print(printable(f"Wrote {output} ({size(output.stat().st_size)})."))
     if recording:
         print("It holds the job's command, error messages and blamed lines. Look before you share.")

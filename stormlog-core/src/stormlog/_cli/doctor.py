@@ -9,6 +9,7 @@ import typer
 from stormlog import _series
 from stormlog._cli.options import Format, FormatOption
 from stormlog._cli.plugins import describe_plugin
+from stormlog._cli.progress import progress
 from stormlog._host.machine import Machine, address_space_limit
 from stormlog._plugins import discover
 from stormlog._storage.format import converter
@@ -58,7 +59,7 @@ def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
         and {"stormlog_devices", "stormlog_limitations"} & set(plugin.hooks)
     ]
     # Checks take turns, since two frameworks on one GPU would starve each other.
-    with ThreadPoolExecutor(1 if check else None) as pool:
+    with progress("Asking each plugin"), ThreadPoolExecutor(1 if check else None) as pool:
         examined = list(pool.map(lambda plugin: _doctor.examine(plugin, check=check), asked))
 
     machine = Machine(os.getpid())

@@ -7,12 +7,13 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stormlog._cli.options import Format, FormatOption
+from stormlog._cli.progress import progress
 from stormlog._errors import StormlogError
 from stormlog._text import printable, size
 
@@ -59,8 +60,7 @@ def fit(
         raise StormlogError("--step is larger than --max, which leaves nothing to try.")
     estimators = targets.installed_estimators(framework)
 
-    with _output_on_stderr(), _progress() as show:
-        show(f"Importing {file.name}")
+    with _output_on_stderr(), progress(f"Importing {file.name}") as show:
         function = targets.load_function(file, name)
         targets.check_parameters(function, name, [vary, *arguments])
         estimator = targets.choose(estimators, file)
@@ -113,20 +113,6 @@ def _output_on_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(original, 1)
         os.close(original)
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], object]]:
-    """A spinner in a terminal. Elsewhere the line for each finished trial is all there is."""
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    from stormlog._cli.console import console
-
-    screen = console(stderr=True)
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task("")
-        yield lambda words: bar.update(task, description=printable(words))
 
 
 def _print_json(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> None:

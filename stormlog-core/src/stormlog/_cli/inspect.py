@@ -7,6 +7,7 @@ import typer
 
 from stormlog._capture.watcher import find_process
 from stormlog._cli.options import Format, FormatOption
+from stormlog._cli.progress import progress
 
 
 def inspect(
@@ -20,7 +21,8 @@ def inspect(
     from stormlog._cli.console import console, text
     from stormlog._escalation.on_demand import ask
 
-    inventories = sorted(ask(find_process(pid), timeout), key=lambda inventory: inventory.pid)
+    with progress(f"Waiting for process {pid}"):
+        inventories = sorted(ask(find_process(pid), timeout), key=lambda inventory: inventory.pid)
     if output_format is Format.json:
         print(json.dumps([inventory.to_dict() for inventory in inventories], indent=2))
         return

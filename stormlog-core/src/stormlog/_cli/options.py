@@ -43,7 +43,7 @@ AcceptOption = Annotated[
 RecordingArgument = Annotated[
     Path,
     typer.Argument(
-        metavar="[PATH]",
+        metavar="PATH",
         help="A recording's folder, a file that a reader knows, or - for standard input."
         " By default, the latest recording in stormlog-runs.",
         default_factory=lambda: None,
@@ -55,7 +55,7 @@ RecordingArgument = Annotated[
 MoreRecordings = Annotated[
     list[Path] | None,
     typer.Argument(
-        metavar="[FOLDER]...",
+        metavar="FOLDER",
         help="The recordings that the job's other hosts made.",
         readable=False,
         show_default=False,
