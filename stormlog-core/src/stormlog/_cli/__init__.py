@@ -21,6 +21,7 @@ _COMMANDS = {
     "run": "run",
     "watch": "run",
     "analyze": "analyze",
+    "diff": "diff",
     "inspect": "inspect",
     "export": "export",
     "fit": "fit",

@@ -1,0 +1,1 @@
+"""Compare two runs, and hold the later one to a limit."""
