@@ -18,6 +18,13 @@ _EXTRAS = {
     "textual": ("Textual", "top"),
     "pyarrow": ("PyArrow", "parquet"),
 }
+# Whoever wants a callback for one of these has it already, so they have no extra.
+_TRAINERS = {
+    "keras": ("Keras", None),
+    "lightning": ("Lightning", None),
+    "pytorch_lightning": ("Lightning", None),
+    "transformers": ("Transformers", None),
+}
 # The plugins with public names, and the extra of each.
 _PLUGINS = {f"stormlog.{name}": _EXTRAS[name] for name in ("torch", "jax", "tensorflow")}
 
@@ -35,11 +42,12 @@ def is_installed(package: str) -> bool:
 
 def check_installed(package: str) -> None:
     """A framework is of no use without our plugin for it."""
-    title, extra = _EXTRAS[package]
+    title, extra = _EXTRAS.get(package) or _TRAINERS[package]
     if (plugin := f"stormlog.{package}") in _PLUGINS and not is_installed(plugin):
         raise _missing(plugin)
     if not is_installed(package):
-        remedy = f'Run `pip install {package}`, or in a clone `pip install ".[{extra}]"`.'
+        in_a_clone = f', or in a clone `pip install ".[{extra}]"`' if extra else ""
+        remedy = f"Run `pip install {package}`{in_a_clone}."
         raise ModuleNotFoundError(f"This needs {title}. {remedy}", name=package)
 
 

@@ -166,10 +166,15 @@ class phase:
     def __call__(self, function: F) -> F:
         return _decorate(function, self)
 
+    def _is_abandoned(self) -> bool:
+        """A phase that no `with` ends may be left open by an exception."""
+        return False
+
     def __enter__(self) -> None:
         if not active:
             return
-        stack = _entered.get()
+        while (stack := _entered.get()) and stack[-1][0]._is_abandoned():
+            stack[-1][0].__exit__()
         path = (*(stack[-1][1] if stack else ()), self._name)
         opened = []
         for recorder in active:

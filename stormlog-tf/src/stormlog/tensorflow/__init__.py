@@ -6,6 +6,7 @@ from stormlog._lazy import loader
 from stormlog._version import __version__
 
 if TYPE_CHECKING:
+    from stormlog.tensorflow._callback import KerasCallback
     from stormlog.tensorflow._estimate import estimate
     from stormlog.tensorflow.analyzer import GapFinding as TensorFlowGapFinding
     from stormlog.tensorflow.analyzer import MemoryAnalyzer as TensorFlowAnalyzer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from stormlog.tensorflow.visualizer import MemoryVisualizer as TensorFlowVisualizer
 
 __all__ = [
+    "KerasCallback",
     "TFMemoryProfiler",
     "TensorFlowAnalyzer",
     "TensorFlowGapFinding",
@@ -29,6 +31,7 @@ __all__ = [
 
 # Names load on first use, so that importing this package does not import TensorFlow.
 _HOMES = {
+    "KerasCallback": "_callback",
     "TFMemoryProfiler": "profiler",
     "TensorFlowAnalyzer": "analyzer:MemoryAnalyzer",
     "TensorFlowGapFinding": "analyzer:GapFinding",

@@ -1,0 +1,54 @@
+"""The callback for Keras, on any of its backends."""
+
+from typing import TYPE_CHECKING, Any
+
+from stormlog import _lazy, _trainers
+from stormlog._trainers import harmless
+
+if TYPE_CHECKING:
+    Callback = object
+else:
+    Callback = _lazy.require("keras").callbacks.Callback
+
+
+class KerasCallback(Callback):
+    """Marks steps and phases for Stormlog, and adds memory figures to each epoch's logs."""
+
+    @harmless
+    def on_train_begin(self, logs: Any = None) -> None:
+        _trainers.go_first(self, "keras.src.callbacks.callback_list")
+        _trainers.leave()
+
+    @harmless
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        _trainers.enter("train", "fit")
+
+    # For a callback that listens for a batch's end, Keras waits for the device at every batch.
+    @harmless
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        _trainers.enter("train", "fit")
+        _trainers.count_step()
+
+    @harmless
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        _trainers.leave()
+        if logs is not None:
+            logs.update(_trainers.figures())
+
+    @harmless
+    def on_test_begin(self, logs: Any = None) -> None:
+        _trainers.leave()
+        _trainers.enter("validate", "evaluate")
+
+    @harmless
+    def on_test_end(self, logs: Any = None) -> None:
+        _trainers.leave()
+
+    @harmless
+    def on_predict_begin(self, logs: Any = None) -> None:
+        _trainers.leave()
+        _trainers.enter("predict", "predict")
+
+    @harmless
+    def on_predict_end(self, logs: Any = None) -> None:
+        _trainers.leave()
