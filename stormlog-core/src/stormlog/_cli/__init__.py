@@ -22,6 +22,7 @@ _COMMANDS = {
     "watch": "run",
     "analyze": "analyze",
     "diff": "diff",
+    "top": "top",
     "inspect": "inspect",
     "export": "export",
     "fit": "fit",

@@ -55,13 +55,16 @@ def lines(path: Path) -> Iterator[bytes]:
 
 
 def events(paths: Iterable[Path]) -> Iterator[dict[str, Any]]:
-    """Those that are undamaged."""
-    for path in paths:
-        for line in lines(path):
-            with suppress(ValueError, KeyError, TypeError):
-                fields = json.loads(line)
-                if isinstance(fields["kind"], str) and isinstance(fields["time_s"], int | float):
-                    yield fields
+    return decoded(line for path in paths for line in lines(path))
+
+
+def decoded(records: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """The events that are undamaged."""
+    for line in records:
+        with suppress(ValueError, KeyError, TypeError):
+            fields = json.loads(line)
+            if isinstance(fields["kind"], str) and isinstance(fields["time_s"], int | float):
+                yield fields
 
 
 def encoded(fields: dict[str, Any]) -> bytes:

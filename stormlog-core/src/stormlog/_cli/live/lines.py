@@ -1,0 +1,64 @@
+"""For a pipe or a log: the tables at the start and at the end, and a line for each update."""
+
+from rich.console import Group
+
+from stormlog._cli.console import console, text
+from stormlog._cli.live.sheets import device_name, findings, heading, sheets
+from stormlog._cli.pipes import reader_has_left
+from stormlog._cli.render import _finding
+from stormlog._live.follow import Follower, View
+from stormlog._records import HOST, Finding
+from stormlog._text import duration, size
+
+_WIDTH = 100
+_MOST_ROWS = 16
+
+
+def print_view(view: View) -> None:
+    target = console()
+    width = min(target.width, _WIDTH)
+    target.print(Group(*heading(view)))
+    for name, sheet in sheets(view).items():
+        if sheet:
+            target.print()
+            target.print(sheet.header(width), style="bold")
+            for index in range(min(len(sheet), _MOST_ROWS)):
+                target.print(sheet.line(index, width, ascii_only=target.options.ascii_only))
+            if len(sheet) > _MOST_ROWS:
+                target.print(text(f"and {len(sheet) - _MOST_ROWS:,} more {name}", "dim"))
+    target.print(Group("", text("Findings", "bold"), *findings(view), ""))
+
+
+def print_views(follower: Follower, refresh_s: float) -> None:
+    print_view(follower.first)
+    target, told = console(), set(map(_identity, follower.first.report.findings))
+    views = follower.views(refresh_s)
+    while not reader_has_left() and (view := next(views, None)):
+        if not view.is_live:
+            target.print()
+            print_view(view)
+            return
+        target.print(text(_update(view)), soft_wrap=True)
+        for finding in view.report.findings:
+            if _identity(finding) not in told:
+                told.add(_identity(finding))
+                target.print(Group(*_finding(finding)))
+
+
+def _identity(finding: Finding) -> object:
+    """Its title and bytes change with each analysis. A holder or a line that is found is news."""
+    what = finding.kind, finding.severity, finding.subject, finding.holder, finding.location
+    return *what, finding.device, finding.process
+
+
+def _update(view: View) -> str:
+    """It has the fullest accelerator and the fullest host."""
+    parts = [f"{duration(view.report.duration_s):>7}"]
+    for on_host in (False, True):
+        gauges = [g for g in view.devices if (g.name == HOST) == on_host]
+        if gauge := max(gauges, key=lambda g: (not g.is_whole, g.level.last), default=None):
+            capacity = f" of {size(gauge.capacity_bytes)}" if gauge.capacity_bytes else ""
+            parts.append(f"{device_name(gauge)} {size(gauge.level.last)}{capacity}")
+    if view.report.steps:
+        parts.append(f"step {view.report.steps:,}")
+    return " | ".join(parts)

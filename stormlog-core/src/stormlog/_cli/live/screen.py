@@ -1,0 +1,155 @@
+"""The full-screen view. Only the lines that can be seen are drawn."""
+
+import threading
+from collections.abc import Callable
+from typing import ClassVar
+
+from rich.console import Group, RenderableType
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
+from textual.events import Resize
+from textual.geometry import Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+from stormlog._cli.live.sheets import Sheet, findings, heading, sheets
+from stormlog._live.follow import Follower, View
+from stormlog._text import duration
+
+_SHEETS = ("devices", "ranks", "processes")
+# Findings that are fresher than this need no date.
+_FRESH_S = 10.0
+
+
+class _Pane(ScrollView, can_focus=True):
+    """A fixed first line, and others that scroll under it."""
+
+    _line: Callable[[int, int], Text | list[Segment]]
+
+    def show(self, count: int, line: Callable[[int, int], Text | list[Segment]]) -> None:
+        """`line` is given a line's number and the width."""
+        self._line = line
+        if self.virtual_size.height != count:
+            self.virtual_size = Size(0, count)
+        self.refresh()
+
+    def render_line(self, y: int) -> Strip:
+        width, style = self.scrollable_content_region.width, self.rich_style
+        number = y and y + self.scroll_offset.y
+        if number >= self.virtual_size.height:
+            return Strip.blank(width, style)
+        line = self._line(number, width)
+        if isinstance(line, Text):
+            style += Style.parse(str(line.style) or "none")
+            line = list(line.render(self.app.console))
+        if self.can_focus and not number:
+            style += Style(bold=True, reverse=self.has_focus, underline=not self.has_focus)
+        return Strip(line).adjust_cell_length(width).apply_style(style)
+
+
+class _Update(Message):
+    def __init__(self, news: View | Exception) -> None:
+        super().__init__()
+        self.news = news
+
+
+class Top(App[Exception]):
+    """It returns the error that stopped the following, if one did."""
+
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = "#findings"
+    BINDINGS: ClassVar[list[BindingType]] = [("q,escape,ctrl+c", "quit", "Quit")]
+    CSS = """
+    Screen { overflow: hidden; }
+    _Pane { height: auto; max-height: 22%; overflow: hidden auto; scrollbar-size-vertical: 1; }
+    #heading { height: 2; max-height: 2; }
+    #findings { height: 1fr; max-height: 100%; }
+    #keys { height: 1; max-height: 1; }
+    """
+
+    def __init__(self, follower: Follower, refresh_s: float) -> None:
+        # The terminal's own colours suit both light and dark ones.
+        super().__init__(ansi_color=True)
+        self._follower, self._refresh_s = follower, refresh_s
+        self._view = follower.first
+        self._findings_of: object = None
+
+    def compose(self) -> ComposeResult:
+        for name in ("heading", *_SHEETS, "findings", "keys"):
+            pane = _Pane(id=name)
+            pane.can_focus = name not in ("heading", "keys")
+            yield pane
+
+    def on_mount(self) -> None:
+        keys = Text("q quit   tab next table   arrows scroll", "dim")
+        self._pane("keys").show(1, lambda number, width: keys)
+        self._draw(self.size.width)
+        # A daemon, so that quitting does not wait for a long analysis.
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def on_unmount(self) -> None:
+        self._follower.stop()
+
+    def on_resize(self, event: Resize) -> None:
+        if self.query(_Pane):
+            self._draw(event.size.width)
+
+    def _follow(self) -> None:
+        try:
+            for view in self._follower.views(self._refresh_s):
+                self.post_message(_Update(view))
+        except Exception as error:  # noqa: BLE001 - `show` raises it, with the terminal restored
+            self.post_message(_Update(error))
+
+    def on__update(self, update: _Update) -> None:
+        if isinstance(update.news, Exception):
+            self.exit(update.news)
+        else:
+            self._view = update.news
+            self._draw(self.size.width)
+
+    def _pane(self, name: str) -> _Pane:
+        return self.query_one(f"#{name}", _Pane)
+
+    def _draw(self, width: int) -> None:
+        view = self._view
+        top = [self._wrapped(part, 1000)[0] for part in heading(view)]
+        self._pane("heading").show(len(top), lambda number, width: top[number])
+        for name, sheet in sheets(view).items():
+            self._draw_sheet(self._pane(name), sheet)
+
+        # Tables are slow to lay out, and findings change only with an analysis.
+        shown = view.report.findings, view.report.notes, view.is_live, width
+        if shown != self._findings_of:
+            self._findings_of = shown
+            self._findings = self._wrapped(Group(*findings(view)), width - 1)
+        lines, age_s = self._findings, view.report.duration_s - view.analysed_s
+        title = f"Findings ({len(view.report.findings)})"
+        title += f", as of {duration(age_s)} ago" * (age_s > _FRESH_S)
+        self._pane("findings").show(
+            len(lines) + 1, lambda number, width: lines[number - 1] if number else Text(title)
+        )
+
+    def _draw_sheet(self, pane: _Pane, sheet: Sheet) -> None:
+        def line(number: int, width: int) -> Text:
+            return sheet.line(number - 1, width) if number else sheet.header(width)
+
+        pane.display = bool(sheet)
+        pane.show(len(sheet) + 1, line)
+
+    def _wrapped(self, content: RenderableType, width: int) -> list[list[Segment]]:
+        options = self.console.options.update(width=width, no_wrap=False)
+        return self.console.render_lines(content, options, pad=False)
+
+
+def show(follower: Follower, refresh_s: float) -> None:
+    app = Top(follower, refresh_s)
+    # Without the mouse, the terminal still lets text be selected, and a move costs nothing.
+    if error := app.run(mouse=False):
+        raise error
+    if app.return_code:
+        raise SystemExit(app.return_code)

@@ -1,0 +1,1 @@
+"""Follow a recording while it is written, at a bounded cost."""

@@ -1,0 +1,115 @@
+"""Look at a recording again and again, and less often where that costs more."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from threading import Event
+
+import attrs
+
+from stormlog._analysis.report import Report
+from stormlog._analysis.status import ending_of
+from stormlog._events import Imported
+from stormlog._live.gauges import SERIES, DeviceGauge, ProcessGauge, device_gauges, process_gauges
+from stormlog._live.tail import Tail
+from stormlog._storage.identity import host_name
+from stormlog._storage.recording import Recording
+
+# Of one core. They leave room under 3% for a screen that waits for keys.
+_FIGURES_SHARE = 0.013
+_ANALYSIS_SHARE = 0.008
+# The screen is drawn on another thread, within this time, and that is part of the cost.
+_DRAWING_S = 0.25
+# Another host's writes can take this long to show, as can a new job's first.
+_PATIENCE_S = 30.0
+
+
+@attrs.frozen(kw_only=True)
+class View:
+    # Its duration and steps are the latest. The rest is as of `analysed_s` into the run.
+    report: Report
+    analysed_s: float
+    devices: list[DeviceGauge]
+    processes: list[ProcessGauge]
+    is_live: bool
+
+
+def view_of(recording: Recording, report: Report) -> View:
+    is_live = _may_grow(recording)
+    processes = process_gauges(recording)
+    steps = max((gauge.steps or 0 for gauge in processes), default=0) or report.steps
+    return View(
+        report=attrs.evolve(
+            report,
+            status="running" if is_live else report.status,
+            command=recording.command,
+            duration_s=recording.duration_s,
+            steps=steps,
+        ),
+        analysed_s=report.duration_s,
+        devices=device_gauges(recording, report.devices),
+        processes=processes,
+        is_live=is_live,
+    )
+
+
+def _may_grow(recording: Recording) -> bool:
+    if recording.events(Imported) or not recording.path.is_dir():
+        return False
+    status = ending_of(recording).status
+    if status != "incomplete":
+        return status == "running"
+    if not recording._sources:
+        return time.time() - recording.path.stat().st_mtime < _PATIENCE_S
+    return any(
+        not source.closed
+        and source.manifest.host != host_name()
+        and time.time() - recording.started_unix_s - source.end_s < _PATIENCE_S
+        for source in recording._sources
+    )
+
+
+class Follower:
+    """Analyses the recording at once, so that bad input is found before there is a screen."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        load: Callable[[], Recording],
+        analyze: Callable[[Recording], Report],
+    ) -> None:
+        self._paths, self._load, self._analyze = paths, load, analyze
+        self._stopping = Event()
+        self.first = self._analyse()
+
+    def _analyse(self) -> View:
+        started_s = time.process_time()
+        recording = self._load()
+        self._report = self._analyze(recording)
+        view = view_of(recording, self._report)
+        self._due_s = time.monotonic() + (time.process_time() - started_s) / _ANALYSIS_SHARE
+        return view
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def views(self, refresh_s: float) -> Iterator[View]:
+        """Those after the first, until the job has ended."""
+        tail = Tail(self._paths, SERIES)
+        # The median is moved neither by the first reading, which is of everything, nor by keys.
+        costs_s = deque([0.0, 0.0], maxlen=5)
+        is_live, wait_s = self.first.is_live, refresh_s
+        while is_live and not self._stopping.wait(wait_s):
+            if time.monotonic() >= self._due_s:
+                self._analyse()
+            started_s = time.process_time()
+            view = view_of(tail.read(), self._report)
+            if not view.is_live:
+                view = self._analyse()
+            yield view
+            if is_live := view.is_live:
+                self._stopping.wait(_DRAWING_S)
+                costs_s.append(time.process_time() - started_s)
+                wait_s = max(refresh_s, statistics.median(costs_s) / _FIGURES_SHARE) - _DRAWING_S
