@@ -28,7 +28,7 @@ def accounts_of(recording: Recording) -> list[Account]:
     accounts = []
     for ledger in ledgers_of(recording):
         use = device_use(recording, ledger.hardware)
-        if ledger.tenants and not any(t.peak for each in ledger.tenants for t in each.holdings):
+        if ledger.is_unused:
             continue
         is_own_figure = use and (ledger.tenants or ledger.device == HOST)
         account = Account(
@@ -56,7 +56,12 @@ def entries(ledger: Ledger, start_s: float, end_s: float, count: int) -> list[En
 
 
 def labelled(entry: Entry) -> dict[str, int]:
-    """The parts that are known. A remainder is named for what it holds."""
+    """The parts that are known."""
+    return {label: entry.known(name) for name, label in labels_of(entry).items()}
+
+
+def labels_of(entry: Entry) -> dict[str, str]:
+    """What to call each part that is known. A remainder is named for what it holds."""
     parts = entry.parts
     unknown = [name for name, part in parts.items() if part is None and name != "fragmented"]
     labels = dict(LABELS)
@@ -68,7 +73,7 @@ def labelled(entry: Entry) -> dict[str, int]:
         unknown = [name for name in unknown if name in ("other_processes", "free")]
     if unknown:
         labels["unexplained"] = _either([labels[name].partition(",")[0] for name in unknown])
-    return {labels[name]: part for name, part in parts.items() if part is not None}
+    return {name: labels[name] for name, part in parts.items() if part is not None}
 
 
 def _either(names: Sequence[str]) -> str:

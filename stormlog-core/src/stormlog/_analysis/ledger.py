@@ -73,6 +73,11 @@ class Ledger:
         return all(t.peak < _MOST_CONTEXT_BYTES for each in self.tenants for t in each.holdings)
 
     @property
+    def is_unused(self) -> bool:
+        """Whether the job's processes are known to have held nothing at all on it."""
+        return bool(self.tenants) and not any(t.peak for e in self.tenants for t in e.holdings)
+
+    @property
     def tight(self) -> NDArray[np.bool_]:
         """For each of `times_s`, whether the device is known to have been nearly full."""
         free = self.parts.get("free")
