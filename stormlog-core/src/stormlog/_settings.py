@@ -85,6 +85,12 @@ def _textfile(value: object) -> str:
     return _word(value)
 
 
+def _limit(value: object) -> str:
+    from stormlog._diff.gate import parse_limit
+
+    return parse_limit(_word(value)).text
+
+
 def _severity(value: object) -> str:
     from stormlog._records import SEVERITIES
 
@@ -99,7 +105,7 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "format": partial(_one_of, ("text", "json")),
     "interval": _interval,
     "max-disk": _max_disk,
-    "max-increase": _word,
+    "max-increase": _limit,
     "prometheus": _endpoint,
     "prometheus-textfile": _textfile,
 }

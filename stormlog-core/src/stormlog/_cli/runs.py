@@ -30,7 +30,8 @@ Root = Annotated[
 
 class _ListsByDefault(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        is_named = args and args[0] in (*self.commands, "--help")
+        # While completing, the next word may yet be a command's name.
+        is_named = args[0] in (*self.commands, "--help") if args else ctx.resilient_parsing
         return super().parse_args(ctx, args if is_named else ["list", *args])
 
 

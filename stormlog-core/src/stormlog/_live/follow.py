@@ -22,6 +22,8 @@ _FIGURES_SHARE = 0.013
 _ANALYSIS_SHARE = 0.008
 # The screen is drawn on another thread, within this time, and that is part of the cost.
 _DRAWING_S = 0.25
+# About so much of the first analysis goes on imports, which the next will not repeat.
+_IMPORTS_S = 0.3
 # Another host's writes can take this long to show, as can a new job's first.
 _PATIENCE_S = 30.0
 
@@ -82,14 +84,17 @@ class Follower:
     ) -> None:
         self._paths, self._load, self._analyze = paths, load, analyze
         self._stopping = Event()
-        self.first = self._analyse()
+        self._due_s = self._early_s = 0.0
+        self.first = self._analyse(free_s=_IMPORTS_S)
 
-    def _analyse(self) -> View:
+    def _analyse(self, free_s: float = 0.0) -> View:
         started_s = time.process_time()
         recording = self._load()
         self._report = self._analyze(recording)
         view = view_of(recording, self._report)
-        self._due_s = time.monotonic() + (time.process_time() - started_s) / _ANALYSIS_SHARE
+        # News brings one analysis forward, and the next waits that much longer.
+        self._early_s = max(self._due_s, time.monotonic())
+        self._due_s = self._early_s + (time.process_time() - started_s - free_s) / _ANALYSIS_SHARE
         return view
 
     def stop(self) -> None:
@@ -99,17 +104,22 @@ class Follower:
         """Those after the first, until the job has ended."""
         tail = Tail(self._paths, SERIES)
         # The median is moved neither by the first reading, which is of everything, nor by keys.
-        costs_s = deque([0.0, 0.0], maxlen=5)
+        costs_s = deque([0.0], maxlen=5)
         is_live, wait_s = self.first.is_live, refresh_s
+        old_news = None
         while is_live and not self._stopping.wait(wait_s):
-            if time.monotonic() >= self._due_s:
+            has_news = old_news is not None and tail.news > old_news
+            if time.monotonic() >= (self._early_s if has_news else self._due_s):
                 self._analyse()
+                old_news = None
             started_s = time.process_time()
             view = view_of(tail.read(), self._report)
+            old_news = tail.news if old_news is None else min(old_news, tail.news)
             if not view.is_live:
                 view = self._analyse()
             yield view
             if is_live := view.is_live:
                 self._stopping.wait(_DRAWING_S)
                 costs_s.append(time.process_time() - started_s)
-                wait_s = max(refresh_s, statistics.median(costs_s) / _FIGURES_SHARE) - _DRAWING_S
+                wait_s = max(refresh_s, statistics.median_low(costs_s) / _FIGURES_SHARE)
+                wait_s -= _DRAWING_S

@@ -10,7 +10,8 @@ import attrs
 import cattrs
 import numpy as np
 
-from stormlog._events import DeviceSeen, Ended, Joined, ProcessSeen
+from stormlog._events import DeviceSeen, Ended, Failure, Joined, ProcessSeen, RankEnded
+from stormlog._observations import Forecast, OutOfMemory, Search
 from stormlog._storage import files
 from stormlog._storage.format import (
     EVENTS,
@@ -29,6 +30,7 @@ from stormlog._storage.recording import Recording
 from stormlog._storage.segments import Floats, Part, _parse_rows
 
 _EVENTS = {cls.kind for cls in (DeviceSeen, Ended, Joined, ProcessSeen, Closed)}
+_NEWS = {cls.kind for cls in (Search, Forecast, OutOfMemory, Failure, RankEnded)}
 _WINDOWS = 256
 # Workers come and go without end.
 _FORGET_S = 120.0
@@ -40,6 +42,11 @@ class Tail:
     def __init__(self, paths: Sequence[Path], names: Collection[str]) -> None:
         self._paths, self._names = paths, names
         self._writers: dict[Path, _WriterTail] = {}
+
+    @property
+    def news(self) -> int:
+        """How many events have been read that may change the findings."""
+        return sum(writer.news for writer in self._writers.values())
 
     def read(self) -> Recording:
         known, self._writers = self._writers, {}
@@ -103,6 +110,7 @@ class _WriterTail:
         self._thinned_count = 0
         self._samples: list[tuple[SeriesDeclared, Floats, Floats]] = []
         self._is_whole = False
+        self.news = 0
 
     def part(self) -> Part:
         return Part(self._manifest, self._events, list(self._samples))
@@ -133,6 +141,7 @@ class _WriterTail:
                     self._declared[declared.id] = declared
             elif event["kind"] in _EVENTS:
                 self._events.append(event)
+            self.news += event["kind"] in _NEWS
         self._sort_out()
         self._is_whole = was_closed
 

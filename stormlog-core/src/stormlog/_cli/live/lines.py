@@ -1,5 +1,7 @@
 """For a pipe or a log: the tables at the start and at the end, and a line for each update."""
 
+from datetime import timedelta
+
 from rich.console import Group
 
 from stormlog._cli.console import console, text
@@ -8,7 +10,7 @@ from stormlog._cli.pipes import reader_has_left
 from stormlog._cli.render import _finding
 from stormlog._live.follow import Follower, View
 from stormlog._records import HOST, Finding
-from stormlog._text import duration, size
+from stormlog._text import size
 
 _WIDTH = 100
 _MOST_ROWS = 16
@@ -53,7 +55,7 @@ def _identity(finding: Finding) -> object:
 
 def _update(view: View) -> str:
     """It has the fullest accelerator and the fullest host."""
-    parts = [f"{duration(view.report.duration_s):>7}"]
+    parts = [str(timedelta(seconds=round(view.report.duration_s)))]
     for on_host in (False, True):
         gauges = [g for g in view.devices if (g.name == HOST) == on_host]
         if gauge := max(gauges, key=lambda g: (not g.is_whole, g.level.last), default=None):

@@ -27,4 +27,8 @@ def run(tool: str, arguments: list[str] | None = None) -> int:
         if isinstance(error, CommandError):
             return error.exit_code
         return ERROR if isinstance(error, OSError) else USAGE
+    finally:
+        # What argparse wrote would otherwise meet a closed pipe at exit.
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            say(stream=stream)
     return code
