@@ -1,6 +1,7 @@
 """Write a recording in another format, through whichever plugin knows it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from stormlog._errors import StormlogError, describe
@@ -32,11 +33,21 @@ def export(
         )
     plugin, exporter = exporters[to]
     loaded = recording if isinstance(recording, Recording) else load(recording)
+    write_safely(loaded, output, exporter.write, f"Plugin {plugin.name}")
+
+
+def write_safely(
+    recording: Recording,
+    output: str | os.PathLike[str],
+    write: Callable[[Recording, Path], object],
+    writer: str,
+) -> None:
+    """Have `write` make a draft that then takes the place of `output`. Errors name the `writer`."""
     target = Path(output)
     # Unlike Path's methods, os.path's raise nothing for a name that cannot exist.
     if os.path.isdir(target):
         raise StormlogError(f"{output} is a folder. Name a file to write.")
-    real, folder = Path(os.path.realpath(target)), loaded.path.resolve()
+    real, folder = Path(os.path.realpath(target)), recording.path.resolve()
     if real == folder:
         raise StormlogError(f"{output} is the file that is being read. Write it elsewhere.")
     if real == folder / RUN_FILE or real.parent.parent == folder:
@@ -45,21 +56,19 @@ def export(
     # A pipe or /dev/stdout cannot be replaced, only written.
     direct = os.path.islink(target) or (os.path.exists(target) and not os.path.isfile(target))
     draft = target if direct else target.with_name(f".{os.getpid()}.{target.name}")
-    readings = sum(len(timeline.values) for timeline in loaded.timelines())
+    readings = sum(len(timeline.values) for timeline in recording.timelines())
     try:
-        within(
-            _TIMEOUT_S + readings * _TIMEOUT_PER_READING_S, lambda: exporter.write(loaded, draft)
-        )
+        within(_TIMEOUT_S + readings * _TIMEOUT_PER_READING_S, lambda: write(recording, draft))
         if not direct:
             if not os.path.exists(draft):
-                raise StormlogError(f"Plugin {plugin.name} failed: it wrote no file.")
+                raise StormlogError(f"{writer} failed: it wrote no file.")
             draft.replace(target)
     except (BrokenPipeError, StormlogError):
         raise
     except Exception as error:  # a plugin's code
         if isinstance(error, OSError) and error.strerror:
             raise StormlogError(f"Cannot write {output}: {error.strerror}.") from None
-        raise StormlogError(f"Plugin {plugin.name} failed: {describe(error)}") from error
+        raise StormlogError(f"{writer} failed: {describe(error)}") from error
     finally:
         if not direct and os.path.exists(draft):
             draft.unlink()

@@ -1,7 +1,8 @@
-"""The built-in `exporters` plugin: CSV, JSON and Parquet. docs/recording.md describes them."""
+"""The built-in `exporters` plugin. docs/recording.md and docs/report.md describe its formats."""
 
 import csv
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from stormlog._storage.recording import Recording, Timeline
 from stormlog._text import printable
 
 _LABELS = ("host", "pid", "role", "rank", "device", "series", "unit", "kind", "plugin")
+_VIEWS = ("html", "perfetto", "png", "svg")
 
 
 @hookimpl
@@ -20,7 +22,14 @@ def stormlog_exporters() -> list[Exporter]:
         Exporter(name="csv", write=_write_csv),
         Exporter(name="json", write=_write_json),
         Exporter(name="parquet", write=write_parquet),
+        *(Exporter(name=name, write=partial(_write_view, name)) for name in _VIEWS),
     ]
+
+
+def _write_view(name: str, recording: Recording, path: Path) -> None:
+    from stormlog._views.formats import write_view
+
+    write_view(name, recording, path)
 
 
 def _labels(timeline: Timeline) -> dict[str, Any]:

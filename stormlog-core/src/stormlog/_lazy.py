@@ -14,6 +14,7 @@ _EXTRAS = {
     "tensorflow": ("TensorFlow", "tf"),
     "matplotlib": ("Matplotlib", "viz"),
     "plotly": ("Plotly", "viz"),
+    "jinja2": ("Jinja", "viz"),
     "prometheus_client": ("prometheus_client", "prometheus"),
     "textual": ("Textual", "top"),
     "pyarrow": ("PyArrow", "parquet"),

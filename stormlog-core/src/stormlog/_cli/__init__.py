@@ -21,6 +21,7 @@ _COMMANDS = {
     "run": "run",
     "watch": "run",
     "analyze": "analyze",
+    "report": "report",
     "diff": "diff",
     "top": "top",
     "inspect": "inspect",

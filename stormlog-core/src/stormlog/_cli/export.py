@@ -1,21 +1,52 @@
 """`stormlog export`."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import stormlog
-from stormlog._cli.options import ColumnsOption, RecordingArgument
+from stormlog._cli.options import ColumnsOption, MoreRecordings, RecordingArgument
+from stormlog._cli.progress import progress
+from stormlog._text import printable
+
+OutputOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help="Where to write. By default, a file in this folder that is named after PATH.",
+        readable=False,
+    ),
+]
+_FORMATS = "csv, json, parquet, perfetto, png, svg, html, or a plugin's."
 
 
 def export(
     path: RecordingArgument,
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="csv, json, parquet, or a plugin's.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.", readable=False)
-    ],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help=_FORMATS)],
+    more: MoreRecordings = None,
+    output: OutputOption = None,
     columns: ColumnsOption = None,
 ) -> None:
     """Write a recording as one file, for other tools."""
-    stormlog.export(stormlog.load(path, columns=columns), output, to=to)
+    target = output or named_after(path, "perfetto.json" if to == "perfetto" else to)
+    with progress(f"Reading {path}") as show:
+        recording = stormlog.load(path, *(more or ()), columns=columns)
+        show(f"Writing {target}")
+        stormlog.export(recording, target, to=to)
+    if output is None:
+        say_written(target)
+
+
+def named_after(path: Path, ending: str) -> Path:
+    # The name keeps its own ending, so that run.csv and run.json do not give the same file.
+    name = "stdin" if str(path) == "-" else os.path.basename(os.path.abspath(path))
+    return Path(f"{name}.{ending}")
+
+
+def say_written(target: Path) -> None:
+    print(printable(f"stormlog: wrote {target}"), file=sys.stderr)

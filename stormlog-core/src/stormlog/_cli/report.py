@@ -1,0 +1,30 @@
+"""`stormlog report`."""
+
+from functools import partial
+
+import stormlog
+from stormlog._cli.export import OutputOption, named_after, say_written
+from stormlog._cli.options import AcceptOption, ColumnsOption, MoreRecordings, RecordingArgument
+from stormlog._cli.progress import progress
+
+
+def report(
+    path: RecordingArgument,
+    more: MoreRecordings = None,
+    output: OutputOption = None,
+    accept: AcceptOption = None,
+    columns: ColumnsOption = None,
+) -> None:
+    """Write the verdict and the charts as one HTML file, which opens offline."""
+    from stormlog._export import write_safely
+    from stormlog._views.formats import check_needs, write_view
+
+    check_needs("html")
+    target = output or named_after(path, "html")
+    with progress(f"Reading {path}") as show:
+        recording = stormlog.load(path, *(more or ()), columns=columns)
+        show(f"Analysing {path}")
+        found = stormlog.analyze(recording, accept=accept or ())
+        show(f"Writing {target}")
+        write_safely(recording, target, partial(write_view, "html", report=found), "The report")
+    say_written(target)

@@ -1,0 +1,35 @@
+"""The formats that show an analysis, and what each needs installed."""
+
+from pathlib import Path
+
+from stormlog._analysis.report import Report, analyze
+from stormlog._errors import StormlogError
+from stormlog._lazy import check_installed
+from stormlog._storage.recording import Recording
+
+_NEEDS = {"html": ("plotly", "jinja2"), "png": ("matplotlib",), "svg": ("matplotlib",)}
+
+
+def check_needs(name: str) -> None:
+    try:
+        for package in _NEEDS.get(name, ()):
+            check_installed(package)
+    except ImportError as error:
+        raise StormlogError(str(error)) from None
+
+
+def write_view(name: str, recording: Recording, path: Path, report: Report | None = None) -> None:
+    check_needs(name)
+    report = report or analyze(recording)
+    if name == "html":
+        from stormlog._views.page import write_page
+
+        write_page(recording, report, path)
+    elif name == "perfetto":
+        from stormlog._views.perfetto import write_trace
+
+        write_trace(recording, report, path)
+    else:
+        from stormlog._views.picture import write_picture
+
+        write_picture(recording, report, path, name)
