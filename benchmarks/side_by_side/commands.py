@@ -1,0 +1,90 @@
+"""What whole commands cost, from their start to their end."""
+
+import multiprocessing
+import time
+
+import analysis
+import psutil
+
+from side_by_side.table import Row
+from side_by_side.tools import NotMeasured, derived, in_turns, output_of
+
+MIB = 2**20
+_TOOLS = ["bare", "ours", "0.4.3", "memray", "torch", "control"]
+
+
+def _added(results):
+    if not isinstance(bare := results.pop("bare"), list):
+        raise bare
+    return derived(results, lambda values: [a - b for a, b in zip(values, bare, strict=True)])
+
+
+def start(bench):
+    def wall_s(tool):
+        guest = bench.start(tool, "restless")
+        guest.receive()
+        guest.ask(0.5)
+        guest.end()
+        took_s = time.monotonic() - guest.started_s
+        guest.recorded()
+        return took_s
+
+    # PyTorch's profiler is left out, since a job that uses it has imported PyTorch anyway.
+    tools = [tool for tool in _TOOLS if tool != "torch"]
+    added = _added(in_turns(tools, 3 if bench.quick else 9, wall_s))
+    yield Row("Added to a short job's start and end", added, " s", 0.4)
+
+
+def memory(bench):
+    watcher, peak = [], []
+
+    def job_mib(tool, framework):
+        guest = bench.start(tool, "restless", framework)
+        pid = guest.receive()["pid"]
+        guest.ask(1.5)
+        processes = guest.own_processes(pid)
+        job, *tools = (each.memory_info().rss / MIB for each in (psutil.Process(pid), *processes))
+        most_mib = guest.end() / MIB
+        guest.recorded()
+        if tools and framework == "none":
+            watcher.append(tools[0])
+            peak.append(most_mib)
+        return job
+
+    for framework, title in (("none", "with no framework"), ("torch", "with PyTorch")):
+        tools = [tool for tool in _TOOLS[:-1] if tool != "torch" or framework == "torch"]
+        added = _added(in_turns(tools, 1, lambda tool, name=framework: job_mib(tool, name)))
+        yield Row(f"Memory added to a job {title}", added, " MiB", 15)
+    missing = NotMeasured("the job failed")
+    yield Row("Memory of the watcher, as the job runs", {"ours": watcher or missing}, " MiB", 40)
+    yield Row("Memory of the process that sums up a short job", {"ours": peak or missing}, " MiB")
+
+
+def help_texts(bench):
+    def wall_s(tool, command):
+        started_s = time.monotonic()
+        if "analyze" not in output_of(bench.program(tool, command), "--help"):
+            raise NotMeasured("it printed no help")
+        return time.monotonic() - started_s
+
+    for command in ("gpumemprof", "tfmemprof", "jaxmemprof"):
+        rounds = 1 if bench.quick else 3
+        figures = in_turns(["ours", "0.4.3"], rounds, lambda tool, c=command: wall_s(tool, c))
+        yield Row(f"`{command} --help`", figures, " s", most_of_old=0.1)
+
+
+def analyze(bench):
+    most_s, most_mib = analysis.MOST_S, analysis.MOST_MIB
+    for millions in (1,) if bench.quick else (1, 10):
+        folder = bench.scratch / f"analysis-{millions}"
+        # A child's peak memory starts at its parent's, so this process must stay small.
+        writer = multiprocessing.Process(
+            target=analysis.write, args=(folder, millions * 10**6, True)
+        )
+        writer.start()
+        writer.join()
+        runs = [analysis.analyze(folder, True) for _ in range(3)]
+        cpu_s, peaks_mib = map(list, zip(*runs, strict=True))
+        title = f"`analyze`, {millions} million samples"
+        yield Row(f"{title}: CPU", {"ours": cpu_s}, " s", most_s * millions)
+        yield Row(f"{title}: memory", {"ours": peaks_mib}, " MiB", most_mib * millions)

@@ -1,0 +1,114 @@
+"""job.py TOOL WORKLOAD [ARGUMENT]: work for as many seconds as each line of input says.
+
+It answers with the clocks' advance. It starts the tools that have no launcher of their own.
+"""
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+
+import workloads
+
+OLD_INTERVAL_S = 0.1
+MONITORING = getattr(sys, "monitoring", None)
+
+
+def threads():
+    return set(map(int, os.listdir("/proc/self/task")))
+
+
+def start_old_tracker():
+    from stormlog.cpu_profiler import CPUMemoryTracker
+    from stormlog.telemetry_sink import TelemetrySinkConfig
+
+    sink = TelemetrySinkConfig("output") if "--sink" in sys.argv else None
+    tracker = CPUMemoryTracker(OLD_INTERVAL_S, telemetry_sink_config=sink)
+    before = threads()
+    tracker.start_tracking()
+
+    def finish():
+        tracker.stop_tracking()
+        expected = tracker.get_statistics()["tracking_duration_seconds"] / OLD_INTERVAL_S
+        if len(tracker.get_events("sample")) < expected // 2:
+            sys.exit("0.4.3's tracker took too few samples")
+
+    return threads() - before, finish
+
+
+def start_torch_profiler():
+    import torch
+
+    profiler = torch.profiler.profile(profile_memory=True)
+    profiler.start()
+
+    def finish():
+        if not torch.autograd._profiler_enabled():
+            sys.exit("PyTorch's profiler was not on")
+        # To stop it after millions of operations takes minutes, and is no part of the steady state.
+        if sys.argv[2] != "restless":
+            os._exit(0)
+        profiler.stop()
+
+    return set(), finish
+
+
+def is_traced():
+    return bool(sys.gettrace() or (MONITORING and any(map(MONITORING.get_tool, range(6)))))
+
+
+class Turns:
+    def __init__(self, tool):
+        starts = {"0.4.3": start_old_tracker, "torch": start_torch_profiler}
+        launchers_threads = threads() - {os.getpid()}
+        self._tools_threads, self._finish = starts.get(tool, lambda: (launchers_threads, int))()
+        self._end_s = self._start = None
+
+    def _cpu_s(self):
+        """The process's CPU time, and that of each thread that is the job's."""
+        ours = getattr(sys.modules.get("stormlog._threads"), "_system_ids", ())
+        by_thread = {}
+        for thread in threads() - self._tools_threads - set(ours):
+            with suppress(OSError):
+                by_thread[thread] = time.clock_gettime(~thread << 3 | 6)  # as pthread_getcpuclockid
+        return time.process_time(), by_thread
+
+    def step(self):
+        if self._start:
+            # Tracing runs on the job's own thread, where no other clock would show it.
+            was_traced, self._is_traced = self._is_traced, is_traced()
+            then_s, self._step_ended_s = self._step_ended_s, time.thread_time()
+            self._steps += 1
+            if was_traced or self._is_traced:
+                self._traced_s.append(self._step_ended_s - then_s)
+            if time.monotonic() < self._end_s:
+                return
+        print(json.dumps(self._result() if self._start else {"pid": os.getpid()}), flush=True)
+        if not (line := sys.stdin.readline()):
+            self._finish()
+            sys.exit()
+        self._steps, self._traced_s, self._is_traced = 0, [], is_traced()
+        cpu_s, self._step_ended_s = self._cpu_s(), time.thread_time()
+        self._start = time.monotonic(), self._step_ended_s, cpu_s
+        self._end_s = self._start[0] + float(line)
+
+    def _result(self):
+        started_s, own_s, (process_s, by_thread) = self._start
+        wall_s, own_s = time.monotonic() - started_s, time.thread_time() - own_s
+        process_now_s, by_thread_now = self._cpu_s()
+        jobs_s = sum(now_s - by_thread.get(thread, 0) for thread, now_s in by_thread_now.items())
+        traced_s, traced = sum(self._traced_s), len(self._traced_s)
+        usual_step_s = (own_s - traced_s) / max(self._steps - traced, 1)
+        return {
+            "wall_s": wall_s,
+            "steps": self._steps,
+            "off_cpu_s": wall_s - own_s,
+            "tracing_s": traced_s - traced * usual_step_s,
+            "threads_s": process_now_s - process_s - jobs_s,
+        }
+
+
+if __name__ == "__main__":
+    tool, workload, *arguments = (argument for argument in sys.argv[1:] if argument != "--sink")
+    getattr(workloads, workload)(Turns(tool).step, *arguments)
