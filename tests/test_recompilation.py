@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from stormlog._analysis.compilations import warm_up_compilations
-from stormlog._analysis.recompilation import stormlog_analyze
+from stormlog._analysis.recompilation import findings_in
 from stormlog._calls import CallHistory
 from stormlog.plugin import Compilation, Location, Series
 from stormlog.testing import RecordingBuilder
@@ -61,13 +61,13 @@ def record(tmp_path_factory):
 
 
 def alarms(recording):
-    return [finding for finding in stormlog_analyze(recording) if finding.severity != "low"]
+    return [finding for finding in findings_in(recording) if finding.severity != "low"]
 
 
 def test_the_finding_gives_the_function_line_change_time_and_memory(record):
     events = compiled(evenly(30, 1), advice="Pad.", duration_s=0.2)
     memory = [(100 + 2 * second) * MIB for second in range(32)]
-    (finding,) = stormlog_analyze(record(events, 31, memory))
+    (finding,) = findings_in(record(events, 31, memory))
     assert (
         finding.title == "step was compiled 30 times, taking 6.0 s, while memory grew by 58.0 MiB"
     )

@@ -1,9 +1,13 @@
 """Find plugins, and call each on its own so that one's failure stays its own."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
-from importlib import metadata
-from typing import Any, TypeVar
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 import pluggy
@@ -11,6 +15,9 @@ import pluggy
 from stormlog import _hookspecs
 from stormlog._errors import describe
 from stormlog._threads import within
+
+if TYPE_CHECKING:
+    from importlib import metadata
 
 T = TypeVar("T")
 
@@ -89,11 +96,19 @@ def disabled_names(more: Iterable[str] = ()) -> set[str]:
     return {name for names in lists for name in names.replace(",", " ").split()}
 
 
-def discover(disable: Collection[str] = ()) -> list[Plugin]:
-    """Load every installed plugin that is not switched off."""
+def search_places(environment: Mapping[str, str] = os.environ) -> list[str]:
+    """Two Pythons for which these are the same find the same plugins."""
+    return [sys.prefix, environment.get("PYTHONPATH", "")]
+
+
+def discover(disable: Collection[str] = (), known: Mapping[str, str] | None = None) -> list[Plugin]:
+    """Load every installed plugin that is not switched off.
+
+    `known` gives the "module:attribute" of each, which spares a job the search and its imports.
+    """
     off = disabled_names(disable)
     plugins: dict[str, Plugin] = {}
-    for name, point, source in _sources():
+    for name, point, source in _sources(known):
         if name in plugins:
             # The root wheel and a member both list the same plugin.
             if point == plugins[name].entry_point:
@@ -107,8 +122,14 @@ def discover(disable: Collection[str] = ()) -> list[Plugin]:
     return list(plugins.values())
 
 
-def _sources() -> Iterator[tuple[str, metadata.EntryPoint | None, Callable[[], object]]]:
-    for point in metadata.entry_points(group="stormlog"):
-        yield point.name, point, point.load
+def _sources(
+    known: Mapping[str, str] | None,
+) -> Iterator[tuple[str, metadata.EntryPoint | None, Callable[[], object]]]:
+    if known is None:
+        from importlib.metadata import entry_points
+
+        yield from ((point.name, point, point.load) for point in entry_points(group="stormlog"))
+    for name, target in (known or {}).items():
+        yield name, None, partial(pkgutil.resolve_name, target)
     for name in extra_plugins:
         yield name, None, lambda name=name: extra_plugins[name]  # type: ignore[misc]

@@ -6,19 +6,17 @@ import attrs
 
 from stormlog import _series
 from stormlog._analysis.status import Ending, ending_of
-from stormlog._hookspecs import hookimpl
 from stormlog._observations import OutOfMemory
 from stormlog._records import HOST, Finding
 from stormlog._storage.recording import Recording
 from stormlog._text import size
 
 
-@hookimpl
-def stormlog_analyze(recording: Recording) -> list[Finding]:
+def findings_in(recording: Recording) -> list[Finding]:
     ending = ending_of(recording)
     findings = [found] if (found := _other_failure(recording, ending)) else []
     if ending.status == "oom" or recording.events(OutOfMemory):
-        # Not at the top: it needs numpy, and the watcher loads the analyzers before the job starts.
+        # Not at the top: few runs need it, and the summary's time is added to the job's.
         from stormlog._analysis import oom
 
         findings += [oom.fatal(recording, ending)] if ending.status == "oom" else []

@@ -13,7 +13,6 @@ from stormlog._analysis.status import ending_of
 from stormlog._analysis.trend import growth_of
 from stormlog._events import DeviceSeen
 from stormlog._growth import WARM_UP_STEPS, Growth
-from stormlog._hookspecs import hookimpl
 from stormlog._observations import Forecast
 from stormlog._records import HOST, Finding, Process, Severity
 from stormlog._storage.recording import Recording, Timeline
@@ -27,8 +26,7 @@ _LONGEST_START_S = 30.0
 _ON_HOST = (_series.ANONYMOUS, _series.HEAP_USED, _series.PRIVATE)
 
 
-@hookimpl
-def stormlog_analyze(recording: Recording) -> list[Finding]:
+def findings_in(recording: Recording) -> list[Finding]:
     died = ending_of(recording).status in ("oom", "killed")
     return _one_per_pool(f for p in recording.processes for f in _leaks(recording, p, died))
 

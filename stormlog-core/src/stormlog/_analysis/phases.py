@@ -3,8 +3,7 @@
 import attrs
 
 from stormlog import _series
-from stormlog._events import PhaseRuns
-from stormlog._hookspecs import hookimpl
+from stormlog._analysis.phase_totals import phase_totals
 from stormlog._records import HOST, Finding, Process
 from stormlog._storage.recording import Recording
 from stormlog._text import size
@@ -30,8 +29,9 @@ class PhaseUse:
 def phase_uses(recording: Recording) -> list[PhaseUse]:
     uses: dict[tuple[tuple[str, ...], str], PhaseUse] = {}
     last_runs_s: dict[tuple[str, ...], dict[Process | None, float]] = {}
-    for runs in recording.events(PhaseRuns):
-        last_runs_s.setdefault(runs.path, {})[runs.process] = runs.time_s
+    for runs in phase_totals(recording):
+        last_s = last_runs_s.setdefault(runs.path, {})
+        last_s[runs.process] = max(runs.time_s, last_s.get(runs.process, runs.time_s))
         for peak in runs.peaks:
             key, highest = (runs.path, peak.device), (peak.peak_bytes, peak.exact)
             earlier = uses.get(key)
@@ -69,8 +69,7 @@ def _highest_mark(recording: Recording, device: str, until_s: dict[Process | Non
     return float(max(marks, default=0))
 
 
-@hookimpl
-def stormlog_analyze(recording: Recording) -> list[Finding]:
+def findings_in(recording: Recording) -> list[Finding]:
     uses = phase_uses(recording)
     if not uses:
         return []

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator
 from stormlog import _series
 from stormlog._analysis.compilations import Storm, is_operation, storms
 from stormlog._events import Compilation
-from stormlog._hookspecs import hookimpl
 from stormlog._records import HOST, Finding, Location, Process, Severity
 from stormlog._storage.recording import Recording
 from stormlog._text import MIB, counted, duration, size
@@ -25,8 +24,7 @@ _GENERAL_ADVICE = (
 )
 
 
-@hookimpl
-def stormlog_analyze(recording: Recording) -> Iterator[Finding]:
+def findings_in(recording: Recording) -> Iterator[Finding]:
     for process in recording.processes:
         # Of equals the first comes first, as the later ones inherit their shapes from it.
         found = sorted(storms(recording, process), key=lambda s: (not s.harmful, -_count(s)))

@@ -8,6 +8,7 @@ import attrs
 
 from stormlog._capture import api  # noqa: F401 - loaded now, before the job can shadow its imports
 from stormlog._capture.recorder import Recorder
+from stormlog._plugins import search_places
 from stormlog._storage.cap import Cap
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import RUN_VARIABLE
@@ -18,11 +19,17 @@ def start() -> None:
     folder = RunFolder(Path(settings["folder"]), settings["run_id"])
     cap = Cap(**settings["cap"])
     recorder = Recorder(
-        folder, interval_s=settings["interval_s"], cap=cap, disable=settings["disable"]
+        folder,
+        interval_s=settings["interval_s"],
+        cap=cap,
+        disable=settings["disable"],
+        is_watched=settings.get("is_watched", False),
+        known_plugins=settings["plugins"] if settings.get("sees") == search_places() else None,
     )
     # A launcher has taken it to a host with no watcher, so it is the keeper for its children.
     if recorder.writer.cap != cap:
-        os.environ[RUN_VARIABLE] = json.dumps(settings | {"cap": attrs.asdict(recorder.writer.cap)})
+        alone = {"cap": attrs.asdict(recorder.writer.cap), "is_watched": False}
+        os.environ[RUN_VARIABLE] = json.dumps(settings | alone)
     elif settings["board"]:
         from stormlog._metrics.board import Poster
 

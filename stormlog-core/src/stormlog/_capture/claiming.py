@@ -1,11 +1,10 @@
 """Get a folder to record in, without letting a stalled file system keep the job from starting."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from stormlog._capture.notice import notice
-from stormlog._storage.folder import DEFAULT_ROOT, RunFolder, claim
+from stormlog._storage.folder import DEFAULT_ROOT, RunFolder, claim, spare_folder
 from stormlog._storage.launch import Launch
 from stormlog._threads import within
 
@@ -27,6 +26,6 @@ def claim_in_time(
     except RuntimeError:  # no thread to spare
         return wanted()
     except TimeoutError:
-        folder = claim(tempfile.mkdtemp(prefix="stormlog-"), job_name)
+        folder = claim(spare_folder(), job_name)
         notice(f"{path or root} does not answer, so this run is recorded in {folder.path}.")
         return folder

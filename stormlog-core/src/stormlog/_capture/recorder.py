@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 
 from stormlog import _series
@@ -41,6 +41,8 @@ class Recorder:
         cap: Cap | int,
         disable: Collection[str] = (),
         tree: Tree | None = None,
+        is_watched: bool = False,
+        known_plugins: Mapping[str, str] | None = None,
     ) -> None:
         """With a `tree` there is no watcher, and the recorder does that work too."""
         self._folder, self._interval_s = folder, interval_s
@@ -51,11 +53,13 @@ class Recorder:
             tree=tree,
             on_step=self._count_step,
             on_disk_error=lambda error: recording_stopped(error, folder.run_id),
+            # A launcher may have taken the job to a host that has no watcher.
+            is_watched=is_watched and self.writer.cap == cap,
         )
         self._flight = FlightRecorder(self.sampler, lambda: self._escalator)
         self.sampler.on_error_class = self._flight.watch
         self._reset()
-        plugins = discover(disable)
+        plugins = discover(disable, known_plugins)
         self._inspectors = None if ESCALATION in disabled_names(disable) else inspectors_of(plugins)
         self._escalator = self._new_escalator(forked=False)
         self.sampler.add_collectors(plugins, ("job", "watcher") if tree else ("job",))

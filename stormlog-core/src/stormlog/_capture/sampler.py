@@ -21,6 +21,7 @@ from typing import Any, Protocol
 from stormlog._capture import imports
 from stormlog._capture.handlers import contained, is_from_signal_handler
 from stormlog._capture.marks import EarlierMarks
+from stormlog._capture.pace import Pace
 from stormlog._errors import StormlogError, describe
 from stormlog._events import DeviceSeen, Event, PluginFault, ProcessSeen
 from stormlog._interfaces import Collector, Readings
@@ -31,6 +32,8 @@ from stormlog._threads import Flag, despite_exhaustion, spawn
 
 DEFAULT_INTERVAL_S = 0.1
 FLUSH_S = 0.5
+# Both threads keep to one clock, and a flush comes just after a sample. So it loses the least.
+_FLUSH_LAG_S = 0.02
 # Counted in flushes, not seconds: while the job holds the GIL both threads stand still.
 _HUNG_AFTER_FLUSHES = 4
 _FIRST_RETRY_S = 1.0
@@ -55,6 +58,11 @@ def check_interval(interval_s: float) -> float:
 
 def retry_delay_s(earlier_failures: int) -> float:
     return min(_FIRST_RETRY_S * 2.0 ** min(earlier_failures, 10), _LONGEST_RETRY_S)
+
+
+def _next_beat(now_s: float, period_s: float) -> float:
+    """The next multiple of the period that is at least half a period away."""
+    return math.ceil(now_s / period_s + 0.5) * period_s
 
 
 class Destination(Protocol):
@@ -167,8 +175,10 @@ class Sampler:
         tree: Tree | None = None,
         on_step: Callable[[Hashable], None] = lambda source: None,
         on_disk_error: Callable[[OSError], None] = lambda error: None,
+        is_watched: bool = False,
     ) -> None:
         self.tree = tree
+        self._is_watched = is_watched
         self.on_step = on_step
         self.on_error_class: Callable[[type[BaseException]], None] = lambda cls: None
         self._on_disk_error = on_disk_error
@@ -188,6 +198,8 @@ class Sampler:
         self.stopping = Flag()
         self._origin_s = writer.manifest.started_monotonic_s
         self._generation = 0
+        is_usual = writer.manifest.interval_s == DEFAULT_INTERVAL_S and writer.manifest.rank is None
+        self.pace = Pace(may_rest=self._is_watched and is_usual)
         self._calling: tuple[_Slot, float] | None = None
         self._sampling_ended = self._writing_ended = Flag()
         self._own_faults: set[str] = set()
@@ -206,7 +218,9 @@ class Sampler:
     def emit(self, event: Event, plugin: str | None = None) -> None:
         if isinstance(event, DeviceSeen) and event.device.capacity_bytes:
             self.capacities[event.device.name] = event.device.capacity_bytes
-        self.writer.add_event(self.now_s(), plugin, event)
+        now_s = self.now_s()
+        self.pace.see_event(now_s, event)
+        self.writer.add_event(now_s, plugin, event)
 
     def health(self) -> dict[str, bool]:
         """For each plugin, whether all its collectors work."""
@@ -320,7 +334,8 @@ class Sampler:
                 self.own_fault(error)
             if last:
                 return
-            due_s = max(due_s + interval_s, self.now_s() + interval_s / 2)
+            now_s = self.now_s()
+            due_s = _next_beat(now_s, FLUSH_S if self.pace.is_calm(now_s) else interval_s)
 
     def _sample(self, generation: int, last: bool) -> None:
         if self.tree:
@@ -354,6 +369,8 @@ class Sampler:
                 return
             self._calling = None
         now_s = self.now_s()
+        if self._is_watched:
+            self.pace.see_readings(now_s, everything)
         for observe in self.observers:
             if derived := observe(now_s, everything):
                 self.writer.add_samples(now_s, None, derived, repeat=last)
@@ -375,7 +392,8 @@ class Sampler:
         wait_s = FLUSH_S if delay_s else 0.0
         while not self.stopping.wait(wait_s):
             self._flush()
-            wait_s = FLUSH_S
+            now_s = self.now_s()
+            wait_s = _next_beat(now_s, FLUSH_S) + _FLUSH_LAG_S - now_s
             calling = self._calling
             suspect, flushes = calling, flushes + 1 if calling is suspect else 0
             if calling and flushes >= _HUNG_AFTER_FLUSHES:

@@ -5,30 +5,27 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
-import psutil
 
 from stormlog._capture.notice import recording_stopped
 from stormlog._capture.sampler import Sampler
 from stormlog._capture.signals import Relay
-from stormlog._capture.tree import ProcessTree
 from stormlog._errors import StormlogError
 from stormlog._events import Ended, PluginFault
-from stormlog._host.process import read_memory, unclaimed_returncode
+from stormlog._host.process import first_environment, read_memory
 from stormlog._metrics.outlets import Outlets
-from stormlog._plugins import Plugin, disabled_names
+from stormlog._plugins import Plugin, disabled_names, search_places
 from stormlog._storage.cap import Cap, Capped, cap_bytes
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.format import NO_RECORDER_FILE
 from stormlog._storage.identity import RUN_VARIABLE, new_writer
 from stormlog._storage.writer import Writer
-from stormlog._threads import spawn, within
+from stormlog._threads import within
 
 if TYPE_CHECKING:
     from stormlog._metrics.publisher import Publisher
@@ -47,8 +44,6 @@ class Extras:
     outlets: Outlets | None = None
     # Whoever started us takes us for the job, so their SIGKILL must reach it.
     dies_with_us: bool = False
-    # Runs in the background once the job has been started.
-    meanwhile: Callable[[], object] | None = None
 
     def publisher(self) -> "Publisher | None":
         if self.outlets is None:
@@ -76,16 +71,19 @@ def run_job(
     writer = new_writer(folder, "watcher", interval_s, command)
     publisher = extras.publisher()
     # The job is spared the plugins that it has no use for, and those that failed to load here.
-    unwanted = {p.name for p in plugins} - {p.name for p in plugins if _JOB_HOOKS & set(p.hooks)}
+    wanted = {p.name: p.entry_point for p in plugins if _JOB_HOOKS & set(p.hooks)}
+    search_path = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
     settings = {
         "folder": str(folder.path),
         "run_id": folder.run_id,
         "interval_s": interval_s,
-        "disable": sorted(unwanted | disabled_names(disable)),
+        "disable": sorted({p.name for p in plugins} - set(wanted) | disabled_names(disable)),
+        "plugins": {name: f"{e.module}:{e.attr or ''}" for name, e in wanted.items() if e},
+        "sees": search_places({"PYTHONPATH": search_path}),
+        "is_watched": True,
         "cap": attrs.asdict(Cap.kept_by(writer, extras.cap_bytes)),
         "board": publisher and publisher.board,
     }
-    search_path = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}
     _restore_locale(environment)
 
@@ -103,10 +101,7 @@ def run_job(
         raise StormlogError(f"Cannot start {command[0]}: {error.strerror}.") from None
     own = read_memory(os.getpid())
     relay.attach(job.pid)
-    sampler = _start_sampler(writer, job.pid, plugins, extras.cap_bytes, publisher)
-    if extras.meanwhile:
-        with suppress(RuntimeError):
-            spawn(extras.meanwhile, lambda error: None)
+    sampler = start_sampler(writer, job.pid, plugins, extras.cap_bytes, publisher)
 
     peak_bytes = None
     if hasattr(os, "wait4"):
@@ -119,8 +114,10 @@ def run_job(
     relay.detach()
     with suppress(OSError, RuntimeError):
         within(_READ_TIMEOUT_S, lambda: _note_missing_recorder(folder, sampler))
-    ended = attrs.evolve(_ended(job.wait()), interrupted=relay.interrupted, peak_bytes=peak_bytes)
-    return _finish(sampler, ended, publisher)
+    ended = attrs.evolve(
+        ended_with(job.wait()), interrupted=relay.interrupted, peak_bytes=peak_bytes
+    )
+    return finish(sampler, ended, publisher)
 
 
 def _tie_to_us() -> Callable[[], object] | None:
@@ -142,53 +139,20 @@ def _note_missing_recorder(folder: RunFolder, sampler: Sampler) -> None:
 
 def _restore_locale(environment: dict[str, str]) -> None:
     """In the C locale Python has set LC_CTYPE for itself, which would change other programs."""
-    with suppress(OSError, psutil.Error):
-        if environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
-            given = psutil.Process().environ()
+    if environment.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        with suppress(OSError):
+            given = first_environment()
             del environment["LC_CTYPE"]
             if "LC_CTYPE" in given:
                 environment["LC_CTYPE"] = given["LC_CTYPE"]
 
 
-def find_process(pid: int) -> psutil.Process:
-    try:
-        process = psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE:
-            process.cmdline()
-            process.memory_info()
-            return process
-    except psutil.AccessDenied:
-        raise StormlogError(f"Process {pid} is another user's. Watch it as that user.") from None
-    except (psutil.Error, ValueError, OverflowError):
-        pass
-    raise StormlogError(f"No process with id {pid} is running.")
-
-
-def watch_process(
-    process: psutil.Process,
-    folder: RunFolder,
-    interval_s: float,
-    plugins: list[Plugin],
-    extras: Extras | None = None,
-) -> Outcome:
-    """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
-    writer = new_writer(folder, "watcher", interval_s, process.cmdline())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    extras = extras or Extras()
-    publisher = extras.publisher()
-    sampler = _start_sampler(writer, process.pid, plugins, extras.cap_bytes, publisher)
-    try:
-        with suppress(psutil.Error):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.2)
-    except KeyboardInterrupt:
-        return _finish(sampler, None, publisher)
-    return _finish(sampler, _ended_as_zombie(process.pid), publisher)
-
-
-def _start_sampler(
+def start_sampler(
     writer: Writer, pid: int, plugins: list[Plugin], cap: int, publisher: "Publisher | None"
 ) -> Sampler:
+    # Not at the top, so that the job does not wait for psutil.
+    from stormlog._capture.tree import ProcessTree
+
     tree = ProcessTree(pid, excluding=os.getpid())
     run_id = writer.manifest.run_id
     sampler = Sampler(
@@ -203,7 +167,7 @@ def _start_sampler(
     return sampler
 
 
-def _finish(sampler: Sampler, ended: Ended | None, publisher: "Publisher | None") -> Outcome:
+def finish(sampler: Sampler, ended: Ended | None, publisher: "Publisher | None") -> Outcome:
     if ended:
         sampler.emit(ended)
     sampler.stop()
@@ -212,12 +176,7 @@ def _finish(sampler: Sampler, ended: Ended | None, publisher: "Publisher | None"
     return Outcome(ended, sampler.disk_error)
 
 
-def _ended(returncode: int) -> Ended:
+def ended_with(returncode: int) -> Ended:
     if returncode < 0:
         return Ended(exit_code=128 - returncode, signal=-returncode)
     return Ended(exit_code=returncode)
-
-
-def _ended_as_zombie(pid: int) -> Ended:
-    returncode = unclaimed_returncode(pid)
-    return Ended() if returncode is None else _ended(returncode)

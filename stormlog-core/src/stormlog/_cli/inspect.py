@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stormlog._capture.watcher import find_process
+from stormlog._capture.attached import find_process
 from stormlog._cli.options import Format, FormatOption
 from stormlog._cli.progress import progress
 

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,8 +16,9 @@ from stormlog._analysis.accept import Rule, rules
 from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.notice import notice
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
-from stormlog._capture.watcher import Extras, Outcome, find_process, run_job, watch_process
+from stormlog._capture.watcher import Extras, Outcome, run_job
 from stormlog._cli.options import AcceptOption
+from stormlog._cli.standby import Standby
 from stormlog._errors import StormlogError, describe
 from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._plugins import ESCALATION, Plugin, disabled_names, discover
@@ -107,27 +109,32 @@ def run(
     """Run a job, record its memory, and say what happened. Exits as the job did."""
     command, name = _command(job)
     check_interval(interval)
-    extras = Extras(
-        cap_bytes=cap_bytes(max_disk),
-        outlets=outlets(prometheus, prometheus_textfile),
-        meanwhile=_summary_maker,
-    )
+    extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
     plugins, accepted = _plugins(disable or []), rules(accept or ())
     folder = claim_in_time(output, name, find_launch(command))
+    standby = None
+    # Of the commands that share a recording, only one will have to sum it up.
+    if not folder.seat:
+        with suppress(OSError, RuntimeError):
+            standby = Standby(lambda: _rehearsed(folder.path, plugins, accepted))
     try:
         outcome = run_job(command, folder, interval, plugins, disable or [], extras)
     except StormlogError:
         folder.abandon()
         raise
-    raise typer.Exit(conclude(folder, outcome, plugins, accepted))
+    raise typer.Exit(conclude(folder, outcome, plugins, accepted, standby))
 
 
 def conclude(
-    folder: RunFolder, outcome: Outcome, plugins: list[Plugin], accepted: list[Rule]
+    folder: RunFolder,
+    outcome: Outcome,
+    plugins: list[Plugin],
+    accepted: list[Rule],
+    standby: Standby | None = None,
 ) -> int:
     """Say what happened, and return the job's exit code."""
     if _is_ours_to_sum_up(folder, outcome):
-        _summarize(folder.path, outcome, plugins, accepted)
+        _summarize(folder.path, outcome, plugins, accepted, standby)
     return (outcome.ended and outcome.ended.exit_code) or 0
 
 
@@ -141,6 +148,8 @@ def watch(
     prometheus_textfile: Textfile = None,
 ) -> None:
     """Record a running process from outside, until it ends or you press Ctrl+C."""
+    from stormlog._capture.attached import find_process, watch_process
+
     process = find_process(pid)
     check_interval(interval)
     extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
@@ -160,7 +169,8 @@ def _plugins(disable: list[str]) -> list[Plugin]:
 
 
 def name_of(command: list[str]) -> str:
-    return Path(next((word for word in command if word.endswith(".py")), command[0])).stem
+    words = " ".join(command).split()
+    return Path(next((word for word in words if word.endswith(".py")), command[0])).stem
 
 
 def _command(job: list[str]) -> tuple[list[str], str]:
@@ -197,33 +207,42 @@ def _is_ours_to_sum_up(folder: RunFolder, outcome: Outcome) -> bool:
         return True
 
 
-def _summary_maker() -> Callable[[Path, list[Plugin], list[Rule]], str]:
-    """numpy and rich are slow to import, so `run` does that while its job starts."""
+def _rehearsed(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> Callable[[], str]:
+    """Most of a short job's summary is imports and generated code, which need not wait for it."""
+    ours = [p for p in plugins if p.entry_point and p.entry_point.module.startswith("stormlog.")]
+    with suppress(Exception):
+        _summary(path, list(map(copy, ours)), accepted)
+    return lambda: _summary(path, plugins, accepted)
+
+
+def _summary(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> str:
     # The analyzers do no linear algebra, so its threads would only take time to start.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    import numpy  # noqa: F401
-
     from stormlog._analysis.report import build_report
     from stormlog._cli.render import render_summary
     from stormlog._load import load
 
-    def summary(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> str:
-        report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
-        return render_summary(report, path)
-
-    return summary
+    report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
+    return render_summary(report, path)
 
 
-def _summarize(path: Path, outcome: Outcome, plugins: list[Plugin], accepted: list[Rule]) -> None:
+def _summarize(
+    path: Path,
+    outcome: Outcome,
+    plugins: list[Plugin],
+    accepted: list[Rule],
+    standby: Standby | None = None,
+) -> None:
     """Whatever goes wrong here, the job's exit code stands."""
-
     code = outcome.ended and outcome.ended.exit_code
     ending = "the job is over" if code is None else f"the job exited with code {code}"
     if outcome.disk_error:
         notice(f"{ending}. What could be written is in {path}")
         return
     try:
-        text = within(_SUMMARY_TIMEOUT_S, lambda: _summary_maker()(path, plugins, accepted))
+        text = (standby and standby.result(_SUMMARY_TIMEOUT_S)) or within(
+            _SUMMARY_TIMEOUT_S, lambda: _summary(path, plugins, accepted)
+        )
     except Exception as error:  # noqa: BLE001
         notice(f"{ending}. No summary ({describe(error)}). Try: stormlog analyze {path}")
         return

@@ -141,6 +141,8 @@ class Escalator:
             if series.name in self._trends and series.pid is None and value is not None:
                 self._trends[series.name].add(now_s, value)
                 self._latest[series.name] = value
+        if growing:
+            self._sampler.pace.hurry(now_s)
         lasting = {d: g for d, g in growing.items() if not self._may_be_start_up(d, g)}
         self._forecaster.observe(now_s, readings, lasting, self._most_bytes, steps)
 

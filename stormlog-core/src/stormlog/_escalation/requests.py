@@ -5,9 +5,7 @@ A signal would reach the job's handlers, and a socket is a descriptor that the j
 
 import json
 import os
-import shutil
 import stat
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from stormlog._storage.format import converter
 from stormlog._storage.secrets import hide_secrets
 
 # Not TMPDIR, which a scheduler sets differently for the job and for a shell beside it.
-_ROOT = "/tmp" if os.name == "posix" else tempfile.gettempdir()
+_ROOT = "/tmp" if os.name == "posix" else os.environ.get("TEMP", ".")
 
 
 def _folder(pid: int) -> str:
@@ -35,6 +33,8 @@ class Request:
             os.chown(self.folder, owner, -1, follow_symlinks=False)
 
     def close(self) -> None:
+        import shutil  # only the command needs it, and not the job
+
         shutil.rmtree(self.folder, ignore_errors=True)
 
     @property

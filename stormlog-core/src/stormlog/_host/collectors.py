@@ -56,7 +56,8 @@ class OwnMemory(Collector):
 
 
 class CHeap(Collector):
-    every_s = 0.5
+    # Just under, so that no sample comes a moment too early for it.
+    every_s = 0.45
 
     def start(self) -> None:
         self._budget = Budget(initial_s=0.025, share=0.0004)
@@ -82,6 +83,7 @@ class TreeMemory(Collector):
         self._shares_read_s = self._shares_cost_s = 0.0
         self._highest_sum = 0
         self._previous: set[int] = set()
+        self._only: int | None = None
         self._started_s = time.monotonic()
         self._found_s: dict[int, float] = {}
         # Opening costs more than reading. But a job may close any descriptor in its own process.
@@ -89,6 +91,10 @@ class TreeMemory(Collector):
 
     def sample(self) -> Readings:
         pids = self.sink.pids()
+        # Most of a watcher's work is this case, and every line runs with cold caches.
+        if self._only and len(pids) == 1 and (memory := read_memory(self._only, self._read)):
+            return {**_memory_readings(memory, self._only), _JOB: memory.rss_bytes}
+        self._only = None
         if len(pids) > 1 and self._status_budget.credit_s <= 0:
             return {}
         with self._status_budget.spend() if len(pids) > 1 else nullcontext():
@@ -104,6 +110,8 @@ class TreeMemory(Collector):
         settled, self._previous = self._previous >= memories.keys(), set(memories)
         if len(memories) == 1:
             readings[_JOB] = rss_sum
+            if len(pids) == 1 and os.getpid() not in pids:
+                (self._only,) = pids
         elif memories and settled and self._shares_are_due(rss_sum):
             started_s = time.thread_time()
             readings |= self._read_shares(list(memories))

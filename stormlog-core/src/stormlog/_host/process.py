@@ -86,6 +86,14 @@ def read_share(pid: int) -> Share | None:
         return None
 
 
+def first_environment() -> dict[str, str]:
+    """The environment that this process was started with."""
+    if not HAS_PROC:
+        return psutil.Process().environ()
+    with open("/proc/self/environ", "rb") as file:
+        return dict(os.fsdecode(line).partition("=")[::2] for line in file.read().split(b"\0"))
+
+
 def unclaimed_returncode(pid: int) -> int | None:
     """Only its parent is told how a process ended, but Linux shows it until the parent asks."""
     with suppress(OSError, ValueError, IndexError):

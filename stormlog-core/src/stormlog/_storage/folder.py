@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import re
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -54,7 +53,7 @@ def claim(
             return _default(root.absolute(), job_name, launch)
         except OSError:
             # A read-only working directory is no reason to keep a job from running.
-            path = tempfile.mkdtemp(prefix="stormlog-")
+            path = spare_folder()
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
         # Without a number of its own, a command cannot tell a second run by its seat.
@@ -63,6 +62,12 @@ def claim(
         raise StormlogError(f"{path} is already in use. Choose a new or empty folder.") from None
     except OSError as error:
         raise StormlogError(f"Cannot record in {path}: {error.strerror}.") from None
+
+
+def spare_folder() -> str:
+    import tempfile  # with what it imports, a megabyte in each of the job's processes
+
+    return tempfile.mkdtemp(prefix="stormlog-")
 
 
 def _default(root: Path, job_name: str, launch: Launch | None) -> RunFolder:

@@ -30,6 +30,7 @@ _MOST_QUEUED_ROWS = 50_000
 _MOST_QUEUED_EVENTS = 5_000
 # Series that have been silent for this long are forgotten, since workers come and go.
 _FORGET_S = 120.0
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 class _Segments:
@@ -41,6 +42,7 @@ class _Segments:
     def add(self, text: str, segment_bytes: int) -> None:
         if text and (self._size >= segment_bytes or not self.number):
             self.number, self._size, text = self.number + 1, 0, self._header + text
+            self._path = str(self._folder / self._pattern.format(f"{self.number:06}"))
         self._unwritten = text.encode()
         self._size += len(self._unwritten)
 
@@ -49,9 +51,12 @@ class _Segments:
             return
         # No descriptor is kept: a job may close them all, and reuse the number for its own file.
         # No buffered file either, which a fork would copy and flush.
-        with open(self._folder / self._pattern.format(f"{self.number:06}"), "ab", 0) as file:
+        descriptor = os.open(self._path, _APPEND, 0o666)
+        try:
             while self._unwritten:
-                self._unwritten = self._unwritten[file.write(self._unwritten) :]
+                self._unwritten = self._unwritten[os.write(descriptor, self._unwritten) :]
+        finally:
+            os.close(descriptor)
 
 
 class Writer:

@@ -53,7 +53,7 @@ def in_brief_session(recording: Recording) -> Iterator[Finding]:
     """The leaks and drifts in a session that is too short for the engine's analyzers."""
     if recording.duration_s > _BRIEF_S:
         return
-    engine = (*leak.stormlog_analyze(recording), *ledger_plugin.stormlog_analyze(recording))
+    engine = (*leak.findings_in(recording), *ledger_plugin.stormlog_analyze(recording))
     told = {(finding.kind, finding.process, finding.device) for finding in engine}
     candidates = [
         ("leak", timeline, float(LEAST_BYTES))

@@ -18,7 +18,8 @@ from pathlib import Path
 import psutil
 
 from stormlog._analysis.report import build_report
-from stormlog._capture.watcher import find_process, run_job, watch_process
+from stormlog._capture.attached import find_process, watch_process
+from stormlog._capture.watcher import run_job
 from stormlog._cli.render import render_summary
 from stormlog._errors import StormlogError
 from stormlog._legacy.commands.capture import Capture, on_stop

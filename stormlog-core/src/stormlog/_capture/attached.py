@@ -1,0 +1,56 @@
+"""Watch a process that something else has started."""
+
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+from stormlog._capture.watcher import Extras, Outcome, ended_with, finish, start_sampler
+from stormlog._errors import StormlogError
+from stormlog._events import Ended
+from stormlog._host.process import unclaimed_returncode
+from stormlog._plugins import Plugin
+from stormlog._storage.folder import RunFolder
+from stormlog._storage.identity import new_writer
+
+
+def find_process(pid: int) -> psutil.Process:
+    try:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            process.cmdline()
+            process.memory_info()
+            return process
+    except psutil.AccessDenied:
+        raise StormlogError(f"Process {pid} is another user's. Watch it as that user.") from None
+    except (psutil.Error, ValueError, OverflowError):
+        pass
+    raise StormlogError(f"No process with id {pid} is running.")
+
+
+def watch_process(
+    process: psutil.Process,
+    folder: RunFolder,
+    interval_s: float,
+    plugins: list[Plugin],
+    extras: Extras | None = None,
+) -> Outcome:
+    """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
+    writer = new_writer(folder, "watcher", interval_s, process.cmdline())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    extras = extras or Extras()
+    publisher = extras.publisher()
+    sampler = start_sampler(writer, process.pid, plugins, extras.cap_bytes, publisher)
+    try:
+        with suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+    except KeyboardInterrupt:
+        return finish(sampler, None, publisher)
+    return finish(sampler, _ended_as_zombie(process.pid), publisher)
+
+
+def _ended_as_zombie(pid: int) -> Ended:
+    returncode = unclaimed_returncode(pid)
+    return Ended() if returncode is None else ended_with(returncode)

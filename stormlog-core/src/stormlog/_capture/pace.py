@@ -1,0 +1,52 @@
+"""Let a recorder sample less often while it would only repeat what the watcher reads.
+
+Each of its samples takes the GIL from the job, and the watcher's take nothing.
+"""
+
+import math
+
+from stormlog import _series
+from stormlog._events import Event, Joined, PhaseRuns
+from stormlog._interfaces import Readings
+from stormlog._records import HOST, Series
+from stormlog._text import MIB
+
+_EAGER_S = 10.0
+_LEAST_RISE_BYTES = 16 * MIB
+_ANONYMOUS, _RSS = Series(_series.ANONYMOUS), Series(_series.RSS)
+# The watcher reads these too, or they are read no more often than a calm recorder does.
+_UNHURRIED = {
+    _series.RSS,
+    _series.RSS_PEAK,
+    _series.ANONYMOUS,
+    _series.WRITABLE,
+    _series.HEAP_USED,
+    _series.HEAP_FREE,
+}
+
+
+class Pace:
+    def __init__(self, *, may_rest: bool) -> None:
+        self._eager_until_s = _EAGER_S if may_rest else math.inf
+        self._high_bytes = 0.0
+
+    def is_calm(self, now_s: float) -> bool:
+        return now_s > self._eager_until_s
+
+    def hurry(self, now_s: float) -> None:
+        self._eager_until_s = max(self._eager_until_s, now_s + _EAGER_S)
+
+    def see_event(self, now_s: float, event: Event) -> None:
+        if isinstance(event, Joined):
+            # Ranks are compared by when things happened in each.
+            self._eager_until_s = math.inf
+        elif not isinstance(event, PhaseRuns):
+            self.hurry(now_s)
+
+    def see_readings(self, now_s: float, readings: Readings) -> None:
+        level = readings.get(_ANONYMOUS) or readings.get(_RSS) or 0
+        if level > self._high_bytes + _LEAST_RISE_BYTES:
+            self._high_bytes = level
+            self.hurry(now_s)
+        elif any(s.name not in _UNHURRIED or s.device != HOST for s in readings):
+            self.hurry(now_s)

@@ -1,0 +1,91 @@
+"""What keeps Stormlog cheap. The figures themselves are the benchmarks' to show."""
+
+import json
+
+import numpy as np
+import pytest
+
+from stormlog._capture.pace import Pace
+from stormlog._events import Compilation, Joined, PhaseRuns
+from stormlog.plugin import Series
+from support import MIB, run_job
+
+ANONYMOUS = Series("anonymous_bytes")
+
+
+@pytest.fixture(scope="module")
+def long_job(tmp_path_factory):
+    source = """
+        import json, os, sys, time
+        at_start = sorted(sys.modules)
+        import stormlog
+
+        def work(seconds):
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                stormlog.step()
+                time.sleep(0.01)
+
+        work(17)
+        kept = bytes(range(256)) * 2**18
+        work(3)
+        watcher = os.getppid()
+        children = open(f"/proc/{watcher}/task/{watcher}/children").read().split()
+        maps = open(f"/proc/{watcher}/maps").read()
+        print(json.dumps({"modules": at_start, "children": len(children), "maps": maps}))
+    """
+    return run_job(tmp_path_factory.mktemp("long"), source)
+
+
+def test_a_recorder_slows_down_while_memory_is_level_and_wakes_at_a_rise(long_job):
+    times_s = long_job.recording.timeline("steps").times_s
+    memory = long_job.recording.timeline("anonymous_bytes")
+    rise_s = memory.times_s[np.argmax(memory.values > memory.peak - 32 * MIB)]
+
+    def usual_gap_s(start_s, end_s):
+        return np.median(np.diff(times_s[(times_s > start_s) & (times_s < end_s)]))
+
+    assert usual_gap_s(2, 8) == pytest.approx(0.1, abs=0.05)
+    assert usual_gap_s(rise_s - 4, rise_s) == pytest.approx(0.5, abs=0.05)
+    assert usual_gap_s(rise_s + 1, rise_s + 3) == pytest.approx(0.1, abs=0.05)
+
+
+def test_a_long_jobs_watcher_does_without_numpy_and_still_sums_up(long_job):
+    seen = json.loads(long_job.process.stdout)
+    assert "numpy" not in seen["maps"]
+    # The job, and the shell that witnesses signals.
+    assert seen["children"] == 2
+    assert "Stormlog: completed" in long_job.process.stderr
+
+
+def test_a_job_is_spared_the_imports_that_it_has_no_use_for(long_job):
+    unwanted = {"importlib.metadata", "tempfile", "psutil", "numpy", "typer", "rich"}
+    assert not unwanted & set(json.loads(long_job.process.stdout)["modules"])
+
+
+@pytest.mark.parametrize(
+    ("series", "calm"),
+    [
+        (Series("heap_used_bytes"), True),
+        (Series("allocated_bytes", "cuda:0"), False),
+        (Series("a_plugins_queue_bytes"), False),
+    ],
+)
+def test_figures_that_only_the_recorder_reads_keep_it_at_full_rate(series, calm):
+    pace = Pace(may_rest=True)
+    pace.see_readings(60.0, {ANONYMOUS: MIB, series: 1})
+    assert pace.is_calm(61.0) is calm
+
+
+@pytest.mark.parametrize(
+    ("event", "calm_soon", "calm_later"),
+    [
+        (PhaseRuns(path=("train",), count=1, duration_s=0.1, peaks=()), True, True),
+        (Compilation(subject="step"), False, True),
+        (Joined(rank=0, world_size=2), False, False),
+    ],
+)
+def test_news_wakes_a_recorder_and_a_rank_never_rests(event, calm_soon, calm_later):
+    pace = Pace(may_rest=True)
+    pace.see_event(60.0, event)
+    assert (pace.is_calm(61.0), pace.is_calm(600.0)) == (calm_soon, calm_later)
