@@ -75,7 +75,7 @@ def measure(folder, length_s, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", default=["1x0.02", "1x12", "8x3", "128x0.25"])
+    parser.add_argument("cases", nargs="*", default=["1x0.02", "1x6", "8x2", "128x0.25"])
     parser.add_argument("--seconds", type=float, default=120)
     options = parser.parse_args()
     print("ranks  hours  on disk  CPU to start  share  an update every  memory")

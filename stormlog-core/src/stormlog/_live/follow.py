@@ -1,5 +1,6 @@
 """Look at a recording again and again, and less often where that costs more."""
 
+import os
 import statistics
 import time
 from collections import deque
@@ -12,7 +13,14 @@ import attrs
 from stormlog._analysis.report import Report
 from stormlog._analysis.status import ending_of
 from stormlog._events import Imported
-from stormlog._live.gauges import SERIES, DeviceGauge, ProcessGauge, device_gauges, process_gauges
+from stormlog._live.gauges import (
+    LAG_S,
+    SERIES,
+    DeviceGauge,
+    ProcessGauge,
+    device_gauges,
+    process_gauges,
+)
 from stormlog._live.tail import Tail
 from stormlog._storage.identity import host_name
 from stormlog._storage.recording import Recording
@@ -24,8 +32,6 @@ _ANALYSIS_SHARE = 0.008
 _DRAWING_S = 0.25
 # About so much of the first analysis goes on imports, which the next will not repeat.
 _IMPORTS_S = 0.3
-# Another host's writes can take this long to show, as can a new job's first.
-_PATIENCE_S = 30.0
 
 
 @attrs.frozen(kw_only=True)
@@ -58,17 +64,17 @@ def view_of(recording: Recording, report: Report) -> View:
 
 
 def _may_grow(recording: Recording) -> bool:
-    if recording.events(Imported) or not recording.path.is_dir():
+    if recording.events(Imported):
         return False
     status = ending_of(recording).status
     if status != "incomplete":
         return status == "running"
-    if not recording._sources:
-        return time.time() - recording.path.stat().st_mtime < _PATIENCE_S
+    if not recording._sources:  # its job may be starting
+        return time.time() - recording.path.stat().st_mtime < LAG_S
     return any(
         not source.closed
         and source.manifest.host != host_name()
-        and time.time() - recording.started_unix_s - source.end_s < _PATIENCE_S
+        and time.time() - recording.started_unix_s - source.end_s < LAG_S
         for source in recording._sources
     )
 
@@ -82,28 +88,32 @@ class Follower:
         load: Callable[[], Recording],
         analyze: Callable[[Recording], Report],
     ) -> None:
-        self._paths, self._load, self._analyze = paths, load, analyze
+        self._load, self._analyze = load, analyze
+        # Before the loading, so that no sample falls between the two.
+        self._tail = Tail(list(filter(os.path.isdir, paths)), SERIES)
         self._stopping = Event()
         self._due_s = self._early_s = 0.0
-        self.first = self._analyse(free_s=_IMPORTS_S)
+        recording = self._analyse(free_s=_IMPORTS_S)
+        self.first = view_of(recording, self._report)
+        if self.first.is_live:
+            self._tail.remember(recording)
 
-    def _analyse(self, free_s: float = 0.0) -> View:
+    def _analyse(self, free_s: float = 0.0) -> Recording:
         started_s = time.process_time()
         recording = self._load()
         self._report = self._analyze(recording)
-        view = view_of(recording, self._report)
         # News brings one analysis forward, and the next waits that much longer.
         self._early_s = max(self._due_s, time.monotonic())
         self._due_s = self._early_s + (time.process_time() - started_s - free_s) / _ANALYSIS_SHARE
-        return view
+        return recording
 
     def stop(self) -> None:
         self._stopping.set()
 
     def views(self, refresh_s: float) -> Iterator[View]:
         """Those after the first, until the job has ended."""
-        tail = Tail(self._paths, SERIES)
-        # The median is moved neither by the first reading, which is of everything, nor by keys.
+        tail = self._tail
+        # The median is moved neither by the first reading, which has all events, nor by keys.
         costs_s = deque([0.0], maxlen=5)
         is_live, wait_s = self.first.is_live, refresh_s
         old_news = None
@@ -116,7 +126,8 @@ class Follower:
             view = view_of(tail.read(), self._report)
             old_news = tail.news if old_news is None else min(old_news, tail.news)
             if not view.is_live:
-                view = self._analyse()
+                recording = self._analyse()
+                view = view_of(recording, self._report)
             yield view
             if is_live := view.is_live:
                 self._stopping.wait(_DRAWING_S)

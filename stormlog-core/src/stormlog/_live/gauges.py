@@ -1,6 +1,7 @@
 """What each device and process holds at the end of a recording, and held before."""
 
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import attrs
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from stormlog import _series
 from stormlog._analysis.devices import DeviceUse
 from stormlog._analysis.hardware import Hardware, hardware_of
+from stormlog._events import Imported
 from stormlog._records import HOST, Process
 from stormlog._storage.recording import Recording, Timeline, grouped
 
@@ -19,6 +21,11 @@ SERIES = {*_OF_HOST, *_OF_ACCELERATOR, *_MARKS.values(), _series.USED, _series.S
 
 # A series that is still read has a row each second, and reaches the disk within another.
 _SILENT_S = 3.0
+# Another host's writes can take this long to show.
+LAG_S = 30.0
+
+# "ended" is no longer read, though its host still records. "silent" is of a host that does not.
+State = Literal["", "ended", "silent"]
 
 
 @attrs.frozen
@@ -58,6 +65,22 @@ class Level:
         return [value if known else None for value, known in zip(total, is_known, strict=True)]
 
 
+class _Clock:
+    def __init__(self, recording: Recording) -> None:
+        by_host = grouped(recording._sources, lambda source: source.manifest.host)
+        self._ends_s = {host: max(s.end_s for s in own) for host, own in by_host.items()}
+        intervals_s = (source.manifest.interval_s for source in recording._sources)
+        self.silent_s = _SILENT_S + 2 * max(intervals_s, default=0)
+        self._end_s, self._is_file = recording.duration_s, bool(recording.events(Imported))
+
+    def state(self, host: str, read_s: float) -> State:
+        if self._is_file:
+            return ""
+        if read_s < self._ends_s[host] - self.silent_s:
+            return "ended"
+        return "silent" if read_s < self._end_s - self.silent_s - LAG_S else ""
+
+
 @attrs.frozen(kw_only=True)
 class DeviceGauge:
     name: str
@@ -66,7 +89,10 @@ class DeviceGauge:
     # It is the whole device's, for want of the job's share.
     is_whole: bool
     peak_bytes: float
+    # By the job and all others.
+    used_bytes: float | None
     capacity_bytes: int | None
+    state: State
 
 
 @attrs.frozen(kw_only=True)
@@ -77,28 +103,28 @@ class ProcessGauge:
     # On its accelerators, or if it uses none on the host.
     peak_bytes: float
     steps: int | None
-    # The others have been read since it last was.
-    has_ended: bool
+    state: State
 
 
 def device_gauges(recording: Recording, uses: Iterable[DeviceUse]) -> list[DeviceGauge]:
     """The job's own accelerators first. `uses` are an analysis's, which knows peaks better."""
     analysed = {(use.host, use.name): use for use in uses}
-    silent_s = _silent_s(recording)
+    clock = _Clock(recording)
     gauges = (
-        _device_gauge(hardware, analysed.get((hardware.host, hardware.name)), silent_s)
+        _device_gauge(hardware, analysed.get((hardware.host, hardware.name)), clock)
         for hardware in hardware_of(recording)
     )
     return sorted(filter(None, gauges), key=lambda g: (g.is_whole, g.name == HOST, -g.peak_bytes))
 
 
-def _device_gauge(hardware: Hardware, use: DeviceUse | None, silent_s: float) -> DeviceGauge | None:
+def _device_gauge(hardware: Hardware, use: DeviceUse | None, clock: _Clock) -> DeviceGauge | None:
     names = (*(_OF_HOST if hardware.name == HOST else _OF_ACCELERATOR), _series.USED)
-    if not (level := _level(hardware.devices, names, silent_s)):
+    if not (level := _level(hardware.devices, names, clock.silent_s)):
         return None
     name = level.timelines[0].series.name
     marks = hardware.timelines(_MARKS.get(name, name))
     capacities = (device.capacity_bytes for device in hardware.described_by(name))
+    used = None if name == _series.USED else hardware.timeline(_series.USED)
     return DeviceGauge(
         name=hardware.name,
         host=hardware.host,
@@ -106,14 +132,14 @@ def _device_gauge(hardware: Hardware, use: DeviceUse | None, silent_s: float) ->
         is_whole=name == _series.USED,
         peak_bytes=max(level.peak, (use and use.peak_bytes) or 0, *(t.peak for t in marks)),
         capacity_bytes=next(filter(None, capacities), use and use.capacity_bytes),
+        used_bytes=used.last if used else None,
+        state=clock.state(hardware.host, level.end_s),
     )
 
 
 def process_gauges(recording: Recording) -> list[ProcessGauge]:
-    silent_s = _silent_s(recording)
-    by_host = grouped(recording._sources, lambda source: source.manifest.host)
-    ends_s = {host: max(source.end_s for source in own) for host, own in by_host.items()}
-    gauges = []
+    clock, gauges = _Clock(recording), []
+    silent_s = clock.silent_s
     for process in recording.processes:
         own = recording.timelines(process=process)
         resident = _level(own, (_series.RSS,), silent_s)
@@ -130,7 +156,7 @@ def process_gauges(recording: Recording) -> list[ProcessGauge]:
                     on_devices=on_devices,
                     peak_bytes=max([levels[-1].peak, *marks]),
                     steps=max(steps, default=None),
-                    has_ended=read_s < ends_s.get(process.host, 0) - silent_s,
+                    state=clock.state(process.host, read_s),
                 )
             )
     return gauges
@@ -139,8 +165,3 @@ def process_gauges(recording: Recording) -> list[ProcessGauge]:
 def _level(timelines: Iterable[Timeline], names: Iterable[str], silent_s: float) -> Level | None:
     by_name = grouped(timelines, lambda timeline: timeline.series.name)
     return next((Level(by_name[name], silent_s) for name in names if name in by_name), None)
-
-
-def _silent_s(recording: Recording) -> float:
-    intervals_s = (source.manifest.interval_s for source in recording._sources)
-    return _SILENT_S + 2 * max(intervals_s, default=0)

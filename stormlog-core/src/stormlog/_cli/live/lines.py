@@ -57,7 +57,7 @@ def _update(view: View) -> str:
     """It has the fullest accelerator and the fullest host."""
     parts = [str(timedelta(seconds=round(view.report.duration_s)))]
     for on_host in (False, True):
-        gauges = [g for g in view.devices if (g.name == HOST) == on_host]
+        gauges = [g for g in view.devices if (g.name == HOST) == on_host and not g.state]
         if gauge := max(gauges, key=lambda g: (not g.is_whole, g.level.last), default=None):
             capacity = f" of {size(gauge.capacity_bytes)}" if gauge.capacity_bytes else ""
             parts.append(f"{device_name(gauge)} {size(gauge.level.last)}{capacity}")

@@ -9,10 +9,11 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from stormlog._cli.console import text
-from stormlog._cli.render import _finding, _headline
+from stormlog._cli.render import _finding
 from stormlog._live.follow import View
 from stormlog._live.gauges import DeviceGauge, Level, ProcessGauge
 from stormlog._text import printable, size
+from stormlog._views.words import headline
 
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 _GAP = "  "
@@ -95,8 +96,8 @@ def sheets(view: View) -> dict[str, Sheet]:
     others = [g for g in view.processes if g.process.role != "main" or g.process.rank is None]
     # A rank that has gone is news, and a worker that has gone is not.
     attempt = max((gauge.process.restart for gauge in ranks), default=0)
-    ranks.sort(key=lambda g: (g.process.restart < attempt, not g.has_ended, -g.peak_bytes))
-    others.sort(key=lambda g: (g.has_ended, -g.peak_bytes))
+    ranks.sort(key=lambda g: (g.process.restart < attempt, not g.state, -g.peak_bytes))
+    others.sort(key=lambda g: (bool(g.state), -g.peak_bytes))
     rows = {
         "devices": [_device_row(gauge, now, has_hosts) for gauge in view.devices],
         "ranks": [_rank_row(gauge, has_hosts) for gauge in ranks],
@@ -111,9 +112,11 @@ def _device_row(gauge: DeviceGauge, now: str, has_hosts: bool) -> _Row:
     cells = {
         "Device": device_name(gauge),
         "Host": printable(gauge.host) * has_hosts,
+        "State": gauge.state,
         now: size(gauge.level.last),
-        ">Full": "" if share is None else f"{share:.0%}",
+        ">Share": "" if share is None else f"{share:.0%}",
         ">Peak": size(gauge.peak_bytes),
+        ">All users": "" if gauge.used_bytes is None else size(gauge.used_bytes),
         ">Capacity": size(gauge.capacity_bytes),
     }
     return _Row(cells, gauge.level, "bold red" if (share or 0) >= _NEARLY_FULL else "")
@@ -139,7 +142,7 @@ def _process_row(gauge: ProcessGauge, has_hosts: bool) -> _Row:
 def _holder_row(gauge: ProcessGauge, names: dict[str, str], has_hosts: bool) -> _Row:
     cells = names | {
         "Host": printable(gauge.process.host) * has_hosts,
-        "State": "ended" * gauge.has_ended,
+        "State": gauge.state,
         ">RAM": size(gauge.resident.last) if gauge.resident else "",
         ">RAM peak": "" if gauge.on_devices else size(gauge.peak_bytes),
         ">Device": size(gauge.on_devices.last) if gauge.on_devices else "",
@@ -148,11 +151,11 @@ def _holder_row(gauge: ProcessGauge, names: dict[str, str], has_hosts: bool) -> 
     }
     level = gauge.on_devices or gauge.resident
     assert level
-    return _Row(cells, level, "dim" * gauge.has_ended)
+    return _Row(cells, level, "dim" * bool(gauge.state))
 
 
 def heading(view: View) -> Iterator[RenderableType]:
-    yield _headline(view.report)
+    yield text(f"Stormlog: {headline(view.report)}", "bold")
     yield text(view.report.command, "dim")
 
 
