@@ -31,7 +31,7 @@ JOB = """
             return {Series(text, text, unit=text): 1, Series("allocated_bytes", text): 2**30}
 
     active[0].sampler.add("awkward", Awkward())
-    cache = {text: [numpy.ones(2**20) for _ in range(8)]}
+    globals()[text] = numpy.ones(2**23)
     with stormlog.phase(text):
         while not os.path.exists("job.prom") or "plugin_value" not in open("job.prom").read():
             time.sleep(0.05)

@@ -36,6 +36,7 @@ _IMPORTS_S = 0.3
 
 @attrs.frozen(kw_only=True)
 class View:
+    path: Path
     # Its duration and steps are the latest. The rest is as of `analysed_s` into the run.
     report: Report
     analysed_s: float
@@ -49,6 +50,7 @@ def view_of(recording: Recording, report: Report) -> View:
     processes = process_gauges(recording)
     steps = max((gauge.steps or 0 for gauge in processes), default=0) or report.steps
     return View(
+        path=recording.path,
         report=attrs.evolve(
             report,
             status="running" if is_live else report.status,

@@ -131,7 +131,7 @@ def _device_gauge(hardware: Hardware, use: DeviceUse | None, clock: _Clock) -> D
         level=level,
         is_whole=name == _series.USED,
         peak_bytes=max(level.peak, (use and use.peak_bytes) or 0, *(t.peak for t in marks)),
-        capacity_bytes=next(filter(None, capacities), use and use.capacity_bytes),
+        capacity_bytes=next(filter(None, capacities), use.capacity_bytes if use else None),
         used_bytes=used.last if used else None,
         state=clock.state(hardware.host, level.end_s),
     )

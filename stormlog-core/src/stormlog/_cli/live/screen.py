@@ -16,6 +16,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
+from stormlog._cli.console import text
 from stormlog._cli.live.sheets import Sheet, findings, heading, sheets
 from stormlog._live.follow import Follower, View
 from stormlog._text import duration
@@ -85,7 +86,7 @@ class Top(App[Exception]):
             yield pane
 
     def on_mount(self) -> None:
-        keys = Text("q quit   tab next table   arrows scroll", "dim")
+        keys = text(f"q quit   tab next   arrows scroll   {self._view.path}", "dim")
         self._pane("keys").show(1, lambda number, width: keys)
         self._draw(self.size.width)
         # A daemon, so that quitting does not wait for a long analysis.
