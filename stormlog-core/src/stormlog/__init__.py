@@ -1,4 +1,7 @@
-"""Stormlog says what holds a job's memory, which line made it and what to change."""
+"""Stormlog says what holds a job's memory, which line made it and what to change.
+
+PYTEST_DONT_REWRITE: pytest warns if a plugin's package is imported before it, as in a recorded job.
+"""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any
@@ -172,6 +175,20 @@ _HOMES = {
 # Programs choose between the GPU's classes and the CPU's by whether these can be imported.
 _NEED_PYTORCH = ("GPUMemoryProfiler", "profile_context", "profile_function")
 _load_name = _lazy.loader(__name__, _HOMES)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext stormlog` calls."""
+    from stormlog._notebook.extension import load
+
+    load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """What `%unload_ext stormlog` calls."""
+    from stormlog._notebook.extension import unload
+
+    unload(shell)
 
 
 def __getattr__(name: str) -> Any:

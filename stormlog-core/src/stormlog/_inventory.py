@@ -36,14 +36,20 @@ def table_lines(contents: DeviceContents, when: str) -> Iterator[str]:
         yield "  Largest holders"
     for holder in contents.holders:
         amount = f"{'>' if holder.partial else ''}{size(holder.bytes)}"
-        yield printable(f"  {amount:>11}  {holder_name(holder)}   {_summary(holder)}".rstrip())
+        yield printable(
+            f"  {amount:>11}  {holder_name(holder)}   {holder_summary(holder)}".rstrip()
+        )
+    yield from (f"  {caveat}" for caveat in census_caveats(contents))
+
+
+def census_caveats(contents: DeviceContents) -> Iterator[str]:
     if sum(contents.roles.values()) > (contents.used_bytes or math.inf):
-        yield "  Arrays count as allocated, though not all of their pages are resident."
+        yield "Arrays count as allocated, though not all of their pages are resident."
     if contents.partial:
-        yield "  Not every object was measured, so the true figures may be higher."
+        yield "Not every object was measured, so the true figures may be higher."
 
 
-def _summary(holder: Holder) -> str:
+def holder_summary(holder: Holder) -> str:
     parts = [holder.type]
     if holder.items is not None:
         parts.append(counted(holder.items, "object" if holder.garbage else "item"))

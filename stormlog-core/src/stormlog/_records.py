@@ -11,6 +11,22 @@ Severity = Literal["info", "low", "medium", "high", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 
+class Displayed:
+    """A result that a notebook shows as people read it."""
+
+    __slots__ = ()
+
+    def _repr_html_(self) -> str:
+        from stormlog._notebook.display import as_html
+
+        return as_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from stormlog._notebook.display import as_text
+
+        printer.text(as_text(self))
+
+
 @attrs.frozen(cache_hash=True)
 class Series:
     """A quantity that a collector samples. docs/recording.md lists the names that analyzers use.
@@ -78,7 +94,7 @@ class Process:
 
 
 @attrs.frozen(kw_only=True)
-class Finding:
+class Finding(Displayed):
     """Something that an analyzer concluded, with the figures behind it."""
 
     kind: str
@@ -96,3 +112,6 @@ class Finding:
     evidence: dict[str, Any] = attrs.field(factory=dict)
     # The user knows of it, so it has become `info` and fails nothing.
     accepted: bool = False
+
+    # IPython prefers a class's own `__repr__` to what it inherits.
+    _repr_pretty_ = Displayed._repr_pretty_

@@ -5,8 +5,10 @@ import linecache
 import os
 import sys
 from types import FrameType, TracebackType
+from typing import Any
 
 import stormlog
+from stormlog._lazy import loaded
 from stormlog._records import Location
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -49,7 +51,21 @@ def _main_package() -> str | None:
 
 def locate(filename: str, line: int, function: str | None = None) -> Location:
     source = linecache.getline(filename, line).strip()[:_LONGEST_SOURCE]
-    return Location(file=filename, line=line, function=function, source=source or None)
+    file = _cell_name(filename) or filename
+    return Location(file=file, line=line, function=function, source=source or None)
+
+
+def ipython() -> Any:
+    """The shell, in a notebook or at IPython's prompt."""
+    shells = loaded("IPython.core.interactiveshell", "InteractiveShell")
+    return getattr(shells, "_instance", None)
+
+
+def _cell_name(filename: str) -> str | None:
+    """As in IPython's tracebacks: "Cell In[3]". The cell's file is one that nobody can open."""
+    name_of = getattr(getattr(ipython(), "compile", None), "format_code_name", None)
+    words = name_of(filename) if name_of else None
+    return " ".join(words) if words else None
 
 
 def user_location(frame: FrameType | None = None) -> Location | None:

@@ -125,7 +125,10 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
     if holder.type == "_lru_cache_wrapper":
         return "Give the cache a limit, functools.lru_cache(maxsize=...), or take it off."
     if name in ("Out", "_oh"):
-        return "The notebook keeps each cell's last value. Run %reset -f out, and end cells with ;"
+        return (
+            "The notebook keeps each cell's last value. End cells with ; and to let go of the"
+            " values so far, run %load_ext stormlog, then %stormlog free."
+        )
     if "_hooks" in name.rpartition(".")[2]:
         return "Register the hook once, or keep its handle and call handle.remove() after use."
     if item.endswith(("Error", "Exception")):

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from stormlog._capture.claiming import claim_in_time
-from stormlog._capture.handlers import contained
+from stormlog._capture.handlers import contained, is_from_signal_handler
 from stormlog._capture.phases import OpenPhase, Phases
 from stormlog._capture.recorder import Recorder, active
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
@@ -67,6 +67,8 @@ class record:
     """
 
     path: Path
+    # For the default folder, where the script's name would say nothing.
+    _job_name: str | None = None
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ class record:
             # A decorated function may be called again, and must not overwrite its first recording.
             if wanted is not None and self._uses > 1:
                 wanted = f"{Path(wanted)}-{self._uses}"
-            name = Path(sys.argv[0] if sys.argv else "").stem
+            name = self._job_name or Path(sys.argv[0] if sys.argv else "").stem
             # The ranks of one job share a recording. Under `stormlog run` they already do.
             launch = None if active and wanted is None else find_launch(sys.argv)
             folder = claim_in_time(wanted, name, launch)
@@ -175,22 +177,29 @@ class phase:
             return
         while (stack := _entered.get()) and stack[-1][0]._is_abandoned():
             stack[-1][0].__exit__()
-        path = (*(stack[-1][1] if stack else ()), self._name)
+        path = (*stack[-1][1], self._name) if stack else (self._name,)
         opened = []
         for recorder in active:
-            with contained():
+            # `contained` would add a tenth to the cost of a phase.
+            try:
                 opened.append((recorder.phases, recorder.phases.enter(path)))
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
         _entered.set((*stack, (self, path, opened)))
 
     def __exit__(self, *exception: object) -> None:
         stack = _entered.get()
         # Usually the last, but a generator can leave its phase while another is open.
-        for index in reversed(range(len(stack))):
+        for index in range(len(stack) - 1, -1, -1):
             if stack[index][0] is self:
                 _entered.set(stack[:index] + stack[index + 1 :])
                 for phases, opened in stack[index][2]:
-                    with contained():
+                    try:
                         phases.exit(opened)
+                    except Exception as error:
+                        if is_from_signal_handler(error):
+                            raise
                 return
 
 

@@ -8,6 +8,7 @@ import attrs
 from stormlog._escalation.census import GARBAGE, UNNAMED, Snapshot
 from stormlog._escalation.compare import Suspect
 from stormlog._escalation.layouts import ANY_ITEM, Step, Variable
+from stormlog._escalation.roots import RESULTS
 from stormlog._escalation.tree import Node, Tally, add
 from stormlog._observations import DeviceContents, Gain, Holder
 from stormlog._records import HOST
@@ -204,6 +205,8 @@ def _parts(
     is_model = node.tally.get((device, "model_bytes"), 0) >= 0.9 * size
     heavy = [child for child in children[node] if _bytes(child, device) >= 0.05 * size]
     splits = not (is_model or node.is_array or node.items is not None or depth >= _DEEPEST_SPLIT)
+    # The key of a notebook's result is the number of its cell.
+    splits |= node.step == RESULTS
     if not splits or sum(_bytes(child, device) for child in heavy) < 0.8 * size:
         return [node]
     return [part for child in heavy for part in _parts(child, device, children, depth + 1)]

@@ -17,11 +17,14 @@ from stormlog._escalation.census import ON_REQUEST, Elsewhere, Surveyor
 from stormlog._escalation.escalator import inspectors_of, levels_in, only_census
 from stormlog._escalation.requests import Request
 from stormlog._escalation.turns import StoppedError
+from stormlog._gauge import read_now
 from stormlog._host.process import read_memory
 from stormlog._inventory import table_lines
+from stormlog._notebook.leftovers import leftover_notes
 from stormlog._observations import Census, DeviceContents
 from stormlog._plugins import discover
-from stormlog._records import HOST
+from stormlog._records import HOST, Displayed
+from stormlog._source import ipython
 from stormlog._storage.format import converter
 
 _ACCEPT_TIMEOUT_S = 3.0
@@ -30,12 +33,12 @@ _POLL_S = 0.05
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Inventory:
+class Inventory(Displayed):
     """What fills one process's memory. Print it for a table."""
 
     pid: int
     devices: tuple[DeviceContents, ...]
-    # What could not be measured, and why.
+    # What could not be measured and why, and what a notebook could let go of.
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
@@ -54,7 +57,7 @@ def inspect() -> Inventory:
     def failed(inspector: Any, error: Exception) -> None:
         faults[inspectors[inspector]] = describe(error)
 
-    levels = levels_in(active[0].sampler.read_inline(), (_series.RSS,)) if active else {}
+    levels = levels_in(read_now(), (_series.RSS,))
     if memory := read_memory(os.getpid()):
         levels[HOST] = memory.rss_bytes
     surveyor = Surveyor(inspectors=list(inspectors), failed=failed)
@@ -67,6 +70,8 @@ def inspect() -> Inventory:
     for recorder in active:
         recorder.sampler.emit(census)
     notes = tuple(f"Plugin {name} failed on some objects: {why}" for name, why in faults.items())
+    if ipython():
+        notes += tuple(leftover_notes(census.devices))
     return Inventory(pid=os.getpid(), devices=census.devices, notes=notes)
 
 

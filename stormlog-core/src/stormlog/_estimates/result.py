@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from stormlog._records import Location
+from stormlog._records import Displayed, Location
 from stormlog._text import printable, size
 
 _ROWS_SHOWN = 12
@@ -21,7 +21,7 @@ class Part:
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Estimate:
+class Estimate(Displayed):
     """Printing it gives a table. A subclass adds fields, and shows them through `sections`."""
 
     # On the fullest device.
@@ -48,8 +48,11 @@ class Estimate:
     def __repr__(self) -> str:
         return "\n".join(map(printable, self._lines()))
 
+    def _headline(self) -> str:
+        return f"Estimated peak: {size(self.peak_bytes)}, for {self.backend}"
+
     def _lines(self) -> Iterator[str]:
-        yield f"Estimated peak: {size(self.peak_bytes)}, for {self.backend}"
+        yield self._headline()
         for name, part in self.categories.items():
             if part:
                 yield f"  {size(part):>11}  {part / max(self.peak_bytes, 1):>4.0%}  {name}"
@@ -60,10 +63,14 @@ class Estimate:
         yield from self.notes
 
 
-def _rows(parts: Sequence[Part]) -> Iterator[str]:
-    """The largest parts, in the order given."""
+def largest_parts(parts: Sequence[Part]) -> list[Part]:
+    """As many as a table shows, in the order given."""
     by_size = sorted(range(len(parts)), key=lambda index: -abs(parts[index].bytes))
-    for part in (parts[index] for index in sorted(by_size[:_ROWS_SHOWN])):
+    return [parts[index] for index in sorted(by_size[:_ROWS_SHOWN])]
+
+
+def _rows(parts: Sequence[Part]) -> Iterator[str]:
+    for part in largest_parts(parts):
         where = f"   {part.location}   {part.location.source or ''}" if part.location else ""
         yield f"  {size(part.bytes):>11}  {part.name}{where}".rstrip()
     if len(parts) > _ROWS_SHOWN:

@@ -1,0 +1,1 @@
+"""Stormlog in IPython and Jupyter. Nothing here imports either."""
