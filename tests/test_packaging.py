@@ -135,6 +135,8 @@ def test_the_core_imports_no_framework_and_no_plugin():
 def test_the_core_requires_exactly_what_it_imports():
     imported = {name.partition(".")[0] for _, name in imports_of(CORE)}
     required = {Requirement(text).name.replace("-", "_") for text in requirements(CORE)}
+    # Only pytest loads the modules that import it.
+    imported.remove("pytest")
     assert (imported - sys.stdlib_module_names - {"stormlog"}) | LOADED_ON_USE == required
 
 

@@ -1,4 +1,4 @@
-"""Test a plugin without a job or a GPU: a recording builder, a fake device, and registration."""
+"""A leak assertion for any suite, and the means to test a plugin without a job or a GPU."""
 
 import os
 import time
@@ -9,6 +9,7 @@ import attrs
 
 from stormlog import _plugins, _series
 from stormlog._events import DeviceSeen, Ended, Event
+from stormlog._guards.leaks import assert_no_leak
 from stormlog._hookspecs import hookimpl
 from stormlog._interfaces import Collector, Readings
 from stormlog._records import Device, Series
@@ -18,7 +19,7 @@ from stormlog._storage.reader import read_folder
 from stormlog._storage.recording import Recording
 from stormlog._storage.writer import Writer
 
-__all__ = ["FakeDevice", "RecordingBuilder", "registered"]
+__all__ = ["FakeDevice", "RecordingBuilder", "assert_no_leak", "registered"]
 
 _FLUSH_EVERY = 1000
 

@@ -89,9 +89,13 @@ def phases(run: Run) -> Iterator[Figure]:
 def ledger(run: Run) -> Iterator[Figure]:
     # The fullest comes first, and the parts of two devices of one name must not be mixed.
     for account in {a.device: a for a in reversed(run.report.ledger)}.values():
-        for name, part in account.at_peak.parts.items():
+        parts = dict(account.at_peak.parts)
+        # If the free memory was not measured, it is most of what is unexplained.
+        if parts.pop("free", None) is None:
+            parts.pop("unexplained", None)
+        for name, part in parts.items():
             # The rest of a host says how busy the machine was, and nothing of the job.
-            if name == "job" or (account.device != HOST and name != "free"):
+            if name == "job" or account.device != HOST:
                 yield Figure(account.device, name, part)
 
 

@@ -1,10 +1,9 @@
 """Read one memory, the process's or some devices', and find the peak of a region in it."""
 
-import ctypes
-import functools
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 from stormlog import _series
 from stormlog._capture.fork_warning import excuse_own_threads
@@ -12,10 +11,13 @@ from stormlog._capture.handlers import contained, is_from_signal_handler
 from stormlog._capture.phases import OpenPhase, Phases
 from stormlog._errors import describe
 from stormlog._events import DeviceSeen, Event, Unmeasured
-from stormlog._host.process import read_memory
+from stormlog._host.holding_gil import read_holding_gil
+from stormlog._host.levels import OwnLevels
 from stormlog._interfaces import Collector, Readings
 from stormlog._legacy.profiling.listener import Listener, log
 from stormlog._records import HOST, Series
+
+T = TypeVar("T")
 
 RSS = Series(_series.RSS)
 VIRTUAL = Series("virtual_bytes")
@@ -25,27 +27,8 @@ _GAUGES = (_series.ALLOCATED, _series.RESERVED, INACTIVE)
 _MARKS = (_series.ALLOCATED_PEAK, _series.RESERVED_PEAK)
 # JAX's collector gives nothing for the moment in which another thread lists the devices.
 _ATTEMPTS = 20
-_BUFFER_BYTES = ctypes.c_size_t(16384)
-_Buffer = ctypes.c_char * _BUFFER_BYTES.value
 
 excuse_own_threads()
-
-
-@functools.cache
-def _libc() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None, use_errno=True)
-
-
-def _read_holding_gil(path: str) -> bytes:
-    """An array that is filled under the GIL may be freed as soon as we let go of it again."""
-    libc, buffer = _libc(), _Buffer()
-    if (descriptor := libc.open(path.encode(), os.O_RDONLY | os.O_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    try:
-        libc.read(descriptor, buffer, _BUFFER_BYTES)
-    finally:
-        libc.close(descriptor)
-    return buffer.value
 
 
 class Meter:
@@ -58,20 +41,24 @@ class Meter:
     def __init__(self, backend: str = "cpu", device_id: int = -1, reason: str | None = None):
         self.backend, self.device_id, self.reason = backend, device_id, reason
         self._phases: dict[int, Phases] = {}
+        self._levels = OwnLevels(read_holding_gil)
         # Waits for the work that the framework has queued.
-        self.wait: Callable[[], object] = lambda: None
+        self.wait: Callable[[], object] | None = None
 
     def read(self) -> dict[Series, float | None]:
-        if (memory := read_memory(os.getpid(), _read_holding_gil)) is None:
+        if (levels := self._levels.read()) is None:
             raise RuntimeError("The system does not show this process's memory.")
-        return {RSS: memory.rss_bytes, _RSS_PEAK: memory.peak_bytes, VIRTUAL: memory.virtual_bytes}
+        return {RSS: levels[0], _RSS_PEAK: levels[1], VIRTUAL: levels[2]}
 
     def level(self, readings: Readings) -> int:
-        return resident(readings)
+        return int(readings[RSS] or 0)
 
     def peak(self, phase: OpenPhase) -> int:
         """Of several devices, it is the sum of each one's own peak."""
-        return int(sum(phase.peaks[name][0] for name in self.names))
+        total = 0.0
+        for name in self.names:
+            total += phase.peaks[name][0]
+        return int(total)
 
     def watch(self) -> OpenPhase:
         """Begin a span that has no fast samples. It learns its peak from what it is shown."""
@@ -165,39 +152,38 @@ class DeviceMeter(Meter):
 
 
 class Region:
-    """A `with` block. `finish` is given it when it has ended, also with an exception."""
+    """It begins when it is made."""
 
-    before: Readings
     after: Readings
     duration_s: float
     peak_bytes: int
     # It set a new high-water mark. Otherwise the peak is the highest of the fast samples.
     exact: bool
 
-    def __init__(self, meter: Meter, finish: Callable[["Region"], object]) -> None:
-        self._meter, self._finish = meter, finish
-
-    def __enter__(self) -> "Region":
-        self._phase = self._meter.phases.enter(())
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._phase = meter.phases.enter(())
         self.before = self._phase.at_entry
         self._started_s = time.perf_counter()
-        return self
 
-    def __exit__(self, *exception: object) -> None:
+    def end(self, finish: Callable[..., T], *arguments: object) -> T | None:
+        """Return `finish(self, *arguments)`, or None if the memory can no longer be read."""
         meter, phase = self._meter, self._phase
         try:
             try:
-                # A failed computation is the job's to find, when it uses the result.
-                with contained():
-                    meter.wait()
+                if meter.wait:
+                    # A failed computation is the job's to find, when it uses the result.
+                    with contained():
+                        meter.wait()
             finally:
                 self.duration_s = time.perf_counter() - self._started_s
                 self.after = meter.phases.exit(phase)
             if self.after:
                 self.peak_bytes = meter.peak(phase)
                 self.exact = len(meter.names) == 1 and phase.peaks[meter.names[0]][1]
-                self._finish(self)
+                return finish(self, *arguments)
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
             log.warning("A profiled region has no result. %s", describe(error))
+        return None

@@ -1,0 +1,1 @@
+"""Guard memory in a test suite: limits, the hungriest tests and the leak assertion."""

@@ -1,0 +1,101 @@
+"""Find what grows while a function is called, by the searches that a recorded job gets."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import attrs
+
+from stormlog._escalation import naming
+from stormlog._escalation.census import ALL_GENERATIONS, Elsewhere, Surveyor
+from stormlog._escalation.compare import Comparison
+from stormlog._escalation.escalator import inspectors_of
+from stormlog._escalation.lines import LineWatch
+from stormlog._escalation.naming import Group
+from stormlog._escalation.probes import ProbeMaker
+from stormlog._escalation.tracing import tracing
+from stormlog._observations import Gain, Search
+from stormlog._plugins import discover
+from stormlog._records import Location
+from stormlog._threads import within
+
+_TRACE_ALLOWANCE_S = 2.0
+_LONGEST_TRACE_S = 600.0
+
+
+class Grower(NamedTuple):
+    group: Group
+    # Over `group.span_s` calls.
+    gain: Gain
+    # With an estimate for what a framework keeps beside each array. For judging, not for telling.
+    weight_per_call: float
+
+    @property
+    def is_excused(self) -> bool:
+        """It stops at a length that it declares, or it is pytest's own record of the test."""
+        holder = self.gain.holder
+        is_log = any(node.type == "LogCaptureHandler" for node in self.group.node.path)
+        are_warnings = holder.item_type == "WarningMessage"
+        return self.gain.most_bytes is not None or is_log or are_warnings
+
+    @property
+    def is_sure(self) -> bool:
+        """Among the libraries' objects, something always happens to grow for a moment."""
+        holder = self.gain.holder
+        return holder.is_users or bool(holder.name and self.group.members[0].is_certain)
+
+
+class HolderSearch:
+    """Its clock is the number of calls, so every rate is for one call."""
+
+    def __init__(self) -> None:
+        # An object that a plugin fails on is left out, and still shows in the process's figures.
+        inspectors = list(inspectors_of(discover()))
+        self._surveyor = Surveyor(inspectors=inspectors, failed=lambda inspector, error: None)
+        self._comparison, self._elsewhere = Comparison(), Elsewhere()
+
+    def count(self, calls: int) -> None:
+        snapshot = self._surveyor.take(
+            time.sleep, elsewhere=self._elsewhere, carriers=self._comparison.carriers
+        )
+        self._comparison.add(attrs.evolve(snapshot, time_s=calls))
+
+    def growers(self, device: str) -> Iterator[Grower]:
+        suspects = (s for s in self._comparison.suspects(device) if s.is_confirmed)
+        for group in naming.grouped(suspects, device):
+            yield Grower(group, group.gain(device, group.span_s), group.rate(device))
+
+    def named(self, grower: Grower) -> Grower:
+        """A container that none of the user's names reaches may be a library's global."""
+        group, gain = grower.group, grower.gain
+        if group.name or group.steps[0]:
+            return grower
+        path = self._surveyor.path_in_libraries(time.sleep, group.node.path[0].identity)
+        name = naming.spell([*path, *group.steps[1:]]) if path else None
+        return grower._replace(gain=attrs.evolve(gain, holder=attrs.evolve(gain.holder, name=name)))
+
+    def lines(
+        self, growers: Sequence[Grower], call: Callable[[], object], most_calls: int
+    ) -> list[Location | None]:
+        maker = ProbeMaker(self._comparison, self._surveyor.inspectors, ALL_GENERATIONS)
+        probes = {i: probe for i, each in enumerate(growers) if (probe := maker.probe(each.group))}
+        if not probes:
+            return [None] * len(growers)
+        watch = LineWatch(
+            list(probes.values()), allowance_s=_TRACE_ALLOWANCE_S, longest_s=_LONGEST_TRACE_S
+        )
+        with ExitStack() as stack:
+            # Before Python 3.12, it traces every thread but the one that starts it.
+            traced = tracing(watch, self._surveyor.shield)
+            within(_LONGEST_TRACE_S, lambda: stack.enter_context(traced))
+            for _ in range(most_calls):
+                if not watch.is_over:
+                    call()
+        found = dict(zip(probes, watch.locations(), strict=True))
+        return [found.get(index) for index in range(len(growers))]
+
+    def in_vain(self, device: str) -> Search:
+        latest, advice = self._comparison.latest, tuple(self._surveyor.native_advice())
+        is_complete = latest is not None and not latest.is_cut
+        return Search(device=device, is_wide=True, is_complete=is_complete, native_advice=advice)

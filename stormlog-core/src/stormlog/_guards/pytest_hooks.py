@@ -1,0 +1,115 @@
+"""Measure tests, hold them to their limits, and list the hungriest."""
+
+import gc
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import attrs
+import pytest
+
+from stormlog._errors import StormlogError
+from stormlog._guards.peak import Rise, Rises
+from stormlog._records import HOST
+from stormlog._sizes import parse_size
+from stormlog._text import printable, size
+
+# By device. None stands for the one that the test turns out to use.
+_Limits = dict[str | None, int]
+
+_LIMITS = pytest.StashKey[_Limits]()
+_RISE = pytest.StashKey[Rise | None]()
+# xdist sends a report's attributes to the controller, if they are plain data.
+_ATTRIBUTE = "stormlog_rise"
+_USAGE = 'Write @pytest.mark.memory_limit("2GiB"), or memory_limit("2GiB", device="host").'
+
+
+class Meter:
+    def __init__(self, mark: str, listed: int | None) -> None:
+        """`listed` is the length of the table: 0 for every test, and None for no table."""
+        self._mark, self._listed = mark, listed
+        self._rises: list[tuple[Rise, str]] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        yield
+        try:
+            item.stash[_LIMITS] = _limits(item.iter_markers(self._mark))
+        except StormlogError as error:
+            raise pytest.fail.Exception(f"{self._mark}: {error}", pytrace=False) from None
+
+    # Innermost, so that what other plugins do around the call is not the test's.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        limits = item.stash.get(_LIMITS, {})
+        if not limits and self._listed is None:
+            return (yield)
+        rises = Rises()
+        # What earlier tests left would hide as much of this one's, if it were freed meanwhile.
+        for name in ("last_exc", "last_value", "last_traceback"):
+            vars(sys).pop(name, None)
+        # A full collection takes too long to be run for every test of a suite.
+        gc.collect(2 if limits else 1)
+        try:
+            with rises:
+                yield
+        finally:
+            item.stash[_RISE] = rises.main()
+        if breaches := list(_breaches(limits, rises)):
+            pytest.fail("\n".join(breaches), pytrace=False)
+        return None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if report.when == "call" and (rise := item.stash.get(_RISE, None)):
+            setattr(report, _ATTRIBUTE, attrs.asdict(rise))
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._listed is not None and (fields := getattr(report, _ATTRIBUTE, None)):
+            self._rises.append((Rise(**fields), report.nodeid))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self._rises:
+            return
+        # An accelerator's memory is the scarcer.
+        self._rises.sort(key=lambda row: (row[0].device == HOST, -row[0].bytes))
+        shown = self._rises[: self._listed or None]
+        width = max(len(rise.device) for rise, _ in shown)
+        terminalreporter.write_sep("=", "hungriest tests: peak memory above the start")
+        for rise, test in shown:
+            how = "exact" if rise.exact else "sampled"
+            line = f"{size(rise.bytes):>11}  {rise.device:<{width}}  {how:<7}  {test}"
+            terminalreporter.write_line(printable(line))
+
+
+def _limits(marks: Iterable[pytest.Mark]) -> _Limits:
+    """A test's own mark comes first, and replaces its class's or module's."""
+    limits: _Limits = {}
+    for mark in marks:
+        given = dict(mark.kwargs)
+        device = given.pop("device", None)
+        sizes = [*mark.args, *([given.pop("size")] if "size" in given else [])]
+        if len(sizes) != 1 or given or not isinstance(device, str | None):
+            raise StormlogError(_USAGE)
+        limits.setdefault(device, parse_size(str(sizes[0])))
+    return limits
+
+
+def _breaches(limits: _Limits, rises: Rises) -> Iterator[str]:
+    for device, limit in limits.items():
+        rise = rises.main() if device is None else rises.by_device.get(device)
+        if rise is None:
+            measured = ", ".join(rises.by_device) or "none"
+            yield (
+                f"The memory of {device or 'this process'} was not measured, so its limit cannot"
+                f" be checked. Devices that were: {measured}."
+            )
+        elif rise.bytes > limit:
+            yield (
+                f"Memory on {rise.device} peaked {'' if rise.exact else 'at least '}"
+                f"{size(rise.bytes)} above the test's start, which is"
+                f" {size(rise.bytes - limit)} past its limit of {size(limit)}."
+            )
