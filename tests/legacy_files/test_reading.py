@@ -109,7 +109,7 @@ BAD = {
     "cut under a comment": (f"# My run\n{WHOLE[:-30]}", "damaged at line 2"),
     "cut row": (SNAPSHOTS + "17,monitor", "line 3"),
     "damaged line": (LINES.replace("}\n", "\n", 2).replace("\n", "}\n", 1), "line 2"),
-    "thousands": (SNAPSHOTS.replace(str(PEAK), '"1,000"'), "1,000"),
+    "thousands": ("timestamp;allocated_memory\n17;1,000\n", "'1,000' may have a decimal mark"),
     "foreign": ('{"name": "x"}', "no telemetry events"),
     "newer": (json.dumps([record(schema_version=5)]), "schema_version"),
     "uneven": (json.dumps(monitored(USAGE, alerts=[]) | {"timestamps": [1]}), "differ in length"),

@@ -338,7 +338,7 @@ def test_a_killed_worker_is_only_suspected(read):
 def test_a_log_with_no_oom_says_so(read, text):
     report = read(text)
     assert (report.status, report.findings) == (None, [])
-    assert "No out-of-memory error was found in this log." in report.notes
+    assert "No out-of-memory error was found in this text." in report.notes
 
 
 def test_a_cut_message_or_archive_is_partial(read):

@@ -23,13 +23,16 @@ def load(
     Several recordings, or a folder of them, are joined if they are parts of one job.
     """
     path = Path(path)
-    if more or os.path.isfile(path / RUN_FILE):
-        return read_folder(path, *map(Path, more))
     try:
+        if more or os.path.isfile(path / RUN_FILE):
+            return read_folder(path, *map(Path, more))
         with ExitStack() as stack:
             return _read(Input(path, stack, columns))
     except OSError as error:
         raise StormlogError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    except MemoryError:
+        pass  # what was read so far is freed with the exception
+    raise StormlogError(f"Cannot read {path}: there is not enough memory to hold it.")
 
 
 def _read(source: Input) -> Recording:
@@ -63,7 +66,7 @@ def _read_with(plugin: Plugin, reader: Reader, source: Input) -> Recording:
         recording = reader.read(source)
         if not isinstance(recording, Recording):
             raise TypeError(f"read gave a {type(recording).__name__}, not Recording")
-    except (StormlogError, OSError):
+    except (StormlogError, OSError, MemoryError):
         raise
     except Exception as error:  # a plugin's code
         raise StormlogError(

@@ -6,7 +6,8 @@ import attrs
 
 from stormlog import _series
 from stormlog._analysis.hardware import Hardware, hardware_of
-from stormlog._events import Ended, PhaseRuns
+from stormlog._analysis.phase_totals import phase_totals
+from stormlog._events import Ended
 from stormlog._records import HOST, Process
 from stormlog._storage.recording import Recording, Timeline
 
@@ -65,7 +66,7 @@ def _phase_peaks(
 ) -> dict[tuple[Process | None, str], int]:
     """Phases are read at their edges and sampled fast, so they can see what the samples miss."""
     peaks: dict[tuple[Process | None, str], int] = {}
-    for runs in (runs for p in processes if p for runs in recording.events(PhaseRuns, process=p)):
+    for runs in (r for r in phase_totals(recording) if r.process and r.process in processes):
         for peak in runs.peaks:
             key = runs.process, peak.device
             peaks[key] = max(peak.peak_bytes, peaks.get(key, 0))

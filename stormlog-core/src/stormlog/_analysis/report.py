@@ -32,7 +32,7 @@ from stormlog._analysis.upkeep import (
 from stormlog._events import Ended, Imported, Unmeasured
 from stormlog._load import load
 from stormlog._plugins import Plugin, discover
-from stormlog._records import SEVERITIES, Finding
+from stormlog._records import SEVERITIES, Displayed, Finding
 from stormlog._storage.format import Dropped, converter
 from stormlog._storage.recording import Recording
 from stormlog._text import counted
@@ -42,7 +42,7 @@ _ANALYZER_TIMEOUT_PER_READING_S = 1e-5
 
 
 @attrs.frozen(kw_only=True)
-class Report:
+class Report(Displayed):
     """What a recording shows. None stands for what is unknown."""
 
     # None for a whole file of another tool that does not show how the job ended.
@@ -70,6 +70,9 @@ class Report:
     file: FileRead | None = None
     # None unless the job has several ranks.
     ranks: Roster | None = None
+
+    # IPython prefers a class's own `__repr__` to what it inherits.
+    _repr_pretty_ = Displayed._repr_pretty_
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `stormlog analyze --format json` prints."""
@@ -165,5 +168,6 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
     yield from retention_notes(recording)
     if dropped := sum(event.count for event in recording.events(Dropped)):
         yield f"{counted(dropped, 'record')} could not be written, and went unrecorded."
+    yield from (f"This result is partial: it leaves out {name}." for name in recording._unread)
     if recording.skipped_records:
         yield f"Skipped {counted(recording.skipped_records, 'torn or damaged record')}."

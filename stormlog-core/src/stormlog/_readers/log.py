@@ -31,9 +31,19 @@ _OVERLAP, _LINES_BEFORE = 50, 15
 _CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _NO_LOG = {
     "a script. `stormlog run` records one": re.compile(r"#!|(?:from [\w.]+ )?import [\w.]+"),
-    "JSON of no known kind": re.compile(r'\{\s*\n\s*"|\[\s*(?:[{"]|\[\s*[\d{])|\{.*\s*\Z'),
+    "JSON of no known kind": re.compile(r'\{\s*\n\s*"|\[\s*(?:[{"]|\[\s*[\d{])|\{.*\Z'),
     "HTML or XML of no known kind": re.compile(r"<(?:\?xml|!doctype|html|svg)", re.I),
 }
+_ONLY_SEARCHED = (
+    "It is of no other known kind, so it was only searched for the messages that Stormlog knows."
+    " That shows nothing of a job's memory use or leaks, and a job that is killed for its memory"
+    " often prints no error. `stormlog run` measures a job."
+)
+_SMI_TABLE = "| NVIDIA-SMI "
+_SMI_TABLE_IS_NOT_READ = (
+    "The table that nvidia-smi draws is not read. Its CSV is: nvidia-smi"
+    " --query-gpu=timestamp,index,memory.used,memory.total --format=csv --loop=1"
+)
 
 
 def _is_text(source: Input) -> bool:
@@ -97,7 +107,10 @@ def _read(source: Input) -> Recording:
         draft.note("The allocator warned that it had to make do with less, which is no failure.")
     if not reported:
         _refuse_other_text(source)
-        draft.note("No out-of-memory error was found in this log.")
+        draft.note("No out-of-memory error was found in this text.")
+        draft.note(_ONLY_SEARCHED)
+        if _SMI_TABLE in source.text_head:
+            draft.note(_SMI_TABLE_IS_NOT_READ)
     return draft.finish(dump=True)
 
 
@@ -141,7 +154,7 @@ def _add_device(draft: Draft, figures: Figures) -> None:
 
 
 def _refuse_other_text(source: Input) -> None:
-    start = source.text_head.lstrip()
+    start = source.text_head.strip()
     for kind, pattern in _NO_LOG.items():
         if pattern.match(start) or ("script" in kind and source.path.suffix == ".py"):
             raise StormlogError(f"{source.name} is not a recording or a log, but {kind}.")

@@ -4,7 +4,8 @@ import itertools
 import math
 from array import array
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 import attrs
 import numpy as np
@@ -15,15 +16,25 @@ from stormlog._events import DeviceSeen
 from stormlog._interfaces import Reader
 from stormlog._oom.message import parse_oom
 from stormlog._readers import smi_table
-from stormlog._readers.smi_table import FREE, RESERVED, TOTAL, USED, Row, rows_of
+from stormlog._readers.smi_table import FREE, RESERVED, TOTAL, USED
 from stormlog._records import Device, Series
 from stormlog._storage.draft import Draft
 from stormlog._storage.input import Input
 from stormlog._storage.recording import Recording
+from stormlog._storage.table import (
+    DELIMITERS,
+    MOST_TITLE_LINES,
+    AmbiguousNumberError,
+    Row,
+    decimal_mark,
+    is_filler,
+    plain_number,
+    rows_of,
+)
 from stormlog._text import counted
 
-_DELIMITERS = ",;\t"
-_MOST_TITLE_LINES = 10
+_LONGEST_LINE = 2**16
+_MOST_GPUS = 4096
 _SERIES = {USED: _series.USED, FREE: _series.FREE, RESERVED: _series.DRIVER_RESERVE}
 _IDENTITY = ("index", "uuid", "pci.bus.id", "name")
 # One query's rows, one for each GPU, come within this time of each other.
@@ -33,6 +44,7 @@ _SAME_QUERY_S = 0.25
 @attrs.frozen
 class _Layout:
     delimiter: str
+    decimal_mark: str | None
     # The number of lines above the first row, the header among them if there is one.
     skipped: int
     header: Row | None
@@ -42,17 +54,30 @@ class _Layout:
 def _layout(source: Input) -> _Layout | None:
     lines = source.text_head.splitlines()
     lines = lines[:-1] if len(lines) > 100 else lines
-    for delimiter in sorted(_DELIMITERS, key=source.text_head.count, reverse=True):
+    for delimiter in sorted(DELIMITERS, key=source.text_head.count, reverse=True):
         rows = list(rows_of((line[:2000] for line in lines), delimiter))
-        filled = [row for row in rows if any(row)]
-        for number, row in enumerate(rows[:_MOST_TITLE_LINES], 1):
+        mark = decimal_mark(rows, delimiter)
+        rows = [[plain_number(cell, mark or ".") for cell in row] for row in rows]
+        for number, row in enumerate(rows[:MOST_TITLE_LINES], 1):
             if smi_table.is_header(row, [other for other in rows[number:] if any(other)]):
-                return _Layout(delimiter, number, row, [])
+                return _Layout(delimiter, mark, number, row, [])
+        filled = [row for row in rows if any(row)]
         bare = [row for row in filled if smi_table.is_bare_row(row)]
         width = Counter(map(len, bare)).most_common(1)
         if width and width[0][1] > len(filled) / 2:
-            return _Layout(delimiter, 0, None, [row for row in bare if len(row) == width[0][0]])
-    return _Layout(",", 0, None, []) if source.columns and lines else None
+            titles = min(rows.index(bare[0]), MOST_TITLE_LINES)
+            usual = [row for row in bare if len(row) == width[0][0]]
+            return _Layout(delimiter, mark, titles, None, usual)
+    return _Layout(",", ".", 0, None, []) if source.columns and lines else None
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    """A line that is too long to be a row stands as one that fits no column."""
+    while line := file.readline(_LONGEST_LINE):
+        is_long = False
+        while len(line) == _LONGEST_LINE and not line.endswith("\n"):
+            line, is_long = file.readline(_LONGEST_LINE), True
+        yield "too long" if is_long else line
 
 
 def _is_table(source: Input) -> bool:
@@ -93,19 +118,30 @@ def _read(source: Input) -> Recording:
     # For each row: which GPU it names, its time, and its sizes.
     table, gpus = array("d"), dict[tuple[str, ...], int]()
     bad_count, first_bad = 0, None
-    rows = enumerate(rows_of(source.open_text(), layout.delimiter), 1)
+    rows = enumerate(rows_of(_lines(source.open_text()), layout.delimiter), 1)
     for number, row in itertools.islice(rows, layout.skipped, None):
-        if row == layout.header or not any(row) or row[0].startswith(("#", "```")):
+        if row == layout.header or is_filler(row):
             continue
         try:
             if len(row) < len(names) or any(row[len(names) :]):
                 raise ValueError
-            values = [smi_table.size_bytes(row[place], unit) for place, unit in sizes.values()]
-            time_s = None if clock is None else smi_table.unix_s(row[clock])
+            values = [
+                smi_table.size_bytes(plain_number(row[place], layout.decimal_mark), unit)
+                for place, unit in sizes.values()
+            ]
+            stamp = "" if clock is None else plain_number(row[clock], layout.decimal_mark or ".")
+            time_s = smi_table.unix_s(stamp)
+        except AmbiguousNumberError as error:
+            raise StormlogError(f"Cannot read {source.name}: line {number:,}: {error}.") from None
         except ValueError:
             bad_count, first_bad = bad_count + 1, first_bad or number
             continue
         gpu = gpus.setdefault(tuple(row[place] for place in identity.values()), len(gpus))
+        if gpu >= _MOST_GPUS:
+            raise StormlogError(
+                f"Cannot read {source.name}: its columns {', '.join(identity)} name more than the"
+                f" limit of {_MOST_GPUS:,} GPUs. If they hold something else, use --columns."
+            )
         table.extend((gpu, math.nan if time_s is None else time_s, *values))
     if not table:
         cause = f"line {first_bad:,} does not fit its columns" if first_bad else "it has no rows"
@@ -168,7 +204,7 @@ def _places_in_query(times_s: Any) -> Any:
     starts = np.flatnonzero(np.append(True, between))
     lengths = np.diff(starts, append=len(times_s))
     usual = int(np.bincount(lengths).argmax())
-    if usual == 1 or len(starts) < 2 or (lengths == usual).mean() < 0.6:
+    if not 1 < usual <= _MOST_GPUS or len(starts) < 2 or (lengths == usual).mean() < 0.6:
         return None
     places = np.arange(len(times_s)) - np.repeat(starts, lengths)
     # The log may begin in the middle of a query.

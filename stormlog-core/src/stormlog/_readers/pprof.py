@@ -22,6 +22,9 @@ _SAMPLE_TYPE, _SAMPLE, _LOCATION, _FUNCTION, _STRING = 1, 2, 4, 5, 6
 # A sample type, or the string table's empty first entry.
 _START = re.compile(rb"\x0a[\x04-\x08]\x08.{1,3}\x10|\x32\x00\x32[\x01-\x1f]", re.DOTALL)
 _FIXED_BYTES = {1: 8, 5: 4}
+_LARGEST_BYTES = 2**26
+# Of one location. JAX gives each a single line.
+_MOST_INLINED = 16
 
 _Message = dict[int, list[Any]]
 
@@ -54,7 +57,7 @@ class _Profile:
             labels = {_numbers(label, 1)[0]: _numbers(label, 2)[0] for label in sample[3]}
             self.samples.append(_Sample(_packed(sample[1]), _packed(sample[2]), labels))
         elif number == _LOCATION:
-            lines = (_numbers(line, 1, 2) for line in _message(content)[4])
+            lines = (_numbers(line, 1, 2) for line in _message(content)[4][:_MOST_INLINED])
             self.locations[_numbers(content, 1)[0]] = [(function, n) for function, n in lines]
         elif number == _FUNCTION:
             identity, name, file = _numbers(content, 1, 2, 4)
@@ -131,7 +134,7 @@ def _parse(data: bytes) -> tuple[_Profile, str | None]:
 
 def _read(source: Input) -> Recording:
     draft = Draft(source, READER.name)
-    profile, damage = _parse(source.open().read())
+    profile, damage = _parse(source._whole(_LARGEST_BYTES, "a profile"))
     units = [profile.strings.get(unit) for unit in profile.units]
     if damage and not profile.samples:
         raise StormlogError(f"Cannot read {source.name}: {damage}, before its first sample.")

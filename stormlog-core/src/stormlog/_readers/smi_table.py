@@ -1,11 +1,11 @@
 """The cells of `nvidia-smi --query-gpu` logs, and which column holds what."""
 
-import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 
 from stormlog._errors import StormlogError
+from stormlog._storage.table import Row
 
 USED, FREE, TOTAL, RESERVED = "memory.used", "memory.free", "memory.total", "memory.reserved"
 SIZES = (USED, FREE, TOTAL, RESERVED)
@@ -16,8 +16,8 @@ _ALIASES = {
     "gpu.uuid": "uuid",
     "gpu.bus.id": "pci.bus.id",
 }
-_MEMORY = re.compile(r"(?:gpu\.)?mem(?:ory)?\.(used|free|total|reserved)\.?(?:([mg])i?b)?")
-_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(?:([MG])iB)?")
+_MEMORY = re.compile(r"(?:gpu\.)?mem(?:ory)?\.(used|free|total|reserved)\.?(?:([mg])i?\.?b)?")
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?|\d(?:\.\d+)?[eE]\+?0?[0-8]) ?(?:([MG])iB)?")
 _TIMESTAMP = re.compile(r"(\d{4})[/-](\d\d)[/-](\d\d)[ T](\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 _EPOCH = re.compile(r"1\d{9}(?:\.\d+|\d{3})?")
 # What nvidia-smi prints in place of a figure that the device does not give.
@@ -31,18 +31,6 @@ _SHAPES = {
 # Indices, percentages and temperatures stay below this.
 _LEAST_MEMORY_MIB = 110
 _MOST_GPUS = 16
-
-Row = list[str]
-
-
-def rows_of(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    for line in lines:
-        cells = line.split(delimiter)
-        if '"' in line:
-            cells = next(
-                csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True)
-            )
-        yield [cell.strip() for cell in cells]
 
 
 def column_names(header: Iterable[str]) -> dict[str, tuple[int, str]]:

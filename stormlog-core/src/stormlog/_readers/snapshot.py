@@ -1,6 +1,5 @@
 """Read the memory snapshots of PyTorch's allocator, in their old and new forms."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence, Sized
@@ -20,13 +19,16 @@ from stormlog._readers.plain_pickle import NotPlainError, load_plain
 from stormlog._readers.replay import Block, Replay, replay
 from stormlog._records import Location, Series
 from stormlog._storage.draft import Draft
-from stormlog._storage.input import Input
+from stormlog._storage.input import Input, decoded
+from stormlog._storage.parsing import TooDeepError, parse_json, uncollected
 from stormlog._storage.recording import Recording
 from stormlog._text import counted
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p0\n|[}\]]q\0|c[\w.]+\n[\w.]+\n[(pq]")
 _JSON = re.compile(r'\s*(?:\{\s*"(?:segments|device_traces)"|\[\s*\{[^\[]*"total_size")')
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError, IndexError)
+_LARGEST_BYTES = 2**32
+_LONGEST_SETTING = 2000
 
 _Entry = dict[str, Any]
 
@@ -45,6 +47,7 @@ def _is_snapshot(source: Input) -> bool:
     return bool(_PICKLE.match(source.head) or _JSON.match(source.text_head))
 
 
+@uncollected()
 def _read(source: Input) -> Recording:
     draft = Draft(source, READER.name)
     snapshot = _load(source, draft)
@@ -85,18 +88,20 @@ def _read(source: Input) -> Recording:
 
 
 def _load(source: Input, draft: Draft) -> dict[str, Any]:
-    data = None
+    data = source._whole(_LARGEST_BYTES, "a snapshot")
     try:
         if _PICKLE.match(source.head):
-            content, damage = load_plain(data := source.open().read())
+            content, damage = load_plain(data)
         else:
-            content, damage = json.load(source.open_text()), None
+            content, damage = parse_json(decoded(data)), None
     except NotPlainError as error:
         raise StormlogError(
             f"{source.name} is no memory snapshot: it is a pickle that refers to code"
             f" ({str(error)[:100]}), which Stormlog refuses to load. Nothing was run."
         ) from None
-    except (ValueError, RecursionError) as error:
+    except TooDeepError as error:
+        raise StormlogError(f"Cannot read {source.name}: {error}.") from None
+    except ValueError as error:
         raise StormlogError(f"{source.name} is cut short or damaged: {error}.") from None
     if damage:
         segments = [item for item in content if isinstance(item, dict) and "total_size" in item]
@@ -110,15 +115,18 @@ def _load(source: Input, draft: Draft) -> dict[str, Any]:
         raise StormlogError(
             f"{source.name} is a pickle, but no memory snapshot: it has no segments."
         )
-    if data:
-        _refuse_repeats(source, snapshot, len(data))
+    _refuse_repeats(source, snapshot, len(data))
     return snapshot
 
 
 def _settings(given: object) -> frozenset[str]:
     # Nested values are passed over, since the text of a few shared lists can be endless.
     pairs = given.items() if isinstance(given, dict) else ()
-    plain = (f"{k}:{v}" for k, v in pairs if isinstance(k, str) and isinstance(v, str | int))
+    plain = (
+        f"{k[:_LONGEST_SETTING]}:{v[:_LONGEST_SETTING] if isinstance(v, str) else v}"
+        for k, v in pairs
+        if isinstance(k, str) and (isinstance(v, str) or (isinstance(v, int) and abs(v) < 2**64))
+    )
     return frozenset(name for text in plain for name in settings_on(text))
 
 
@@ -191,7 +199,10 @@ def _add_device(
         draft.samples(Series(level, name), [end_s], [last])
 
     peak = int(past.allocated.argmax())
-    made = ((_made_at(frames), size, 1) for size, frames in past.alive_at(peak))
+    alive = list(past.alive_at(peak))
+    # Many blocks may share one list of frames, which is read once.
+    places = {key: _made_at(frames) for key, frames in {id(f): f for _, f in alive}.items()}
+    made = ((places[id(frames)], int(size), 1) for size, frames in alive)
     moment = "at the peak" if len(device.trace) > 1 else "at the dump"
     draft.event(holdings(name, moment, made, end_s if times_s is None else float(times_s[peak])))
     if failure:
@@ -202,9 +213,13 @@ def _made_at(frames: Sequence[Any] | None) -> Location | str:
     if frames is None:
         return "before the history began"
     try:
-        return blamed((f["filename"], _count(f["line"]), f.get("name")) for f in frames)
+        return blamed((f["filename"], _count(f["line"]), _text(f.get("name"))) for f in frames)
     except _MALFORMED:
         return "with a damaged stack"
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) else None
 
 
 def _last_failure(

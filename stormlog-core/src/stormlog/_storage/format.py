@@ -31,6 +31,20 @@ SAMPLES_HEADER = "time_s,series,value\n"
 
 converter = cattrs.Converter(unstruct_collection_overrides={frozenset: sorted})
 
+_LARGEST_HEADER_BYTES = 2**24
+# Far above any measurement, and far enough below a float's range for sums and products.
+_LARGEST_NUMBER = 1e60
+
+
+def _bounded(value: Any, cls: Any) -> Any:
+    if not abs(number := cls(value)) < _LARGEST_NUMBER:
+        raise ValueError("the number is out of range")
+    return number
+
+
+converter.register_structure_hook(int, _bounded)
+converter.register_structure_hook(float, _bounded)
+
 
 @attrs.frozen(kw_only=True)
 class Header:
@@ -136,7 +150,12 @@ class Pooled(Event):
 
 def read_header(path: Path, cls: type[T]) -> T:
     """Raises StormlogError for a newer format, and OSError or ValueError for a damaged file."""
-    raw: Any = json.loads(path.read_bytes())
+    if path.stat().st_size > _LARGEST_HEADER_BYTES:
+        raise ValueError(f"it is larger than the limit of {_LARGEST_HEADER_BYTES >> 20} MiB")
+    try:
+        raw: Any = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        raise ValueError("its JSON is cut short or damaged") from None
     version = raw.get("format_version") if isinstance(raw, dict) else None
     if not isinstance(version, int):
         raise ValueError("it names no format version")

@@ -21,7 +21,7 @@ class _Folder:
     path: Path
     header: Header | None
     manifests: dict[Path, Manifest]
-    skipped: int
+    unread: list[str]
 
 
 def recordings_in(folder: Path) -> list[Path]:
@@ -32,8 +32,8 @@ def recordings_in(folder: Path) -> list[Path]:
     return []
 
 
-def gather(paths: list[Path]) -> tuple[list[Part], int]:
-    """The writers' parts, and how many could not be read."""
+def gather(paths: list[Path]) -> tuple[list[Part], list[str]]:
+    """The writers' parts, and the headers that could not be read, each with the reason."""
     folders: list[_Folder] = []
     for path in paths:
         path.stat()
@@ -63,23 +63,23 @@ def gather(paths: list[Path]) -> tuple[list[Part], int]:
     def order(part: Part) -> tuple[bool, float]:
         return part.manifest.writer == "recorder", part.manifest.started_unix_s
 
-    return sorted(parts.values(), key=order), sum(folder.skipped for folder in folders)
+    return sorted(parts.values(), key=order), [name for f in folders for name in f.unread]
 
 
 def _folder(path: Path) -> _Folder:
-    header, manifests, skipped = None, {}, 0
+    header, manifests, unread = None, {}, []
     try:
         header = read_header(path / RUN_FILE, Header)
-    except ValueError:
-        skipped += 1
+    except ValueError as error:
+        unread.append(f"{RUN_FILE} ({error})")
     for file in path.glob(f"*/{MANIFEST_FILE}"):
         try:
             manifests[file.parent] = read_header(file, Manifest)
         except FileNotFoundError:
             continue  # a worker that was folded into its pool just now
-        except ValueError:
-            skipped += 1
-    return _Folder(path, header, manifests, skipped)
+        except ValueError as error:
+            unread.append(f"all of {file.parent.name}, for lack of its {MANIFEST_FILE} ({error})")
+    return _Folder(path, header, manifests, unread)
 
 
 def _may_be_one_job(folders: list[_Folder]) -> bool:

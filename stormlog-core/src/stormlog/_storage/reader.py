@@ -1,7 +1,7 @@
 """Open a recording: join its writers' parts on one clock."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -14,6 +14,7 @@ from stormlog._storage.clocks import starts_unix_s
 from stormlog._storage.format import Closed
 from stormlog._storage.gather import gather
 from stormlog._storage.lineage import Lineage
+from stormlog._storage.parsing import uncollected
 from stormlog._storage.recording import Recording, Source, Timeline
 from stormlog._storage.segments import Floats, Part
 
@@ -27,16 +28,17 @@ _OVER_WATCHERS = {
 }
 
 
+@uncollected()
 def read_folder(folder: Path, *more: Path) -> Recording:
     """Each is a recording, or holds the recordings that the hosts of one job made."""
     try:
-        parts, skipped = gather([folder, *more])
+        parts, unread = gather([folder, *more])
     except OSError as error:
         raise StormlogError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
-    return assemble(folder, parts, skipped)
+    return assemble(folder, parts, unread)
 
 
-def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
+def assemble(path: Path, parts: list[Part], unread: Sequence[str] = ()) -> Recording:
     starts, clocks_ahead_s = starts_unix_s(parts)
     started_unix_s = min(starts, default=0.0)
     starts_s = [start - started_unix_s for start in starts]
@@ -53,7 +55,9 @@ def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
             closed=any(event["kind"] == Closed.kind for event in part.events),
         )
         sources.append(source)
-        events += [({**e, "time_s": round(e["time_s"] + start_s, 3)}, source) for e in part.events]
+        for event in part.events:
+            event["time_s"] = round(event["time_s"] + start_s, 3)
+        events += [(event, source) for event in part.events]
         for series, plugin, piece in _shifted(part, round(start_s, 3)):
             if series.scope != "process" or series.pid is None:
                 pieces[series, plugin, manifest.host, None].append(piece)
@@ -87,7 +91,8 @@ def assemble(path: Path, parts: list[Part], skipped: int = 0) -> Recording:
         started_unix_s=started_unix_s,
         duration_s=max((source.end_s for source in sources), default=0.0),
         processes=lineage.processes,
-        skipped_records=skipped + sum(part.skipped for part in parts),
+        skipped_records=len(unread) + sum(part.skipped for part in parts),
+        unread=[*unread, *(name for part in parts for name in part.unread)],
         sources=sources,
         timelines=timelines,
         events=sorted(events, key=lambda pair: pair[0]["time_s"]),

@@ -87,6 +87,9 @@ class Recording:
     # Each rank's own process, and how far the clocks that were corrected had been ahead.
     _places: dict[Process, Placement] = attrs.field(factory=dict)
     _clocks_ahead_s: dict[str, float] = attrs.field(factory=dict)
+    # The files that were left out as a whole, each with the reason.
+    _unread: list[str] = attrs.field(factory=list)
+    _by_kind: dict[str, list[tuple[dict[str, Any], Source]]] = attrs.field(init=False)
     _by_name: dict[str, list[Timeline]] = attrs.field(init=False)
     _by_process: dict[Process | None, list[Timeline]] = attrs.field(init=False)
     _sources_of: dict[Process | None, list[Source]] = attrs.field(init=False)
@@ -94,6 +97,7 @@ class Recording:
     _by_class: dict[type, list[tuple[Any, Source]]] = attrs.field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
+        self._by_kind = grouped(self._events, lambda pair: pair[0]["kind"])
         self._by_name = grouped(self._timelines, lambda timeline: timeline.series.name)
         self._by_process = grouped(self._timelines, lambda timeline: timeline.process)
         self._sources_of = grouped(self._sources, lambda source: source.process)
@@ -133,11 +137,10 @@ class Recording:
         return self._by_class[cls]
 
     def _structure(self, cls: type[E]) -> Iterator[tuple[E, Source]]:
-        for fields, source in self._events:
-            if fields["kind"] == cls.kind:
-                try:
-                    event = converter.structure(fields, cls)
-                except cattrs.BaseValidationError:
-                    self.skipped_records += 1
-                else:
-                    yield attrs.evolve(event, process=source.process), source
+        for fields, source in self._by_kind.get(cls.kind, ()):
+            try:
+                event = converter.structure(fields, cls)
+            except cattrs.BaseValidationError:
+                self.skipped_records += 1
+            else:
+                yield attrs.evolve(event, process=source.process), source

@@ -1,10 +1,6 @@
 """Parse one writer's folder, keeping whatever is whole."""
 
-import io
-import json
-import math
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,13 +8,16 @@ from typing import Any
 import attrs
 import cattrs
 import numpy as np
-from numpy.typing import NDArray
 
 from stormlog._storage.files import segments
 from stormlog._storage.format import EVENTS, SAMPLES, Manifest, SeriesDeclared, converter
+from stormlog._storage.input import decoded, too_large
+from stormlog._storage.parsing import parse_json
+from stormlog._storage.sample_rows import LONGEST_S, Floats, parse_samples
 
-Floats = NDArray[np.float64]
+__all__ = ["LARGEST_SEGMENT_BYTES", "Floats", "Part", "read_part"]
 
+LARGEST_SEGMENT_BYTES = 2**30
 _ATTEMPTS = 5
 
 
@@ -30,6 +29,8 @@ class Part:
     events: list[dict[str, Any]] = attrs.field(factory=list)
     samples: list[tuple[SeriesDeclared, Floats, Floats]] = attrs.field(factory=list)
     skipped: int = 0
+    # For each file of which nothing could be read: its name, and why.
+    unread: list[str] = attrs.field(factory=list)
 
     @property
     def end_s(self) -> float:
@@ -50,11 +51,12 @@ def read_part(folder: Path, manifest: Manifest) -> Part | None:
 def _read_part(folder: Path, manifest: Manifest) -> Part:
     part = Part(manifest)
     declared: dict[float, SeriesDeclared] = {}
-    for text in _whole_lines(folder, EVENTS, part):
-        for line in text.splitlines():
+    for path in segments(folder, EVENTS):
+        *lines, torn = decoded(_content(path)).split("\n")
+        part.skipped += bool(torn)
+        for fields in _parse_lines(list(filter(str.strip, lines))):
             try:
-                fields = json.loads(line)
-                if not (isinstance(fields["kind"], str) and math.isfinite(fields["time_s"])):
+                if not (isinstance(fields["kind"], str) and abs(fields["time_s"]) < LONGEST_S):
                     raise ValueError
                 if fields["kind"] == SeriesDeclared.kind:
                     series = converter.structure(fields, SeriesDeclared)
@@ -65,8 +67,13 @@ def _read_part(folder: Path, manifest: Manifest) -> Part:
                 part.skipped += 1
 
     chunks: dict[float, list[tuple[Floats, Floats]]] = defaultdict(list)
-    for text in _whole_lines(folder, SAMPLES, part):
-        rows = _parse_rows(text.partition(b"\n")[2], part)
+    for path in segments(folder, SAMPLES):
+        try:
+            rows, skipped = parse_samples(_content(path))
+        except ValueError as error:
+            part.unread.append(f"{folder.name}/{path.name} ({error})")
+            continue
+        part.skipped += skipped
         order = np.argsort(rows[:, 1], kind="stable")
         numbers, starts = np.unique(rows[order, 1], return_index=True)
         for number, chosen in zip(numbers, np.split(order, starts[1:]), strict=False):
@@ -82,29 +89,21 @@ def _read_part(folder: Path, manifest: Manifest) -> Part:
     return part
 
 
-def _whole_lines(folder: Path, pattern: str, part: Part) -> Iterator[bytes]:
-    for path in segments(folder, pattern):
-        whole, newline, torn = path.read_bytes().rpartition(b"\n")
-        part.skipped += bool(torn)
-        yield whole + newline
+def _content(path: Path) -> bytes:
+    if (size_bytes := path.stat().st_size) > LARGEST_SEGMENT_BYTES:
+        raise too_large(path, LARGEST_SEGMENT_BYTES, "one file of a recording")
+    # A pipe or a device has no size either, and may never end.
+    return path.read_bytes() if size_bytes else b""
 
 
-def _parse_rows(text: bytes, part: Part) -> Floats:
-    rows = np.empty((0, 3))
-    if not text.strip():
-        return rows
+def _parse_lines(lines: list[str]) -> list[Any]:
+    """None for a damaged line. As one array they share their keys, which halves time and memory."""
     with suppress(ValueError):
-        rows = np.loadtxt(io.BytesIO(text), delimiter=",", ndmin=2, comments=None)
-    if rows.shape[1] != 3 or not len(rows):
-        rows = np.array([_parse_row(line) for line in text.splitlines() if line.strip()])
-    whole = np.isfinite(rows).all(axis=1)
-    part.skipped += int((~whole).sum())
-    return rows[whole]
+        if len(records := parse_json(f"[{','.join(lines)}]")) == len(lines):
+            return list(records)
+    return list(map(_parse_line, lines))
 
 
-def _parse_row(line: bytes) -> tuple[float, float, float]:
-    try:
-        time_s, series, value = map(float, line.split(b","))
-    except ValueError:
-        return math.nan, math.nan, math.nan
-    return time_s, series, value
+def _parse_line(line: str) -> Any:
+    with suppress(ValueError):
+        return parse_json(line)

@@ -8,6 +8,7 @@ import numpy as np
 from stormlog._analysis.hidden_memory import settled_s
 from stormlog._analysis.ledger import Ledger, ledgers_of
 from stormlog._analysis.levels import held, stretches
+from stormlog._analysis.phase_totals import phase_totals
 from stormlog._analysis.ranks.attribution import (
     COLLECTIVE_NAME,
     LEAST_JUMP_BYTES,
@@ -102,7 +103,8 @@ def _call_near(recording: Recording, process: Process, time_s: float) -> str | N
     calls = [
         (abs(c.time_s - time_s), c.what) for c in recording.events(Collective, process=process)
     ]
-    for runs in recording.events(PhaseRuns, process=process):
+    is_named = any(COLLECTIVE_NAME.search(r.path[-1]) for r in phase_totals(recording) if r.path)
+    for runs in recording.events(PhaseRuns, process=process) if is_named else ():
         if runs.path and COLLECTIVE_NAME.search(runs.path[-1]):
             # The event is written once the runs have ended.
             apart_s = max(time_s - runs.time_s, runs.time_s - runs.duration_s - time_s, 0.0)

@@ -92,7 +92,7 @@ def sink_sessions(folder: Path, permissive: bool = True) -> list[LoadedTelemetry
 
 
 def _manifest_sessions(segment: Path) -> list[Any]:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         if segment.suffix == ".jsonl":
             return list(json.loads((segment.parent / MANIFEST).read_bytes())["sessions"])
     return []

@@ -12,7 +12,7 @@ _LEVELS = (
     r"allocator_allocated_bytes|memory_allocated|memory_mb|allocated_memory|cpu_memory_(?:mb|bytes)"
 )
 _MOST_TITLE_LINES = 10
-_COMMENTS = re.compile(r"(?:\s*(?:#|//).*\n)+(?=\s*[\[{])")
+_COMMENTS = re.compile(r"(?:\s*(?:#|//|```).*\n)+(?=\s*[\[{])")
 _JSON_START = r'\s*(?:\[\s*)?\{\s*"'
 # All the words of one entry show that a JSON file is 0.4's.
 _JSON_SIGNS = (
@@ -44,15 +44,20 @@ def recognises(source: Input) -> bool:
 
 
 def uncommented(text: str) -> str:
-    """Blank the comments above a JSON file, so that its lines keep their numbers."""
-    found = _COMMENTS.match(text)
-    return "\n" * found[0].count("\n") + text[found.end() :] if found else text
+    """Blank the comments and the code fence around JSON, so that its lines keep their numbers."""
+    if not (found := _COMMENTS.match(text)):
+        return text
+    return "\n" * found[0].count("\n") + text[found.end() :].rstrip().removesuffix("```")
+
+
+def column_name(title: str) -> str:
+    return title.strip().strip('"').lower().replace(" ", "_")
 
 
 def header_line(text: str) -> int | None:
     """Where a CSV file's header is. People put a title above it."""
     for number, line in enumerate(text[:HEAD_BYTES].split("\n")[:_MOST_TITLE_LINES]):
-        columns = {name.strip().strip('"') for name in re.split("[,;\t]", line.lower())}
+        columns = set(map(column_name, re.split("[,;\t]", line)))
         has_time = not columns.isdisjoint(("timestamp", "timestamp_ns"))
         if has_time and any(re.fullmatch(_LEVELS, name) for name in columns):
             return number

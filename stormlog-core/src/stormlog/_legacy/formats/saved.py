@@ -129,6 +129,8 @@ def _file(data: Any, path: Path, warnings: list[str]) -> Saved:
 def _results(data: Record, path: Path) -> Saved:
     """What `tfmemprof` and `jaxmemprof` write. The first counts in MB, the second in bytes."""
     usage, peak_mb = data["memory_usage"], data.get("peak_memory") or 0
+    for value in (peak_mb, *usage):
+        _number("memory", value)
     notes = list(_notes(data))
     if data.get("events") and (sessions := sessions_of(data, path, [])):
         sampled = [e for one in sessions for e in one.events if e.event_type == "sample"]
@@ -205,8 +207,14 @@ def _level(snapshot: Record, *names: str) -> float | None:
     for name in names:
         for suffix, scale in (("", 1), ("_bytes", 1), ("_mb", MIB)):
             if snapshot.get(name + suffix) is not None:
-                return float(snapshot[name + suffix]) * scale
+                return _number(name + suffix, snapshot[name + suffix]) * scale
     return None
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, int | float | None):
+        raise ValueError(f"{name} must be a number, not {value!r:.40}")
+    return float(value or 0)
 
 
 def _whole(records: list[Record], path: Path) -> list[LoadedTelemetrySession]:

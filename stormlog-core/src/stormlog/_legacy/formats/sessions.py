@@ -63,6 +63,8 @@ def session_from(stored: Any) -> SessionSummary | None:
     if not isinstance(stored, dict):
         return None
     named = isinstance(stored.get("session_id"), str) and stored.get("status") in STATUSES
-    if not (named and isinstance(stored.get("started_at_ns"), int)):
+    known = {name: stored[name] for name in SessionSummary.__match_args__ if name in stored}
+    is_flat = not any(isinstance(value, list | dict) for value in known.values())
+    if not (named and is_flat and isinstance(stored.get("started_at_ns"), int)):
         return None
-    return SessionSummary(**{k: stored[k] for k in SessionSummary.__match_args__ if k in stored})
+    return SessionSummary(**known)
