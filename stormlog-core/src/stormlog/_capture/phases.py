@@ -13,8 +13,13 @@ from stormlog._events import Event, PhasePeak, PhaseRuns
 from stormlog._interfaces import Readings
 from stormlog._threads import Flag, spawn
 
-_LEVELS = (_series.RSS, _series.ALLOCATED)
-_MARKS = (_series.RSS_PEAK, _series.ALLOCATED_PEAK)
+_IS_MARK = {
+    _series.RSS: False,
+    _series.ALLOCATED: False,
+    _series.RSS_PEAK: True,
+    _series.ALLOCATED_PEAK: True,
+}
+_NO_PEAK = (-1, False)
 _FAST_INTERVAL_S = 0.002
 _FAST_LINGER_S = 0.02
 
@@ -23,24 +28,20 @@ _FAST_LINGER_S = 0.02
 class OpenPhase:
     path: tuple[str, ...]
     started_s: float
+    at_entry: Readings = attrs.field(factory=dict)
     first_marks: dict[str, float] = attrs.field(factory=dict)
     peaks: dict[str, tuple[float, bool]] = attrs.field(factory=dict)
     changed: bool = True
-    at_entry: Readings = attrs.field(factory=dict)
 
     def observe(self, readings: Readings) -> None:
         for series, value in readings.items():
-            if value is None or series.pid is not None:
+            exact = _IS_MARK.get(series.name)
+            if exact is None or value is None or series.pid is not None:
                 continue
-            exact = series.name in _MARKS
-            if exact:
-                first = self.first_marks.setdefault(series.device, value)
-                # A mark that falls was reset by the job within this phase, so it is ours too.
-                if value == first:
-                    continue
-            elif series.name not in _LEVELS:
+            # A mark that falls was reset by the job within this phase, so it is ours too.
+            if exact and value == self.first_marks.setdefault(series.device, value):
                 continue
-            if (value, exact) > self.peaks.get(series.device, (-1, False)):
+            if (value, exact) > self.peaks.get(series.device, _NO_PEAK):
                 self.peaks[series.device], self.changed = (value, exact), True
 
 
@@ -51,8 +52,9 @@ class _Totals:
     peaks: dict[str, tuple[float, bool]] = attrs.field(factory=dict)
 
     def include(self, phase: OpenPhase) -> None:
-        for device, peak in list(phase.peaks.items()):
-            self.peaks[device] = max(peak, self.peaks.get(device, peak))
+        for device, peak in phase.peaks.copy().items():
+            if peak > self.peaks.get(device, _NO_PEAK):
+                self.peaks[device] = peak
 
 
 class Phases:
@@ -68,15 +70,18 @@ class Phases:
         self._totals: dict[tuple[str, ...], _Totals] = {}
         self._budget = Budget(initial_s=0.25, share=fast_share)
         self._fast_ended: Flag | None = None
+        self._wanted_s = 0.0
         self._closing = Flag()
 
     def enter(self, path: tuple[str, ...]) -> OpenPhase:
         earlier = list(self._open)
-        phase = OpenPhase(path, time.monotonic(), at_entry=self._read())
+        phase = OpenPhase(path, time.monotonic(), self._read())
         # No phase's peak may be lower than that of one inside it.
-        for observer in (*earlier, phase):
+        for observer in earlier:
             observer.observe(phase.at_entry)
+        phase.observe(phase.at_entry)
         self._open.add(phase)
+        self._wanted_s = phase.started_s
         idle = self._fast_ended is None or self._fast_ended.is_set
         if idle and self._budget.credit_s > 0.01:
             with contained():
@@ -90,12 +95,19 @@ class Phases:
         try:
             return self.observe_now()
         finally:
-            with self._lock:
+            if phase.path:
+                self._add_to_totals(phase)
+            else:  # whoever opens a phase with no name reads its peaks from it
                 self._open.discard(phase)
-                totals = self._totals.setdefault(phase.path, _Totals())
-                totals.count += 1
-                totals.duration_s += time.monotonic() - phase.started_s
-                totals.include(phase)
+
+    def _add_to_totals(self, phase: OpenPhase) -> None:
+        with self._lock:
+            self._open.discard(phase)
+            if (totals := self._totals.get(phase.path)) is None:
+                totals = self._totals[phase.path] = _Totals()
+            totals.count += 1
+            totals.duration_s += time.monotonic() - phase.started_s
+            totals.include(phase)
 
     def observe_now(self) -> Readings:
         # A phase that opens during the reading must not be given figures from before it.
@@ -107,12 +119,12 @@ class Phases:
 
     def _sample_fast(self) -> None:
         """A spike below the high-water mark leaves no trace in it, so look often while we can."""
-        wanted_s, charged_s = time.monotonic(), 0.0
+        charged_s = 0.0
         while self._budget.credit_s > 0 and not self._closing.is_set:
             if self._open:
-                wanted_s = time.monotonic()
+                self._wanted_s = time.monotonic()
                 self.observe_now()
-            elif time.monotonic() - wanted_s > _FAST_LINGER_S:
+            elif time.monotonic() - self._wanted_s > _FAST_LINGER_S:
                 return
             spent_s = time.thread_time()
             self._budget.charge(spent_s - charged_s)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from stormlog import _series
 from stormlog._capture.flight import FlightRecorder, chain_of, raised
@@ -73,7 +74,7 @@ class Recorder:
         self._found_steps: dict[Hashable, int] = {}
         self._past_steps = 0
         self._last_error_id = id(getattr(sys, "last_value", None))
-        self.phases = Phases(self.sampler.read_inline, self.sampler.emit)
+        self.phases = Phases(partial(self.sampler.read_inline, True), self.sampler.emit)
 
     def _new_escalator(self, *, forked: bool) -> Escalator | None:
         if self._inspectors is None:

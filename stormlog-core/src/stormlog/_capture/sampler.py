@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from stormlog._capture import imports
-from stormlog._capture.handlers import contained, is_from_signal_handler
+from stormlog._capture.handlers import is_from_signal_handler
 from stormlog._capture.marks import EarlierMarks
 from stormlog._capture.pace import Pace
 from stormlog._errors import StormlogError, describe
@@ -93,6 +93,7 @@ class _Slot:
         self._sampler, self.plugin, self.collector = sampler, plugin, collector
         # Many collectors only listen for events.
         self.samples = getattr(collector.sample, "__func__", None) is not Collector.sample
+        self.glance: Callable[[], Readings] | None = getattr(collector, "_glance", None)
         self.started = False
         self.hung = False
         self.failures = 0
@@ -312,15 +313,21 @@ class Sampler:
             self._own_faults.add(reason)
             self.emit(PluginFault(reason=reason))
 
-    def read_inline(self) -> dict[Series, float | None]:
-        """Sample the quick collectors on the calling thread, and store nothing."""
+    def read_inline(self, briefly: bool = False) -> dict[Series, float | None]:
+        """Sample the quick collectors on the calling thread, and store nothing.
+
+        `briefly` is enough for a peak. Its marks must not be compared with those of a full reading.
+        """
         self._worth_keeping = True
         readings: dict[Series, float | None] = {}
         for slot in self._slots:
             if slot.collector.inline and slot.started and not (slot.failures or slot.hung):
-                # If it keeps failing, the sampling thread will say so.
-                with contained():
-                    readings.update(slot.collector.sample())
+                try:
+                    readings.update(((briefly and slot.glance) or slot.collector.sample)())
+                except Exception as error:
+                    # If it keeps failing, the sampling thread will say so.
+                    if is_from_signal_handler(error):
+                        raise
         return readings
 
     def _sample_until_stopped(self, generation: int, delay_s: float) -> None:

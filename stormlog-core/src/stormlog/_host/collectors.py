@@ -10,6 +10,7 @@ from stormlog import _series
 from stormlog._budget import Budget
 from stormlog._events import DeviceSeen, ProcessGone, Unmeasured
 from stormlog._host import heap
+from stormlog._host.levels import OwnLevels
 from stormlog._host.machine import Machine
 from stormlog._host.process import (
     FirstFileKeptOpen,
@@ -22,6 +23,7 @@ from stormlog._host.process import (
 from stormlog._interfaces import Collector, Readings
 from stormlog._records import Series
 
+_RSS, _RSS_PEAK = Series(_series.RSS), Series(_series.RSS_PEAK, kind="peak")
 _JOB = Series(_series.JOB, scope="device")
 _HEAP_USED = Series(_series.HEAP_USED)
 _HEAP_FREE = Series(_series.HEAP_FREE)
@@ -49,6 +51,14 @@ def _memory_readings(memory: Memory, pid: int | None = None) -> dict[Series, flo
 
 class OwnMemory(Collector):
     inline = True
+
+    def __init__(self) -> None:
+        self._levels = OwnLevels()
+
+    def _glance(self) -> Readings:
+        """As much of `sample` as a phase needs."""
+        levels = self._levels.read()
+        return {_RSS: levels[0], _RSS_PEAK: levels[1]} if levels else {}
 
     def sample(self) -> Readings:
         memory = read_memory(os.getpid())

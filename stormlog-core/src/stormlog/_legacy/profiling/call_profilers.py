@@ -40,35 +40,41 @@ class _CallProfiler(Generic[Snapshot, Result]):
         """Note the start of a region, and return what makes its result."""
         raise NotImplementedError
 
-    @contextmanager
-    def _region(self, name: str) -> Iterator[list[Result]]:
-        finished: list[Result] = []
+    def _open(self, name: str) -> tuple[Region, Callable[[Region], Result]]:
+        region = Region(self._meter)
+        try:
+            return region, self._begin(name, region.before)
+        except BaseException:
+            region.end(bool)
+            raise
 
-        def finish(region: Region) -> None:
-            finished.append(result := conclude(region))
-            self.results.append(result)
-            self.function_stats.setdefault(name, []).append(result)
-            self._peak = max(self._peak, region.peak_bytes)
-
-        with Region(self._meter, finish) as region:
-            conclude = self._begin(name, region.before)
-            yield finished
+    def _finish(self, region: Region, name: str, conclude: Callable[[Region], Result]) -> Result:
+        self.results.append(result := conclude(region))
+        self.function_stats.setdefault(name, []).append(result)
+        self._peak = max(self._peak, region.peak_bytes)
+        return result
 
     def profile_function(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Result:
         """Call `func` now, and return what was measured instead of its value."""
-        with self._region(name_of(func)) as finished:
-            # It is held until the block ends, as the caller would hold it.
+        region, conclude = self._open(name := name_of(func))
+        try:
+            # It is held until the region ends, as the caller would hold it.
             value = func(*args, **kwargs)
+        finally:
+            result = region.end(self._finish, name, conclude)
         del value
-        if not finished:
-            raise RuntimeError(f"{name_of(func)} ran, but the memory could not be read after it.")
-        return finished[0]
+        if result is None:
+            raise RuntimeError(f"{name} ran, but the memory could not be read after it.")
+        return result
 
     @contextmanager
     def profile_context(self: Self, name: str = "context") -> Iterator[Self]:
         """Add the block's result to `results`, also if it raises."""
-        with self._region(name):
+        region, conclude = self._open(name)
+        try:
             yield self
+        finally:
+            region.end(self._finish, name, conclude)
 
     def start_monitoring(self, interval: float = 0.1) -> None:
         """Add to `snapshots` every `interval` seconds."""
@@ -162,9 +168,9 @@ class CPUMemoryProfiler(_CallProfiler[CPUMemorySnapshot, CPUProfileResult]):
         super().__init__(Meter())
 
     def _snapshot(self, readings: Readings, operation: str = "") -> CPUMemorySnapshot:
-        then, now = self._clocks, (time.monotonic(), time.process_time())
-        self._clocks = now
-        percent = 100 * (now[1] - then[1]) / (now[0] - then[0]) if now[0] > then[0] else 0.0
+        then_s, spent_then_s = self._clocks
+        now_s, spent_s = self._clocks = time.monotonic(), time.process_time()
+        percent = 100 * (spent_s - spent_then_s) / (now_s - then_s) if now_s > then_s else 0.0
         if (virtual := readings[VIRTUAL]) is None:
             import psutil
 

@@ -58,7 +58,8 @@ class _EventTracker(Tracker):
             self._record("peak", f"New peak memory: {format_bytes(highest)}", change=change)
         if change:
             kind, verb = ("allocation", "allocated") if change > 0 else ("deallocation", "freed")
-            self._totals.update({f"total_{kind}s": 1, f"total_{kind}_bytes": abs(change)})
+            self._totals[f"total_{kind}s"] += 1
+            self._totals[f"total_{kind}_bytes"] += abs(change)
             self._record(kind, f"Memory {verb}: {format_bytes(abs(change))}", change=change)
         return []
 

@@ -9,7 +9,7 @@ from stormlog._legacy.profiling.jax_device import jax_meter, resolve_devices, st
 from stormlog._legacy.profiling.jax_tracker import InMegabytes
 from stormlog._legacy.profiling.meters import resident
 from stormlog._legacy.profiling.series_profiler import SeriesProfiler
-from stormlog._legacy.profiling.series_tracker import Sourced, Timed, availability
+from stormlog._legacy.profiling.series_tracker import Sourced, Timed
 from stormlog._text import MIB
 
 
@@ -92,8 +92,7 @@ class JAXMemoryProfiler(SeriesProfiler[MemorySnapshot]):
         reserved = stats.get("pool_bytes", level)
         return MemorySnapshot(
             *(time.time(), name, level, resident(readings), meter.device_id, reserved, stats),
-            operation_name=operation,
-            **availability(meter),
+            *(operation, meter.on_device, meter.reason),
         )
 
     def _add_call(

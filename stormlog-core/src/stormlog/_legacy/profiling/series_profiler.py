@@ -76,22 +76,26 @@ class SeriesProfiler(Generic[Snapshot]):
     def _region(
         self, name: str, ends: tuple[str, str] = ("before", "after"), *, is_call: bool = True
     ) -> Iterator[Snapshot]:
-        def finish(region: Region) -> None:
-            change = self._meter.level(region.after) - self._meter.level(region.before)
-            with self._lock:
-                after = self._take(f"{name}_{ends[1]}", region.after, name)
-                self._peak = max(self._peak, region.peak_bytes)
-                if not is_call:
-                    return
-                profile = self.function_profiles.setdefault(name, {})
-                profile["calls"] = profile.get("calls", 0) + 1
-                profile["total_duration"] = profile.get("total_duration", 0) + region.duration_s
-                profile["peak_is_exact"] = profile.get("peak_is_exact", True) and region.exact
-                self._add_call(profile, region.peak_bytes, change, [before, after])
-
-        with Region(self._meter, finish) as region:
+        region, before = Region(self._meter), None
+        try:
             before = self._take(f"{name}_{ends[0]}", region.before, name)
             yield before
+        finally:
+            region.end(self._finish, name, ends[1], before if is_call else None)
+
+    def _finish(self, region: Region, name: str, end: str, before: Snapshot | None) -> None:
+        """With the snapshot from `before`, the region counts as a call."""
+        with self._lock:
+            after = self._take(f"{name}_{end}", region.after, name)
+            self._peak = max(self._peak, region.peak_bytes)
+            if before is None:
+                return
+            change = self._meter.level(region.after) - self._meter.level(region.before)
+            profile = self.function_profiles.setdefault(name, {})
+            profile["calls"] = profile.get("calls", 0) + 1
+            profile["total_duration"] = profile.get("total_duration", 0) + region.duration_s
+            profile["peak_is_exact"] = profile.get("peak_is_exact", True) and region.exact
+            self._add_call(profile, region.peak_bytes, change, [before, after])
 
     def profile_function(
         self, func: Callable[..., Any] | None = None, *, name: str | None = None

@@ -39,17 +39,14 @@ class Sourced:
     device_memory_unavailable_reason: str | None = None
 
 
-def availability(meter: Meter) -> dict[str, Any]:
-    return {
-        "device_memory_available": meter.on_device,
-        "device_memory_unavailable_reason": meter.reason,
-    }
-
-
 def sourced(meter: Meter, measured: bool) -> dict[str, Any]:
     if not measured:
         return {"device_memory_unavailable_reason": meter.reason or "nothing has been measured"}
-    return {"memory_source": meter.source, **availability(meter)}
+    return {
+        "memory_source": meter.source,
+        "device_memory_available": meter.on_device,
+        "device_memory_unavailable_reason": meter.reason,
+    }
 
 
 @dataclass(kw_only=True)

@@ -7,12 +7,13 @@ from typing import Any
 from stormlog._interfaces import Readings
 from stormlog._legacy.profiling.meters import resident
 from stormlog._legacy.profiling.series_profiler import SeriesProfiler
-from stormlog._legacy.profiling.series_tracker import Sourced, Timed, availability
+from stormlog._legacy.profiling.series_tracker import Sourced, Timed
 from stormlog._legacy.profiling.tf_device import tf_meter
 from stormlog._text import MIB
 
 # TensorFlow has no counters for these.
 _UNMEASURED = ("gpu_memory_reserved_mb", "gpu_utilization", "num_tensors", "tensor_sizes")
+_UNMEASURED_ON_HOST = ("gpu_memory_mb", *_UNMEASURED)
 _UNMEASURED_TOTALS = ("total_allocations", "total_deallocations", "tensor_lifecycle")
 
 
@@ -85,8 +86,9 @@ class TFMemoryProfiler(SeriesProfiler[MemorySnapshot]):
         gpu_mb = meter.level(readings) / MIB if meter.on_device else 0.0
         return MemorySnapshot(
             *(time.time(), name, gpu_mb, resident(readings) / MIB, 0.0, 0.0, 0, {}, operation),
-            **availability(meter),
-            unmeasured=_UNMEASURED if meter.on_device else ("gpu_memory_mb", *_UNMEASURED),
+            meter.on_device,
+            meter.reason,
+            _UNMEASURED if meter.on_device else _UNMEASURED_ON_HOST,
         )
 
     def _add_call(

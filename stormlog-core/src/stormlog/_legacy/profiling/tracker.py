@@ -174,7 +174,11 @@ class Tracker:
             return checked(self.collector.sample(), self._counters), None
         marks, readings = self._marks, built_in.meter.read()
         marks.observe(readings)
-        return checked(built_in.sample_of(readings), self._counters), built_in.meter.peak(marks)
+        sample = built_in.sample_of(readings)
+        # The process's own size needs no checking, but a framework may say anything.
+        if built_in.meter.on_device:
+            sample = checked(sample, self._counters)
+        return sample, built_in.meter.peak(marks)
 
     def _look(self) -> DeviceMemorySample:
         """The counters as they are now. A user's collector is waited for only so long."""
@@ -190,9 +194,11 @@ class Tracker:
                 return
             previous, self._last, self._device_id = self._last, sample, sample.device_id
             # Our own collectors leave out only what this device never has.
-            absent = [name for name in self._counters if getattr(sample, name) is None]
-            missing = [] if self._built_in else [COUNTERS[name] for name in absent]
-            self._set_health(0, f"no value for {', '.join(missing)}" if missing else None, missing)
+            if self._failures or not self._built_in:
+                expected = () if self._built_in else self._counters
+                missing = [COUNTERS[name] for name in expected if getattr(sample, name) is None]
+                error = f"no value for {', '.join(missing)}" if missing else None
+                self._set_health(0, error, missing)
             level, change = sample.allocated_bytes, None
             if level is not None and previous and previous.allocated_bytes is not None:
                 change = level - previous.allocated_bytes
@@ -269,17 +275,28 @@ class Tracker:
         with self._lock:
             sample = sample or self._last or empty_sample(self._device_id)
             session = self._session
+            identity = self.distributed_identity
+            # By position, since keywords would double the cost of a sample's events.
             event = TrackingEvent(
-                timestamp=time.time(),
-                event_type=event_type,
-                memory_change=None if sample.allocated_bytes is None else change,
-                device_id=sample.device_id,
-                session_id=session.session_id if session else None,
-                context=context,
-                metadata={**(metadata or {}), **self._health()},
-                backend=self.backend,
-                **{field: getattr(sample, name) for field, name in _FROM_SAMPLE.items()},
-                **self.distributed_identity,
+                time.time(),
+                event_type,
+                sample.allocated_bytes,
+                sample.reserved_bytes,
+                None if sample.allocated_bytes is None else change,
+                sample.device_id,
+                session.session_id if session else None,
+                context,
+                identity["job_id"],
+                identity["rank"],
+                identity["local_rank"],
+                identity["world_size"],
+                {**metadata, **self._health()} if metadata else self._health(),
+                sample.active_bytes,
+                sample.inactive_bytes,
+                sample.used_bytes,
+                sample.free_bytes,
+                sample.total_bytes,
+                self.backend,
             )
             self._keep(event)
             if self._sink and session and self.is_tracking and session.pid == os.getpid():
@@ -342,7 +359,7 @@ class Tracker:
             if not (self._session and self.is_tracking):
                 raise RuntimeError("A phase needs a running session. Call start_tracking() first.")
             phases, session_id = self._phases, self._session.session_id
-        return phases.enter(session_id, name, plain(metadata or {}))
+        return phases.enter(session_id, name, plain(metadata) if metadata else {})
 
     @contextmanager
     def phase(

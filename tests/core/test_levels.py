@@ -1,0 +1,64 @@
+"""The quick reading at a phase's ends says what the kernel's full one would."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support import MIB, write_job
+
+JOB = """
+import json, mmap, os, sys
+from stormlog._host.levels import OwnLevels
+from stormlog._host.process import read_file, read_memory
+
+def block(mib):
+    held = mmap.mmap(-1, mib * 2**20, mmap.MAP_PRIVATE)
+    held[::4096] = bytes(mib * 256)
+    return held
+
+if sys.argv[1] != "0":
+    parents = block(int(sys.argv[1]))
+    os.execv(sys.executable, [sys.executable, __file__, "0"])
+
+paths, seen = [], {}
+levels = OwnLevels(lambda path: paths.append(path) or read_file(path))
+
+def look(name):
+    quick, full = levels.read(), read_memory(os.getpid())
+    seen[name] = [quick, (full.rss_bytes, full.peak_bytes, full.virtual_bytes)]
+
+look("start")
+block(40).close()
+look("after a spike")
+held = block(20)
+look("below the high")
+held.close()
+look("after a release")
+held = block(60)
+look("at a new high")
+held.close()
+look("down from it")
+with open("/proc/self/clear_refs", "w") as file:
+    file.write("5")
+block(10).close()
+look("after the job reset the mark")
+del paths[:]
+for _ in range(100):
+    levels.read()
+print(json.dumps([seen, sum(path.endswith("status") for path in paths)]))
+"""
+
+
+@pytest.mark.parametrize("parent_mib", [0, 200])
+def test_quick_readings_agree_with_full_ones_whatever_the_parents_peak(tmp_path, parent_mib):
+    write_job(tmp_path, JOB)
+    # A shell forks, so that this process's own peak is not inherited.
+    command = ["sh", "-c", f'"$0" job.py {parent_mib}; true', sys.executable]
+    seen, full_readings = json.loads(subprocess.check_output(command, cwd=tmp_path))
+
+    for name, (quick, full) in seen.items():
+        assert quick == pytest.approx(full, abs=MIB), name
+    assert seen["after a spike"][0][1] - seen["start"][0][0] > 35 * MIB
+    assert full_readings < 10
