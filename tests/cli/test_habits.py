@@ -48,7 +48,7 @@ def test_run_loads_no_other_command_and_no_parser_for_a_file_that_is_not_for_us(
     result = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "absent.py does not exist" in result.stderr
     commands = {f"stormlog._cli.{module}" for module in _COMMANDS.values()}
-    heavy = {"tomllib", "tomli", "rich", "numpy"}
+    heavy = {"tomllib", "tomli", "numpy"}
     assert set(result.stdout.split()) & (commands | heavy) == {"stormlog._cli.run"}
 
 

@@ -1,5 +1,6 @@
 """What `top` reads of a recording that grows."""
 
+import shutil
 import time
 
 import attrs
@@ -139,7 +140,22 @@ def test_ranks_that_have_gone_come_first_and_then_the_fullest(writer, tmp_path):
 def test_a_sparkline_keeps_a_spike_and_leaves_unmeasured_time_blank(writer, tmp_path):
     write(writer(), [70 if second == 300 else 10 for second in range(500)], start_s=500)
     (gauge,) = device_gauges(stormlog.load(tmp_path), [])
-    assert sparkline(gauge.level.history(10, until_s=1000)) == "     ▂▂▂█▂"
+    assert sparkline(gauge.level.history(10, until_s=1000)) == "     ▂▂▂▇▂"
+
+
+def test_a_recording_that_is_removed_meanwhile_is_an_error_that_says_so(writer, tmp_path):
+    write(writer(), [1])
+    views = follower_of(tmp_path).views(0.01)
+    shutil.rmtree(tmp_path)
+    with pytest.raises(stormlog.StormlogError, match="No such file"):
+        next(views)
+
+
+def test_a_job_that_has_yet_to_write_is_waited_for(writer, tmp_path):
+    follower = follower_of(tmp_path)
+    assert (follower.first.is_live, follower.first.devices) == (True, [])
+    write(writer(), [7])
+    assert next(follower.views(0.01)).devices[0].level.last == 7
 
 
 def test_a_costly_analysis_is_repeated_only_for_news_and_at_the_end(writer, tmp_path, monkeypatch):

@@ -154,7 +154,7 @@ def _table(file: Path) -> dict[str, object]:
         data = file.read_bytes()
     except OSError:
         return {}
-    text = data.decode(json.detect_encoding(data), "replace")
+    text = re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data), "replace"))
     if "stormlog" not in text:
         return {}
     if sys.version_info >= (3, 11):
@@ -165,7 +165,7 @@ def _table(file: Path) -> dict[str, object]:
     try:
         tools = tomllib.loads(text).get("tool")
     except tomllib.TOMLDecodeError as error:
-        if not _OUR_TABLE.search(text.replace("\r", "\n")):
+        if not _OUR_TABLE.search(text):
             return {}
         raise StormlogError(f"{file}: cannot read [tool.stormlog]: {error}.") from None
     table = tools.get("stormlog", {}) if isinstance(tools, dict) else {}

@@ -31,7 +31,7 @@ _STYLES = {"critical": "bold red", "high": "bold red", "medium": "bold yellow"}
 def print_report(report: Report) -> None:
     parts = [_headline(report), text(f"  {report.command}", "dim"), ""]
     for finding in report.findings:
-        parts += [*_finding(finding), ""]
+        parts += [*finding_rows(finding), ""]
     shown = _fullest(report.devices, lambda use: use.name, _DEVICES_IN_REPORT)
     parts += (text(f"  {words.device_line(use, report)}") for use in shown)
     if more := len(report.devices) - len(shown):
@@ -58,7 +58,7 @@ def render_summary(report: Report, path: Path) -> str:
     worth_telling = [f for f in worth_telling if not f.evidence.get("led_to_oom")]
     parts = ["", _headline(report), ""]
     for finding in worth_telling[:_FINDINGS_IN_SUMMARY]:
-        parts += [*_finding(finding), ""]
+        parts += [*finding_rows(finding), ""]
     if more := worth_telling[_FINDINGS_IN_SUMMARY:]:
         parts += [text(f"  and {counted(len(more), 'more finding')}"), ""]
     for use in report.devices[:_DEVICES_IN_SUMMARY]:
@@ -94,7 +94,7 @@ def _headline(report: Report) -> RenderableType:
     return text(f"Stormlog: {words.headline(report)}", "bold")
 
 
-def _finding(finding: Finding) -> Iterator[RenderableType]:
+def finding_rows(finding: Finding) -> Iterator[RenderableType]:
     badge = text(f"{words.badge(finding):<8}", _STYLES.get(finding.severity, "dim"))
     yield table(("", ""), [(badge, text(finding.title, "bold"))]).indented(2)
     rows = [(text(f"{label:<9}", "dim"), _line(value)) for label, value in words.details(finding)]

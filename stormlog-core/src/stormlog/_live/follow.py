@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
@@ -71,8 +72,9 @@ def _may_grow(recording: Recording) -> bool:
     status = ending_of(recording).status
     if status != "incomplete":
         return status == "running"
-    if not recording._sources:  # its job may be starting
-        return time.time() - recording.path.stat().st_mtime < LAG_S
+    if not recording._sources:  # its job may be starting, or it has been removed
+        with suppress(OSError):
+            return time.time() - recording.path.stat().st_mtime < LAG_S
     return any(
         not source.closed
         and source.manifest.host != host_name()

@@ -7,7 +7,7 @@ from rich.console import Group
 from stormlog._cli.console import console, text
 from stormlog._cli.live.sheets import device_name, findings, heading, sheets
 from stormlog._cli.pipes import reader_has_left
-from stormlog._cli.render import _finding
+from stormlog._cli.render import finding_rows
 from stormlog._live.follow import Follower, View
 from stormlog._records import HOST, Finding
 from stormlog._text import size
@@ -44,7 +44,7 @@ def print_views(follower: Follower, refresh_s: float) -> None:
         for finding in view.report.findings:
             if _identity(finding) not in told:
                 told.add(_identity(finding))
-                target.print(Group(*_finding(finding)))
+                target.print(Group(*finding_rows(finding)))
 
 
 def _identity(finding: Finding) -> object:

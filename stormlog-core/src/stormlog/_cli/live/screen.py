@@ -66,7 +66,14 @@ class Top(App[Exception]):
     BINDINGS: ClassVar[list[BindingType]] = [("q,escape,ctrl+c", "quit", "Quit")]
     CSS = """
     Screen { overflow: hidden; }
-    _Pane { height: auto; max-height: 22%; overflow: hidden auto; scrollbar-size-vertical: 1; }
+    _Pane {
+        height: auto;
+        max-height: 22%;
+        overflow: hidden auto;
+        scrollbar-size-vertical: 1;
+        scrollbar-color: ansi_bright_black;
+        scrollbar-background: ansi_default;
+    }
     #heading { height: 2; max-height: 2; }
     #findings { height: 1fr; max-height: 100%; }
     #keys { height: 1; max-height: 1; }

@@ -9,13 +9,14 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from stormlog._cli.console import text
-from stormlog._cli.render import _finding
+from stormlog._cli.render import finding_rows
 from stormlog._live.follow import View
 from stormlog._live.gauges import DeviceGauge, Level, ProcessGauge
 from stormlog._text import printable, size
 from stormlog._views.words import headline
 
-_BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
+# With the full block, neighbouring rows would run together.
+_BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇", "_.-=+*#"
 _GAP = "  "
 _WIDEST_CELL = 24
 _NARROWEST_HISTORY, _WIDEST_HISTORY = 8, 100
@@ -71,10 +72,10 @@ class Sheet:
 
     def _history_width(self, width: int) -> int:
         room = width - sum(self._widths.values()) - len(_GAP) * len(self._widths)
+        if not self._until_s or room < _NARROWEST_HISTORY:
+            return 0
         for_remark = min(self._remark_width + len(_GAP), room // 2) if self._remark_width else 0
-        return min(max(room - for_remark, _NARROWEST_HISTORY), _WIDEST_HISTORY) * bool(
-            self._until_s and room >= _NARROWEST_HISTORY
-        )
+        return min(max(room - for_remark, _NARROWEST_HISTORY), _WIDEST_HISTORY)
 
 
 def _cut(line: Text, width: int) -> Text:
@@ -161,7 +162,7 @@ def heading(view: View) -> Iterator[RenderableType]:
 
 def findings(view: View) -> Iterator[RenderableType]:
     for finding in view.report.findings:
-        yield from _finding(finding)
+        yield from finding_rows(finding)
     if not view.report.findings:
         yield text("  None so far." if view.is_live else "  None.", "dim")
     yield from (text(f"  {note}", "dim") for note in view.report.notes)
