@@ -10,6 +10,7 @@ from side_by_side.table import Row
 from side_by_side.tools import NotMeasured, derived, in_turns, output_of
 
 MIB = 2**20
+_IMPORT = "import time; t = time.monotonic(); import stormlog; print(time.monotonic() - t)"
 _TOOLS = ["bare", "ours", "0.4.3", "memray", "torch", "control"]
 
 
@@ -33,6 +34,11 @@ def start(bench):
     tools = [tool for tool in _TOOLS if tool != "torch"]
     added = _added(in_turns(tools, 3 if bench.quick else 9, wall_s))
     yield Row("Added to a short job's start and end", added, " s", 0.4)
+
+    def import_ms(tool):
+        return 1000 * float(output_of(bench.program(tool), "-c", _IMPORT))
+
+    yield Row("`import stormlog`", in_turns(["ours", "0.4.3"], 3, import_ms), " ms")
 
 
 def memory(bench):
@@ -83,7 +89,7 @@ def analyze(bench):
         )
         writer.start()
         writer.join()
-        runs = [analysis.analyze(folder, True) for _ in range(3)]
+        runs = [analysis.analyze(folder, True) for _ in range(analysis.REPEATS if millions == 1 else 1)]
         cpu_s, peaks_mib = map(list, zip(*runs, strict=True))
         title = f"`analyze`, {millions} million samples"
         yield Row(f"{title}: CPU", {"ours": cpu_s}, " s", most_s * millions)

@@ -32,9 +32,12 @@ def sampling(bench):
         "TensorFlow's tracker": [("tensorflow", tracker)] * 2,
         # On a CPU, 0.4.3's tracker for JAX takes no samples.
         "JAX's tracker": [("jax", tracker), ("none", tracker)],
+        "only waking and reading `/proc`": [("none", "least_sampling 1")],
     }
-    for title, figures in _compare(bench, cases, 2 if bench.quick else 5):
-        yield Row(f"CPU at 100 Hz, {title}", figures, "%", most_of_old=0.5)
+    for title, figures in _compare(bench, cases, 2 if bench.quick else 4):
+        yield Row(
+            f"CPU at 100 Hz, {title}", figures, "%", most_of_old=0.5 if "0.4.3" in figures else None
+        )
 
 
 def regions(bench):
@@ -46,9 +49,10 @@ def regions(bench):
         "`profile_context`, TensorFlow": [("tensorflow", "profile_context")] * 2,
         "`profile_context`, JAX": [("jax", "profile_context")] * 2,
         "tracker's `phase`": [("none", "tracker_phase"), plain],
+        "region's system calls alone": [("none", "least_region")],
     }
     for title, figures in _compare(bench, cases, 3 if bench.quick else 9):
-        yield Row(f"One {title}", figures, " µs", most_of_old=0.2)
+        yield Row(f"One {title}", figures, " µs", most_of_old=0.2 if "0.4.3" in figures else None)
 
 
 def step(bench):

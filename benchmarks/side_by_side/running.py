@@ -75,11 +75,7 @@ def _percent(turn, *clocks):
     return 100 * sum(turn[clock] for clock in clocks) / turn["wall_s"]
 
 
-def _tools_cpu(turns):
-    return [_percent(turn, "threads_s", "processes_s") for turn in turns]
-
-
-def _slow_down(title, results, most, *, has_one_thread):
+def _slow_down(title, results, most, *, has_one_thread, is_steady=True):
     """Two rows: what the wall clock shows, and the time that was seen to go to the tool."""
     if not isinstance(bare := results.pop("bare"), list):
         raise bare
@@ -91,18 +87,19 @@ def _slow_down(title, results, most, *, has_one_thread):
         ]
 
     def taken(turns):
+        used = [_percent(turn, "threads_s", "processes_s", "inline_s") for turn in turns]
         if not has_one_thread:
-            return _tools_cpu(turns)
+            return used
         usual = statistics.mean(_percent(turn, "off_cpu_s") for turn in bare)
-        lost = [_percent(turn, "off_cpu_s", "tracing_s") - usual for turn in turns]
-        return max(lost, _tools_cpu(turns), key=statistics.mean)
+        lost = [_percent(turn, "off_cpu_s", "inline_s") - usual for turn in turns]
+        return max(lost, used, key=statistics.mean)
 
     wall = derived(results, slower)
     # One process can be faster than its twin for all of its life, so that counts as noise too.
     spreads = [quartiles(wall[t]) for t in ("ours", "control") if isinstance(wall.get(t), list)]
     bias = abs(statistics.median(wall["control"])) if isinstance(wall.get("control"), list) else 0
     noise = bias + max((high - low for low, _, high in spreads), default=0)
-    yield Row(f"{title}: time for a step", wall, "%", most, noise=noise)
+    yield Row(f"{title}: time for a step", wall, "%", most, uses_mean=not is_steady, noise=noise)
     # The others do their work inside the job's own calls, which this does not see.
     samplers = {tool: turns for tool, turns in results.items() if tool not in ("memray", "torch")}
     yield Row(f"{title}: time taken from it", derived(samplers, taken), "%", most, uses_mean=True)
@@ -130,7 +127,13 @@ def _healthy(bench, workload):
     settled_s = time.monotonic() + SETTLING_S
     in_turns(tools, 1, take_turn)
     time.sleep(max(settled_s - time.monotonic(), 0))
-    results, _ = _checked(jobs, in_turns(tools, 2 if bench.quick else 7, take_turn))
+    results = in_turns(tools, 2 if bench.quick else 6, take_turn)
+    if isinstance(results["ours"], list):
+        # Our hooks run on the job's own thread, where no clock tells them from its work.
+        step_s = jobs["ours"].guest.ask(f"{_TURN_S} hooks")["hooks_s"]
+        for turn in results["ours"]:
+            turn["inline_s"] += step_s * turn["steps"]
+    results, _ = _checked(jobs, results)
     title, has_one_thread = f"Healthy job, {JOBS[workload]}", workload == "small_operations"
     yield from _slow_down(title, results, 0.5, has_one_thread=has_one_thread)
 
@@ -138,15 +141,15 @@ def _healthy(bench, workload):
 def leaking(bench):
     """The budget for looking into a leak goes by the clock, so this job cannot take turns."""
     jobs = {tool: Job(bench, tool, "leaking") for tool in ("bare", "ours")}
-    for job in jobs.values():
-        attempt(job._processes_s)
+    _together(jobs, 0)
     turns = 3 if bench.quick else 30
     results, recorded = _checked(jobs, _together(jobs, 10, turns))
     if isinstance(results["ours"], list) and not any(recorded["ours"]["holders"]):
         results["ours"] = NotMeasured("it did not find what holds the leak")
     # A short run cannot spread the first search over five minutes.
     most = None if bench.quick else 2
-    yield from _slow_down(f"Leaking job, over {10 * turns} s", results, most, has_one_thread=True)
+    title = f"Leaking job, over {10 * turns} s"
+    yield from _slow_down(title, results, most, has_one_thread=True, is_steady=False)
 
 
 @functools.cache
@@ -161,7 +164,9 @@ def _restless(bench):
 
 
 def cpu(bench):
-    shares = derived(_restless(bench)[1], _tools_cpu)
+    shares = derived(
+        _restless(bench)[1], lambda turns: [_percent(t, "threads_s", "processes_s") for t in turns]
+    )
     for name, title in FRAMEWORKS.items():
         peers = {tool: shares[tool] for tool in ("0.4.3", "memray") if name == "numpy"}
         figures = {"ours": shares[name], **peers}

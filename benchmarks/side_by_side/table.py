@@ -45,7 +45,7 @@ class Row:
     most_of_old: float | None = None
     # A cost that comes in rare bursts would not move a median.
     uses_mean: bool = False
-    # What the method cannot resolve. A figure that is above its target by less has no verdict.
+    # What the method cannot resolve. A figure that is nearer to its target has no verdict.
     noise: float = 0.0
 
     def _centre(self, tool):

@@ -1,8 +1,11 @@
 """calls.py TOOL FRAMEWORK: time calls that both Stormlogs have, as each line of input says."""
 
 import json
+import os
+import resource
 import sys
 import tempfile
+import threading
 import time
 import timeit
 from contextlib import contextmanager
@@ -129,6 +132,38 @@ def record(seconds):
     samples = stormlog.load(block).timeline("rss_bytes").values
     expect(len(samples), 0.7 * seconds / INTERVAL_S, "samples")
     return percent
+
+
+def read_size():
+    descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+    os.read(descriptor, 256)
+    os.close(descriptor)
+
+
+def least_sampling(seconds):
+    """What any sampler costs that keeps no file open in the job."""
+    done = threading.Event()
+
+    def sample():
+        while not done.is_set():
+            time.sleep(INTERVAL_S)
+            read_size()
+
+    threading.Thread(target=sample).start()
+    try:
+        return background_percent(seconds)
+    finally:
+        done.set()
+
+
+def least_region():
+    """The system calls that give the size and the high-water mark at both ends."""
+
+    def read():
+        resource.getrusage(resource.RUSAGE_THREAD)
+        read_size()
+
+    return timeit.timeit(read, timer=time.thread_time, number=2 * CALLS) / CALLS * 1e6
 
 
 if __name__ == "__main__":

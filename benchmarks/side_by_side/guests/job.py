@@ -1,8 +1,9 @@
 """job.py TOOL WORKLOAD [ARGUMENT]: work for as many seconds as each line of input says.
 
-It answers with the clocks' advance. It starts the tools that have no launcher of their own.
+It answers with the clocks' advance. A line that ends with "hooks" is worked under cProfile.
 """
 
+import cProfile
 import json
 import os
 import sys
@@ -58,12 +59,19 @@ def is_traced():
     return bool(sys.gettrace() or (MONITORING and any(map(MONITORING.get_tool, range(6)))))
 
 
+def hooks_s(profile):
+    """The time in Stormlog's own functions. The profiler's cost makes it too high."""
+    folders = tuple(getattr(sys.modules.get("stormlog"), "__path__", ()))
+    entries = profile.getstats()
+    return sum(each.inlinetime for each in entries if each.code.co_filename.startswith(folders))
+
+
 class Turns:
     def __init__(self, tool):
         starts = {"0.4.3": start_old_tracker, "torch": start_torch_profiler}
         launchers_threads = threads() - {os.getpid()}
         self._tools_threads, self._finish = starts.get(tool, lambda: (launchers_threads, int))()
-        self._end_s = self._start = None
+        self._end_s = self._start = self._profile = None
 
     def _cpu_s(self):
         """The process's CPU time, and that of each thread that is the job's."""
@@ -91,9 +99,16 @@ class Turns:
         self._steps, self._traced_s, self._is_traced = 0, [], is_traced()
         cpu_s, self._step_ended_s = self._cpu_s(), time.thread_time()
         self._start = time.monotonic(), self._step_ended_s, cpu_s
-        self._end_s = self._start[0] + float(line)
+        seconds, *hooks = line.split()
+        self._end_s = self._start[0] + float(seconds)
+        self._profile = cProfile.Profile(builtins=False) if hooks else None
+        if self._profile:
+            self._profile.enable()
 
     def _result(self):
+        if self._profile:
+            self._profile.disable()
+            return {"hooks_s": hooks_s(self._profile) / self._steps}
         started_s, own_s, (process_s, by_thread) = self._start
         wall_s, own_s = time.monotonic() - started_s, time.thread_time() - own_s
         process_now_s, by_thread_now = self._cpu_s()
@@ -104,7 +119,7 @@ class Turns:
             "wall_s": wall_s,
             "steps": self._steps,
             "off_cpu_s": wall_s - own_s,
-            "tracing_s": traced_s - traced * usual_step_s,
+            "inline_s": traced_s - traced * usual_step_s,
             "threads_s": process_now_s - process_s - jobs_s,
         }
 

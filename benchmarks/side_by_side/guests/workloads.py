@@ -63,11 +63,6 @@ def keras_fit(step):
     import tensorflow as tf
 
     class Steps(keras.callbacks.Callback):
-        def __init__(self):
-            super().__init__()
-            # Keras would otherwise call it on a pool of threads.
-            self.async_safe = False
-
         def on_train_batch_end(self, batch, logs=None):
             step()
 
