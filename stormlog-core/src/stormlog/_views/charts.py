@@ -152,10 +152,11 @@ class _Device:
     def __init__(self, recording: Recording, ledger: Ledger, alarms: list[Finding]) -> None:
         self.ledger, self._recording = ledger, recording
         self.is_host = ledger.device == HOST
-        self._names = {(t.process, t.series.device) for t in ledger.hardware.devices}
-        self._processes = list(
-            dict.fromkeys(filter(None, (t.process for t in ledger.hardware.devices)))
-        )
+        timelines = ledger.hardware.devices
+        self._names = {(t.process, t.series.device) for t in timelines}
+        self._processes = list(dict.fromkeys(t.process for t in timelines if t.process))
+        if self.is_host:
+            self._processes = [p for p in recording.processes if p.host == ledger.hardware.host]
         self.findings = [f for f in alarms if self._is_meant(f.device, f.process)]
         self._parts = {name: values for name, values in ledger.parts.items() if values is not None}
         self._parts.pop("free", None)
@@ -243,7 +244,7 @@ class _Device:
                 Point(runs.time_s, peak.peak_bytes)
                 for runs in self._recording.events(PhaseRuns, process=process)
                 for peak in runs.peaks
-                if (process, peak.device) in self._names
+                if self._is_meant(peak.device, process)
                 and peak.peak_bytes > _SPIKE_FACTOR * points[0].bytes
             )
         highest = max(points, key=lambda point: point.bytes)
