@@ -30,20 +30,15 @@ class Grower(NamedTuple):
     gain: Gain
     # With an estimate for what a framework keeps beside each array. For judging, not for telling.
     weight_per_call: float
-
-    @property
-    def is_excused(self) -> bool:
-        """It stops at a length that it declares, or it is pytest's own record of the test."""
-        holder = self.gain.holder
-        is_log = any(node.type == "LogCaptureHandler" for node in self.group.node.path)
-        are_warnings = holder.item_type == "WarningMessage"
-        return self.gain.most_bytes is not None or is_log or are_warnings
+    # It stops at a length that it declares, or it is pytest's own record of the test.
+    is_excused: bool
 
     @property
     def is_sure(self) -> bool:
         """Among the libraries' objects, something always happens to grow for a moment."""
         holder = self.gain.holder
-        return holder.is_users or bool(holder.name and self.group.members[0].is_certain)
+        is_longer = self.group.members[0].is_lasting and self.gain.items > 0
+        return holder.is_users or bool(holder.name and is_longer)
 
 
 class HolderSearch:
@@ -63,8 +58,14 @@ class HolderSearch:
 
     def growers(self, device: str) -> Iterator[Grower]:
         suspects = (s for s in self._comparison.suspects(device) if s.is_confirmed)
-        for group in naming.grouped(suspects, device):
-            yield Grower(group, group.gain(device, group.span_s), group.rate(device))
+        groups = naming.grouped(suspects, device)
+        logs = [g for g in groups if any(n.type == "LogCaptureHandler" for n in g.node.path)]
+        for group in groups:
+            gain = group.gain(device, group.span_s)
+            # The log's StringIO keeps its lines in a list that no name leads to.
+            are_lines = bool(logs) and not group.name and gain.holder.item_type == "str"
+            is_pytests = group in logs or are_lines or gain.holder.item_type == "WarningMessage"
+            yield Grower(group, gain, group.rate(device), is_pytests or gain.most_bytes is not None)
 
     def named(self, grower: Grower) -> Grower:
         """A container that none of the user's names reaches may be a library's global."""

@@ -22,7 +22,7 @@ from stormlog._escalation.escalator import levels_in, only_census
 from stormlog._escalation.headroom import Headroom
 from stormlog._growth import LEAST_BYTES, fills_what_was_allocated, find_growth
 from stormlog._guards.holders import Grower, HolderSearch
-from stormlog._guards.readings import Gauges, release_free_heap
+from stormlog._guards.readings import read, release_free_heap
 from stormlog._host.heap import read_heap
 from stormlog._records import HOST
 from stormlog._sizes import parse_size
@@ -83,7 +83,7 @@ exec(compile("def assert_no_leak(function, run): return run()", "<stormlog>", "e
 
 class _Trial:
     def __init__(self, function: Callable[[], object], tolerance: int) -> None:
-        self._function, self._tolerance, self._gauges = function, tolerance, Gauges()
+        self._function, self._tolerance = function, tolerance
         self.calls = 0
         room = Headroom().on_host()
         self._most_bytes = min(_MOST_GROWTH_BYTES, room.free_bytes // 4 if room else sys.maxsize)
@@ -125,7 +125,7 @@ class _Trial:
             )
 
     def _levels(self) -> _Levels:
-        readings = self._gauges.read()
+        readings = read()
         found = levels_in(readings, (_series.ANONYMOUS, _series.RSS))
         levels = {(d, _series.RSS if d == HOST else _series.ALLOCATED): v for d, v in found.items()}
         levels[HOST, _BLOCKS] = sys.getallocatedblocks() * _LARGEST_BLOCK_BYTES

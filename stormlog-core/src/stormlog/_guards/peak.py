@@ -6,7 +6,7 @@ from stormlog import _series
 from stormlog._capture.fork_warning import excuse_own_threads
 from stormlog._capture.phases import Phases
 from stormlog._escalation.escalator import levels_in
-from stormlog._guards.readings import Gauges, release_free_heap
+from stormlog._guards.readings import read, release_free_heap
 from stormlog._records import HOST
 
 excuse_own_threads()
@@ -26,9 +26,11 @@ class Rises:
     def __init__(self) -> None:
         self.by_device: dict[str, Rise] = {}
         # Whoever sets a limit has asked for the peak, so the search is never cut short.
-        self._phases = Phases(Gauges().read, lambda event: None, fast_share=1.0)
+        self._phases = Phases(read, lambda event: None, fast_share=1.0)
 
     def __enter__(self) -> None:
+        # The first reading loads the plugins, and leaves free pages of its own.
+        read()
         release_free_heap()
         self._phase = self._phases.enter(())
 
