@@ -28,7 +28,7 @@ class PhaseSpan(Span):
 
 def phase_spans(recording: Recording, process: Process) -> Iterator[PhaseSpan]:
     """The spans of one path never overlap."""
-    rolled_s = max((e.time_s for e in recording.events(RolledUp, process=process)), default=-1.0)
+    rolled_s = max((event.until_s for event in recording.events(RolledUp)), default=0.0)
     events = recording.events(PhaseRuns, process=process)
     for same in grouped(events, lambda runs: runs.path).values():
         free_s, unfinished = 0.0, None
