@@ -406,3 +406,15 @@ def test_a_tpus_message_is_found_although_a_prefix_splits_its_first_words(read):
 
 def test_an_errors_name_after_a_level_is_not_taken_for_a_loggers(read):
     assert [finding.cause for finding in read("ERROR:MemoryError: x").findings] == ["host_memory"]
+
+
+def test_prose_is_not_given_a_clean_bill_of_health(read):
+    report = read("Dear all,\nthe meeting is on Tuesday.\n")
+    assert (report.status, report.peak_bytes) == (None, None)
+    assert "only searched" in report.notes[1]
+    assert "shows nothing of a job's memory use or leaks" in report.notes[1]
+
+
+def test_the_table_that_nvidia_smi_draws_is_said_not_to_be_read(read):
+    report = read("| NVIDIA-SMI 550.54   Driver Version: 550.54 |\n| 900MiB / 8000MiB |\n")
+    assert "--query-gpu" in report.notes[-1]

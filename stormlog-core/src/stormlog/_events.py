@@ -197,7 +197,7 @@ class Failure(Event):
 
     kind = "failure"
 
-    chain: tuple[Raised, ...]
+    chain: tuple[Raised, ...] = attrs.field(validator=attrs.validators.min_len(1))
 
 
 @attrs.frozen(kw_only=True)
@@ -228,7 +228,7 @@ class PhaseRuns(Event):
 
     kind = "phase"
 
-    path: tuple[str, ...]
+    path: tuple[str, ...] = attrs.field(validator=attrs.validators.min_len(1))
     count: int
     duration_s: float
     peaks: tuple[PhasePeak, ...]

@@ -16,7 +16,7 @@ _made: WeakKeyDictionary[Recording, list[PhaseRuns]] = WeakKeyDictionary()
 
 
 def phase_totals(recording: Recording) -> list[PhaseRuns]:
-    """In order of appearance. A total has the time of its last run, and a phase may have several."""
+    """In order of appearance, each at the time of its last run. A phase may have several."""
     if recording not in _made:
         try:
             _made[recording] = list(_totals(recording))

@@ -103,9 +103,9 @@ def _call_near(recording: Recording, process: Process, time_s: float) -> str | N
     calls = [
         (abs(c.time_s - time_s), c.what) for c in recording.events(Collective, process=process)
     ]
-    is_named = any(COLLECTIVE_NAME.search(r.path[-1]) for r in phase_totals(recording) if r.path)
+    is_named = any(COLLECTIVE_NAME.search(r.path[-1]) for r in phase_totals(recording))
     for runs in recording.events(PhaseRuns, process=process) if is_named else ():
-        if runs.path and COLLECTIVE_NAME.search(runs.path[-1]):
+        if COLLECTIVE_NAME.search(runs.path[-1]):
             # The event is written once the runs have ended.
             apart_s = max(time_s - runs.time_s, runs.time_s - runs.duration_s - time_s, 0.0)
             calls.append((apart_s, f"the phase {runs.path[-1]}"))

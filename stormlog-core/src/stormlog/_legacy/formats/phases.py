@@ -34,7 +34,8 @@ def spans_of(events: Iterable[TelemetryEventV4]) -> list[Span]:
         key = event.session_id, event.rank, str(scope.get("scope_id"))
         last_ns[key[:2]] = event.timestamp_ns
         if scope and event.event_type == "phase_enter":
-            names = scope["path"] if isinstance(scope.get("path"), list) else [scope.get("name")]
+            path = scope.get("path")
+            names = path if path and isinstance(path, list) else [scope.get("name")]
             entered[key] = Span(event, tuple(map(str, names)), event.timestamp_ns)
             spans.append(entered[key])
         elif event.event_type == "phase_exit" and (span := entered.pop(key, None)):
