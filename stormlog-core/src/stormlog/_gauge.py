@@ -2,46 +2,24 @@
 
 import functools
 import os
-import time
-from pathlib import Path
 
+from stormlog._capture.nowhere import Nowhere
 from stormlog._capture.recorder import active
-from stormlog._capture.sampler import DEFAULT_INTERVAL_S, Sampler
+from stormlog._capture.sampler import Sampler
 from stormlog._interfaces import Collector, Readings
-from stormlog._plugins import discover
-from stormlog._storage.format import Manifest
-
-
-class Nowhere:
-    """A sampler's destination that keeps nothing."""
-
-    folder = Path(os.devnull)
-
-    def __init__(self, interval_s: float = DEFAULT_INTERVAL_S) -> None:
-        self.manifest = Manifest(
-            run_id="",
-            writer="recorder",
-            host="",
-            pid=os.getpid(),
-            interval_s=interval_s,
-            started_unix_s=time.time(),
-            started_monotonic_s=time.monotonic(),
-        )
-
-    def add_samples(self, *samples: object, **options: object) -> None:
-        """They are dropped."""
-
-    add_event = flush = add_samples
+from stormlog._plugins import discover, extra_plugins
 
 
 def read_now() -> Readings:
     """The levels and high-water marks that are quick to read. No device is started or awaited."""
-    return (active[0].sampler if active else _idle_sampler(os.getpid())).read_inline()
+    if active:
+        return active[0].sampler.read_inline()
+    return _idle_sampler(os.getpid(), *map(id, extra_plugins.values())).read_inline()
 
 
-@functools.cache
-def _idle_sampler(pid: int) -> Sampler:
-    """It is never started, so it has no thread. A fork gets its own."""
+@functools.lru_cache(maxsize=1)
+def _idle_sampler(*identity: int) -> Sampler:
+    """It is never started, so it has no thread. A fork, or another plugin, makes a new one."""
     sampler = Sampler(Nowhere())
     for plugin in discover():
         for collector in plugin.gather("stormlog_collectors", Collector):

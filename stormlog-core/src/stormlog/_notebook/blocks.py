@@ -15,12 +15,12 @@ _STYLES: dict[Look, str] = {
     "plain": "",
     "title": "font-weight:600",
     "dim": "opacity:.7",
-    "code": "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:92%;white-space:pre-wrap",
+    "code": "font:92% ui-monospace,Menlo,monospace;white-space:pre-wrap;overflow-wrap:anywhere",
     "figure": "font-variant-numeric:tabular-nums;white-space:nowrap",
     "alarm": f"{_BADGE}#c62828",
     "warning": f"{_BADGE}#a85f00",
 }
-_TABLE = "border-collapse:collapse;border:0;table-layout:auto;margin:2px 0;font-size:inherit"
+_TABLE = "border-spacing:0;border:0;table-layout:auto;margin:2px 0;font-size:inherit;color:inherit"
 _CELL = "padding:1px 12px 1px 0;border:0;vertical-align:baseline"
 _BAR = "display:inline-block;height:.7em;border-radius:2px;background:#4c8dd8;width:"
 _BAR_PX = 80
@@ -71,7 +71,7 @@ def _line(line: Line) -> str:
 def _table(table: Table) -> str:
     def cell(part: Words | Bar, is_first: bool) -> str:
         align = "right" if isinstance(part, Words) and part.look == "figure" else "left"
-        wrap = "white-space:pre" if is_first else "overflow-wrap:break-word"
+        wrap = "white-space:pre" if is_first else ""
         return f'<td style="{_CELL};text-align:{align};{wrap}">{_span(part)}</td>'
 
     body = ""

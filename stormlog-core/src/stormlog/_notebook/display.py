@@ -160,5 +160,7 @@ def _estimate(estimate: Estimate) -> Iterator[Block]:
     yield table(Part(name=name, bytes=part) for name, part in estimate.categories.items() if part)
     for title, parts in estimate.sections():
         if shown := largest_parts(parts):
-            yield from (_title(title), table(shown), *_more(parts, len(shown), "part"))
+            yield _title(title)
+            yield table(shown)
+            yield from _more(parts, len(shown), "part")
     yield from _asides(estimate.notes)

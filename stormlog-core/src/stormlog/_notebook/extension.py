@@ -164,7 +164,8 @@ class _Extension:
         """
         try:
             if cell is None:
-                return self._line_magic(line.partition("#")[0].split())
+                self._line_magic(line.partition("#")[0].split())
+                return None
             if is_outermost := self._recording is None:
                 self._start(line)
         except StormlogError as error:
