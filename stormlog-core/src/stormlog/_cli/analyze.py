@@ -1,5 +1,6 @@
 """`stormlog analyze`."""
 
+import gc
 import json
 from enum import Enum
 from typing import Annotated
@@ -35,6 +36,8 @@ def analyze(
     """Say what a recording, a log, a memory snapshot or a profile shows."""
     with progress(f"Reading {path}") as show:
         recording = stormlog.load(path, *(more or ()), columns=columns)
+        # It stays until the end, so the collector need not scan its millions of objects.
+        gc.freeze()
         show(f"Analysing {path}")
         report = stormlog.analyze(recording, accept=accept or ())
     if output_format is Format.json:
