@@ -13,6 +13,8 @@ import attrs
 import stormlog
 
 MIB = 2**20
+# The longer form of the seeded tests, to run by hand.
+LONG = bool(os.environ.get("STORMLOG_LONG_TESTS"))
 ROOT = Path(__file__).parent.parent
 STORMLOG = str(Path(sys.executable).with_name("stormlog"))
 

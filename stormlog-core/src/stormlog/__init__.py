@@ -6,7 +6,8 @@ PYTEST_DONT_REWRITE: pytest warns if a plugin's package is imported before it, a
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from stormlog import _lazy
+# The originals are taken now, since the rest loads on first use, which may be under a patch.
+from stormlog import _lazy, _originals  # noqa: F401
 from stormlog._version import __version__
 
 # The framework distributions add their sub-packages from other folders.

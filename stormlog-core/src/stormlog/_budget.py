@@ -1,8 +1,9 @@
 """A time allowance for costly measurements."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from stormlog._originals import time
 
 
 class Budget:

@@ -2,13 +2,13 @@
 
 import functools
 import linecache
-import os
 import sys
 from types import FrameType, TracebackType
 from typing import Any
 
 import stormlog
 from stormlog._lazy import loaded
+from stormlog._originals import os
 from stormlog._records import Location
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

@@ -4,20 +4,22 @@ They bypass `threading`, so a job that counts, joins or traces its threads does 
 """
 
 import mmap
-import os
 import signal
 import sys
-import time
 from _thread import TIMEOUT_MAX, allocate_lock, get_ident, get_native_id, start_new_thread
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from stormlog import _garbage
+from stormlog._originals import os, time
+
 T = TypeVar("T")
 
 _ROOM_BYTES = 16 * 2**20
 
-own_threads: set[int] = set()
+# With the room that each needs, to make containers without starting a garbage collection.
+own_threads: dict[int, int] = {}
 # The system lists a thread before it knows its own id, and for a moment after it has ended.
 _starting: set["Flag"] = set()
 _system_ids: set[int] = set()
@@ -25,8 +27,19 @@ _ended_system_ids: deque[int] = deque(maxlen=64)
 
 
 def _forget_threads() -> None:
+    _garbage.forget_threads()
+    _abandon_imports()
     for known in (own_threads, _starting, _system_ids, _ended_system_ids):
         known.clear()
+
+
+def _abandon_imports() -> None:
+    """In a fork, a module that one of our threads was importing would stay locked for ever."""
+    locks = getattr(sys.modules.get("_frozen_importlib"), "_module_locks", {})
+    for name, reference in list(locks.items()):
+        if getattr(reference(), "owner", None) in own_threads.keys() - {get_ident()}:
+            del locks[name]
+            sys.modules.pop(name, None)
 
 
 if hasattr(os, "register_at_fork"):
@@ -64,12 +77,24 @@ class Flag:
             pass
 
     def wait(self, timeout_s: float) -> bool:
-        if not self.is_set and self._lock.acquire(timeout=min(max(timeout_s, 0), TIMEOUT_MAX)):
+        if self.is_set:
+            return True
+        timeout_s, room = min(max(timeout_s, 0), TIMEOUT_MAX), own_threads.get(get_ident())
+        if room:
+            _garbage.resume()
+        is_released = self._lock.acquire(True, timeout_s)
+        if room:
+            _garbage.postpone(room)
+        if is_released:
             self.set()
         return self.is_set
 
 
-def spawn(work: Callable[[], object], failed: Callable[[BaseException], object]) -> Flag:
+def spawn(
+    work: Callable[[], object],
+    failed: Callable[[BaseException], object],
+    room: int = _garbage.MANY,
+) -> Flag:
     """Run `work` in the background, and return a flag that is set when it has ended.
 
     Raises RuntimeError if no thread can be started.
@@ -86,8 +111,9 @@ def spawn(work: Callable[[], object], failed: Callable[[BaseException], object])
     def run() -> None:
         ident = system_id = 0
         try:
+            _garbage.postpone(room)
             ident, system_id = get_ident(), get_native_id()
-            own_threads.add(ident)
+            own_threads[ident] = room
             _system_ids.add(system_id)
             _starting.discard(ended)
             if sys.platform != "win32":
@@ -103,8 +129,12 @@ def spawn(work: Callable[[], object], failed: Callable[[BaseException], object])
         finally:
             _ended_system_ids.append(system_id)
             _system_ids.discard(system_id)
-            own_threads.discard(ident)
+            own_threads.pop(ident, None)
             ended.set()
+            try:  # noqa: SIM105 - `suppress` needs memory, and there may be none
+                _garbage.resume()
+            except MemoryError:
+                pass
 
     _starting.add(ended)
     try:

@@ -4,10 +4,8 @@ The samples that lead up to it are in the recording already.
 """
 
 import math
-import os
 import re
 import sys
-import time
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -25,6 +23,7 @@ from stormlog._host.machine import address_space_limit
 from stormlog._host.process import read_memory
 from stormlog._interfaces import Readings
 from stormlog._observations import NewHigh, OutOfMemory
+from stormlog._originals import os, time
 from stormlog._records import Location, Series
 from stormlog._source import is_user_file, locate, raised_at, user_location
 from stormlog._storage.secrets import hide_secrets

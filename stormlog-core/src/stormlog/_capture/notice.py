@@ -1,9 +1,9 @@
 """The few lines that Stormlog says while a job runs."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
+from stormlog._originals import os
 from stormlog._text import printable
 
 

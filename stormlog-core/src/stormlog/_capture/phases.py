@@ -1,6 +1,5 @@
 """Measure the peak of each named region of the job."""
 
-import time
 from _thread import RLock
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from stormlog._budget import Budget
 from stormlog._capture.handlers import contained
 from stormlog._events import Event, PhasePeak, PhaseRuns
 from stormlog._interfaces import Readings
+from stormlog._originals import time
 from stormlog._threads import Flag, spawn
 
 _IS_MARK = {

@@ -7,9 +7,7 @@ neither a stuck plugin nor a slow disk holds up the other, or the job.
 import errno
 import math
 import mmap
-import os
 import sys
-import time
 from _thread import get_ident
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
@@ -24,7 +22,9 @@ from stormlog._capture.marks import EarlierMarks
 from stormlog._capture.pace import Pace
 from stormlog._errors import StormlogError, describe
 from stormlog._events import DeviceSeen, Event, PluginFault, ProcessSeen
+from stormlog._garbage import FEW
 from stormlog._interfaces import Collector, Readings
+from stormlog._originals import os, time
 from stormlog._plugins import Plugin
 from stormlog._records import Series
 from stormlog._storage.format import Closed, Manifest
@@ -46,8 +46,8 @@ _RESERVE_BYTES = 6 * 2**20
 _STALLED_AFTER_S = 3.0
 _STALLED_STOP_TIMEOUT_S = 0.25
 _HUNG = "a collector hung"
-# The job has run out of these, and may well recover. The disk is not at fault.
-_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# The job has run out of these, or closed our file, and may well recover. The disk is not at fault.
+_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EBADF)
 
 
 def check_interval(interval_s: float) -> float:
@@ -251,7 +251,7 @@ class Sampler:
         self._writing_ended = self._spawn(self._write_until_stopped, delay_s)
 
     def _spawn(self, loop: Callable[..., None], *arguments: object) -> Flag:
-        return spawn(despite_exhaustion(partial(loop, *arguments)), self.own_fault)
+        return spawn(despite_exhaustion(partial(loop, *arguments)), self.own_fault, FEW)
 
     def restart_in_child(self, writer: Destination) -> None:
         self._reset(writer)

@@ -1,6 +1,5 @@
 """Follow a process and its descendants."""
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -8,6 +7,8 @@ import psutil
 
 from stormlog._budget import Budget
 from stormlog._events import ProcessSeen
+from stormlog._host.process import read_file
+from stormlog._originals import time
 from stormlog._storage.identity import birth_of
 from stormlog._storage.secrets import command_line
 
@@ -83,8 +84,7 @@ class ProcessTree:
 
 def _newest_pid() -> bytes | None:
     try:
-        with open("/proc/loadavg", "rb", 0) as file:
-            newest = file.read(128).split()[-1]
+        newest = read_file("/proc/loadavg").split()[-1]
     except (OSError, IndexError):
         return None
     # Sandboxes such as gVisor always say 0.

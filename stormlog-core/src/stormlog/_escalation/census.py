@@ -1,7 +1,6 @@
 """Take a census: one walk over the job's objects, as far as it is asked to reach."""
 
 import sys
-import time
 import types
 import weakref
 from collections import Counter
@@ -15,9 +14,10 @@ from stormlog._escalation import loose
 from stormlog._escalation.layouts import Kind, Step, Variable
 from stormlog._escalation.roots import Roots
 from stormlog._escalation.tree import TOP, Extent, Node, add
-from stormlog._escalation.turns import Turns
+from stormlog._escalation.turns import StoppedError, Turns
 from stormlog._escalation.walk import Limits, Walk
 from stormlog._inspectors import Inspector
+from stormlog._originals import time
 
 IN_THE_BACKGROUND = Limits(
     objects=300_000, per_variable=25_000, per_container=15_000, per_plain_container=1_000
@@ -69,7 +69,11 @@ class Surveyor:
 
     def shield(self, code: types.CodeType) -> None:
         for inspector in self.inspectors:
-            inspector.shield(code)
+            try:
+                inspector.shield(code)
+            except Exception as error:  # noqa: BLE001 - a plugin's code
+                self.failed(inspector, error)
+                raise StoppedError("its tracer could not be kept from a compiler") from None
 
     def native_advice(self) -> Iterator[str]:
         return filter(None, (inspector.native_advice() for inspector in self.inspectors))

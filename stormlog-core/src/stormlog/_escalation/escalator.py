@@ -1,8 +1,6 @@
 """Decide when the recorder looks inside the job, and keep that within its budget."""
 
-import os
 import sys
-import time
 from _thread import allocate_lock
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -33,6 +31,7 @@ from stormlog._growth import WARM_UP_STEPS, Growth, fills_what_was_allocated
 from stormlog._inspectors import Inspector
 from stormlog._interfaces import Readings
 from stormlog._observations import Census, DeviceContents, Search
+from stormlog._originals import os, time
 from stormlog._plugins import Plugin
 from stormlog._records import HOST
 from stormlog._text import MIB

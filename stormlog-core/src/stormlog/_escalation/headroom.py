@@ -1,11 +1,10 @@
 """How much more this process can take on the host, and which limit says so."""
 
-import os
-from functools import cached_property
 from typing import NamedTuple
 
 from stormlog._host.machine import Machine, address_space_limit
 from stormlog._host.process import read_memory
+from stormlog._originals import os
 
 
 class Limit(NamedTuple):
@@ -14,13 +13,13 @@ class Limit(NamedTuple):
 
 
 class Headroom:
-    @cached_property
-    def _machine(self) -> Machine:
-        return Machine(os.getpid())
+    # Not a cached_property, whose lock a fork can inherit.
+    _machine: Machine | None = None
 
     def shared(self) -> Limit | None:
         """The nearer of the limits that other processes count against too."""
         limits = []
+        self._machine = self._machine or Machine(os.getpid())
         if (free := self._machine.free_bytes()) is not None:
             limits.append(Limit(free, "the host's RAM"))
         cgroup = self._machine.cgroup

@@ -1,7 +1,6 @@
 """Find the line of the user's code at which a holder grows, by watching it for a few steps."""
 
 import dis
-import time
 from _thread import get_ident
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from types import CodeType, FrameType
 
 from stormlog._capture.handlers import is_from_signal_handler
 from stormlog._escalation.probes import Probe
+from stormlog._originals import time
 from stormlog._records import Location
 from stormlog._source import is_user_file, locate
 

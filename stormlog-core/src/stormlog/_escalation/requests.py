@@ -4,12 +4,12 @@ A signal would reach the job's handlers, and a socket is a descriptor that the j
 """
 
 import json
-import os
 import stat
 from contextlib import suppress
 from pathlib import Path
 
 from stormlog._observations import Census
+from stormlog._originals import os
 from stormlog._storage.format import converter
 from stormlog._storage.secrets import hide_secrets
 

@@ -1,6 +1,5 @@
 """The search for what holds memory that keeps growing: censuses, wider if need be, and a trace."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,6 +17,7 @@ from stormlog._escalation.tracing import tracing
 from stormlog._escalation.turns import Turns
 from stormlog._events import Event
 from stormlog._observations import Gain, Search
+from stormlog._originals import time
 from stormlog._records import HOST, Location
 
 # A share of a device's growth.

@@ -1,10 +1,10 @@
 """Work in short turns, during which the job's Python threads wait."""
 
-import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from stormlog._originals import os, time
 
 # Most censuses fit into one turn, and so see one moment of the job.
 _TURN_S = 0.08

@@ -1,8 +1,6 @@
 """The host's collectors."""
 
 import functools
-import os
-import time
 from collections.abc import Set
 from contextlib import nullcontext
 
@@ -10,6 +8,7 @@ from stormlog import _series
 from stormlog._budget import Budget
 from stormlog._events import DeviceSeen, ProcessGone, Unmeasured
 from stormlog._host import heap
+from stormlog._host.holding_gil import read_holding_gil
 from stormlog._host.levels import OwnLevels
 from stormlog._host.machine import Machine
 from stormlog._host.process import (
@@ -21,6 +20,7 @@ from stormlog._host.process import (
     unclaimed_returncode,
 )
 from stormlog._interfaces import Collector, Readings
+from stormlog._originals import os, time
 from stormlog._records import Series
 
 _RSS, _RSS_PEAK = Series(_series.RSS), Series(_series.RSS_PEAK, kind="peak")
@@ -61,7 +61,7 @@ class OwnMemory(Collector):
         return {_RSS: levels[0], _RSS_PEAK: levels[1]} if levels else {}
 
     def sample(self) -> Readings:
-        memory = read_memory(os.getpid())
+        memory = read_memory(os.getpid(), read_holding_gil)
         return _memory_readings(memory) if memory else {}
 
 

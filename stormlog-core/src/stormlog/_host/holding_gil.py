@@ -1,25 +1,23 @@
 """Read a kernel file without letting any other Python thread run."""
 
 import ctypes
-import functools
-import os
+import sys
 
-_BUFFER_BYTES = ctypes.c_size_t(16384)
-_Buffer = ctypes.c_char * _BUFFER_BYTES.value
+from stormlog._originals import os
 
-
-@functools.cache
-def _libc() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None, use_errno=True)
+if sys.platform != "win32":
+    _libc = ctypes.PyDLL(None)
+    _open, _read, _close = _libc.open, _libc.read, _libc.close
+    _FLAGS = os.O_RDONLY | os.O_CLOEXEC
 
 
-def read_holding_gil(path: str) -> bytes:
+def read_holding_gil(path: str, most_bytes: int = 16384) -> bytes:
     """An array that is filled under the GIL may be freed as soon as we let go of it again."""
-    libc, buffer = _libc(), _Buffer()
-    if (descriptor := libc.open(path.encode(), os.O_RDONLY | os.O_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    buffer = (ctypes.c_char * most_bytes)()
+    if (descriptor := _open(path.encode(), _FLAGS)) < 0:
+        raise OSError(f"cannot open {path}")
     try:
-        libc.read(descriptor, buffer, _BUFFER_BYTES)
+        _read(descriptor, buffer, most_bytes)
     finally:
-        libc.close(descriptor)
+        _close(descriptor)
     return buffer.value

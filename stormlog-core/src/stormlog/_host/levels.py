@@ -1,17 +1,22 @@
 """Read this process's size and high-water mark, quickly enough for both ends of every phase."""
 
-import mmap
-import os
 import sys
-from collections.abc import Callable
+from mmap import PAGESIZE
 
-from stormlog._host.process import HAS_PROC, read_file, read_memory
+from stormlog._host.holding_gil import read_holding_gil
+from stormlog._host.process import HAS_PROC, read_memory
+from stormlog._originals import os, time
 
 if sys.platform == "linux":
-    from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage
+    from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage, struct_rusage
 
 # Resident bytes, their high-water mark, and virtual bytes.
 Levels = tuple[int, int | None, int | None]
+# Of a full reading: getrusage's mark, its page faults if they matter, our mark, and the level
+# below which that mark no longer holds.
+_Basis = tuple[int, int | None, int, int]
+# Nested and adjacent phases share a reading. Next to nothing can be touched or freed this quickly.
+_FRESH_S = 25e-6
 
 
 class OwnLevels:
@@ -21,38 +26,51 @@ class OwnLevels:
     mark is never given out: it is counted less finely, and it starts at the parent's.
     """
 
-    def __init__(self, read: Callable[[str], bytes] = read_file) -> None:
-        self._read = read
-        # From the last full reading. It is one value, since any thread may read or replace it.
-        self._last: tuple[int, int | None, int, int] | None = None
+    def __init__(self) -> None:
+        # One value, since any thread may read or replace it.
+        self._last: tuple[_Basis, float, Levels] | None = None
 
     def read(self) -> Levels | None:
         """None if the system does not show them."""
-        if last := self._last:
-            usage_mark, faults, mark, least = last
-            # RUSAGE_THREAD has the whole process's mark, and does not visit each thread.
-            usage = getrusage(RUSAGE_THREAD if faults is None else RUSAGE_SELF)
-            if usage[2] == usage_mark and (faults is None or faults == usage[6] + usage[7]):
-                try:
-                    size, resident, _ = self._read("/proc/self/statm").split(b" ", 2)
-                except TimeoutError:  # never the kernel's, but a job's own alarm
-                    raise
-                except (OSError, ValueError):
-                    return None
-                if (rss := int(resident) * mmap.PAGESIZE) >= least:
-                    return rss, rss if rss > mark else mark, int(size) * mmap.PAGESIZE
-        return self._read_in_full()
+        if self._last is None:
+            return self._read_in_full()
+        basis, read_s, levels = self._last
+        usage_mark, faults, mark, least = basis
+        # RUSAGE_THREAD has the whole process's mark, and does not visit each thread.
+        usage = getrusage(RUSAGE_THREAD if faults is None else RUSAGE_SELF)
+        if usage.ru_maxrss != usage_mark or (faults and faults != _faults(usage)):
+            return self._read_in_full()
+        if (now_s := time.perf_counter()) - read_s < _FRESH_S:
+            return levels
+        try:
+            size, resident, _ = read_holding_gil("/proc/self/statm", 64).split(b" ", 2)
+        except TimeoutError:  # never the kernel's, but a job's own alarm
+            raise
+        except (OSError, ValueError):
+            return None
+        if (rss := int(resident) * PAGESIZE) < least:
+            return self._read_in_full()
+        levels = rss, rss if rss > mark else mark, int(size) * PAGESIZE
+        self._last = basis, now_s, levels
+        return levels
 
     def _read_in_full(self) -> Levels | None:
+        now_s = time.perf_counter()
         usage = getrusage(RUSAGE_SELF) if sys.platform == "linux" and HAS_PROC else None
-        if (memory := read_memory(os.getpid(), self._read)) is None:
+        if (memory := read_memory(os.getpid(), read_holding_gil)) is None:
             return None
-        rss, mark = memory.rss_bytes, memory.peak_bytes
-        if usage and mark:
-            has_risen = self._last and usage.ru_maxrss > self._last[0]
+        rss, mark, _ = levels = memory.rss_bytes, memory.peak_bytes, memory.virtual_bytes
+        # Sandboxes may count no faults, and then nothing would show that the mark has moved.
+        if usage and mark and usage.ru_minflt:
+            has_risen = self._last and usage.ru_maxrss > self._last[0][0]
             # While the parent's mark hides ours, any page fault may have set a new high.
             is_hidden = usage.ru_maxrss * 1024 > mark and not has_risen
-            faults = usage.ru_minflt + usage.ru_majflt if is_hidden else None
             # At the high, the mark is the level itself, and the kernel may keep a lower one.
-            self._last = usage.ru_maxrss, faults, mark, rss if rss == mark else 0
-        return rss, mark, memory.virtual_bytes
+            least = rss if rss == mark else 0
+            basis = usage.ru_maxrss, _faults(usage) if is_hidden else None, mark, least
+            self._last = basis, now_s, levels
+        return levels
+
+
+def _faults(usage: "struct_rusage") -> int:
+    return usage.ru_minflt + usage.ru_majflt

@@ -1,6 +1,5 @@
 """The host's limits, and how near the job is to them."""
 
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from stormlog import _series
 from stormlog._host.cgroup import find_cgroup, read_number
 from stormlog._host.process import HAS_PROC
+from stormlog._originals import os
 from stormlog._records import HOST, Device, Series
 
 if not HAS_PROC:

@@ -1,10 +1,12 @@
 """Read one process's memory: from /proc, or through psutil where there is none."""
 
-import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
+
+from stormlog._descriptors import open_aside
+from stormlog._originals import open, os
 
 HAS_PROC = os.path.exists("/proc/self/status")
 if not HAS_PROC:
@@ -31,7 +33,7 @@ class Share(NamedTuple):
 
 def read_file(path: str) -> bytes:
     """Read a small kernel file, with as few system calls as there can be."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = open_aside(path, os.O_RDONLY)
     try:
         return os.read(descriptor, 16384)
     finally:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import attrs
 
 from stormlog._capture.sampler import Sampler
 from stormlog._interfaces import Readings
+from stormlog._originals import open, os
 from stormlog._records import Series
 from stormlog._storage.format import converter
 

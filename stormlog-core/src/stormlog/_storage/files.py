@@ -1,7 +1,6 @@
 """The files of one writer's folder: find, replace and remove them, and no others."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stormlog._observations import OutOfMemory
+from stormlog._originals import open, os
 from stormlog._storage.format import EVENTS, INBOX, MANIFEST_FILE, SAMPLES
 
 _ROLLUP = "-rollup"

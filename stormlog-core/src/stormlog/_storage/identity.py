@@ -1,11 +1,10 @@
 """Who is writing, and what a job's processes inherit from `stormlog run`."""
 
-import os
 import sys
-import time
 from contextlib import suppress
 from typing import Literal
 
+from stormlog._originals import open, os, time
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.format import Manifest
 from stormlog._storage.launch import placement

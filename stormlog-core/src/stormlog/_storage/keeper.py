@@ -4,7 +4,6 @@ A writer only ever appends to its last segments, so the keeper may replace the o
 It runs on the thread that writes its own folder, and so may rewrite all of that.
 """
 
-import os
 from collections import Counter, deque
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ import attrs
 import psutil
 
 from stormlog._events import ProcessSeen
+from stormlog._originals import os
 from stormlog._storage import files, rollup
 from stormlog._storage.format import (
     EVENTS,

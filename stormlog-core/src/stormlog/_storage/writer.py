@@ -2,14 +2,16 @@
 
 import json
 import math
-import os
 import re
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stormlog._descriptors import open_aside
 from stormlog._events import Event
 from stormlog._interfaces import Readings
+from stormlog._originals import os
 from stormlog._records import Series
 from stormlog._storage.format import (
     EVENTS,
@@ -30,33 +32,36 @@ _MOST_QUEUED_ROWS = 50_000
 _MOST_QUEUED_EVENTS = 5_000
 # Series that have been silent for this long are forgotten, since workers come and go.
 _FORGET_S = 120.0
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def _write_all(path: str, flags: int, unwritten: bytearray) -> None:
+    """After an error, `unwritten` holds what is left."""
+    # No descriptor is kept, as a job may close them all. No buffer either, which a fork would copy.
+    descriptor = open_aside(path, os.O_WRONLY | os.O_CREAT | flags)
+    try:
+        while unwritten:
+            del unwritten[: os.write(descriptor, unwritten)]
+    finally:
+        os.close(descriptor)
 
 
 class _Segments:
     def __init__(self, folder: Path, pattern: str, header: str = "") -> None:
         self._folder, self._pattern, self._header = folder, pattern, header
         self.number = self._size = 0
-        self._unwritten = b""
+        self._unwritten = bytearray()
 
     def add(self, text: str, segment_bytes: int) -> None:
         if text and (self._size >= segment_bytes or not self.number):
             self.number, self._size, text = self.number + 1, 0, self._header + text
             self._path = str(self._folder / self._pattern.format(f"{self.number:06}"))
-        self._unwritten = text.encode()
+        self._unwritten = bytearray(text.encode())
         self._size += len(self._unwritten)
 
     def write(self) -> None:
-        if not self._unwritten:
-            return
-        # No descriptor is kept: a job may close them all, and reuse the number for its own file.
-        # No buffered file either, which a fork would copy and flush.
-        descriptor = os.open(self._path, _APPEND, 0o666)
-        try:
-            while self._unwritten:
-                self._unwritten = self._unwritten[os.write(descriptor, self._unwritten) :]
-        finally:
-            os.close(descriptor)
+        if self._unwritten:
+            _write_all(self._path, os.O_APPEND, self._unwritten)
 
 
 class Writer:
@@ -126,9 +131,10 @@ class Writer:
     def flush(self, time_s: float) -> None:
         """Write what is queued. Raises OSError when the disk refuses, and can be tried again."""
         if not self._opened:
-            self.folder.mkdir(exist_ok=True)
-            manifest = hide_secrets(converter.unstructure(self.manifest))
-            (self.folder / MANIFEST_FILE).write_text(json.dumps(manifest))
+            with suppress(FileExistsError):
+                os.mkdir(self.folder)
+            manifest = _encode(hide_secrets(converter.unstructure(self.manifest)))
+            _write_all(str(self.folder / MANIFEST_FILE), os.O_TRUNC, bytearray(manifest.encode()))
             self._opened = True
         self._write()
         if self._dropped:
@@ -157,7 +163,7 @@ class Writer:
     def _line(self, fields: Any) -> str:
         try:
             if fields is not None:
-                return json.dumps(fields, separators=(",", ":"), allow_nan=False) + "\n"
+                return _encode(fields) + "\n"
         except (TypeError, ValueError):
             pass
         self._dropped += 1

@@ -1,0 +1,47 @@
+"""Keep the job's garbage collections off our threads.
+
+Python collects on whichever thread allocates past the threshold. On ours, that would run the job's
+finalizers where some, such as Tk's, abort the process. So while one of our threads is awake near
+the threshold, that is raised a little. Switching the collector off would be noticed far sooner.
+"""
+
+import gc
+from _thread import get_ident
+
+from stormlog._originals import time
+
+# How many containers a sample, and a turn of a census, may make and keep.
+FEW, MANY = 200, 50_000
+# A thread that is stuck for longer must not keep the job's garbage alive.
+_LONGEST_S = 0.25
+
+_postponed_s: dict[int, float] = {}
+# The job's threshold, and what we made of it.
+_thresholds = [0, 0]
+
+
+def postpone(room: int) -> None:
+    threshold, wanted = gc.get_threshold()[0], gc.get_count()[0] + room
+    is_raised = threshold == _thresholds[1]
+    if threshold and threshold < wanted:
+        # Odd, so that it is hardly a figure that the job sets itself.
+        _thresholds[0], _thresholds[1] = _thresholds[0] if is_raised else threshold, wanted | 1
+        gc.set_threshold(_thresholds[1])
+    elif not (threshold and is_raised):
+        return
+    _postponed_s[get_ident()] = time.monotonic()
+
+
+def resume() -> None:
+    """The caller must make no container from here until it sleeps."""
+    _postponed_s.pop(get_ident(), None)
+    # If the job has set a threshold of its own meanwhile, that one stands.
+    if _thresholds[1] and gc.get_threshold()[0] == _thresholds[1]:
+        if _postponed_s and time.monotonic() - max(_postponed_s.values()) < _LONGEST_S:
+            return
+        gc.set_threshold(_thresholds[0])
+
+
+def forget_threads() -> None:
+    _postponed_s.clear()
+    resume()

@@ -1,0 +1,29 @@
+"""As Tk's objects must be: it aborts the process if another thread collects one."""
+
+import gc
+import sys
+import threading
+import time
+
+threads, thresholds = set(), gc.get_threshold()
+gc.callbacks.append(lambda phase, details: threads.add(threading.get_ident()))
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+kept = []
+for step in range(int(max(float(sys.argv[1]), 3) * 100)):
+    for _ in range(23):
+        Cycle()
+    # A leak, so that there are censuses too.
+    if step < 300:
+        kept.append(b"x" * 2**19)
+    time.sleep(0.01)
+usual = 0
+for _ in range(100):
+    usual += gc.get_threshold() == thresholds
+    time.sleep(0.003)
+print(threads == {threading.get_ident()}, gc.isenabled(), usual > 20, "done")
