@@ -89,6 +89,12 @@ def test_a_bad_setting_names_its_file_key_and_cause(command, project, tmp_path, 
     assert not (tmp_path / "stormlog-runs").exists()
 
 
+def test_a_bad_value_does_not_stand_in_the_way_of_the_help(command, project):
+    project.write_text('[tool.stormlog]\ninterval = "fast"')
+    code, output, _ = command("run", "--help")
+    assert (code, "--interval" in output, "<function" in output) == (0, True, False)
+
+
 def test_a_bad_variable_is_named_unless_a_flag_overrides_it(command, leaking):
     os.environ["STORMLOG_MAX_INCREASE"] = "lots"
     code, _, error = command("diff", leaking, leaking)

@@ -124,21 +124,25 @@ def settings() -> dict[str, Callable[[], Any]]:
             raise StormlogError(f"{file}: [tool.stormlog] has {key} twice, with - and with _.")
         if file and key == "prometheus-textfile" and value and isinstance(value, str):
             value = str(file.parent / os.path.expanduser(value))
-        found[key] = partial(_checked, key, value, f"{file}: {written} in [tool.stormlog]")
+        found[key] = _when_asked(key, value, f"{file}: {written} in [tool.stormlog]")
     for key in _CHECKS:
         variable = f"STORMLOG_{key.upper().replace('-', '_')}"
         if given := os.environ.get(variable):
-            found[key] = partial(_checked, key, given, variable)
+            found[key] = _when_asked(key, given, variable)
             if key in _READ_ELSEWHERE:
                 del found[key]
     return found
 
 
-def _checked(key: str, value: object, origin: str) -> object:
-    try:
-        return _CHECKS[key](value)
-    except StormlogError as error:
-        raise StormlogError(f"{origin}: {error}") from None
+def _when_asked(key: str, value: object, origin: str) -> Callable[[], object]:
+    # A plain function, since the help would print any other callable's repr.
+    def checked() -> object:
+        try:
+            return _CHECKS[key](value)
+        except StormlogError as error:
+            raise StormlogError(f"{origin}: {error}") from None
+
+    return checked
 
 
 def _nearest_file() -> Path | None:

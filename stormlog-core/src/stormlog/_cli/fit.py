@@ -60,7 +60,7 @@ def fit(
         raise StormlogError("--step is larger than --max, which leaves nothing to try.")
     estimators = targets.installed_estimators(framework)
 
-    with _output_on_stderr(), progress(f"Importing {file.name}") as show:
+    with _output_on_stderr(), progress(f"Importing {file.name}", at_once=True) as show:
         function = targets.load_function(file, name)
         targets.check_parameters(function, name, [vary, *arguments])
         estimator = targets.choose(estimators, file)

@@ -12,7 +12,7 @@ _REDRAWS_PER_S = 4
 
 
 @contextmanager
-def progress(words: str) -> Iterator[Callable[[str], object]]:
+def progress(words: str, *, at_once: bool = False) -> Iterator[Callable[[str], object]]:
     """Yields a function that changes the words. Print results after the block, not inside it."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda words: None
@@ -34,6 +34,8 @@ def progress(words: str) -> Iterator[Callable[[str], object]]:
     task = bar.add_task(printable(words))
     timer = threading.Timer(_QUIET_S, bar.start)
     timer.start()
+    if at_once:
+        bar.start()
     try:
         yield lambda words: bar.update(task, description=printable(words))
     finally:
