@@ -96,6 +96,10 @@ def test_two_logs_of_the_driver_are_compared_but_not_with_a_recording(tmp_path):
         (tmp_path / name).write_text(header + "".join(rows))
     result = as_json(tmp_path / "a.csv", tmp_path / "b.csv", "--max-increase", "10%")
     assert (result.code, result.data["comparable"]) == (1, True)
+    second = "2026/01/01 10:00:02.000, 1, 9 MiB, 16000 MiB\n"
+    (tmp_path / "c.csv").write_text((tmp_path / "a.csv").read_text() + second)
+    reasons = as_json(tmp_path / "a.csv", tmp_path / "c.csv").data["reasons"]
+    assert reasons == ["BEFORE has 1 accelerator, and AFTER 2."]
     recording = run(tmp_path / "run", gpu="cuda:0")
     assert diff(tmp_path / "a.csv", recording, "--max-increase", "10%").code == 2
 

@@ -2,6 +2,7 @@
 
 import pytest
 from diff.scenes import as_json, diff, run
+from ranks.cluster import Host
 
 from stormlog._events import Failure, Raised
 from stormlog.plugin import Series
@@ -116,3 +117,19 @@ def test_a_pass_of_unlike_runs_is_not_silent(tmp_path, changed, words):
     assert result.code == 0
     assert words in result.out
     assert result.out.endswith("But the runs are not comparable.\n")
+
+
+def test_ranks_are_counted_and_none_may_be_missing(tmp_path):
+    def job(name, present, of):
+        host = Host(tmp_path / name, f"node-{name}")
+        for rank in range(present):
+            process = host.rank(rank, of, until_s=1)
+            process.samples(Series("rss_bytes"), 100 * MIB, until_s=1).close()
+        host.end(time_s=1)
+        return tmp_path / name
+
+    two, four, part = job("two", 2, 2), job("four", 4, 4), job("part", 2, 4)
+    assert as_json(two, four).data["reasons"] == ["BEFORE had 2 ranks, and AFTER 4."]
+    result = diff(four, part, "--max-increase", "10%")
+    assert result.code == 2
+    assert "AFTER lacks some of its ranks" in result.err

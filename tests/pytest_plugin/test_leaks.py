@@ -25,6 +25,10 @@ class Trainer:
     def step(self):
         self.seen[len(self.seen)] = [1.5 * n for n in range(50)]
 
+# A small leak comes first, while the assertion itself is still being set up.
+def test_library():
+    assert_no_leak(lambda: logging.getLogger(str(next(numbers)) + "x" * 600))
+
 def test_views():
     probes = []
     def step():
@@ -35,9 +39,6 @@ def test_views():
 
 def test_plain_objects():
     assert_no_leak(Trainer().step)
-
-def test_library():
-    assert_no_leak(lambda: logging.getLogger(str(next(numbers))))
 
 def test_fast():
     kept = []

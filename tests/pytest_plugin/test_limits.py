@@ -36,6 +36,10 @@ def test_spike():
 def test_below_an_earlier_high():
     hold(80)
 
+def test_that_keeps_the_gil():
+    assert sys.getprofile() is None
+    data = b"x" * (80 * MIB)
+
 @limit(size=100 * MIB)
 def test_own_mark():
     hold(80)
@@ -141,6 +145,7 @@ def table(suite):
     [
         ("test_spike", "host", 200),
         ("test_below_an_earlier_high", "host", 80),
+        ("test_that_keeps_the_gil", "host", 80),
         ("test_reuses_the_heap", "host", 86),
         ("test_after_a_failure", "host", 80),
         ("test_gpu_spike", "cuda:0", 300),

@@ -34,6 +34,9 @@ def mismatches(before: Run, after: Run) -> Iterator[str]:
     if before.world_size != after.world_size:
         yield f"BEFORE had {counted(before.world_size, 'rank')}, and AFTER {after.world_size:,}."
     was, now = before.report, after.report
+    counts = [sum(use.name != HOST for use in report.devices) for report in (was, now)]
+    if all(counts) and counts[0] != counts[1] and before.world_size == after.world_size:
+        yield f"BEFORE has {counted(counts[0], 'accelerator')}, and AFTER {counts[1]:,}."
     if was.steps and now.steps:
         # A run that a leak killed early is expected to have fewer steps than its repair.
         is_longer = now.steps > _STEPS_FACTOR * was.steps and not before.shortfall

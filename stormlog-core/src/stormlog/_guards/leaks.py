@@ -85,6 +85,8 @@ class _Trial:
     def __init__(self, function: Callable[[], object], tolerance: int) -> None:
         self._function, self._tolerance = function, tolerance
         self.calls = 0
+        # The first reading loads the plugins. Their garbage would hide a small leak when it goes.
+        read()
         room = Headroom().on_host()
         self._most_bytes = min(_MOST_GROWTH_BYTES, room.free_bytes // 4 if room else sys.maxsize)
 

@@ -1,8 +1,11 @@
 """Measure tests, hold them to their limits, and list the hungriest."""
 
 import gc
+import inspect
 import sys
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import attrs
@@ -52,7 +55,7 @@ class Meter:
         # A full collection takes too long to be run for every test of a suite.
         gc.collect(2 if limits else 1)
         try:
-            with rises:
+            with _locals_kept(getattr(item, "function", None)), rises:
                 yield
         finally:
             item.stash[_RISE] = rises.main()
@@ -83,6 +86,27 @@ class Meter:
             how = "exact" if rise.exact else "sampled"
             line = f"{size(rise.bytes):>11}  {rise.device:<{width}}  {how:<7}  {test}"
             terminalreporter.write_line(printable(line))
+
+
+@contextmanager
+def _locals_kept(function: Any) -> Iterator[None]:
+    """Keep a test's variables until the last reading. It may never have let the sampler run."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    frames: list[FrameType] = []
+
+    def catch(frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_code is code:
+            frames.append(frame)
+            sys.setprofile(None)
+
+    if code and sys.getprofile() is None:
+        sys.setprofile(catch)
+    try:
+        yield
+    finally:
+        frames.clear()
+        if sys.getprofile() is catch:
+            sys.setprofile(None)
 
 
 def _limits(marks: Iterable[pytest.Mark]) -> _Limits:
