@@ -98,9 +98,10 @@ install_for_tests() {
     jax) jax='jax[cuda12]' ;;
     tensorflow) tensorflow='tensorflow[and-cuda]' ;;
     esac
-    installed_torch >/dev/null || install_cpu_torch
+    # Most of what the frameworks ship is never imported, so it is compiled on first use.
+    installed_torch >/dev/null || PIP_COMPILE=false install_cpu_torch
     # Naming the installed build brings its dependencies, and stops pip from trading it for another.
-    pip_install --editable '.[dev]' "torch==$(installed_torch)" "$jax$JAX_VERSIONS" \
+    pip_install --no-compile --editable '.[dev]' "torch==$(installed_torch)" "$jax$JAX_VERSIONS" \
         "$tensorflow$TENSORFLOW_VERSIONS" "transformers$TRANSFORMERS_VERSIONS" \
         $JAX_LIBRARIES
     [ -x "$VENV/bin/promtool" ] || fetch_prometheus || echo "Found no Prometheus for its tests."

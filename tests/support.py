@@ -71,6 +71,9 @@ def run_job(folder, source, *options, env=None, exit_code=0):
 
 
 def analysis(recording):
+    # Only a new process finds the plugins that a test has put on PYTHONPATH.
+    if "PYTHONPATH" not in os.environ:
+        return json.loads(json.dumps(stormlog.analyze(recording).to_dict()))
     result = cli("analyze", recording, "--format", "json", cwd=ROOT)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)

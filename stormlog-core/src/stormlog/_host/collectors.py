@@ -35,7 +35,7 @@ _SHARES_RESERVE_S = 0.15
 _SHARES_SPREAD_S = 12.0
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _memory_series(pid: int | None) -> tuple[Series, ...]:
     return (
         Series(_series.RSS, pid=pid),

@@ -1,0 +1,16 @@
+# Started last, one of these would leave the other workers idle for minutes.
+LONGEST_FILES = (
+    "tests/test_examples.py",
+    "tests/escalation/test_cases.py",
+    "tests/test_install.py",
+    "tests/legacy_files/test_commands.py",
+    "tests/hardening/",
+    "tests/ledger/test_flight.py",
+    "tests/callbacks/",
+    "tests/jax_plugin/test_compilations.py",
+    "tests/estimates/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(name) for name in LONGEST_FILES])
