@@ -232,3 +232,6 @@ class PhaseRuns(Event):
     count: int
     duration_s: float
     peaks: tuple[PhasePeak, ...]
+    # How long before `time_s` the first of them began, and the last ended.
+    began_ago_s: float | None = None
+    ended_ago_s: float | None = None

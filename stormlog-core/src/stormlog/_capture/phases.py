@@ -47,6 +47,8 @@ class OpenPhase:
 
 @attrs.define
 class _Totals:
+    began_s: float
+    ended_s: float | None = None
     count: int = 0
     duration_s: float = 0.0
     peaks: dict[str, tuple[float, bool]] = attrs.field(factory=dict)
@@ -104,9 +106,10 @@ class Phases:
         with self._lock:
             self._open.discard(phase)
             if (totals := self._totals.get(phase.path)) is None:
-                totals = self._totals[phase.path] = _Totals()
+                totals = self._totals[phase.path] = _Totals(phase.started_s)
             totals.count += 1
-            totals.duration_s += time.monotonic() - phase.started_s
+            totals.ended_s = time.monotonic()
+            totals.duration_s += totals.ended_s - phase.started_s
             totals.include(phase)
 
     def observe_now(self) -> Readings:
@@ -138,14 +141,22 @@ class Phases:
             for phase in list(self._open):
                 if phase.changed:
                     phase.changed = False
-                    totals.setdefault(phase.path, _Totals()).include(phase)
+                    totals.setdefault(phase.path, _Totals(phase.started_s)).include(phase)
         for path, total in totals.items():
             peaks = tuple(
                 PhasePeak(device=device, peak_bytes=int(value), exact=exact)
                 for device, (value, exact) in total.peaks.items()
             )
-            duration_s = round(total.duration_s, 6)
-            self._emit(PhaseRuns(path=path, count=total.count, duration_s=duration_s, peaks=peaks))
+            now_s = time.monotonic()
+            runs = PhaseRuns(
+                path=path,
+                count=total.count,
+                duration_s=round(total.duration_s, 6),
+                peaks=peaks,
+                began_ago_s=round(now_s - total.began_s, 6),
+                ended_ago_s=total.ended_s and round(now_s - total.ended_s, 6),
+            )
+            self._emit(runs)
 
     def close(self) -> None:
         self._closing.set()

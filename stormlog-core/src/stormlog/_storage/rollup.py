@@ -199,7 +199,8 @@ def _without_middle(group: list[tuple[Fields, bytes]], kind: str) -> list[tuple[
 def _add_phases(total: Fields, more: Fields) -> Fields:
     peaks = sorted((*total["peaks"], *more["peaks"]), key=lambda p: (p["peak_bytes"], p["exact"]))
     duration_s = round(total["duration_s"] + more["duration_s"], 6)
-    return {"duration_s": duration_s, "peaks": list({p["device"]: p for p in peaks}.values())}
+    highest = list({peak["device"]: peak for peak in peaks}.values())
+    return {"duration_s": duration_s, "peaks": highest, "began_ago_s": None, "ended_ago_s": None}
 
 
 def _add_pools(total: Fields, more: Fields) -> Fields:

@@ -25,9 +25,10 @@ from stormlog._views.thinning import thinned
 
 _MOST_ACCELERATORS, _MOST_HOSTS = 16, 8
 # The figures in all charts together, and the moments in one. They bound the page's size and time.
-_MOST_FIGURES, _MOST_MOMENTS = 60_000, 6_000
+_MOST_FIGURES, _MOST_MOMENTS = 75_000, 6_000
 _MOST_PHASES, _MOST_GROWTHS, _MOST_FAILURES = 8, 2, 20
 _MOST_SPIKES = 100
+_SPANS_PER_FIGURE = 0.01
 # A high-water mark this far above the samples around it saw something that they missed.
 _SPIKE_FACTOR = 1.05
 # A chart opens on the job's own memory, and takes in what is at most this many times higher.
@@ -41,6 +42,8 @@ class Layer:
     label: str
     color: str
     values: Floats
+    # It is not the job's, and would fill the chart up to its top until that is zoomed out.
+    is_off_scale: bool
 
 
 @attrs.frozen
@@ -185,12 +188,19 @@ class _Device:
         entry = ledger.at_peak(use.peak_bytes if use and is_own_figure else None)
         labels, spikes, limits = labels_of(entry), self._spikes(), self._limits(use)
         peak = self._peak(use, spikes)
+        ceiling = _ceiling(max(own.max(), peak.bytes), top.max(), limits)
+        is_cut = bool(top.max() > ceiling)
         return Chart(
             title=self._title(has_hosts),
             is_host=self.is_host,
             times_s=ledger.times_s[kept],
             layers=[
-                Layer(label=labels[name], color=self._color(name), values=values[kept])
+                Layer(
+                    label=labels[name],
+                    color=self._color(name),
+                    values=values[kept],
+                    is_off_scale=is_cut and name in _NOT_THE_JOBS and values is not self._use,
+                )
                 for name, values in self._parts.items()
                 if values.any() or values is self._use
             ],
@@ -199,9 +209,11 @@ class _Device:
             spikes=[spike for spike in spikes if spike != peak],
             limits=limits,
             failures=self._failures(),
-            forecast=self._forecast(top),
-            lanes=list(self._lanes(gap_s=self._recording.duration_s / (figures / 80))),
-            ceiling_bytes=_ceiling(max(own.max(), peak.bytes), top.max(), limits),
+            forecast=self._forecast(own),
+            lanes=list(
+                self._lanes(gap_s=self._recording.duration_s / (figures * _SPANS_PER_FIGURE))
+            ),
+            ceiling_bytes=ceiling,
         )
 
     def _title(self, has_hosts: bool) -> str:
@@ -241,7 +253,7 @@ class _Device:
         points = [Point(float(self.ledger.times_s[self._use.argmax()]), self.highest), *spikes]
         for process in self._processes:
             points += (
-                Point(runs.time_s, peak.peak_bytes)
+                Point(runs.time_s - (runs.ended_ago_s or 0.0), peak.peak_bytes)
                 for runs in self._recording.events(PhaseRuns, process=process)
                 for peak in runs.peaks
                 if self._is_meant(peak.device, process)
@@ -259,19 +271,19 @@ class _Device:
         return [
             Mark(
                 "caught out of memory" if finding.evidence.get("caught") else "out of memory",
-                min(finding.evidence.get("time_s", np.inf), self._recording.duration_s),
+                min(finding.evidence.get("time_s") or np.inf, self._recording.duration_s),
             )
             for finding in self.findings
             if finding.kind == "oom"
         ][:_MOST_FAILURES]
 
-    def _forecast(self, top: Floats) -> Projection | None:
+    def _forecast(self, own: Floats) -> Projection | None:
         events = self._recording.events(Forecast)
         mine = (event for event in events if self._is_meant(event.device, event.process))
         if not (event := min(mine, key=lambda event: event.time_s + event.full_in_s, default=None)):
             return None
-        level = top[max(self.ledger.times_s.searchsorted(event.time_s, side="right") - 1, 0)]
-        full = float(min(level + event.free_bytes, self.ledger.total_bytes or np.inf))
+        level = np.interp(event.time_s, self.ledger.times_s, own)
+        full = min(float(level) + event.free_bytes, self.ledger.total_bytes or np.inf)
         step = f", near step {event.step:,}" if event.step else ""
         return Projection(
             f"forecast at {duration(event.time_s)}: {event.limit} is full in about"

@@ -37,14 +37,20 @@ def phase_spans(recording: Recording, process: Process) -> Iterator[PhaseSpan]:
                 unfinished = unfinished or runs
                 continue
             unfinished = None
-            # A roll-up's total no longer says when its runs were.
+            if runs.began_ago_s is not None and runs.ended_ago_s is not None:
+                start_s = max(runs.time_s - runs.began_ago_s, free_s)
+                free_s = max(runs.time_s - runs.ended_ago_s, start_s)
+                yield PhaseSpan(start_s, free_s, runs)
+                continue
+            # Older recordings tell only when runs were written, and a roll-up not even that.
             if runs.count == 1 or runs.time_s > rolled_s:
                 length_s = max(runs.duration_s, _SUMMED_S if runs.count > 1 else 0.0)
                 yield PhaseSpan(max(runs.time_s - length_s, free_s), runs.time_s, runs)
             free_s = runs.time_s
         if unfinished:
+            start_s = max(unfinished.time_s - (unfinished.began_ago_s or 0.0), free_s)
             end_s = max(active_until_s(recording, process), unfinished.time_s)
-            yield PhaseSpan(unfinished.time_s, end_s, unfinished)
+            yield PhaseSpan(start_s, end_s, unfinished)
 
 
 def compilation_span(event: Compilation) -> Span:
