@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import attrs
 import numpy as np
 import pytest
+from ledger.scenes import Framework, record
 from views.recordings import GIB, HOSTILE_SHOWN, SOURCE, cluster, on_host
 
 import stormlog
@@ -112,6 +113,17 @@ def test_the_verdict_and_the_peak_need_no_javascript(browser, oom, tmp_path):
     for expected in ("Out of memory on cuda:0", SOURCE, "history", "live tensors 13.8 GiB"):
         assert expected in words
     assert "Drag across" not in words
+
+
+def test_other_processes_and_a_distant_limit_show_on_request(browser, tmp_path):
+    recording = record(tmp_path / "r", Framework(GIB, GIB), others=8 * GIB).finish()
+    with opened(browser, recording, tmp_path) as page:
+        figure = page.locator("figure").first
+        assert "other processes" not in figure.inner_text()
+        assert figure.locator(".annotation-text").all_text_contents() == ["peak 1.0 GiB"]
+        figure.get_by_role("button", name="Zoom out to the limit").click()
+        assert "other processes" in figure.inner_text()
+        assert "limit 16.0 GiB" in figure.locator(".annotation-text").all_text_contents()
 
 
 def test_the_heat_map_has_a_row_for_each_rank(browser, tmp_path):

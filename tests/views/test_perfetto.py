@@ -65,6 +65,18 @@ def test_slices_on_one_track_never_cross(tmp_path):
             assert other["args"]["path"].startswith(one["args"]["path"] + " > ")
 
 
+def test_edges_that_cross_by_a_hair_stay_on_one_track(tmp_path):
+    events = [
+        phase("epoch", "a", end_s=2.001, duration_s=1.002),
+        phase("epoch", end_s=3, duration_s=2),
+        phase("epoch", "b", end_s=3.001, duration_s=1.001),
+    ]
+    slices = of_kind(trace(on_host(tmp_path / "r", [GIB], *events), tmp_path), "X")
+    assert len({event["tid"] for event in slices}) == 1
+    spans = [(event["ts"], event["ts"] + event["dur"]) for event in slices]
+    assert spans == [(1e6, 3e6), (1e6, 2_001_000), (2_001_000, 3e6)]
+
+
 def test_processes_with_one_pid_on_two_hosts_stay_apart(tmp_path):
     for rank, name in enumerate(("east", "west")):
         host = Host(tmp_path / "r", name)

@@ -79,8 +79,9 @@ function timeline(plot, chart) {
   const dots = (name, { x, y }, marker) => ({
     x, y, name, hovertemplate, mode: "markers", cliponaxis: false, marker: { color: ink, ...marker },
   });
+  const layers = chart.layers.filter((layer) => plot.showsLimit || !layer.isOffScale);
   const traces = [
-    ...chart.layers.map(({ label, color, y }) => ({
+    ...layers.map(({ label, color, y }) => ({
       x: chart.times,
       y,
       name: asText(label),
@@ -184,6 +185,7 @@ function draw(plot) {
   const isNew = !plot.data;
   const [traces, layout] = (plot.dataset.map ? heatMap : timeline)(plot, figuresOf(plot));
   plot.isStale = false;
+  plot.parentNode.classList.toggle("zoomed-out", Boolean(plot.showsLimit));
   Plotly.react(plot, traces, layout, { displayModeBar: false, doubleClick: false, showTips: false });
   if (isNew) {
     plot.on("plotly_doubleclick", () => show(WHOLE_RUN));
@@ -213,7 +215,8 @@ function show(time) {
 function wireButtons(plot, chart) {
   const [out, reset] = plot.parentNode.querySelectorAll("button");
   const fullAt = chart.forecast?.x[1] ?? 0;
-  out.hidden = reachOf(chart) <= chart.ceiling * HEADROOM && fullAt <= WHOLE_RUN[1];
+  const hasMore = chart.layers.some((layer) => layer.isOffScale) || fullAt > WHOLE_RUN[1];
+  out.hidden = !hasMore && reachOf(chart) <= chart.ceiling * HEADROOM;
   out.onclick = () => {
     plot.showsLimit = true;
     show([0, Math.max(data.end, fullAt) * 1.01]);

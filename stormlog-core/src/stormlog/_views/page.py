@@ -130,7 +130,13 @@ def _chart_data(chart: Chart, x: _Axis) -> Iterator[tuple[str, Any]]:
     yield "unit", y.unit.name
     yield "ceiling", y(chart.ceiling_bytes)
     yield "times", x(chart.times_s)
-    yield "layers", [{"label": p.label, "color": p.color, "y": y(p.values)} for p in chart.layers]
+    yield (
+        "layers",
+        [
+            {"label": p.label, "color": p.color, "y": y(p.values), "isOffScale": p.is_off_scale}
+            for p in chart.layers
+        ],
+    )
     yield "peak", points(chart.peak) | {"label": f"peak {size(chart.peak.bytes)}"}
     yield "spikes", points(*chart.spikes)
     yield "limits", [{"label": mark.label, "at": y(mark.at)} for mark in chart.limits]

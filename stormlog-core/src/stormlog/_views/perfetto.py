@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from stormlog._views.thinning import thinned
 # Some 200 MB of JSON. A browser tab cannot hold many times that.
 _MOST_READINGS = 2_000_000
 _FEWEST_READINGS = 16
+# Each event is stamped on its own, so edges that touch may cross by this much. They are trimmed.
+_SLACK_US = 2_000
 _NO_INSTANTS = (SeriesDeclared.kind, Closed.kind, PhaseRuns.kind, Compilation.kind)
 
 Record = dict[str, Any]
@@ -44,6 +47,11 @@ class _Slice:
     start_us: int
     end_us: int
     args: Record
+
+    def goes_in(self, other: "_Slice") -> bool:
+        is_inner = self.path[:-1][: len(other.path)] == other.path
+        has_room = other.start_us - _SLACK_US <= self.start_us < other.end_us
+        return is_inner and has_room and self.end_us <= other.end_us + _SLACK_US
 
 
 def write_trace(recording: Recording, report: Report, path: Path) -> None:
@@ -214,12 +222,16 @@ def _compilation_args(event: Compilation) -> Record:
 def _nested(slices: Iterable[_Slice]) -> Iterator[tuple[int, _Slice]]:
     """Number a track for each. On one track, slices may overlap only by lying inside another."""
     stacks: list[list[_Slice]] = []
-    for each in sorted(slices, key=lambda each: (each.start_us, -each.end_us, len(each.path))):
+    for each in sorted(slices, key=lambda each: each.start_us + _SLACK_US * len(each.path)):
         for number, stack in enumerate([*stacks, []]):
-            while stack and stack[-1].end_us <= each.start_us:
-                stack.pop()
-            if not stack or (stack[-1].end_us >= each.end_us and stack[-1].path == each.path[:-1]):
-                stack.append(each)
+            # A stack has the track's latest slice at each depth.
+            depth = sum(1 for _ in takewhile(each.goes_in, stack))
+            parent, before = stack[depth - 1 : depth], stack[depth : depth + 1]
+            if all(other.end_us <= each.start_us + _SLACK_US for other in before):
+                earliest = [*(p.start_us for p in parent), *(other.end_us for other in before)]
+                start_us = max([each.start_us, *earliest])
+                end_us = max(min([each.end_us, *(p.end_us for p in parent)]), start_us)
+                stack[depth:] = [attrs.evolve(each, start_us=start_us, end_us=end_us)]
                 stacks[number : number + 1] = [stack]
-                yield number, each
+                yield number, stack[-1]
                 break

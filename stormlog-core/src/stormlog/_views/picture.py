@@ -64,7 +64,9 @@ def _figure(recording: Recording, report: Report) -> Any:
     heights += (
         _CHART_IN + _LANE_IN * len(c.lanes) if c.has_timeline else _BAR_IN for c in charts.shown
     )
-    figure = Figure((_WIDTH_IN, sum(heights)), layout="constrained")
+    figure: Any = Figure((_WIDTH_IN, sum(heights)), layout="constrained")
+    # Gaps are otherwise a share of the whole height.
+    figure.get_layout_engine().set(hspace=0)
     head, *rows = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     step = _LINE_IN / heights[0]
     title = _plain(f"Stormlog: {words.headline(report)}")
@@ -111,7 +113,7 @@ def _draw_timeline(row: Any, chart: Chart, x: Unit, end_s: float) -> None:
     axes.grid(axis="y")
 
     times, top = x.of(chart.times_s), 0.0
-    for index, layer in enumerate(chart.layers):
+    for index, layer in enumerate(each for each in chart.layers if not each.is_off_scale):
         bottom, top = top, top + y.of(layer.values)
         # The outline keeps a thin spike visible, so a lower layer lies over the next one's.
         style = {"color": layer.color, "linewidth": 0.6, "zorder": 1 - index / 100}

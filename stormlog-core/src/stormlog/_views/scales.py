@@ -13,7 +13,7 @@ COLORS = {
     "outside": "#9b6fd6",
     "job": "#3b7ddd",
     "rest_of_job": "#2f9e8f",
-    "other_processes": "#9aa3af66",
+    "other_processes": "#9aa3af88",
     "driver": "#7c8696",
     "unexplained": "#c2a878",
     "limit": "#e5484d",
