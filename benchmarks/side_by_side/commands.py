@@ -89,7 +89,9 @@ def analyze(bench):
         )
         writer.start()
         writer.join()
-        runs = [analysis.analyze(folder, True) for _ in range(analysis.REPEATS if millions == 1 else 1)]
+        runs = [
+            analysis.analyze(folder, True) for _ in range(analysis.REPEATS if millions == 1 else 1)
+        ]
         cpu_s, peaks_mib = map(list, zip(*runs, strict=True))
         title = f"`analyze`, {millions} million samples"
         yield Row(f"{title}: CPU", {"ours": cpu_s}, " s", most_s * millions)

@@ -3,6 +3,9 @@
 from side_by_side.table import Row
 from side_by_side.tools import in_turns
 
+# The ends of phases that are closer than this can share a reading.
+_APART_S = 30e-6
+
 
 def _compare(bench, cases, rounds):
     """A case is a title, and for each side a framework and a request to guests/calls.py."""
@@ -41,7 +44,7 @@ def sampling(bench):
 
 
 def regions(bench):
-    plain = ("none", "profile_context")
+    plain, apart = ("none", "profile_context"), ("none", f"profile_context {_APART_S}")
     cases = {
         "`stormlog.phase`": [("none", "phase"), plain],
         "`stormlog.phase`, with PyTorch": [("torch", "phase"), plain],
@@ -49,9 +52,11 @@ def regions(bench):
         "`profile_context`, TensorFlow": [("tensorflow", "profile_context")] * 2,
         "`profile_context`, JAX": [("jax", "profile_context")] * 2,
         "tracker's `phase`": [("none", "tracker_phase"), plain],
-        "region's system calls alone": [("none", "least_region")],
+        "`stormlog.phase`, far from another": [("none", f"phase {_APART_S}"), apart],
+        "`profile_context`, CPU, far from another": [apart] * 2,
+        "such region's system calls alone": [("none", "least_region")],
     }
-    for title, figures in _compare(bench, cases, 3 if bench.quick else 9):
+    for title, figures in _compare(bench, cases, 3 if bench.quick else 7):
         yield Row(f"One {title}", figures, " µs", most_of_old=0.2 if "0.4.3" in figures else None)
 
 

@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+from contextlib import suppress
 
 from side_by_side.table import Row, quartiles
 from side_by_side.tools import NotMeasured, attempt, derived, in_turns
@@ -31,8 +32,11 @@ class Job:
 
     def _processes_s(self):
         # As clock_getcpuclockid. /proc counts only in hundredths of a second.
-        processes = self.guest.own_processes(self._pid)
-        return {each.pid: time.clock_gettime(~each.pid << 3 | 2) for each in processes}
+        spent_s = {}
+        for process in self.guest.own_processes(self._pid):
+            with suppress(OSError):
+                spent_s[process.pid] = time.clock_gettime(~process.pid << 3 | 2)
+        return spent_s
 
     def begin(self, seconds):
         self._before = self._processes_s()
@@ -171,6 +175,9 @@ def cpu(bench):
         peers = {tool: shares[tool] for tool in ("0.4.3", "memray") if name == "numpy"}
         figures = {"ours": shares[name], **peers}
         yield Row(f"CPU at the default rate, {title}", figures, "%", 0.3, uses_mean=True)
+    watcher = {"ours": _restless(bench)[1]["torch"]}
+    figures = derived(watcher, lambda turns: [_percent(turn, "processes_s") for turn in turns])
+    yield Row("CPU at the default rate, the watcher's part", figures, "%", uses_mean=True)
 
 
 def disk(bench):

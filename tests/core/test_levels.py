@@ -11,7 +11,7 @@ from support import MIB, write_job
 JOB = """
 import json, mmap, os, sys
 from stormlog._host.levels import OwnLevels
-from stormlog._host.process import read_file, read_memory
+from stormlog._host.process import read_memory
 
 def block(mib):
     held = mmap.mmap(-1, mib * 2**20, mmap.MAP_PRIVATE)
@@ -22,8 +22,7 @@ if sys.argv[1] != "0":
     parents = block(int(sys.argv[1]))
     os.execv(sys.executable, [sys.executable, __file__, "0"])
 
-paths, seen = [], {}
-levels = OwnLevels(lambda path: paths.append(path) or read_file(path))
+levels, seen = OwnLevels(), {}
 
 def look(name):
     quick, full = levels.read(), read_memory(os.getpid())
@@ -44,10 +43,11 @@ with open("/proc/self/clear_refs", "w") as file:
     file.write("5")
 block(10).close()
 look("after the job reset the mark")
-del paths[:]
+calls = []
+sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
 for _ in range(100):
     levels.read()
-print(json.dumps([seen, sum(path.endswith("status") for path in paths)]))
+print(json.dumps([seen, calls.count(read_memory.__code__)]))
 """
 
 

@@ -16,7 +16,7 @@ import workloads
 import stormlog
 
 INTERVAL_S = 0.01
-CALLS = 1000
+CALLS = 2000
 _, FRAMEWORK = sys.argv[1:]
 
 
@@ -41,18 +41,27 @@ def tracking(tracker):
     tracker.stop_tracking()
 
 
-def block_us(block):
+def pause(seconds):
+    """Keep the CPU busy, and return the time that it took."""
+    started_s = time.thread_time()
+    while (took_s := time.thread_time() - started_s) < seconds:
+        pass
+    return took_s
+
+
+def block_us(block, apart_s=0):
     """The CPU time of all threads, so that work in the background counts."""
-    started_s = time.process_time()
+    started_s, paused_s = time.process_time(), 0
     for _ in range(CALLS):
+        paused_s += apart_s and pause(apart_s)
         with block("region"):
-            pass
-    return (time.process_time() - started_s) / CALLS * 1e6
+            paused_s += apart_s and pause(apart_s)
+    return (time.process_time() - started_s - paused_s) / CALLS * 1e6
 
 
-def profile_context():
+def profile_context(apart_s=0):
     profiler = facade(0)()
-    cost_us = block_us(profiler.profile_context)
+    cost_us = block_us(profiler.profile_context, apart_s)
     if hasattr(profiler, "get_results"):
         expect(profiler.get_results().function_profiles["region"]["calls"], CALLS, "regions")
     else:
@@ -74,17 +83,17 @@ def recording(**settings):
         yield block
 
 
-def phase():
+def phase(apart_s=0):
     from stormlog._events import PhaseRuns
 
     with recording() as block:
-        cost_us = block_us(stormlog.phase)
+        cost_us = block_us(stormlog.phase, apart_s)
     expect(sum(runs.count for runs in stormlog.load(block).events(PhaseRuns)), CALLS, "phases")
     return cost_us
 
 
 def step():
-    calls = 100 * CALLS
+    calls = 50 * CALLS
     with recording() as block:
         cost_s = timeit.timeit(stormlog.step, timer=time.thread_time, number=calls)
     expect(stormlog.load(block).timeline("steps").last, calls, "steps")

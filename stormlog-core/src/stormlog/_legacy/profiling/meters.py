@@ -11,7 +11,6 @@ from stormlog._capture.handlers import contained, is_from_signal_handler
 from stormlog._capture.phases import OpenPhase, Phases
 from stormlog._errors import describe
 from stormlog._events import DeviceSeen, Event, Unmeasured
-from stormlog._host.holding_gil import read_holding_gil
 from stormlog._host.levels import OwnLevels
 from stormlog._interfaces import Collector, Readings
 from stormlog._legacy.profiling.listener import Listener, log
@@ -41,7 +40,7 @@ class Meter:
     def __init__(self, backend: str = "cpu", device_id: int = -1, reason: str | None = None):
         self.backend, self.device_id, self.reason = backend, device_id, reason
         self._phases: dict[int, Phases] = {}
-        self._levels = OwnLevels(read_holding_gil)
+        self._levels = OwnLevels()
         # Waits for the work that the framework has queued.
         self.wait: Callable[[], object] | None = None
 
