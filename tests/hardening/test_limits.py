@@ -144,6 +144,10 @@ CASES = {
         holding(b'index,memory.used\n0,5\n"' + b"0" * MIB + b"\n0,7\nx\n"),
         f"peak of {7 * MIB}.* 2 rows cut short or damaged, first on line 3",
     ),
+    "endless figures": (
+        holding((seeds.messages()[0][:80] + b"1" * 2500 + b"\n") * 100),
+        "peak of None",
+    ),
     "many GPUs": (
         holding(b"index,memory.used\n" + b"".join(b"%d,5\n" % n for n in range(5000))),
         "refused: .* limit of 4,096 GPUs",

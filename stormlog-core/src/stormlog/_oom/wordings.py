@@ -11,7 +11,8 @@ import attrs
 
 from stormlog._records import HOST
 
-_NUMBER = r"\d+(?:,\d{3})*(?:\.\d*)?(?:e\+\d\d)?"
+# It is not tried again at each of its digits, which would take quadratic time.
+_NUMBER = r"(?<!\d)\d+(?:,\d{3})*(?:\.\d*)?(?:e\+\d\d)?"
 _UNIT = r"(?:[Bb]ytes|[kKMGTPE]i?[Bb]|[KMGT]i?|B)"
 SIZE = re.compile(rf"({_NUMBER})({_UNIT})?")
 
