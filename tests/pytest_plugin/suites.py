@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -13,6 +14,7 @@ class Suite(NamedTuple):
     process: subprocess.CompletedProcess
     # By name, the message of each test that did not pass, and None for one that did.
     messages: dict
+    folder: Path
 
 
 def run_suite(folder, source, *options, launcher=(sys.executable,)):
@@ -32,4 +34,4 @@ def run_suite(folder, source, *options, launcher=(sys.executable,)):
     assert (folder / "results.xml").exists(), process.stdout + process.stderr
     cases = ElementTree.parse(folder / "results.xml").iter("testcase")
     messages = {c.get("name"): next((part.get("message") for part in c), None) for c in cases}
-    return Suite(process, messages)
+    return Suite(process, messages, folder)

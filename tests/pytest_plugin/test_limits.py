@@ -1,15 +1,17 @@
 """`memory_limit`, the table of the hungriest tests, and suites that use neither."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from pytest_plugin.suites import run_suite
 
-from support import STORMLOG, analysis
+from support import STORMLOG, analysis, wait_until
 
 SUITE = """
-import resource, sys, time, unittest
-import pytest
+import os, resource, sys, time, unittest
+import psutil, pytest
 from stormlog.testing import FakeDevice, registered
 
 MIB = 2**20
@@ -19,6 +21,16 @@ pytestmark = limit("40MiB")
 def hold(mib):
     data = b"x" * (mib * MIB)
     time.sleep(0.3)
+
+def spike(mib):
+    # More than once, since a loaded machine may keep the sampler waiting.
+    for _ in range(4):
+        bytearray(mib * MIB)
+
+def lookouts():
+    name = f"lookout_process.py {os.getpid()}"
+    found = psutil.process_iter(["cmdline"])
+    return [p for p in found if " ".join(p.info["cmdline"] or ()).endswith(name)]
 
 @pytest.fixture
 def large():
@@ -39,6 +51,22 @@ def test_below_an_earlier_high():
 def test_that_keeps_the_gil():
     assert sys.getprofile() is None
     data = b"x" * (80 * MIB)
+
+def test_spike_under_the_gil():
+    spike(80)
+
+def test_has_no_child_and_kills_the_lookout():
+    assert not psutil.Process().children()
+    (lookout,) = lookouts()
+    lookout.kill()
+    while lookouts():
+        time.sleep(0.01)
+
+def test_spike_with_a_new_lookout():
+    spike(80)
+    (lookout,) = lookouts()
+    with open("lookout.pid", "w") as file:
+        file.write(str(lookout.pid))
 
 @limit(size=100 * MIB)
 def test_own_mark():
@@ -72,6 +100,18 @@ def test_after_a_failure():
 def test_gpu_spike(gpu):
     gpu.allocate(300 * MIB)
     gpu.free(300 * MIB)
+
+@pytest.fixture
+def used_gpu(gpu):
+    gpu.allocate(300 * MIB)
+    gpu.free(300 * MIB)
+
+def test_gpu_below_a_far_high(used_gpu):
+    pass
+
+@limit("400MiB")
+def test_gpu_below_a_near_high(used_gpu):
+    pass
 
 def test_gpu_and_not_host(gpu):
     gpu.allocate(MIB)
@@ -146,6 +186,8 @@ def table(suite):
         ("test_spike", "host", 200),
         ("test_below_an_earlier_high", "host", 80),
         ("test_that_keeps_the_gil", "host", 80),
+        ("test_spike_under_the_gil", "host", 80),
+        ("test_spike_with_a_new_lookout", "host", 80),
         ("test_reuses_the_heap", "host", 86),
         ("test_after_a_failure", "host", 80),
         ("test_gpu_spike", "cuda:0", 300),
@@ -188,6 +230,23 @@ def test_the_table_says_which_peaks_are_exact(suite):
     assert rows["test_spike"][2] == "exact"
     assert rows["test_below_an_earlier_high"][2] == "sampled"
     assert "test_fails_by_itself" in rows
+
+
+def test_a_pass_that_may_have_missed_a_spike_is_not_silent(suite):
+    doubts = re.findall(r"^  test_suite.py::(\S+)$", suite.process.stdout, re.MULTILINE)
+    assert doubts == ["test_has_no_child_and_kills_the_lookout", "test_gpu_below_a_far_high"]
+    assert [suite.messages[test] for test in doubts] == [None, None]
+
+
+def test_the_lookout_ends_with_the_suite(suite):
+    command = Path("/proc", (suite.folder / "lookout.pid").read_text(), "cmdline")
+
+    def has_ended():
+        with suppress(OSError):
+            return b"lookout" not in command.read_bytes()
+        return True
+
+    assert wait_until(has_ended)
 
 
 def test_workers_of_xdist_report_to_one_table(tmp_path):

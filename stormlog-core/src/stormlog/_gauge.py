@@ -12,8 +12,11 @@ from stormlog._plugins import discover, extra_plugins
 
 def read_now() -> Readings:
     """The levels and high-water marks that are quick to read. No device is started or awaited."""
-    if active:
-        return active[0].sampler.read_inline()
+    return active[0].sampler.read_inline() if active else read_unrecorded()
+
+
+def read_unrecorded() -> Readings:
+    """The same from every plugin, whichever a recording has, and without making it keep samples."""
     return _idle_sampler(os.getpid(), *map(id, extra_plugins.values())).read_inline()
 
 

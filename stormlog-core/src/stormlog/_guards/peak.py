@@ -6,10 +6,14 @@ from stormlog import _series
 from stormlog._capture.fork_warning import excuse_own_threads
 from stormlog._capture.phases import Phases
 from stormlog._escalation.escalator import levels_in
+from stormlog._guards.lookout import Lookout
 from stormlog._guards.readings import read, release_free_heap
 from stormlog._records import HOST
 
 excuse_own_threads()
+
+_MARKS = (_series.RSS_PEAK, _series.ALLOCATED_PEAK)
+_lookout = Lookout()
 
 
 @attrs.frozen(kw_only=True)
@@ -18,6 +22,8 @@ class Rise:
     bytes: int
     # It set a new high-water mark. Otherwise it was sampled, and may have been higher.
     exact: bool
+    # The most that a spike between two samples can have been, if that is known.
+    most_bytes: int | None
 
 
 class Rises:
@@ -32,20 +38,30 @@ class Rises:
         # The first reading loads the plugins, and leaves free pages of its own.
         read()
         release_free_heap()
+        _lookout.begin()
         self._phase = self._phases.enter(())
 
     def __exit__(self, *exception: object) -> None:
         last = self._phases.exit(self._phase)
         self._phases.close()
+        from_outside = _lookout.end()
         starts = levels_in(self._phase.at_entry, (_series.RSS,))
-        peaks = dict(self._phase.peaks)
-        for series, value in last.items():
-            # An allocator that began within the block has a mark that is all the block's own.
-            if series.name == _series.ALLOCATED_PEAK and series.device not in starts and value:
-                peaks[series.device] = max((value, True), peaks.get(series.device, (0, False)))
-        for device, (peak, exact) in peaks.items():
-            rise = max(int(peak - starts.get(device, 0)), 0)
-            self.by_device[device] = Rise(device=device, bytes=rise, exact=exact)
+        marks = {s.device: v for s, v in last.items() if s.name in _MARKS and v is not None}
+        for device, (peak, exact) in self._phase.peaks.items():
+            most = marks.get(device)
+            if most and device not in starts:
+                # An allocator that began within the block has a mark that is all the block's own.
+                peak, exact = most, True
+            elif device == HOST and from_outside and not exact:
+                # Pages take time to touch, so only a small spike fits between its samples.
+                peak = most = max(peak, from_outside)
+            start = starts.get(device, 0)
+            self.by_device[device] = Rise(
+                device=device,
+                bytes=max(int(peak - start), 0),
+                exact=exact,
+                most_bytes=None if most is None else int(most - start),
+            )
 
     def main(self) -> Rise | None:
         """That of the accelerator which rose most, or the host's if none rose."""

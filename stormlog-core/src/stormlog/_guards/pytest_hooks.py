@@ -15,15 +15,17 @@ from stormlog._errors import StormlogError
 from stormlog._guards.peak import Rise, Rises
 from stormlog._records import HOST
 from stormlog._sizes import parse_size
-from stormlog._text import printable, size
+from stormlog._text import counted, printable, size
 
 # By device. None stands for the one that the test turns out to use.
 _Limits = dict[str | None, int]
 
 _LIMITS = pytest.StashKey[_Limits]()
 _RISE = pytest.StashKey[Rise | None]()
+_IN_DOUBT = pytest.StashKey[bool]()
 # xdist sends a report's attributes to the controller, if they are plain data.
-_ATTRIBUTE = "stormlog_rise"
+_ATTRIBUTE, _DOUBT_ATTRIBUTE = "stormlog_rise", "stormlog_in_doubt"
+_MOST_DOUBTS = 5
 _USAGE = 'Write @pytest.mark.memory_limit("2GiB"), or memory_limit("2GiB", device="host").'
 
 
@@ -32,6 +34,7 @@ class Meter:
         """`listed` is the length of the table: 0 for every test, and None for no table."""
         self._mark, self._listed = mark, listed
         self._rises: list[tuple[Rise, str]] = []
+        self._doubts: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -61,6 +64,7 @@ class Meter:
             item.stash[_RISE] = rises.main()
         if breaches := list(_breaches(limits, rises)):
             pytest.fail("\n".join(breaches), pytrace=False)
+        item.stash[_IN_DOUBT] = _may_have_missed(limits, rises)
         return None
 
     @pytest.hookimpl(wrapper=True)
@@ -68,15 +72,28 @@ class Meter:
         report = yield
         if report.when == "call" and (rise := item.stash.get(_RISE, None)):
             setattr(report, _ATTRIBUTE, attrs.asdict(rise))
+            setattr(report, _DOUBT_ATTRIBUTE, item.stash.get(_IN_DOUBT, False))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._listed is not None and (fields := getattr(report, _ATTRIBUTE, None)):
             self._rises.append((Rise(**fields), report.nodeid))
+        if getattr(report, _DOUBT_ATTRIBUTE, False):
+            self._doubts.append(report.nodeid)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not self._rises:
-            return
+        if self._rises:
+            self._list_hungriest(terminalreporter)
+        if self._doubts:
+            terminalreporter.write_sep("=", f"{self._mark}: passed on samples alone", yellow=True)
+            terminalreporter.write_line(
+                f"A brief spike may have been missed in {counted(len(self._doubts), 'test')}, since"
+                " no new high-water mark was set. To be sure of one, run it alone."
+            )
+            for test in self._doubts[:_MOST_DOUBTS]:
+                terminalreporter.write_line(printable(f"  {test}"))
+
+    def _list_hungriest(self, terminalreporter: Any) -> None:
         # An accelerator's memory is the scarcer.
         self._rises.sort(key=lambda row: (row[0].device == HOST, -row[0].bytes))
         shown = self._rises[: self._listed or None]
@@ -120,6 +137,18 @@ def _limits(marks: Iterable[pytest.Mark]) -> _Limits:
             raise StormlogError(_USAGE)
         limits.setdefault(device, parse_size(str(sizes[0])))
     return limits
+
+
+def _may_have_missed(limits: _Limits, rises: Rises) -> bool:
+    """Whether a spike past a limit could have come and gone between two samples."""
+    main = rises.main()
+    return any(
+        rise.most_bytes is None or rise.most_bytes > limit
+        for device, limit in limits.items()
+        for rise in rises.by_device.values()
+        # An accelerator that seemed idle may have had nothing but the spike.
+        if rise.device == device or (device is None and (rise is main or rise.device != HOST))
+    )
 
 
 def _breaches(limits: _Limits, rises: Rises) -> Iterator[str]:
