@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+from functools import partial
 
 import analysis
 import psutil
@@ -22,9 +23,7 @@ def _added(results):
 
 def start(bench):
     def wall_s(tool):
-        guest = bench.start(tool, "restless")
-        guest.receive()
-        guest.ask(0.5)
+        guest = bench.start(tool, "0.5", script="short.py")
         guest.end()
         took_s = time.monotonic() - guest.started_s
         guest.recorded()
@@ -42,28 +41,29 @@ def start(bench):
 
 
 def memory(bench):
-    watcher, peak = [], []
+    watchers, families = [], []
 
-    def job_mib(tool, framework):
-        guest = bench.start(tool, "restless", framework)
-        pid = guest.receive()["pid"]
-        guest.ask(1.5)
-        processes = guest.own_processes(pid)
-        job, *tools = (each.memory_info().rss / MIB for each in (psutil.Process(pid), *processes))
-        most_mib = guest.end() / MIB
+    def job_mib(tool, modules):
+        guest = bench.start(tool, "2", *modules, script="short.py")
+        job = psutil.Process(guest.receive())
+        rss = job.memory_info().rss
+        if guest.is_watched:
+            watcher, *helpers = guest.own_processes(job.pid)
+            watchers.append(watcher.memory_info().rss / MIB)
+            families.append(watchers[-1] + sum(h.memory_full_info().uss for h in helpers) / MIB)
+        guest.end()
         guest.recorded()
-        if tools and framework == "none":
-            watcher.append(tools[0])
-            peak.append(most_mib)
-        return job
+        return rss / MIB
 
-    for framework, title in (("none", "with no framework"), ("torch", "with PyTorch")):
-        tools = [tool for tool in _TOOLS[:-1] if tool != "torch" or framework == "torch"]
-        added = _added(in_turns(tools, 1, lambda tool, name=framework: job_mib(tool, name)))
+    for modules, title in (([], "with no framework"), (["torch"], "with PyTorch")):
+        tools = [tool for tool in _TOOLS[:-1] if tool != "torch" or modules]
+        added = _added(in_turns(tools, 1, partial(job_mib, modules=modules)))
         yield Row(f"Memory added to a job {title}", added, " MiB", 15)
     missing = NotMeasured("the job failed")
-    yield Row("Memory of the watcher, as the job runs", {"ours": watcher or missing}, " MiB", 40)
-    yield Row("Memory of the process that sums up a short job", {"ours": peak or missing}, " MiB")
+    yield Row("Memory of the watcher", {"ours": watchers or missing}, " MiB", 40)
+    yield Row(
+        "Memory of the watcher and its helpers, at first", {"ours": families or missing}, " MiB"
+    )
 
 
 def help_texts(bench):
@@ -75,7 +75,7 @@ def help_texts(bench):
 
     for command in ("gpumemprof", "tfmemprof", "jaxmemprof"):
         rounds = 1 if bench.quick else 3
-        figures = in_turns(["ours", "0.4.3"], rounds, lambda tool, c=command: wall_s(tool, c))
+        figures = in_turns(["ours", "0.4.3"], rounds, partial(wall_s, command=command))
         yield Row(f"`{command} --help`", figures, " s", most_of_old=0.1)
 
 

@@ -161,7 +161,7 @@ def _restless(bench):
     """These jobs are mostly asleep, so they run at the same time."""
     jobs = {name: Job(bench, "ours", "restless", name) for name in FRAMEWORKS}
     jobs |= {tool: Job(bench, tool, "restless", "numpy") for tool in ("0.4.3", "memray")}
-    jobs["sink"] = Job(bench, "0.4.3", "restless", "numpy", "--sink")
+    jobs["sink"] = Job(bench, "0.4.3 with a sink", "restless", "numpy")
     _together(jobs, 0)
     _together(jobs, SETTLING_S)
     return jobs, *_checked(jobs, _together(jobs, 5, 2 if bench.quick else 6))

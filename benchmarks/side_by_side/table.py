@@ -73,7 +73,9 @@ class Row:
 
     def __str__(self):
         target = "" if self.most is None else f"{self.most:g}{self.unit}"
-        unresolved = f"unresolved (±{_number(self.noise)}{self.unit})" if self.noise and target else ""
+        unresolved = (
+            f"unresolved (±{_number(self.noise)}{self.unit})" if self.noise and target else ""
+        )
         verdict = {True: "met", False: "MISSED", None: unresolved}[self.is_met]
         if self.most_of_old:
             target = f"{self.most_of_old:g} of 0.4.3's"

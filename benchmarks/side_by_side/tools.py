@@ -88,7 +88,7 @@ class Bench:
             link.write_text(sysconfig.get_path("purelib"))
 
     def program(self, tool, name="python"):
-        is_peer = tool in ("0.4.3", "memray")
+        is_peer = tool.startswith(("0.4.3", "memray"))
         return (self.environment / "bin" if is_peer else Path(sys.executable).parent) / name
 
     def versions(self):
@@ -115,7 +115,7 @@ class Guest:
         self._bench, self.tool = bench, tool
         self.folder = Path(tempfile.mkdtemp(dir=bench.scratch))
         self.output = self.folder / "output"
-        self.is_watched = tool == "ours" and script == "job.py"
+        self.is_watched = tool == "ours" and script != "calls.py"
         launcher = [bench.program(tool)]
         if self.is_watched:
             launcher = [bench.program(tool, "stormlog"), "run", "-o", self.output]
@@ -158,13 +158,9 @@ class Guest:
         return [watcher, *(child for child in watcher.children() if child.pid != job_pid)]
 
     def end(self):
-        """Let the job finish. Return the most memory that any of the processes had, in bytes."""
         self.process.stdin.close()
-        _, status, usage = os.wait4(self.process.pid, 0)
-        self.process.returncode = os.waitstatus_to_exitcode(status)
-        if self.process.returncode:
+        if self.process.wait():
             raise self._failure()
-        return usage.ru_maxrss * 1024
 
     def recorded(self):
         """What the tool's file holds, once the job has ended. Other tools are asked in the job."""

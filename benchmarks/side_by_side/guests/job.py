@@ -10,49 +10,10 @@ import sys
 import time
 from contextlib import suppress
 
+import launch
 import workloads
 
-OLD_INTERVAL_S = 0.1
 MONITORING = getattr(sys, "monitoring", None)
-
-
-def threads():
-    return set(map(int, os.listdir("/proc/self/task")))
-
-
-def start_old_tracker():
-    from stormlog.cpu_profiler import CPUMemoryTracker
-    from stormlog.telemetry_sink import TelemetrySinkConfig
-
-    sink = TelemetrySinkConfig("output") if "--sink" in sys.argv else None
-    tracker = CPUMemoryTracker(OLD_INTERVAL_S, telemetry_sink_config=sink)
-    before = threads()
-    tracker.start_tracking()
-
-    def finish():
-        tracker.stop_tracking()
-        expected = tracker.get_statistics()["tracking_duration_seconds"] / OLD_INTERVAL_S
-        if len(tracker.get_events("sample")) < expected // 2:
-            sys.exit("0.4.3's tracker took too few samples")
-
-    return threads() - before, finish
-
-
-def start_torch_profiler():
-    import torch
-
-    profiler = torch.profiler.profile(profile_memory=True)
-    profiler.start()
-
-    def finish():
-        if not torch.autograd._profiler_enabled():
-            sys.exit("PyTorch's profiler was not on")
-        # To stop it after millions of operations takes minutes, and is no part of the steady state.
-        if sys.argv[2] != "restless":
-            os._exit(0)
-        profiler.stop()
-
-    return set(), finish
 
 
 def is_traced():
@@ -68,16 +29,14 @@ def hooks_s(profile):
 
 class Turns:
     def __init__(self, tool):
-        starts = {"0.4.3": start_old_tracker, "torch": start_torch_profiler}
-        launchers_threads = threads() - {os.getpid()}
-        self._tools_threads, self._finish = starts.get(tool, lambda: (launchers_threads, int))()
+        self._tools_threads, self._finish = launch.start(tool)
         self._end_s = self._start = self._profile = None
 
     def _cpu_s(self):
         """The process's CPU time, and that of each thread that is the job's."""
         ours = getattr(sys.modules.get("stormlog._threads"), "_system_ids", ())
         by_thread = {}
-        for thread in threads() - self._tools_threads - set(ours):
+        for thread in launch.threads() - self._tools_threads - set(ours):
             with suppress(OSError):
                 by_thread[thread] = time.clock_gettime(~thread << 3 | 6)  # as pthread_getcpuclockid
         return time.process_time(), by_thread
@@ -125,5 +84,5 @@ class Turns:
 
 
 if __name__ == "__main__":
-    tool, workload, *arguments = (argument for argument in sys.argv[1:] if argument != "--sink")
+    tool, workload, *arguments = sys.argv[1:]
     getattr(workloads, workload)(Turns(tool).step, *arguments)

@@ -102,6 +102,7 @@ def checked(sample: DeviceMemorySample, counters: list[str]) -> DeviceMemorySamp
 class MeterCollector(DeviceMemoryCollector):
     def __init__(self, meter: Meter, telemetry_collector: str) -> None:
         self.meter, self._telemetry_collector = meter, telemetry_collector
+        self._last = empty_sample(meter.device_id)
 
     def name(self) -> str:
         return self.meter.backend
@@ -115,7 +116,11 @@ class MeterCollector(DeviceMemoryCollector):
     def sample_of(self, readings: Readings) -> DeviceMemorySample:
         meter, level = self.meter, self.meter.level(readings)
         if not isinstance(meter, DeviceMeter):
-            return DeviceMemorySample(level, level, level, None, None, None, None, meter.device_id)
+            # A frozen dataclass is slow to build.
+            if (sample := self._last).allocated_bytes != level:
+                figures = (level, level, level, None, None, None, None)
+                sample = self._last = DeviceMemorySample(*figures, meter.device_id)
+            return sample
         reserved = meter.total(readings, _series.RESERVED)
         # These frameworks do not ask the driver, so what they hold is all that is known to be used.
         used = level if reserved is None else reserved

@@ -38,8 +38,9 @@ class PhaseStacks:
         if not (isinstance(name, str) and (name := name.strip())):
             raise ValueError("A phase's name must be a non-empty string.")
         thread, number = threading.current_thread(), next(self._sequence)
-        own = (outer for outer in self._open[::-1] if outer._scope["thread_id"] == thread.ident)
-        parent = next(own, None)
+        ident = thread.ident
+        own = [outer for outer in self._open[:] if outer._scope["thread_id"] == ident]
+        parent = own[-1] if own else None
         path = [*(parent.path if parent else ()), name]
         scope = {
             "action": "enter",
@@ -48,7 +49,7 @@ class PhaseStacks:
             "depth": len(path),
             "scope_id": f"{session_id}:{number}",
             "parent_scope_id": parent and parent.scope_id,
-            "thread_id": thread.ident,
+            "thread_id": ident,
             "thread_name": thread.name,
             "sequence": number,
             "attributes": attributes,
