@@ -31,7 +31,7 @@ def start(bench):
 
     # PyTorch's profiler is left out, since a job that uses it has imported PyTorch anyway.
     tools = [tool for tool in _TOOLS if tool != "torch"]
-    added = _added(in_turns(tools, 3 if bench.quick else 9, wall_s))
+    added = _added(in_turns(tools, 3 if bench.quick else 7, wall_s))
     yield Row("Added to a short job's start and end", added, " s", 0.4)
 
     def import_ms(tool):

@@ -131,7 +131,7 @@ def _healthy(bench, workload):
     settled_s = time.monotonic() + SETTLING_S
     in_turns(tools, 1, take_turn)
     time.sleep(max(settled_s - time.monotonic(), 0))
-    results = in_turns(tools, 2 if bench.quick else 6, take_turn)
+    results = in_turns(tools, 2 if bench.quick else 5, take_turn)
     if isinstance(results["ours"], list):
         # Our hooks run on the job's own thread, where no clock tells them from its work.
         step_s = jobs["ours"].guest.ask(f"{_TURN_S} hooks")["hooks_s"]
