@@ -28,7 +28,7 @@ SPIKES = 200
 LOADS = 5
 MOST_BYTES, LONGEST_S = 6_000_000, 2.0
 PAINTED = """async () => {
-  const open = [...document.querySelectorAll(".plot")].filter((p) => !p.closest("details"));
+  const open = [...document.querySelectorAll(".chart")].filter((p) => !p.closest("details"));
   while (!open.every((p) => p.querySelector("svg"))) await new Promise((go) => setTimeout(go, 5));
   for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
   return performance.now() / 1000;

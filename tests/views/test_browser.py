@@ -14,8 +14,8 @@ import stormlog
 playwright = pytest.importorskip("playwright.sync_api")
 
 PATIENCE_MS = 180_000
-DRAWN = "[...document.querySelectorAll('.plot')].every((p) => p.data || p.closest('details'))"
-RANGES = "[...document.querySelectorAll('.plot')].map((plot) => plot.layout.xaxis.range)"
+DRAWN = "[...document.querySelectorAll('.chart')].every((p) => p.data || p.closest('details'))"
+RANGES = "[...document.querySelectorAll('.chart')].map((plot) => plot.layout.xaxis.range)"
 
 
 @pytest.fixture(scope="module")
@@ -52,13 +52,13 @@ def page(browser, oom, tmp_path_factory):
 
 
 def test_the_verdict_is_on_the_first_screen_above_the_charts(page):
-    source, chart = page.locator(".source").first, page.locator(".plot").first
+    source, chart = page.locator(".source").first, page.locator(".chart").first
     assert source.inner_text() == SOURCE
     assert source.bounding_box()["y"] < min(400, chart.bounding_box()["y"])
 
 
 def test_the_timeline_draws_the_ledger_and_what_happened(page):
-    plot = page.locator(".plot").first
+    plot = page.locator(".chart").first
     assert set(plot.locator(".annotation-text").all_text_contents()) >= {
         "limit 16.0 GiB",
         "out of memory",
@@ -73,7 +73,7 @@ def test_the_timeline_draws_the_ledger_and_what_happened(page):
 
 
 def test_dragging_zooms_every_chart_and_reset_undoes_it(page):
-    whole, plot = page.evaluate(RANGES), page.locator(".plot").first
+    whole, plot = page.evaluate(RANGES), page.locator(".chart").first
     plot.scroll_into_view_if_needed()
     box = plot.bounding_box()
     page.mouse.move(box["x"] + 300, box["y"] + 100)
@@ -128,7 +128,7 @@ def test_other_processes_and_a_distant_limit_show_on_request(browser, tmp_path):
 
 def test_the_heat_map_has_a_row_for_each_rank(browser, tmp_path):
     with opened(browser, cluster(tmp_path / "r", 4, odd=2, seconds=10), tmp_path) as page:
-        plot = page.locator("#ranks .plot")
+        plot = page.locator("#ranks .chart")
         assert plot.locator(".ytick").all_text_contents() == [f"rank {n}" for n in range(4)]
         assert plot.locator(".hm image").count() == 1
         rows = plot.evaluate("(plot) => plot.data[0].z")
@@ -145,6 +145,6 @@ def test_a_million_samples_give_a_small_page_with_every_spike(browser, tmp_path)
     timeline = attrs.evolve(short.timelines()[0], times_s=np.arange(count) / 10, values=values)
     long = attrs.evolve(short, timelines=[timeline], duration_s=count / 10)
     with opened(browser, long, tmp_path) as page:
-        drawn = page.evaluate("document.querySelector('.plot').data[0].y.filter((gib) => gib > 3)")
+        drawn = page.evaluate("document.querySelector('.chart').data[0].y.filter((gib) => gib > 3)")
     assert drawn == pytest.approx(heights)
     assert (tmp_path / "report.html").stat().st_size <= 6_000_000

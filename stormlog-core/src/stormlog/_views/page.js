@@ -2,7 +2,7 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const plots = [...document.querySelectorAll(".plot")];
+const plots = [...document.querySelectorAll(".chart")];
 const PLOT_PX = 250, LANE_PX = 30;
 const MARGIN = { l: 66, r: 10, t: 22, b: 26 };
 const HEADROOM = 1.1;
