@@ -219,6 +219,35 @@ def test_the_job_can_resize_its_arrays_between_turns(monkeypatch):
     assert len(resized) > 5
 
 
+class Tagged(np.ndarray):
+    pass
+
+
+def test_the_job_can_resize_an_array_of_its_own_class_between_turns(monkeypatch):
+    monkeypatch.setattr("stormlog._escalation.turns._TURN_S", 0.0)
+    rows, resized = [Tagged(8) for _ in range(200)], []
+
+    def job(seconds):
+        for index in range(len(rows)):
+            rows[index].resize(9 + len(resized))
+        resized.append(True)
+
+    Censuses().surveyor.take(job)
+    assert resized
+
+
+def test_a_long_chain_of_arrays_is_measured_to_its_end():
+    newest = None
+    for _ in range(2 * sys.getrecursionlimit()):
+        earlier, newest = newest, Tagged(1024, "u1")
+        newest.earlier = earlier
+    del earlier
+    holder = held("newest in test_a_long_chain_of_arrays_is_measured_to_its_end()")
+    assert holder.array_bytes == 2 * sys.getrecursionlimit() * 1024
+    while newest is not None:
+        newest = newest.earlier
+
+
 def test_the_job_runs_between_the_turns_of_a_long_census(monkeypatch):
     monkeypatch.setattr("stormlog._escalation.turns._TURN_S", 0.0)
     rests = []

@@ -17,7 +17,9 @@ PRELUDE = f"""
 
 def figures(folder, source):
     script = write_job(folder, PRELUDE + source)
-    process = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    process = subprocess.run(
+        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=300
+    )
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
 
@@ -101,6 +103,21 @@ def of_tensorflow(tmp_path_factory):
 
     tf.constant(Converted())
 
+    import faulthandler, stormlog, threading, types
+    from stormlog.tensorflow._inspector import Tensors
+
+    faulthandler.dump_traceback_later(120, exit=True)
+    with stormlog.record("recording", disable="escalation"):
+        tf.config.experimental.set_synchronous_execution(False)
+        counted = threading.Event()
+        pending = tf.function(lambda: tf.numpy_function(counted.wait, [], tf.bool))()
+        threading.Thread(target=lambda: (Censuses().take(), counted.set())).start()
+        counted.wait()
+        tf.config.experimental.set_synchronous_execution(True)
+        found["after waiting"] = bool(pending), held("aliases").array_bytes
+    remote = types.SimpleNamespace(backing_device="/job:ps/replica:0/task:1/device:CPU:0")
+    found["remote"] = Tensors().reader(type(pending))(remote).buffers
+
     outputs, censuses = [], Censuses()
     double = tf.function(lambda x: x * 2)
 
@@ -126,6 +143,14 @@ def test_tensorflow_aliases_count_once_in_any_dtype(of_tensorflow):
 
 def test_a_tensor_that_is_still_being_made_is_passed_over(of_tensorflow):
     assert of_tensorflow["while converting"] == of_tensorflow["parameters"]
+
+
+def test_a_tensor_that_another_thread_has_yet_to_compute_is_not_waited_for(of_tensorflow):
+    assert of_tensorflow["after waiting"] == [True, MIB]
+
+
+def test_a_tensor_on_another_task_is_not_fetched(of_tensorflow):
+    assert of_tensorflow["remote"] == []
 
 
 def test_only_a_cache_in_memory_is_noted(of_tensorflow):

@@ -32,6 +32,19 @@ def test_views_aliases_and_numpys_view_count_once():
     assert (holder.array_bytes, holder.arrays) == (4 * MIB, len(aliases))
 
 
+def test_a_view_whose_data_has_changed_keeps_its_order():
+    whole = torch.ones(4, ROW, requires_grad=True).sin()
+    changed_view = whole[1]
+    whole.mul_(2)
+    last = whole.grad_fn._sequence_nr()
+    del whole
+    name = "changed_view in test_a_view_whose_data_has_changed_keeps_its_order()"
+    with ThreadPoolExecutor() as pool:
+        holder = pool.submit(held, name).result()
+    assert holder.saved_bytes == pytest.approx(4 * MIB, abs=64)
+    assert changed_view.grad_fn._sequence_nr() == last + 1
+
+
 def test_each_role_gets_its_bytes():
     def mid_step():
         model = torch.nn.Linear(512, 512, bias=False)

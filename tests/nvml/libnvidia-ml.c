@@ -7,6 +7,7 @@
  *   process ID PID BYTES SHOWN      (SHOWN: 1 in full, 2 without its size, 0 not at all)
  *
  * A whole GPU's ID is its index. MIG instance i of GPU g has the ID 100 * (g + 1) + i.
+ * With $FAKE_NVML_GARBLED set, a GPU's name is not UTF-8.
  * Each call's name is appended to the file that $FAKE_NVML_CALLS names, if that is set.
  */
 #include <stdint.h>
@@ -118,6 +119,7 @@ int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *count) {
 
 int nvmlDeviceGetName(void *handle, char *text, unsigned size) {
     snprintf(text, size, "NVIDIA Stand-in%s", id_of(handle) < 100 ? "" : " MIG 1g.10gb");
+    if (getenv("FAKE_NVML_GARBLED")) text[0] = (char)0xf8;
     return OK;
 }
 

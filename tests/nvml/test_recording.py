@@ -210,6 +210,18 @@ def test_a_lasting_refusal_is_not_asked_again(troubled):
     assert made.count("memory 1") < made.count("memory 5")
 
 
+def test_a_garbled_name_or_list_costs_only_itself(library, tmp_path):
+    lines = [gpu(0), process(0, 2**32 - 1, 900 * MIB)]
+    environment = machine(library, tmp_path, *lines) | {"FAKE_NVML_GARBLED": "1"}
+    run = run_job(tmp_path, HEADER + "await_call('fill 0')", env=environment)
+    (seen,) = (event.device for event in run.recording.events(DeviceSeen) if event.plugin == "cuda")
+    assert (seen.model, seen.capacity_bytes) == (None, TOTAL)
+    measured = {t.series.name for t in run.recording.timelines(device="nvml:0")}
+    assert measured == {"used_bytes", "free_bytes", "driver_reserve_bytes"}
+    (note,) = notes_of(run)
+    assert "misreads this driver's list of processes" in note
+
+
 def test_costly_listings_are_rationed_and_every_gpu_gets_its_turn(library, tmp_path):
     source = """
         for size in range(1, 25):

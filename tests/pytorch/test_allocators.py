@@ -202,6 +202,25 @@ def test_cuda_malloc_async_is_read_without_spoiling_a_graph_capture(torch_job, t
     assert "the cudaMallocAsync allocator does not count them" in note
 
 
+def test_an_allocator_that_may_wait_for_the_interpreter_ends_the_readings(torch_job):
+    job = torch_job(f"""
+        gpu = Accelerator("cuda", ["{A}"])
+        make = torch._C._cuda_customAllocator = lambda allocate, free: allocate + free
+        with record():
+            gpu.allocate(0, 100 * MIB)
+            await_samples()
+            print(torch._C._cuda_customAllocator(1, 2))
+            await_samples()
+            gpu.before_reading = lambda: gpu.trespasses.append("waited for the allocator's lock")
+            with stormlog.phase("which samples at its start and end"):
+                await_samples()
+        print(gpu.trespasses, torch._C._cuda_customAllocator is make)
+    """)
+    assert job.output == "3\n[] True\n"
+    assert job.report.peak_bytes == 100 * MIB
+    assert any("the job made an allocator of its own" in note for note in job.notes)
+
+
 @pytest.mark.parametrize(
     ("options", "setting", "reason"),
     [

@@ -162,6 +162,16 @@ class Walk:
             notes.item_type = self.layout_of(newest).name
 
     def _meet(self, table: Table, parent: int) -> None:
+        """Arrays are opened at once, since NumPy refuses to resize one that we still hold."""
+        # Not by recursion: each of a long chain of arrays may be an attribute of the one before.
+        tables = [(table, parent)]
+        while tables:
+            self._meet_one(*tables.pop(), tables)
+            if tables and len(self.seen) > self._limits.objects:
+                self.is_cut = True
+                return
+
+    def _meet_one(self, table: Table, parent: int, further: list[tuple[Table, int]]) -> None:
         spell, keys, values = table
         tree, seen, layouts = self.tree, self.seen, self._layouts
         for key, obj in zip(keys, values, strict=False):
@@ -182,7 +192,7 @@ class Walk:
             seen.add(identity)
             node = tree.grow(parent, spell(key), identity, layout)
             if kind is _MEASURED:
-                self._measure_named(obj, layout, node)
+                further += ((inner, node) for inner in self._measure_named(obj, layout, node))
                 continue
             tree.python_bytes[node] = size
             if kind is _LEAF:
@@ -201,7 +211,8 @@ class Walk:
             self.tree.count(node, HOST, "opaque_objects")
             self.tree.note(node).opaque_type = layout.name
 
-    def _measure_named(self, obj: object, layout: Layout, node: int) -> None:
+    def _measure_named(self, obj: object, layout: Layout, node: int) -> Iterable[Table]:
+        """Returns what else it refers to."""
         contents = self.arrays.read(obj, layout)
         self.arrays.count(contents, node, self.tree.roles[node])
         self.tree.python_bytes[node] = object.__sizeof__(obj)
@@ -210,11 +221,15 @@ class Walk:
             self.tree.note(node).graph_order = order
             self._graphs.append((order or 0, node))
             self._waiting[-node] = obj
-        if contents.referents is None:
+        if (referents := contents.referents) is not None:
+            return [(".{}".format, referents, referents.values())] if referents else ()
+        if not contents.buffers:
             self._waiting[node] = obj
             self._queue.append(node)
-        elif contents.referents:
-            self._meet((".{}".format, contents.referents, contents.referents.values()), node)
+            return ()
+        if (attributes := layout.attributes(obj)) is not None:
+            self.seen.add(id(attributes))
+        return list(layout.tables(obj))
 
     def _count_graph(self, array: object, node: int) -> Iterator[None]:
         layout = self.layout_of(array)

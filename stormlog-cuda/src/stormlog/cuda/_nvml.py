@@ -10,6 +10,11 @@ from stormlog.plugin import Device, Unmeasured
 _LIBRARY = "libnvidia-ml.so.1"
 NO_LIBRARY = "NVIDIA's driver is not installed: its NVML library was not found"
 
+_PROCESSES = "each process's memory"
+# The first drivers of series 535 list longer entries, so that other fields are read as ids.
+_NO_PID = 2**32 - 1
+_SCRAMBLED = "nvidia-ml-py misreads this driver's list of processes; upgrade both"
+
 # NVML's return codes.
 _NOT_SUPPORTED, _NO_PERMISSION, _NOT_FOUND, _DRIVER_NOT_LOADED = 3, 4, 6, 9
 _LIBRARY_NOT_FOUND, _FUNCTION_NOT_FOUND, _GPU_IS_LOST, _VERSION_MISMATCH = 12, 13, 15, 18
@@ -139,14 +144,20 @@ class Gpu:
 
     def processes(self) -> dict[int, int | None] | None:
         """The bytes that each computing process holds. This can take milliseconds."""
-        listed = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses, "each process's memory")
-        return None if listed is None else {entry.pid: entry.usedGpuMemory for entry in listed}
+        listed = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses, _PROCESSES)
+        sizes = {entry.pid: entry.usedGpuMemory for entry in listed or ()}
+        if _NO_PID in sizes:
+            self._report(Unmeasured(what=f"{_PROCESSES} on {self._name}", reason=_SCRAMBLED))
+            return None
+        return None if listed is None else sizes
 
     def _ask(self, query: Callable[[Any], Any], figure: str | None = None) -> Any:
         if self._lost or figure in self._refused:
             return None
         try:
             return query(self._handle)
+        except UnicodeDecodeError:  # in WSL, driver 555 garbles a GPU's name
+            return None
         except self._nvml.NVMLError as error:
             # A process that starts between pynvml's two calls can outgrow its buffer.
             if figure and error.value != self._nvml.NVML_ERROR_INSUFFICIENT_SIZE:

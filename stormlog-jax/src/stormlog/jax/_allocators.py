@@ -4,12 +4,14 @@ import atexit
 import os
 from typing import Any, Literal
 
+from stormlog._internals import needed_for
 from stormlog.jax._devices import accelerators, describe, statistics
 from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 
 NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
 NO_COUNTERS = "its allocator keeps no statistics (see XLA_PYTHON_CLIENT_ALLOCATOR)"
 
+_WHAT = "JAX's own memory"
 _PREALLOCATE, _ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"
 _SETTINGS = (_PREALLOCATE, _ALLOCATOR, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
@@ -33,9 +35,10 @@ class Allocators(Collector):
     def start(self) -> None:
         self.sink.when_imported("jax", self._attach)
 
+    @needed_for(_WHAT)
     def _attach(self, jax: Any) -> None:
-        self._bridge = jax._src.xla_bridge
         self.sink.watch_errors(jax.errors.JaxRuntimeError)
+        self._bridge = jax._src.xla_bridge
         # Registered after JAX's own handler, which destroys the backends, so it runs before it.
         self._exit_handler = atexit.register(self.sink.guard(self._read_last))
 
@@ -43,6 +46,7 @@ class Allocators(Collector):
         self._at_exit = self.sample()
         self._bridge = None
 
+    @needed_for(_WHAT)
     def sample(self) -> Readings:
         bridge = self._bridge
         if bridge is None:
@@ -52,7 +56,7 @@ class Allocators(Collector):
             return {}
         backends = dict(bridge._backends)
         if list(backends) == ["cpu"] and not bridge._backend_lock.locked():
-            self.sink.declare(Unmeasured(what="JAX's own memory", reason=NO_CPU_COUNTERS))
+            self.sink.declare(Unmeasured(what=_WHAT, reason=NO_CPU_COUNTERS))
         readings: dict[Series, float | None] = {}
         for name, device in accelerators(backends):
             stats = statistics(device)
@@ -68,6 +72,7 @@ class Allocators(Collector):
             self.sink.declare(Unmeasured(what=f"JAX's memory on {name}", reason=NO_COUNTERS))
         return {key: Series(figure, name, kind=kind) for key, (figure, kind) in _FIGURES.items()}
 
+    @needed_for(_WHAT)
     def forked(self) -> None:
         # The parent's devices are of no use here, and their locks may be held for ever.
         if self._bridge is not None and self._bridge._backends:

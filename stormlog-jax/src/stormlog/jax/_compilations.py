@@ -12,9 +12,11 @@ from typing import Any
 import attrs
 
 from stormlog._calls import Arguments, CallHistory
+from stormlog._internals import needed_for
 from stormlog.jax import _advice, _stack
-from stormlog.plugin import Collector, Compilation, is_user_file, user_location
+from stormlog.plugin import Collector, Compilation, Unmeasured, is_user_file, user_location
 
+_CAUSES, _SIZES = "why JAX compiles a function again", "the sizes of JAX's programs"
 _TRACED = "/jax/core/compile/jaxpr_trace_duration"
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILED = "/jax/core/compile/backend_compile_duration"
@@ -67,16 +69,21 @@ class Compilations(Collector):
             # The last trace may be of something that was never compiled, as in `eval_shape`.
             (traced, trace_s), stages.trace = stages.trace, ("", 0.0)
             duration_s += trace_s if traced == name else 0.0
-            stages.lowered = name, self._describe(name, duration_s)
+            bare = Compilation(subject=name, duration_s=duration_s, library=True)
+            stages.lowered = name, self._describe(name, duration_s) or bare
         elif event == _COMPILED:
             compilation = Compilation(subject=name, library=True)
             if stages.lowered and stages.lowered[0] == name:
                 compilation, stages.lowered = stages.lowered[1], None
             duration_s += compilation.duration_s or 0.0
-            figures = _stack.figures_in(_stack.jax_frames())
-            figures["location"] = user_location()
+            figures = self._figures() | {"location": user_location()}
             self.sink.emit(attrs.evolve(compilation, duration_s=duration_s, **figures))
 
+    @needed_for(_SIZES)
+    def _figures(self) -> dict[str, Any]:
+        return _stack.figures_in(_stack.jax_frames())
+
+    @needed_for(_CAUSES)
     def _traced(self, name: str, duration_s: float) -> None:
         frames = _stack.jax_frames()
         # Some versions report inner traces too. The outermost ends last, but for those of lowering.
@@ -109,6 +116,7 @@ class Compilations(Collector):
             advice=_advice.STATEFUL.get(cause or ""),
         )
 
+    @needed_for(_CAUSES)
     def _describe(self, name: str, duration_s: float) -> Compilation:
         frames = _stack.jax_frames()
         program = _stack.program_in(frames)
@@ -119,7 +127,10 @@ class Compilations(Collector):
         # A backward pass follows from its forward pass, which alone should be blamed.
         library = backward or not (file and is_user_file(file))
         cause = detail = None
-        if program is not None:
+        if program is None:
+            reason = "it compiled one in a way that Stormlog does not know"
+            self.sink.declare(Unmeasured(what=_CAUSES, reason=reason))
+        else:
             # Under `grad` or `vmap`, the same arguments make another program.
             modules = {frame.partition(":")[0] for frame in frames}
             variant = backward, "ad" in modules, "batching" in modules

@@ -6,10 +6,11 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from stormlog._lazy import loaded
+from stormlog._internals import Internal
 from stormlog.jax._devices import accelerators
 from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
 
+ARRAY = Internal("jax._src.array", "ArrayImpl", "what holds JAX's arrays")
 # By the package and name of a class or of one of its bases.
 _ROLES: dict[tuple[str, str], Role] = {
     ("flax", "Optimizer"): "optimizer state",
@@ -37,7 +38,7 @@ class Arrays(Inspector):
         self._names: dict[tuple[str, int], str] = {}
 
     def reader(self, cls: type) -> Callable[[object], Contents] | None:
-        return self._read if cls is loaded("jax._src.array", "ArrayImpl") else None
+        return self._read if cls is ARRAY.find() else None
 
     def role(self, cls: type) -> Role | None:
         if "jax" not in sys.modules:

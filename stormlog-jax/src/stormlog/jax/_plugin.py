@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from stormlog._internals import Expected
 from stormlog.jax import _devices
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations
-from stormlog.jax._inspector import Arrays
+from stormlog.jax._inspector import ARRAY, Arrays
 from stormlog.jax._ranks import Rank
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [Allocators(), Compilations(), Rank()]
+    return [Allocators(), Compilations(), Rank(), Expected(ARRAY)]
 
 
 @hookimpl

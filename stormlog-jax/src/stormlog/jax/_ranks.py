@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from stormlog._internals import needed_for, when_imported
 from stormlog.plugin import Collector, Joined, Readings
+
+_WHAT = "JAX's rank"
 
 
 class Rank(Collector):
@@ -10,11 +13,12 @@ class Rank(Collector):
         self._distributed: Any = None
 
     def start(self) -> None:
-        self.sink.when_imported("jax._src.distributed", self._attach)
+        when_imported(self.sink, "jax._src.distributed", self._attach, _WHAT)
 
     def _attach(self, distributed: Any) -> None:
         self._distributed = distributed
 
+    @needed_for(_WHAT)
     def sample(self) -> Readings:
         state = self._distributed and self._distributed.global_state
         if state and state.client is not None and state.num_processes > 1:
@@ -26,6 +30,7 @@ class Rank(Collector):
                 self._distributed = None
         return {}
 
+    @needed_for(_WHAT)
     def forked(self) -> None:
         # A rank's worker inherits its client, and is no rank.
         if self._distributed and self._distributed.global_state.client is not None:

@@ -1,7 +1,7 @@
 """Read what JAX is compiling from its frames, since its events carry no more than a name.
 
-Each reader gives nothing where a version of JAX has other frames. Reading `f_locals` keeps a
-frame's values alive until it returns, so only JAX's own frames are read.
+Each reader gives nothing, or raises KeyError, where a version of JAX has other frames. Reading
+`f_locals` keeps a frame's values alive until it returns, so only JAX's own frames are read.
 """
 
 import math
@@ -236,9 +236,7 @@ def figures_in(frames: dict[str, FrameType]) -> dict[str, Any]:
     """Fields of a `Compilation`, from the executable that the job has just been given."""
     if (timer := frames.get("dispatch:__exit__")) and timer.f_locals.get("exc_type"):
         return {"failed": True}
-    frame = frames.get("pxla:_cached_compilation")
-    if (executable := frame and frame.f_locals.get("xla_executable")) is None:
-        return {}
+    executable = frames["pxla:_cached_compilation"].f_locals["xla_executable"]
     try:
         memory = executable.get_compiled_memory_stats()
     except RuntimeError:  # not every backend has them

@@ -3,11 +3,13 @@
 import os
 from typing import Any
 
+from stormlog._internals import needed_for, when_imported
 from stormlog.plugin import HOST, AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 from stormlog.tensorflow._devices import Accelerator, accelerators
 
 NO_CPU_COUNTERS = "the CPU backend has no full counters, so the host's figures are used"
 NO_POOL = "TensorFlow does not report the size of its pool"
+_WHAT, _ERRORS = "TensorFlow's own memory", "TensorFlow's caught out-of-memory errors"
 _GROWTH, _ALLOCATOR = "TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR"
 
 
@@ -20,11 +22,12 @@ class Allocators(Collector):
         self._counted: dict[str, tuple[str, ...]] | None = None
 
     def start(self) -> None:
-        self.sink.when_imported("tensorflow.python.eager.context", self._attach)
-        self.sink.when_imported(
-            "tensorflow.python.framework.errors_impl",
-            lambda errors: self.sink.watch_errors(errors.ResourceExhaustedError),
-        )
+        when_imported(self.sink, "tensorflow.python.eager.context", self._attach, _WHAT)
+        when_imported(self.sink, "tensorflow.python.framework.errors_impl", self._watch, _ERRORS)
+
+    @needed_for(_ERRORS)
+    def _watch(self, errors: Any) -> None:
+        self.sink.watch_errors(errors.ResourceExhaustedError)
 
     def _attach(self, contexts: Any) -> None:
         self._contexts = contexts
@@ -34,6 +37,7 @@ class Allocators(Collector):
         context = self._contexts.context_safe() if self._contexts else None
         return context if context is not None and context._initialized else None
 
+    @needed_for(_WHAT)
     def sample(self) -> Readings:
         context = self._running_context()
         if context is None:
@@ -67,9 +71,10 @@ class Allocators(Collector):
         if counts_on_cpu(context):
             counted[HOST] = ("CPU:0",)
         elif not found:
-            self.sink.declare(Unmeasured(what="TensorFlow's own memory", reason=NO_CPU_COUNTERS))
+            self.sink.declare(Unmeasured(what=_WHAT, reason=NO_CPU_COUNTERS))
         return counted
 
+    @needed_for(_WHAT)
     def forked(self) -> None:
         # The parent's devices are of no use here, and their locks may be held for ever.
         if self._running_context():

@@ -3,9 +3,14 @@
 import sys
 from typing import Any
 
+from stormlog._internals import Internal, needed_for, when_imported
 from stormlog.plugin import Accumulation, Collector, user_location
 
 DATA_CACHE = "tf.data cache"
+_WHAT = "where tf.data caches in memory"
+CACHE = Internal(
+    "tensorflow.python.data.ops.cache_op", "CacheDataset", "what holds tf.data's caches"
+)
 
 _ADVICE = (
     'cache() with no file name keeps every element in RAM. Give it a file, cache("/path/cache"),'
@@ -13,10 +18,9 @@ _ADVICE = (
 )
 
 
-def is_in_memory(dataset: Any) -> bool:
-    filename = vars(dataset).get("_filename")
+def is_in_memory(filename: Any) -> bool:
     # Inside a traced function it is a symbolic tensor, whose value cannot be known.
-    return hasattr(filename, "_numpy") and filename._numpy() == b""
+    return hasattr(filename, "numpy") and filename._numpy() == b""
 
 
 class DataCaches(Collector):
@@ -24,8 +28,9 @@ class DataCaches(Collector):
         self._module: Any = None
 
     def start(self) -> None:
-        self.sink.when_imported("tensorflow.python.data.ops.cache_op", self._attach)
+        when_imported(self.sink, CACHE.module, self._attach, _WHAT)
 
+    @needed_for(_WHAT)
     def _attach(self, module: Any) -> None:
         cache, made = module._cache, self.sink.guard(self._made)
 
@@ -37,8 +42,9 @@ class DataCaches(Collector):
         self._module, self._original, self._hook = module, cache, cache_and_note
         module._cache = cache_and_note
 
+    @needed_for(_WHAT)
     def _made(self, dataset: Any) -> None:
-        if is_in_memory(dataset):
+        if is_in_memory(dataset._filename):
             location = user_location(sys._getframe())
             self.sink.declare(
                 Accumulation(what=DATA_CACHE, advice=_ADVICE, location=location, fills_itself=True)

@@ -6,25 +6,32 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stormlog._lazy import loaded
+from stormlog._internals import Internal
 from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
-from stormlog.tensorflow._caches import DATA_CACHE, is_in_memory
+from stormlog.tensorflow._caches import CACHE, DATA_CACHE, is_in_memory
 from stormlog.tensorflow._devices import accelerators
+from stormlog.tensorflow._executors import current_context, may_be_pending
 
 _NATIVE_ADVICE = (
     "TensorFlow keeps a kernel for each input shape (TF_ENABLE_ONEDNN_OPTS=0 stops oneDNN's), and"
     " a GradientTape that stays open keeps every operation that it has seen."
 )
-_ROLES: tuple[tuple[str, str, Role], ...] = (
-    ("keras.src.optimizers.base_optimizer", "BaseOptimizer", "optimizer state"),
-    ("keras.src.backend.common.variables", "Variable", "parameters"),
-    ("tensorflow.python.ops.resource_variable_ops", "BaseResourceVariable", "parameters"),
-)
+_OPS, _VARIABLES = "tensorflow.python.framework.ops", "tensorflow.python.ops.resource_variable_ops"
+_TENSOR = Internal(_OPS, "EagerTensor", "what holds TensorFlow's tensors")
+_VARIABLE = Internal(_VARIABLES, "ResourceVariable", "what holds TensorFlow's variables")
+_GRAPH = Internal(_OPS, "Graph", "all that lies beside TensorFlow's graphs")
+_ROLE = "the roles of TensorFlow's and Keras's variables"
+_ROLES: dict[Internal, Role] = {
+    Internal("keras.src.optimizers.base_optimizer", "BaseOptimizer", _ROLE): "optimizer state",
+    Internal("keras.src.backend.common.variables", "Variable", _ROLE): "parameters",
+    Internal(_VARIABLES, "BaseResourceVariable", _ROLE): "parameters",
+}
+CLASSES = (_TENSOR, _VARIABLE, _GRAPH, CACHE, *_ROLES)
 
 
-def _inherits(cls: type, module: str, name: str) -> bool:
+def _inherits(cls: type, internal: Internal) -> bool:
     # `issubclass` would ask an abstract base class, and through it the job's classes.
-    base = loaded(module, name)
+    base = internal.find()
     return isinstance(base, type) and type.__subclasscheck__(base, cls)
 
 
@@ -35,28 +42,27 @@ class Tensors(Inspector):
     def reader(self, cls: type) -> Callable[[object], Contents] | None:
         if "tensorflow" not in sys.modules:
             return None
-        if cls is loaded("tensorflow.python.framework.ops", "EagerTensor"):
+        if cls is _TENSOR.find():
             return self._read_tensor
-        if cls is loaded("tensorflow.python.ops.resource_variable_ops", "ResourceVariable"):
+        if cls is _VARIABLE.find():
             return self._read_variable
-        if cls is loaded("tensorflow.python.data.ops.cache_op", "CacheDataset"):
-            return lambda dataset: Contents(native=DATA_CACHE if is_in_memory(dataset) else None)
+        if cls is CACHE.find():
+            return _read_cache
         # A traced graph has no data, and many thousands of objects.
-        if _inherits(cls, "tensorflow.python.framework.ops", "Graph"):
+        if _inherits(cls, _GRAPH):
             return lambda graph: Contents(referents={})
         return None
 
     def role(self, cls: type) -> Role | None:
         if "tensorflow" not in sys.modules and "keras" not in sys.modules:
             return None
-        return next((role for module, name, role in _ROLES if _inherits(cls, module, name)), None)
+        return next((role for base, role in _ROLES.items() if _inherits(cls, base)), None)
 
     def native_advice(self) -> str | None:
         return _NATIVE_ADVICE if "tensorflow" in sys.modules else None
 
     def _read_tensor(self, tensor: Any) -> Contents:
-        # With asynchronous execution, even a tensor's shape is waited for.
-        if _context().is_async() or not _has_data(tensor) or not _is_plain(tensor.dtype):
+        if may_be_pending() or not _is_here(tensor) or not _is_plain(tensor.dtype):
             return Contents(referents={})
         size = math.prod(tensor._shape_tuple()) * tensor.dtype.size
         device = self._name(tensor.backing_device)
@@ -70,10 +76,10 @@ class Tensors(Inspector):
         return Contents(buffers=[buffer], referents={})
 
     def _read_variable(self, variable: Any) -> Contents:
-        fields = vars(variable)
-        handle, shape, dtype = fields.get("_handle"), fields.get("_shape"), fields.get("_dtype")
+        handle, shape, dtype = (getattr(variable, n, None) for n in ("handle", "shape", "dtype"))
         # A variable of a graph has no device yet, and one being created has no fields.
-        if not hasattr(handle, "backing_device") or shape is None or not _is_plain(dtype):
+        is_eager = hasattr(type(handle), "backing_device")
+        if not (is_eager and _is_here(handle)) or shape is None or not _is_plain(dtype):
             return Contents(referents={})
         size = (shape.num_elements() or 0) * dtype.size
         address = ("tensorflow", handle._id)
@@ -85,21 +91,23 @@ class Tensors(Inspector):
         if part.startswith("CPU"):
             return HOST
         if not self._names:
-            found = accelerators(_context())
+            found = accelerators(current_context())
             self._names = {part: one.device.name for one in found for part in one.parts}
         return self._names.get(part, part.lower())
 
 
-def _context() -> Any:
-    return loaded("tensorflow.python.eager.context", "context_safe")()
+def _read_cache(dataset: Any) -> Contents:
+    return Contents(native=DATA_CACHE if is_in_memory(vars(dataset).get("_filename")) else None)
 
 
-def _has_data(tensor: Any) -> bool:
-    """A tensor exists before its value has been converted. Any other question would crash then."""
+def _is_here(tensor: Any) -> bool:
+    """Whether its data is in this process. To read another task's would wait, and fetch it."""
     try:
-        return bool(tensor.backing_device)
-    except ValueError:
+        task = tensor.backing_device.rpartition("/device:")[0]
+    except ValueError:  # its value has yet to be converted, and any other question would crash
         return False
+    is_local = task.startswith("/job:localhost/")
+    return bool(task) and (is_local or task == current_context().host_address_space())
 
 
 def _is_plain(dtype: Any) -> bool:

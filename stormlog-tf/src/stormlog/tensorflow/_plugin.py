@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from stormlog._internals import Expected
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.tensorflow import _devices
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu
 from stormlog.tensorflow._caches import DataCaches
-from stormlog.tensorflow._inspector import Tensors
+from stormlog.tensorflow._executors import Executors
+from stormlog.tensorflow._inspector import CLASSES, Tensors
 from stormlog.tensorflow._keras import Keras
 from stormlog.tensorflow._ranks import Rank
 from stormlog.tensorflow._traces import Traces
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [Allocators(), Traces(), Keras(), DataCaches(), Rank()]
+    return [Allocators(), Traces(), Keras(), DataCaches(), Rank(), Executors(), Expected(*CLASSES)]
 
 
 def _is_installed(name: str) -> bool:

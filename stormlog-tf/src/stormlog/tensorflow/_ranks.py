@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from stormlog._internals import needed_for, when_imported
 from stormlog.plugin import Collector, Joined, Readings
+
+_WHAT = "TensorFlow's rank"
 
 
 class Rank(Collector):
@@ -10,15 +13,16 @@ class Rank(Collector):
         self._contexts: Any = None
 
     def start(self) -> None:
-        self.sink.when_imported("tensorflow.python.eager.context", self._attach)
+        when_imported(self.sink, "tensorflow.python.eager.context", self._attach, _WHAT)
 
     def _attach(self, contexts: Any) -> None:
         self._contexts = contexts
 
     def _context(self) -> Any:
         context = self._contexts and self._contexts.context_safe()
-        return context if getattr(context, "_collective_ops_server_def", None) else None
+        return context if context and context._collective_ops_server_def else None
 
+    @needed_for(_WHAT)
     def sample(self) -> Readings:
         context = self._context()
         if context is None or not context._initialized:
@@ -34,6 +38,7 @@ class Rank(Collector):
             self.sink.emit(Joined(rank=rank, world_size=len(workers), together=bool(service)))
         return {}
 
+    @needed_for(_WHAT)
     def forked(self) -> None:
         # A worker's child inherits its context, and is no rank.
         if self._context():

@@ -13,10 +13,12 @@ from types import FrameType
 from typing import Any
 
 from stormlog._calls import CallHistory
-from stormlog.plugin import Collector, Compilation, Unmeasured, is_user_file, user_location
+from stormlog._internals import needed_for, when_imported
+from stormlog.plugin import Collector, Compilation, is_user_file, user_location
 from stormlog.tensorflow._keras import Sessions
 from stormlog.tensorflow._signatures import ADVICE, KERAS_ADVICE, arguments_of
 
+_WHAT = "tf.function's traces"
 _TRACING = "tensorflow.python.eager.polymorphic_function.tracing_compilation"
 _BUILDER = "_create_concrete_function"
 # These trace anew for every dataset and every export, and the user can do nothing about it.
@@ -44,16 +46,14 @@ class Traces(Collector):
         self._tracing: Any = None
 
     def start(self) -> None:
-        self.sink.when_imported(_TRACING, self._attach)
+        when_imported(self.sink, _TRACING, self._attach, _WHAT)
 
+    @needed_for(_WHAT)
     def _attach(self, tracing: Any) -> None:
-        try:
-            callbacks = tracing.transform.CONCRETE_FUNCTION_CALLBACKS
-            counter = tracing._graph_building_time_counter
-        except AttributeError:
-            reason = "this TensorFlow does not report them"
-            self.sink.declare(Unmeasured(what="tf.function's traces", reason=reason))
-            return
+        callbacks = tracing.transform.CONCRETE_FUNCTION_CALLBACKS
+        counter = tracing._graph_building_time_counter
+        # Without it, no trace would be recognised, and nothing would say so.
+        getattr(tracing, _BUILDER)
         self._counter = _WatchedCounter(counter, self.sink.guard(self._began))
         self._callback = self.sink.guard(self._finished)
         tracing._graph_building_time_counter = self._counter
@@ -65,6 +65,7 @@ class Traces(Collector):
         if not any(frame.f_code.co_name == _BUILDER for frame in _frames()):
             self._thread.began_s = time.perf_counter()
 
+    @needed_for(_WHAT)
     def _finished(self, graph: object) -> None:
         frames = list(_frames())
         builders = [frame for frame in frames if frame.f_code.co_name == _BUILDER]

@@ -6,11 +6,17 @@ from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from typing import Any, Literal
 
+from stormlog._internals import needed_for
 from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 from stormlog.torch._capture_mode import relaxed
+from stormlog.torch._custom_allocators import CustomAllocators
 from stormlog.torch._devices import built_for, describe
 
 NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
+_WHAT = "PyTorch's own memory"
+_OWN_ALLOCATOR = (
+    "the job made an allocator of its own, and from then on a reading could have deadlocked it"
+)
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 # The first that is set wins.
 _SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -43,16 +49,20 @@ class Allocators(Collector):
         self._trained_on = trained_on
         self._torch: Any = None
         self._forked = False
+        self._custom = CustomAllocators()
         # For each device in use, the series to read and where the statistics keep each.
         self._used: dict[tuple[str, int], dict[Series, tuple[str, ...]]] = {}
 
     def start(self) -> None:
         self.sink.when_imported("torch", self._attach)
 
+    @needed_for(_WHAT)
     def _attach(self, torch: Any) -> None:
         self._built_for = built_for(torch)
+        self._custom.watch(torch)
         self._torch = torch
 
+    @needed_for(_WHAT)
     def sample(self) -> Readings:
         torch = self._torch
         if torch is None:
@@ -87,6 +97,9 @@ class Allocators(Collector):
         if paths == {}:
             return {}
         allocator = self._allocator(kind)
+        if kind == "cuda" and self._custom.any_made and allocator != "pluggable":
+            self._give_up(kind, index, _OWN_ALLOCATOR)
+            return {}
         try:
             with relaxed(self._torch) if allocator == "cudaMallocAsync" else nullcontext():
                 stats = getattr(self._torch, kind).memory_stats_as_nested_dict(index)
@@ -163,7 +176,7 @@ class Allocators(Collector):
         # A GPU job's launcher and workers use no GPU either, but they take no steps.
         on_cpu = trained_on == {"cpu"} or not (trained_on or self._built_for or self._forked)
         if on_cpu and not (self._used or self._has_added_backend()):
-            self.sink.declare(Unmeasured(what="PyTorch's own memory", reason=NO_CPU_COUNTERS))
+            self.sink.declare(Unmeasured(what=_WHAT, reason=NO_CPU_COUNTERS))
 
     def _has_added_backend(self) -> bool:
         """Packages such as torch_npu and torch_xla give a CPU build an accelerator."""
@@ -174,7 +187,9 @@ class Allocators(Collector):
         self._forked = True
         self._used = {}
 
+    @needed_for(_WHAT)
     def stop(self) -> None:
+        self._custom.stop()
         if self._torch is not None:
             self._explain_absence()
             for (kind, index), paths in list(self._used.items()):

@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from stormlog._internals import needed_for, when_imported
 from stormlog.plugin import (
     Collector,
     Compilation,
@@ -44,7 +45,7 @@ class Compilations(Collector):
         self._functions: OrderedDict[str, _Function] = OrderedDict()
 
     def start(self) -> None:
-        self.sink.when_imported("torch._dynamo.utils", self._attach)
+        when_imported(self.sink, "torch._dynamo.utils", self._attach, _WHAT)
 
     def _attach(self, utils: Any) -> None:
         name = next((name for name in _REPORT_READERS if hasattr(utils, name)), None)
@@ -65,6 +66,7 @@ class Compilations(Collector):
         setattr(utils, name, record_and_read)
         self._detach = detach
 
+    @needed_for(_WHAT)
     def _record(self, metrics: Any) -> None:
         fields = vars(metrics)
         if fields.get("is_runtime"):

@@ -37,8 +37,9 @@ def built_for(torch: Any) -> str | None:
     """The accelerator that this build supports, whether or not the machine has one."""
     if torch.version.hip:
         return "ROCm"
-    builds = {"CUDA": torch.version.cuda, "XPU": torch._C._has_xpu, "MPS": torch._C._has_mps}
-    return next((name for name, built in builds.items() if built), None)
+    if torch.version.cuda:
+        return "CUDA"
+    return "XPU" if torch._C._has_xpu else "MPS" if torch._C._has_mps else None
 
 
 def exercise(torch: Any, name: str) -> None:

@@ -16,7 +16,7 @@ from stormlog.torch._dynamo import keep_from_compiling
 _LEAF = 2**64 - 1
 # To set these, or to call those, frees a part of a tensor that stays attached meanwhile.
 _FREED_WHEN_SET = frozenset({"grad", "_grad", "_grad_fn", "_backward_hooks"})
-_FREEING_CALLS = frozenset({"run_backward", "detach_"})
+_FREEING_CALLS = frozenset({"run_backward", "detach_", "set_"})
 _SETTING = ("STORE_ATTR", "DELETE_ATTR")
 _FREEING_NAMES = _FREED_WHEN_SET | _FREEING_CALLS | {"setattr", "delattr"}
 _SPARSE_PARTS = {
@@ -90,7 +90,7 @@ class Tensors(Inspector):
     def is_busy(self) -> bool:
         torch = _torch()
         # Inside a hook, the backward pass is waiting for us.
-        if torch is None or torch._C._current_graph_task_id() != -1:
+        if torch is None or getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1:
             return False
         frames = current_frames()
         del frames[get_ident()]
@@ -108,7 +108,8 @@ def _may_be_freeing(frame: Any) -> bool:
     """Whether a thread has let go of the interpreter while a gradient or a graph is dying.
 
     The backward pass does so, and so do `weight.grad = None` and `state.detach_()`: the old part
-    stays attached until its destructor has returned. To read it then would crash the job.
+    stays attached until its destructor has returned. To read it then would crash the job. `set_`
+    replaces a storage while we run.
     """
     while frame is not None:
         code = frame.f_code
@@ -135,10 +136,10 @@ def _freeing_lines(code: CodeType) -> set[int | None]:
 def _read(torch: Any, tensor: Any, is_parameter: bool, is_plain: bool) -> Contents:
     base = torch._C.TensorBase
     with torch._C.DisableTorchFunction():
-        graph = _graph(base, tensor)
+        graph, is_leaf = _graph(base, tensor)
         role: Role | None = "parameters" if is_parameter else "activations" if graph else None
         # Asking any other tensor for its gradient prints a warning.
-        may_have_one = graph is None or base.retains_grad.__get__(tensor)
+        may_have_one = is_leaf or base.retains_grad.__get__(tensor)
         gradient = base.grad.__get__(tensor) if may_have_one else None
         # A subclass such as DTensor keeps its data in attributes.
         referents = None
@@ -153,11 +154,16 @@ def _read(torch: Any, tensor: Any, is_parameter: bool, is_plain: bool) -> Conten
     return Contents(buffers=buffers, referents=referents, graph=graph)
 
 
-def _graph(base: Any, tensor: Any) -> Any:
-    try:
-        return base.grad_fn.__get__(tensor) if base.requires_grad.__get__(tensor) else None
-    except RuntimeError:  # a view that autograd no longer allows
-        return None
+def _graph(base: Any, tensor: Any) -> tuple[Any, bool]:
+    """The node that it keeps alive, and whether it is known to be a leaf."""
+    if not base.requires_grad.__get__(tensor):
+        return None, True
+    # Asking a view whose data has changed would make it a new node, numbered on our thread. That
+    # changes the order of the job's backward pass, and so the rounding of its gradients.
+    if (viewed := base._base.__get__(tensor)) is not None and base._version.__get__(tensor):
+        return base.grad_fn.__get__(viewed), False
+    graph = base.grad_fn.__get__(tensor)
+    return graph, graph is None
 
 
 def _attributes(obj: object) -> dict[str, Any]:

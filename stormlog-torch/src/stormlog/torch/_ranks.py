@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from stormlog._internals import needed_for, when_imported
 from stormlog.plugin import Collective, Collector, Joined, RankEnded, Readings
 
+_GROUPS, _RANKS_ENDS = "PyTorch's process groups", "how torchrun's ranks ended"
 _MOST_GROUPS = 256
 
 
@@ -18,16 +20,18 @@ class Groups(Collector):
         self._unused: dict[str, bool] = {}
 
     def start(self) -> None:
-        self.sink.when_imported("torch.distributed.distributed_c10d", self._attach)
+        when_imported(self.sink, "torch.distributed.distributed_c10d", self._attach, _GROUPS)
 
     def _attach(self, c10d: Any) -> None:
         self._c10d = c10d
 
+    @needed_for(_GROUPS)
     def forked(self) -> None:
         # A rank's worker inherits its group, and is no rank.
         if self._c10d and self._c10d._world.default_pg is not None:
             self._c10d = None
 
+    @needed_for(_GROUPS)
     def sample(self) -> Readings:
         world = self._c10d and self._c10d._world
         if not world or not world.pg_names:
@@ -63,12 +67,13 @@ class Launcher(Collector):
 
     def start(self) -> None:
         self._read: Callable[[Any], None] = self.sink.guard(self._note)
-        self.sink.when_imported("torch.distributed.elastic.multiprocessing.api", self._attach)
+        api = "torch.distributed.elastic.multiprocessing.api"
+        when_imported(self.sink, api, self._attach, _RANKS_ENDS)
 
+    @needed_for(_RANKS_ENDS)
     def _attach(self, api: Any) -> None:
-        self._logger = getattr(api, "logger", None)
-        if self._logger:
-            self._logger.addFilter(self._filter)
+        self._logger = api.logger
+        self._logger.addFilter(self._filter)
 
     def _filter(self, record: Any) -> bool:
         self._read(record)

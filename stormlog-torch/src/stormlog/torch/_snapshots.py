@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from stormlog._internals import needed_for
 from stormlog.plugin import Collector
 
 _FILE = "allocator-snapshot.pickle"
@@ -28,6 +29,10 @@ class Snapshots(Collector):
         self.sink.watch_errors(torch.cuda.OutOfMemoryError)
 
     def out_of_memory(self, folder: Path) -> Path | None:
+        return self._write(folder) or None
+
+    @needed_for("the snapshot of PyTorch's allocator")
+    def _write(self, folder: Path) -> Path | None:
         cuda = self._torch.cuda if self._torch else None
         if not (cuda and cuda.is_initialized() and cuda.get_allocator_backend() == "native"):
             return None

@@ -1,0 +1,99 @@
+"""Run a seeded job of random mutations twice, bare and under censuses, and compare what it saw.
+
+The long form, from the folder `tests`:
+
+    python -m hardening.census_fuzz torch --seeds 20 --steps 2000
+"""
+
+import faulthandler
+import importlib
+import itertools
+import random
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from contextlib import contextmanager
+
+import stormlog
+from stormlog._escalation import turns
+from stormlog._escalation.census import Elsewhere, Surveyor
+from stormlog._escalation.escalator import inspectors_of
+from stormlog._plugins import discover
+
+_HUNG_AFTER_S = 120
+
+
+def outcomes(job_class, seed, steps):
+    """What each operation returned, raised or warned of. Every public method is an operation."""
+    job, seen = job_class(random.Random(seed)), []
+    names = [name for name in vars(job_class) if not name.startswith("_")]
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        for _ in range(steps):
+            faulthandler.dump_traceback_later(_HUNG_AFTER_S, exit=True)
+            name = job.random.choice(names)
+            try:
+                result = repr(getattr(job, name)())
+            except Exception as error:  # noqa: BLE001 - it is an outcome
+                result = f"raised {type(error).__name__}"
+            seen.append(f"{name}: {result} {[str(each.message)[:80] for each in warned]}")
+            warned.clear()
+    faulthandler.cancel_dump_traceback_later()
+    return seen
+
+
+@contextmanager
+def censuses(faults):
+    """Take them back to back, some in turns so short that the job gets in nearly everywhere."""
+    stop, taken = threading.Event(), []
+    inspectors = list(inspectors_of(discover()))
+    surveyor = Surveyor(inspectors=inspectors, failed=lambda _, error: faults.add(repr(error)))
+
+    def take():
+        for count in itertools.count(1):
+            turns._TURN_S = (0.0, 0.001, *[0.08] * 7)[count % 9]
+            # Listing the old generation takes as long as many censuses.
+            generations = (0, 1, 2) if count % 200 == 0 else (0, 1)
+            elsewhere = Elsewhere(generations=generations) if count % 10 == 0 else None
+            try:
+                surveyor.take(lambda seconds: time.sleep(1e-4), elsewhere=elsewhere)
+                taken.append(count)
+            except Exception as error:  # noqa: BLE001 - it is an outcome
+                faults.add(repr(error))
+            if stop.is_set():
+                return
+
+    before = sys.getswitchinterval(), turns._TURN_S
+    thread = threading.Thread(target=take)
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        yield taken
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(before[0])
+        turns._TURN_S = before[1]
+
+
+def compare(framework, seed, steps):
+    faulthandler.enable()
+    job_class = importlib.import_module(f"{__name__}.{framework}_job").Job
+    # The first run also has the warnings that a framework gives only once.
+    outcomes(job_class, seed, steps)
+    bare, faults = outcomes(job_class, seed, steps), set()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stormlog.record(f"{folder}/recording", interval_s=0.01, disable="escalation"),
+        censuses(faults) as taken,
+    ):
+        watched = outcomes(job_class, seed, steps)
+    succeeded = {line.partition(":")[0] for line in bare if ": raised " not in line}
+    return {
+        "censuses": len(taken),
+        "differences": [pair for pair in zip(bare, watched, strict=True) if pair[0] != pair[1]][:3],
+        "faults": sorted(faults),
+        "never_succeeded": sorted({line.partition(":")[0] for line in bare} - succeeded),
+    }

@@ -1,0 +1,94 @@
+"""Real frameworks under back-to-back censuses, and with each of their private names missing."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from hardening.missing.table import COSTS
+
+import stormlog
+from stormlog._internals import when_imported
+from stormlog.plugin import Collector, hookimpl
+from stormlog.testing import registered
+from support import ROOT
+
+# One process serves both, since to import a framework costs more than either.
+_TRIALS = """
+import json, sys
+from hardening import census_fuzz, missing
+framework = sys.argv[1]
+print(json.dumps([census_fuzz.compare(framework, 1, 120), missing.losses(framework)]))
+"""
+_NUMPY = """
+import json
+from hardening import census_fuzz
+print(json.dumps(census_fuzz.compare("numpy", 1, 400)))
+"""
+
+
+@pytest.fixture(scope="module", params=COSTS)
+def trials(request):
+    process = subprocess.run(
+        [sys.executable, "-c", _TRIALS, request.param],
+        cwd=ROOT / "tests",
+        env=os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "true"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert process.returncode == 0, process.stderr[-4000:]
+    return COSTS[request.param], *json.loads(process.stdout)
+
+
+def assert_unharmed(fuzzed):
+    assert (fuzzed["differences"], fuzzed["faults"], fuzzed["never_succeeded"]) == ([], [], [])
+    assert fuzzed["censuses"] > 0
+
+
+def test_censuses_change_nothing_that_a_framework_computes(trials):
+    assert_unharmed(trials[1])
+
+
+def test_censuses_change_nothing_in_arrays_and_containers():
+    output = subprocess.check_output([sys.executable, "-c", _NUMPY], cwd=ROOT / "tests")
+    assert_unharmed(json.loads(output))
+
+
+def test_a_missing_name_costs_only_its_own_features_and_the_job_goes_on(trials):
+    costs, _, losses = trials
+    assert {names: " ".join(loss["lost"]) for names, loss in losses.items()} == {"": "", **costs}
+    assert {str(loss["result"]) for loss in losses.values()} == {"[2.0, 2.0]"}
+
+
+def test_a_module_that_has_been_renamed_is_not_waited_for_in_silence(tmp_path):
+    class Waiting(Collector):
+        def start(self):
+            when_imported(self.sink, "email.mime.gone", print, "letters")
+            when_imported(self.sink, "email.mime.audio", lambda module: None, "sounds")
+
+    class Plugin:
+        @hookimpl
+        def stormlog_collectors(self):
+            return [Waiting()]
+
+    with registered(Plugin()), stormlog.record(tmp_path / "recording"):
+        import email  # noqa: F401
+
+    notes = stormlog.analyze(stormlog.load(tmp_path / "recording")).notes
+    assert [note for note in notes if "email" in note] == [
+        "Not measured: letters (this version is not as Stormlog expects: there is no module"
+        " email.mime.gone)."
+    ]
+
+
+def test_whatever_is_lost_is_explained(trials):
+    def complaints(loss):
+        return list(filter(re.compile("Stormlog|failed|this PyTorch").search, loss["notes"]))
+
+    losses = trials[2]
+    assert complaints(losses[""]) == []
+    assert [names for names, loss in losses.items() if loss["lost"] and not complaints(loss)] == []
