@@ -36,6 +36,27 @@ def test_a_leak_is_blamed_on_its_cell_and_line(notebook):
     assert (leak.location.file, leak.location.line) == (f"Cell In[{cell.number}]", 13)
 
 
+def test_a_brief_peak_is_seen_when_the_cell_is_run_again(notebook):
+    notebook.run("np.ones(200 * 2**20, np.uint8);")
+    cell = notebook.run(
+        """
+        %%stormlog --interval 60
+        time.sleep(0.05)
+        batch = np.ones(100 * 2**20, np.uint8)
+        time.sleep(0.15)
+        del batch
+        """
+    )
+    before = float(re.search(r"host: ([\d.]+) MiB before", cell.text)[1])
+    peak = float(re.search(r"host at the peak: ([\d.]+) MiB", cell.text)[1])
+    assert peak - before == pytest.approx(100, abs=10)
+    assert "this is the highest sample" in cell.text
+
+
+def test_a_quick_cell_is_told_what_it_kept(notebook):
+    assert re.search(r"40.0 MiB +model", notebook.run("%%stormlog\nmodel = Model()").text)
+
+
 def test_the_cell_keeps_its_namespace_output_value_and_await(notebook):
     cell = notebook.run(
         """

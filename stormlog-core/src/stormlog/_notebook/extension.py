@@ -11,18 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from stormlog import _series
 from stormlog._analysis.report import analyze
-from stormlog._capture.api import record
 from stormlog._capture.flight import chain_of, raised
 from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._errors import StormlogError, describe
-from stormlog._escalation.escalator import levels_in
 from stormlog._escalation.on_demand import inspect
-from stormlog._gauge import read_now
 from stormlog._lazy import loaded
 from stormlog._notebook.display import CellReport, changes
 from stormlog._notebook.leftovers import release
+from stormlog._notebook.recording import CellRecording, levels
 from stormlog._oom.message import parse_oom
 from stormlog._oom.verdict import oom_finding
 from stormlog._text import printable
@@ -83,15 +80,6 @@ def _line_of_magic(cell: str) -> str | None:
     return line
 
 
-class _CellRecording(record):
-    _job_name = "notebook"
-
-    def __init__(self, line: str) -> None:
-        options = _options(line)
-        super().__init__(options.output, interval_s=options.interval)
-        self.levels_before = _levels()
-
-
 class _Extension:
     """A cell magic is handed text, and cannot await it or fail as the cell itself would.
 
@@ -104,7 +92,7 @@ class _Extension:
         self.listeners = {"pre_run_cell": self._before, "post_run_cell": self._after}
         # The text of the cell that is running. It may run others.
         self._cell: str | None = None
-        self._recording: _CellRecording | None = None
+        self._recording: CellRecording | None = None
 
     def uncover(self, lines: list[str]) -> list[str]:
         if self._cell is not None or _line_of_magic("".join(lines)) is None:
@@ -136,8 +124,9 @@ class _Extension:
                 _tell_of_oom(error)
 
     def _start(self, line: str) -> None:
-        recording = _CellRecording(line)
-        recording.__enter__()
+        options = _options(line)
+        recording = CellRecording(options.output, interval_s=options.interval)
+        recording.begin()
         self._recording = recording
 
     def finish(self, error: BaseException | None, *, is_shown: bool = True) -> None:
@@ -147,9 +136,9 @@ class _Extension:
         # That is how an interrupt reaches a cell that awaits.
         error = KeyboardInterrupt() if isinstance(error, asyncio.CancelledError) else error
         with _told("This cell has no report"):
-            recording.__exit__(None, error, None)
+            recording.end(error)
             if is_shown:
-                change = changes(recording.levels_before, _levels())
+                change = changes(recording.levels_before, recording.levels_after)
                 self._show(CellReport(analyze(recording.path), recording.path, change))
 
     def magic(self, line: str, cell: str | None = None) -> object:
@@ -184,10 +173,10 @@ class _Extension:
         if not words:
             self._show(inspect())
         elif words == ["free"]:
-            before = _levels()
+            before = levels()
             release(self._shell)
             print("Stormlog: let go of the cells' results and the last traceback.")
-            print(*(f"  {change}" for change in changes(before, _levels())), sep="\n")
+            print(*(f"  {change}" for change in changes(before, levels())), sep="\n")
         else:
             raise StormlogError(_USAGE)
 
@@ -208,10 +197,6 @@ class _Extension:
         """Not as the cell's value, which would take the place of the user's `_`."""
         data, metadata = self._shell.display_formatter.format(result)
         self._shell.display_pub.publish(data, metadata)
-
-
-def _levels() -> dict[str, float]:
-    return levels_in(read_now(), (_series.RSS,))
 
 
 @contextmanager
