@@ -86,6 +86,9 @@ def test_what_pytest_captures_and_a_kept_float():
         losses.append(next(numbers) / 3)
     assert_no_leak(step)
 
+def test_captured_output(capsys):
+    assert_no_leak(lambda: print("x" * 20_000), calls=80)
+
 def test_tolerated():
     kept = []
     assert_no_leak(lambda: kept.append(np.ones(1000)), tolerance="20KiB")
@@ -148,6 +151,7 @@ def test_a_leak_that_no_variable_holds_still_fails(messages):
         "test_flushed_buffer",
         "test_cycles",
         "test_what_pytest_captures_and_a_kept_float",
+        "test_captured_output",
         "test_tolerated",
     ],
 )

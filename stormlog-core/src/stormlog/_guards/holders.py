@@ -22,6 +22,8 @@ from stormlog._threads import within
 
 _TRACE_ALLOWANCE_S = 2.0
 _LONGEST_TRACE_S = 600.0
+# Where pytest keeps what a test logs and prints.
+_CAPTURES = ("LogCaptureHandler", "CaptureIO", "TeeCaptureIO")
 
 
 class Grower(NamedTuple):
@@ -59,7 +61,7 @@ class HolderSearch:
     def growers(self, device: str) -> Iterator[Grower]:
         suspects = (s for s in self._comparison.suspects(device) if s.is_confirmed)
         groups = naming.grouped(suspects, device)
-        logs = [g for g in groups if any(n.type == "LogCaptureHandler" for n in g.node.path)]
+        logs = [g for g in groups if any(node.type in _CAPTURES for node in g.node.path)]
         for group in groups:
             gain = group.gain(device, group.span_s)
             # The log's StringIO keeps its lines in a list that no name leads to.
