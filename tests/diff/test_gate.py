@@ -4,6 +4,7 @@ import pytest
 from diff.scenes import as_json, diff, run
 from ranks.cluster import Host
 
+import stormlog
 from stormlog._events import Failure, Raised
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
@@ -90,6 +91,18 @@ def test_a_job_that_fell_back_to_the_cpu_does_not_pass(before, tmp_path):
     result = as_json(run(tmp_path / "gpu", 4000, gpu="cuda:0"), before, "--max-increase", "10%")
     assert (result.code, result.data["peak"]["change_bytes"]) == (2, None)
     assert "the host's memory" in result.data["reasons"][0]
+
+
+def test_a_peak_that_was_only_sampled_is_said_to_be(before, tmp_path):
+    bytearray(64 * MIB)
+    with stormlog.record(block := tmp_path / "block"):
+        pass
+    data = as_json(before, block).data
+    assert data["peak"]["approximate"]
+    assert data["notes"] == [
+        "The peak of AFTER is its highest sample, so the true one may be higher."
+    ]
+    assert not as_json(before, before).data["peak"]["approximate"]
 
 
 def test_a_killed_leak_is_comparable_with_its_repair(before, tmp_path):

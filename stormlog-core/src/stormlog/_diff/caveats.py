@@ -55,6 +55,8 @@ def notes(before: Run, after: Run) -> Iterator[str]:
         yield f"BEFORE {before.shortfall}, so the job may have needed more than its peak shows."
     for side, run in _sides(before, after):
         report = run.report
+        if run.is_sampled:
+            yield f"The peak of {side} is its highest sample, so the true one may be higher."
         if run.has_unknown_exit:
             yield f"{side} was watched from outside, so whether it succeeded is unknown."
         if report.status != "oom" and any(finding.kind == "oom" for finding in report.findings):

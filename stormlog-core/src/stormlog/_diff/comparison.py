@@ -54,6 +54,7 @@ class Diff:
 def compare(before: Run, after: Run, limit: Limit | None = None) -> Diff:
     was, now = _side(before), _side(after)
     peak = change("peak", now.device, was.peak_bytes, now.peak_bytes)
+    peak = attrs.evolve(peak, approximate=before.is_sampled or after.is_sampled)
     if before.measure != after.measure:
         peak = attrs.evolve(peak, change_bytes=None, change_percent=None)
     reasons = [*caveats.obstacles(before, after), *caveats.mismatches(before, after)]

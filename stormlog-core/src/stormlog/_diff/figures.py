@@ -23,7 +23,7 @@ class Change:
     after_bytes: int | None
     change_bytes: int | None
     change_percent: float | None
-    # A phase was only sampled or a holder only partly counted, so the true figure may be higher.
+    # A peak was only sampled or a holder only partly counted, so the true figure may be higher.
     approximate: bool = False
 
 

@@ -4,7 +4,7 @@ import attrs
 
 from stormlog._analysis.devices import DeviceUse
 from stormlog._analysis.report import Report
-from stormlog._events import DeviceSeen, Ended
+from stormlog._events import DeviceSeen, Ended, Unmeasured
 from stormlog._records import HOST
 from stormlog._storage.recording import Recording
 
@@ -45,6 +45,12 @@ class Run:
         if self.device.allocated_bytes is not None:
             return "the arrays on a device"
         return "all that is used of a device" if self.report.file else "the job's share of a device"
+
+    @property
+    def is_sampled(self) -> bool:
+        """A recorded block that stayed below an earlier high has no high-water mark of its own."""
+        missing = self.device and f"the exact peak on {self.device.name}"
+        return any(event.what == missing for event in self.recording.events(Unmeasured))
 
     @property
     def world_size(self) -> int:
