@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 from stormlog import _series
-from stormlog._capture.api import _entered, phase
+from stormlog._capture.api import phase
 from stormlog._capture.handlers import contained, is_from_signal_handler
 from stormlog._capture.notice import notice
 from stormlog._capture.recorder import active
@@ -131,7 +131,7 @@ class _Stage(phase):
 
     def __enter__(self) -> None:
         super().__enter__()
-        self._opened = _entered.get()[-1][2]
+        self._opened = self._openings()
         _stages[self._thread] = self
 
     def _is_abandoned(self) -> bool:

@@ -172,6 +172,10 @@ class phase:
         """A phase that no `with` ends may be left open by an exception."""
         return False
 
+    def _openings(self) -> list[tuple[Phases, OpenPhase]]:
+        """What the caller has opened with this phase. Whoever takes one out must end it."""
+        return next((opened for own, _, opened in reversed(_entered.get()) if own is self), [])
+
     def __enter__(self) -> None:
         if not active:
             return
