@@ -1,6 +1,7 @@
 """The root distribution is the sum of its five members, and imports run one way."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -145,12 +146,37 @@ def test_a_plugin_reaches_the_engine_only_through_the_public_interface(plugin):
     public = [f"stormlog.plugin.{name}" for name in stormlog.plugin.__all__]
     # Shared helpers and the 0.4 facades. They stay private, so each member pins the core's version.
     helpers = ("_budget", "_calls", "_cuda_uuid", "_errors", "_lazy", "_legacy", "_series")
-    helpers += ("_source", "_text", "_threads", "_trainers", "_version")
-    helpers += ("_lazy", "_legacy", "_version")
+    helpers += ("_internals", "_source", "_text", "_threads", "_trainers", "_version")
     assert f"{CORE}=={stormlog.__version__}" in requirements(plugin)
     libraries = [*sys.stdlib_module_names, "attrs", "numpy", "psutil", *OWN_FRAMEWORKS[plugin]]
     allowed = [*public, *(f"stormlog.{name}" for name in helpers), *libraries, subpackage(plugin)]
     assert [found for found in imports_of(plugin) if not is_within(found[1], *allowed)] == []
+
+
+def imported_when_run(node):
+    """The dotted names that a module imports, in functions too, but not for type checkers."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        children = node.orelse
+    else:
+        children = ast.iter_child_nodes(node)
+    if isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for child in children:
+        yield from imported_when_run(child)
+
+
+def test_imports_between_the_cores_parts_run_one_way():
+    source = ROOT / CORE / "src" / "stormlog"
+    uses = {path.stem: set() for path in source.iterdir()}
+    for path in source.rglob("*.py"):
+        part = Path(path.relative_to(source).parts[0]).stem
+        names = [name.split(".") for name in imported_when_run(ast.parse(path.read_text()))]
+        uses[part] |= {name[1] for name in names if name[0] == "stormlog"} - {part}
+    # IPython asks a result for its own display, and only then is that module loaded.
+    uses["_records"].remove("_notebook")
+    order = list(graphlib.TopologicalSorter(uses).static_order())
+    layers = ["_records", "_storage", "_sampling", "_escalation", "_capture", "_cli"]
+    assert [part for part in order if part in layers] == layers
 
 
 def is_private(file):

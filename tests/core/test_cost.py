@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from stormlog._capture.pace import Pace
 from stormlog._events import Compilation, Joined, PhaseRuns
+from stormlog._sampling.pace import Pace
 from stormlog.plugin import Series
 from support import MIB, run_job
 

@@ -10,7 +10,7 @@ import pytest
 import stormlog
 from stormlog import _plugins
 from stormlog._analysis.report import build_report
-from stormlog._capture import sampler
+from stormlog._sampling import sampler
 from stormlog._events import PluginFault
 from stormlog.plugin import Collector, Event, Finding, Series, hookimpl
 from stormlog.testing import RecordingBuilder, registered

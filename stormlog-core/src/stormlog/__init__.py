@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from stormlog._analysis.report import Report, analyze
     from stormlog._capture.api import phase, record, step
     from stormlog._errors import StormlogError
-    from stormlog._escalation.on_demand import Inventory, inspect
     from stormlog._export import export
+    from stormlog._inspection import Inventory, inspect
     from stormlog._load import load
     from stormlog._records import Finding
     from stormlog._storage.recording import Recording
@@ -121,13 +121,13 @@ __all__ = [
 # Names load on first use, so that `import stormlog` costs a library next to nothing.
 _HOMES = {
     "Finding": "_records",
-    "Inventory": "_escalation.on_demand",
+    "Inventory": "_inspection",
     "Recording": "_storage.recording",
     "Report": "_analysis.report",
     "StormlogError": "_errors",
     "analyze": "_analysis.report",
     "export": "_export",
-    "inspect": "_escalation.on_demand",
+    "inspect": "_inspection",
     "load": "_load",
     "phase": "_capture.api",
     "record": "_capture.api",

@@ -3,11 +3,11 @@
 import functools
 import os
 
-from stormlog._capture.nowhere import Nowhere
 from stormlog._capture.recorder import active
-from stormlog._capture.sampler import Sampler
 from stormlog._interfaces import Collector, Readings
 from stormlog._plugins import discover, extra_plugins
+from stormlog._sampling.nowhere import Nowhere
+from stormlog._sampling.sampler import Sampler
 
 
 def read_now() -> Readings:

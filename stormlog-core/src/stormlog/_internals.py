@@ -8,11 +8,11 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple, ParamSpec
 
-from stormlog._capture.handlers import is_from_signal_handler
 from stormlog._errors import describe
 from stormlog._events import Unmeasured
 from stormlog._interfaces import Collector, Sink
 from stormlog._lazy import loaded
+from stormlog._sampling.handlers import is_from_signal_handler
 
 _Parameters = ParamSpec("_Parameters")
 

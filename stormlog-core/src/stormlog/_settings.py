@@ -40,7 +40,7 @@ def _one_of(choices: tuple[str, ...], value: object) -> str:
 
 
 def _interval(value: object) -> float:
-    from stormlog._capture.sampler import check_interval
+    from stormlog._sampling.sampler import check_interval
 
     try:
         seconds = float(_word(value))

@@ -15,13 +15,13 @@ from typing import Any, TypeVar, cast
 
 from stormlog import _series
 from stormlog._capture.api import phase
-from stormlog._capture.handlers import contained, is_from_signal_handler
-from stormlog._capture.notice import notice
 from stormlog._capture.recorder import active
 from stormlog._errors import describe
 from stormlog._gauge import read_now
 from stormlog._inspectors import current_frames
 from stormlog._records import HOST
+from stormlog._sampling.handlers import contained, is_from_signal_handler
+from stormlog._sampling.notice import notice
 from stormlog._text import MIB
 
 F = TypeVar("F", bound=Callable[..., None])

@@ -3,7 +3,7 @@ import sys
 import time
 
 # So that the recorder is often in the middle of a write.
-if sampler := sys.modules.get("stormlog._capture.sampler"):
+if sampler := sys.modules.get("stormlog._sampling.sampler"):
     sampler.FLUSH_S, sampler._FLUSH_LAG_S, sampler._HUNG_AFTER_FLUSHES = 0.002, 0, 10**6
     time.sleep(0.6)
 

@@ -13,12 +13,12 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from stormlog._capture.claiming import claim_in_time
-from stormlog._capture.handlers import contained, is_from_signal_handler
-from stormlog._capture.phases import OpenPhase, Phases
 from stormlog._capture.recorder import Recorder, active
-from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._errors import StormlogError
 from stormlog._events import Ended
+from stormlog._sampling.handlers import contained, is_from_signal_handler
+from stormlog._sampling.phases import OpenPhase, Phases
+from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._storage.cap import cap_bytes
 from stormlog._storage.launch import find_launch
 from stormlog._threads import within

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from stormlog._capture.notice import notice
+from stormlog._sampling.notice import notice
 from stormlog._storage.folder import DEFAULT_ROOT, RunFolder, claim, spare_folder
 from stormlog._storage.launch import Launch
 from stormlog._threads import within

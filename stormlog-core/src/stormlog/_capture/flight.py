@@ -14,7 +14,6 @@ import attrs
 
 from stormlog import _series
 from stormlog._capture import handled
-from stormlog._capture.sampler import Sampler
 from stormlog._errors import describe, message_of
 from stormlog._escalation.escalator import Escalator
 from stormlog._escalation.headroom import Headroom
@@ -25,6 +24,7 @@ from stormlog._interfaces import Readings
 from stormlog._observations import NewHigh, OutOfMemory
 from stormlog._originals import os, time
 from stormlog._records import Location, Series
+from stormlog._sampling.sampler import Sampler
 from stormlog._source import is_user_file, locate, raised_at, user_location
 from stormlog._storage.secrets import hide_secrets
 from stormlog._text import MIB

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from stormlog._capture.handlers import is_from_signal_handler
+from stormlog._sampling.handlers import is_from_signal_handler
 
 _SPARE_OBJECTS = 8
 

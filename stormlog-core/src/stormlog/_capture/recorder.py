@@ -10,15 +10,15 @@ from functools import partial
 from stormlog import _series
 from stormlog._capture.flight import FlightRecorder, chain_of, raised
 from stormlog._capture.fork_warning import excuse_own_threads
-from stormlog._capture.notice import recording_stopped
-from stormlog._capture.phases import Phases
 from stormlog._capture.retries import RetryWarning
-from stormlog._capture.sampler import Sampler, Tree
 from stormlog._escalation.escalator import Escalator, inspectors_of
 from stormlog._events import Failure
 from stormlog._interfaces import Readings
 from stormlog._plugins import ESCALATION, disabled_names, discover
 from stormlog._records import Series
+from stormlog._sampling.notice import recording_stopped
+from stormlog._sampling.phases import Phases
+from stormlog._sampling.sampler import Sampler, Tree
 from stormlog._storage.cap import Cap, Capped
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import new_writer
@@ -28,6 +28,8 @@ _MODULES = Series(_series.MODULES, unit="count")
 # An optimizer for each parameter is not unheard of.
 _MOST_STEP_SOURCES = 16384
 _STOP_TIMEOUT_S = 1.0
+# A shorter interval finds growth no sooner.
+_JUDGE_EVERY_S = 0.045
 
 # More than one when `record()` is used under `stormlog run`.
 active: list["Recorder"] = []
@@ -73,6 +75,7 @@ class Recorder:
         self.marked_steps = 0
         self._found_steps: dict[Hashable, int] = {}
         self._past_steps = 0
+        self._judge_at_s = 0.0
         self._last_error_id = id(getattr(sys, "last_value", None))
         self.phases = Phases(partial(self.sampler.read_inline, True), self.sampler.emit)
 
@@ -120,9 +123,11 @@ class Recorder:
         self.phases.observe_now()
         self._flight.observe(readings)
         steps, modules = self.marked_steps or self._past_steps, len(sys.modules)
-        self._retries.observe(readings, steps)
-        if self._escalator and not self.sampler.stopping.is_set:
-            self._escalator.observe(time_s, readings, steps=steps, modules=modules)
+        if time_s >= self._judge_at_s:
+            self._judge_at_s = time_s + _JUDGE_EVERY_S
+            self._retries.observe(readings, steps)
+            if self._escalator and not self.sampler.stopping.is_set:
+                self._escalator.observe(time_s, readings, steps=steps, modules=modules)
         return {_STEPS: steps or None, _MODULES: modules}
 
     def _notice_uncaught(self) -> None:

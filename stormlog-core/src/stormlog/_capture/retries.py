@@ -5,13 +5,10 @@ from pathlib import Path
 import attrs
 
 from stormlog import _series
-from stormlog._capture.notice import notice_once
-from stormlog._growth import WARM_UP_STEPS
+from stormlog._growth import ALARMING_RETRIES, WARM_UP_STEPS
 from stormlog._interfaces import Readings
+from stormlog._sampling.notice import notice_once
 from stormlog._storage.format import RETRIES_FILE
-
-# Choosing cuDNN's algorithms for a new shape tries workspaces that cannot fit.
-ALARMING_RETRIES = 3
 
 
 class RetryWarning:

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from stormlog._capture.notice import recording_stopped
-from stormlog._capture.sampler import Sampler
 from stormlog._capture.signals import Relay
 from stormlog._errors import StormlogError
 from stormlog._events import Ended, PluginFault
 from stormlog._host.process import first_environment, read_memory
 from stormlog._metrics.outlets import Outlets
 from stormlog._plugins import Plugin, disabled_names, search_places
+from stormlog._sampling.notice import recording_stopped
+from stormlog._sampling.sampler import Sampler
 from stormlog._storage.cap import Cap, Capped, cap_bytes
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.format import NO_RECORDER_FILE

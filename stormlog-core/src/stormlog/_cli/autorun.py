@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from stormlog._analysis.accept import rules
 from stormlog._capture.claiming import claim_in_time
-from stormlog._capture.notice import notice
-from stormlog._capture.sampler import DEFAULT_INTERVAL_S
 from stormlog._capture.watcher import Extras, run_job
 from stormlog._cli.run import conclude, name_of
 from stormlog._errors import StormlogError
 from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._plugins import discover
+from stormlog._sampling.notice import notice
+from stormlog._sampling.sampler import DEFAULT_INTERVAL_S
 from stormlog._storage.cap import cap_bytes
 from stormlog._storage.folder import DEFAULT_ROOT
 from stormlog._storage.launch import find_launch

@@ -19,7 +19,7 @@ def inspect(
 ) -> None:
     """Ask a recorded job what fills its memory right now."""
     from stormlog._cli.console import console, text
-    from stormlog._escalation.on_demand import ask
+    from stormlog._inspection import ask
 
     with progress(f"Waiting for process {pid}"):
         inventories = sorted(ask(find_process(pid), timeout), key=lambda inventory: inventory.pid)

@@ -14,14 +14,14 @@ from typer.core import TyperCommand
 
 from stormlog._analysis.accept import Rule, rules
 from stormlog._capture.claiming import claim_in_time
-from stormlog._capture.notice import notice
-from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._capture.watcher import Extras, Outcome, run_job
 from stormlog._cli.options import AcceptOption
 from stormlog._cli.standby import Standby
 from stormlog._errors import StormlogError, describe
 from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._plugins import ESCALATION, Plugin, disabled_names, discover
+from stormlog._sampling.notice import notice
+from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._storage.cap import CAP_VARIABLE, DEFAULT_CAP_BYTES, cap_bytes
 from stormlog._storage.folder import RunFolder, claim
 from stormlog._storage.launch import find_launch

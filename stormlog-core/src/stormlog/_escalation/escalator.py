@@ -9,7 +9,6 @@ from types import FrameType
 
 from stormlog import _series
 from stormlog._budget import Budget
-from stormlog._capture.sampler import Sampler
 from stormlog._errors import describe
 from stormlog._escalation import naming, requests
 from stormlog._escalation.census import (
@@ -34,6 +33,7 @@ from stormlog._observations import Census, DeviceContents, Search
 from stormlog._originals import os, time
 from stormlog._plugins import Plugin
 from stormlog._records import HOST
+from stormlog._sampling.sampler import Sampler
 from stormlog._text import MIB
 from stormlog._threads import Flag, spawn
 
@@ -45,6 +45,7 @@ _LEAST_PAUSE_S = 0.3
 _SETTLED_PAUSE_S = 2.0
 _LONGEST_STEP_S = 60.0
 _LEAST_NEW_HIGH_BYTES = 48 * MIB
+_FILLING_BYTES = 2 * MIB
 # Twice the scratch memory of the largest census.
 _LEAST_HEADROOM_BYTES = 128 * MIB
 _LEAST_AT_FAILURE_BYTES = 16 * MIB
@@ -111,6 +112,7 @@ class Escalator:
         self._search_due_s = self._search_expires_s = self._peak_due_s = 0.0
         self._counted_levels: dict[str, float] = {}
         self._futile_censuses = 0
+        self._owes_recount = False
         self._said: set[object] = set()
         self._ended: Flag | None = None
         self._charged_s = 0.0
@@ -311,13 +313,18 @@ class Escalator:
                 return
             self._futile_censuses += 1
             self._check_headroom()
-            levels = self._levels()
-            snapshot = self._surveyor.take(self._rest_within_budget)
+            before, counted = self._levels(), self._counted_levels.get(HOST, 0)
+            snapshot, after = self._surveyor.take(self._rest_within_budget), self._levels()
             # The job may have moved on between the reading and the census.
-            levels = {d: min(level, levels.get(d, 0)) for d, level in self._levels().items()}
+            levels = {d: min(level, before.get(d, 0)) for d, level in after.items()}
             if self._is_new_high(levels):
                 self._futile_censuses = 0
                 self._store(snapshot, levels)
+                # An array that is still being filled has not yet reached its holder.
+                is_filling = after.get(HOST, 0) > before.get(HOST, 0) + _FILLING_BYTES
+                self._owes_recount = is_filling and not self._owes_recount
+                if self._owes_recount:
+                    self._counted_levels[HOST] = counted
         except StoppedError:
             pass
         finally:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from stormlog import _series
-from stormlog._capture.notice import notice_once
 from stormlog._escalation.headroom import Headroom
 from stormlog._escalation.history import History
 from stormlog._events import Event
@@ -12,6 +11,7 @@ from stormlog._growth import Growth
 from stormlog._interfaces import Readings
 from stormlog._observations import Forecast
 from stormlog._records import HOST
+from stormlog._sampling.notice import notice_once
 from stormlog._storage.format import FORECAST_FILE
 from stormlog._text import duration
 

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
-from stormlog._capture.handlers import is_from_signal_handler
 from stormlog._escalation.probes import Probe
 from stormlog._originals import time
 from stormlog._records import Location
+from stormlog._sampling.handlers import is_from_signal_handler
 from stormlog._source import is_user_file, locate
 
 _ENOUGH_VOTES = 3

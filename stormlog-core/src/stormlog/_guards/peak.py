@@ -4,11 +4,11 @@ import attrs
 
 from stormlog import _series
 from stormlog._capture.fork_warning import excuse_own_threads
-from stormlog._capture.phases import Phases
 from stormlog._escalation.escalator import levels_in
 from stormlog._guards.lookout import Lookout
 from stormlog._guards.readings import read, release_free_heap
 from stormlog._records import HOST
+from stormlog._sampling.phases import Phases
 
 excuse_own_threads()
 

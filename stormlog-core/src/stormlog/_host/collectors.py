@@ -54,6 +54,7 @@ class OwnMemory(Collector):
 
     def __init__(self) -> None:
         self._levels = OwnLevels()
+        self.latest: Memory | None = None
 
     def _glance(self) -> Readings:
         """As much of `sample` as a phase needs."""
@@ -61,7 +62,7 @@ class OwnMemory(Collector):
         return {_RSS: levels[0], _RSS_PEAK: levels[1]} if levels else {}
 
     def sample(self) -> Readings:
-        memory = read_memory(os.getpid(), read_holding_gil)
+        memory = self.latest = read_memory(os.getpid(), read_holding_gil)
         return _memory_readings(memory) if memory else {}
 
 
@@ -87,6 +88,9 @@ class TreeMemory(Collector):
 
     runs_in = "watcher"
 
+    def __init__(self, own: OwnMemory | None = None) -> None:
+        self._own = own or OwnMemory()
+
     def start(self) -> None:
         self._status_budget = Budget(initial_s=0.3, share=0.002)
         self._shares_budget = Budget(initial_s=0.9, share=0.002)
@@ -101,6 +105,10 @@ class TreeMemory(Collector):
 
     def sample(self) -> Readings:
         pids = self.sink.pids()
+        # Under `record()` this process has just been read.
+        own, self._own.latest = self._own.latest, None
+        if own and len(pids) == len(self._previous) == 1:
+            return {_JOB: own.rss_bytes}
         # Most of a watcher's work is this case, and every line runs with cold caches.
         if self._only and len(pids) == 1 and (memory := read_memory(self._only, self._read)):
             return {**_memory_readings(memory, self._only), _JOB: memory.rss_bytes}

@@ -14,7 +14,8 @@ from stormlog._records import Device
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [OwnMemory(), CHeap(), HostLimits(), TreeMemory()]
+    own = OwnMemory()
+    return [own, CHeap(), HostLimits(), TreeMemory(own)]
 
 
 @hookimpl

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import attrs
 
-from stormlog._capture.sampler import Sampler
 from stormlog._interfaces import Readings
 from stormlog._originals import open, os
 from stormlog._records import Series
+from stormlog._sampling.sampler import Sampler
 from stormlog._storage.format import converter
 
 _POST_EVERY_S = 1.0

@@ -11,12 +11,12 @@ from typing import Any
 
 import psutil
 
-from stormlog._capture.notice import notice
-from stormlog._capture.sampler import Sampler
 from stormlog._errors import describe
 from stormlog._metrics.board import Latest, posted
 from stormlog._metrics.families import HELP, Table, fill
 from stormlog._metrics.outlets import Outlets
+from stormlog._sampling.notice import notice
+from stormlog._sampling.sampler import Sampler
 from stormlog._threads import Flag, spawn
 from stormlog._version import __version__
 

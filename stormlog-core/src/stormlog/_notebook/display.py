@@ -8,8 +8,8 @@ from pathlib import Path
 import attrs
 
 from stormlog._analysis.report import Report
-from stormlog._escalation.on_demand import Inventory
 from stormlog._estimates.result import Estimate, Part, largest_parts
+from stormlog._inspection import Inventory
 from stormlog._inventory import census_caveats, holder_name, holder_summary, role_bytes
 from stormlog._notebook.blocks import Bar, Block, Line, Look, Table, Words, to_html, to_text
 from stormlog._observations import DeviceContents

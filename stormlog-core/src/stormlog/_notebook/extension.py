@@ -13,15 +13,15 @@ from typing import Any, NoReturn
 
 from stormlog._analysis.report import analyze
 from stormlog._capture.flight import chain_of, raised
-from stormlog._capture.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._errors import StormlogError, describe
-from stormlog._escalation.on_demand import inspect
+from stormlog._escalation.leftovers import release
+from stormlog._inspection import inspect
 from stormlog._lazy import loaded
 from stormlog._notebook.display import CellReport, changes
-from stormlog._notebook.leftovers import release
 from stormlog._notebook.recording import CellRecording, levels
 from stormlog._oom.message import parse_oom
 from stormlog._oom.verdict import oom_finding
+from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._text import printable
 
 _CELL_MAGIC = re.compile(r"\s*%%stormlog(?:[ \t]+(.*))?\r?\n")

@@ -4,11 +4,11 @@ from functools import partial
 
 from stormlog import _series
 from stormlog._capture.api import record
-from stormlog._capture.handlers import contained
-from stormlog._capture.phases import Phases
 from stormlog._escalation.escalator import levels_in
-from stormlog._escalation.on_demand import inspect
 from stormlog._gauge import read_now
+from stormlog._inspection import inspect
+from stormlog._sampling.handlers import contained
+from stormlog._sampling.phases import Phases
 from stormlog._text import MIB
 
 _LEAST_KEPT_BYTES = 32 * MIB

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from stormlog._capture.handlers import contained
 from stormlog._legacy.formats.files import StrPath, write_events
 from stormlog._legacy.formats.sink import TelemetrySinkConfig
 from stormlog._legacy.profiling.collectors import (
@@ -22,6 +21,7 @@ from stormlog._legacy.profiling.ticker import check_positive
 from stormlog._legacy.profiling.torch_device import TorchCollector
 from stormlog._legacy.profiling.tracker import Tracker, TrackingEvent
 from stormlog._legacy.profiling.units import format_bytes
+from stormlog._sampling.handlers import contained
 from stormlog._text import MIB
 
 _ALERTS = ("warning", "critical", "error")

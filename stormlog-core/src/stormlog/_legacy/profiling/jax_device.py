@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stormlog import _series
-from stormlog._capture.handlers import contained
 from stormlog._lazy import is_installed, require
 from stormlog._legacy.profiling.machine import is_apple_silicon, machine_info
 from stormlog._legacy.profiling.meters import DeviceMeter, Meter, Source
+from stormlog._sampling.handlers import contained
 
 
 def resolve_devices(wanted: Any) -> list[Any]:

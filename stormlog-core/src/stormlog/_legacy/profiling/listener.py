@@ -2,9 +2,9 @@
 
 import logging
 
-from stormlog._capture.nowhere import Nowhere
-from stormlog._capture.sampler import DEFAULT_INTERVAL_S, Sampler
 from stormlog._interfaces import Collector
+from stormlog._sampling.nowhere import Nowhere
+from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, Sampler
 
 log = logging.getLogger("stormlog")
 

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from stormlog import _series
 from stormlog._capture.fork_warning import excuse_own_threads
-from stormlog._capture.handlers import contained, is_from_signal_handler
-from stormlog._capture.phases import OpenPhase, Phases
 from stormlog._errors import describe
 from stormlog._events import DeviceSeen, Event, Unmeasured
 from stormlog._host.levels import OwnLevels
 from stormlog._interfaces import Collector, Readings
 from stormlog._legacy.profiling.listener import Listener, log
 from stormlog._records import HOST, Series
+from stormlog._sampling.handlers import contained, is_from_signal_handler
+from stormlog._sampling.phases import OpenPhase, Phases
 
 T = TypeVar("T")
 

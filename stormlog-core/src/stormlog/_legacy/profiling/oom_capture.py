@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from stormlog._capture.handlers import contained
 from stormlog._errors import describe
 from stormlog._legacy.formats.oom import (
     OOMFlightRecorder,
@@ -15,6 +14,7 @@ from stormlog._legacy.formats.oom import (
 from stormlog._legacy.profiling.listener import log
 from stormlog._legacy.profiling.ticker import check_positive
 from stormlog._legacy.profiling.tracker import Tracker, TrackingEvent
+from stormlog._sampling.handlers import contained
 
 
 class CapturesOOM(Tracker):

@@ -10,9 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from stormlog._capture.handlers import contained
-from stormlog._capture.phases import OpenPhase
-from stormlog._capture.sampler import retry_delay_s
 from stormlog._errors import describe
 from stormlog._legacy.formats.files import plain
 from stormlog._legacy.formats.identity import IDENTITY, resolve_distributed_identity
@@ -31,6 +28,9 @@ from stormlog._legacy.profiling.listener import log
 from stormlog._legacy.profiling.ticker import Ticker, check_positive
 from stormlog._legacy.profiling.tracker_phases import PhaseHandle, PhaseStacks
 from stormlog._legacy.profiling.units import format_bytes
+from stormlog._sampling.handlers import contained
+from stormlog._sampling.phases import OpenPhase
+from stormlog._sampling.sampler import retry_delay_s
 from stormlog._text import MIB
 from stormlog._threads import within
 

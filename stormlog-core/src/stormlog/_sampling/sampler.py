@@ -16,10 +16,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
-from stormlog._capture import imports
-from stormlog._capture.handlers import is_from_signal_handler
-from stormlog._capture.marks import EarlierMarks
-from stormlog._capture.pace import Pace
 from stormlog._errors import StormlogError, describe
 from stormlog._events import DeviceSeen, Event, PluginFault, ProcessSeen
 from stormlog._garbage import FEW
@@ -27,6 +23,10 @@ from stormlog._interfaces import Collector, Readings
 from stormlog._originals import os, time
 from stormlog._plugins import Plugin
 from stormlog._records import Series
+from stormlog._sampling import imports
+from stormlog._sampling.handlers import is_from_signal_handler
+from stormlog._sampling.marks import EarlierMarks
+from stormlog._sampling.pace import Pace
 from stormlog._storage.format import Closed, Manifest
 from stormlog._threads import Flag, despite_exhaustion, spawn
 

@@ -7,10 +7,10 @@ import attrs
 
 from stormlog import _series
 from stormlog._budget import Budget
-from stormlog._capture.handlers import contained
 from stormlog._events import Event, PhasePeak, PhaseRuns
 from stormlog._interfaces import Readings
 from stormlog._originals import time
+from stormlog._sampling.handlers import contained
 from stormlog._threads import Flag, spawn
 
 _IS_MARK = {

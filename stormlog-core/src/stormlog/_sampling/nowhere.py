@@ -4,9 +4,9 @@ import os
 import time
 from pathlib import Path
 
-from stormlog._capture.sampler import DEFAULT_INTERVAL_S
 from stormlog._events import Event
 from stormlog._interfaces import Readings
+from stormlog._sampling.sampler import DEFAULT_INTERVAL_S
 from stormlog._storage.format import Manifest
 
 

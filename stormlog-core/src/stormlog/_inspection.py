@@ -15,12 +15,12 @@ from stormlog._errors import StormlogError, describe
 from stormlog._escalation import naming
 from stormlog._escalation.census import ON_REQUEST, Elsewhere, Surveyor
 from stormlog._escalation.escalator import inspectors_of, levels_in, only_census
+from stormlog._escalation.leftovers import leftover_notes
 from stormlog._escalation.requests import Request
 from stormlog._escalation.turns import StoppedError
 from stormlog._gauge import read_now
 from stormlog._host.process import read_memory
 from stormlog._inventory import table_lines
-from stormlog._notebook.leftovers import leftover_notes
 from stormlog._observations import Census, DeviceContents
 from stormlog._plugins import discover
 from stormlog._records import HOST, Displayed
