@@ -203,3 +203,27 @@ def test_an_inspector_that_raises_is_named_and_the_rest_is_counted():
         inventory = stormlog.inspect()
     assert "Plugin blocks failed on some objects: ZeroDivisionError" in inventory.notes[0]
     assert inventory.devices[-1].holders[0].array_bytes == things[1].nbytes
+
+
+def test_a_peak_is_counted_again_if_a_library_still_had_its_largest_array(tmp_path):
+    source = """
+        import queue, threading, time
+        import numpy as np
+        from stormlog._capture.recorder import active
+
+        escalator, mail = active[0]._escalator, queue.Queue(1)
+        mail.put(None)
+        # The job is held up in a library until a census has seen the array there.
+        def release():
+            while not escalator._owes_recount:
+                time.sleep(0.005)
+            mail.get()
+
+        threading.Thread(target=release, daemon=True).start()
+        mail.put(np.ones(150 * 2**20, np.uint8), timeout=60)
+        table, rest = mail.get(), np.ones(4 * 2**20, np.uint8)
+        while escalator._owes_recount:
+            time.sleep(0.05)
+    """
+    (peak,) = run_job(tmp_path, source).report["at_peak"]
+    assert peak["contents"]["holders"][0]["name"] == "table"

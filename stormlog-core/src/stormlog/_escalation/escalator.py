@@ -45,7 +45,6 @@ _LEAST_PAUSE_S = 0.3
 _SETTLED_PAUSE_S = 2.0
 _LONGEST_STEP_S = 60.0
 _LEAST_NEW_HIGH_BYTES = 48 * MIB
-_FILLING_BYTES = 2 * MIB
 # Twice the scratch memory of the largest census.
 _LEAST_HEADROOM_BYTES = 128 * MIB
 _LEAST_AT_FAILURE_BYTES = 16 * MIB
@@ -314,15 +313,15 @@ class Escalator:
             self._futile_censuses += 1
             self._check_headroom()
             before, counted = self._levels(), self._counted_levels.get(HOST, 0)
-            snapshot, after = self._surveyor.take(self._rest_within_budget), self._levels()
+            snapshot = self._surveyor.take(self._rest_within_budget)
             # The job may have moved on between the reading and the census.
-            levels = {d: min(level, before.get(d, 0)) for d, level in after.items()}
+            levels = {d: min(level, before.get(d, 0)) for d, level in self._levels().items()}
             if self._is_new_high(levels):
                 self._futile_censuses = 0
-                self._store(snapshot, levels)
-                # An array that is still being filled has not yet reached its holder.
-                is_filling = after.get(HOST, 0) > before.get(HOST, 0) + _FILLING_BYTES
-                self._owes_recount = is_filling and not self._owes_recount
+                largest = self._store(snapshot, levels).devices[-1].holders[:1]
+                # An array that a library is still filling has not yet reached its holder.
+                may_be_filling = not all(holder.is_users for holder in largest)
+                self._owes_recount = may_be_filling and not self._owes_recount
                 if self._owes_recount:
                     self._counted_levels[HOST] = counted
         except StoppedError:
