@@ -1,6 +1,8 @@
 """What keeps Stormlog cheap. The figures themselves are the benchmarks' to show."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -89,3 +91,13 @@ def test_news_wakes_a_recorder_and_a_rank_never_rests(event, calm_soon, calm_lat
     pace = Pace(may_rest=True)
     pace.see_event(60.0, event)
     assert (pace.is_calm(61.0), pace.is_calm(600.0)) == (calm_soon, calm_later)
+
+
+def test_freezegun_loads_nothing_through_a_library_that_embeds_us():
+    sweep = "[getattr(module, name) for name in dir(module)]"
+    source = f"""if True:
+        import sys, stormlog
+        exec({sweep!r}, {{"__name__": "freezegun.api", "module": stormlog}})
+        print("attrs" in sys.modules, "record" in dir(stormlog))
+    """
+    assert subprocess.check_output([sys.executable, "-c", source]).split() == [b"False", b"True"]

@@ -200,4 +200,4 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     has_pytorch = _lazy.is_installed("stormlog.torch") and _lazy.is_installed("torch")
-    return [name for name in __all__ if has_pytorch or name not in _NEED_PYTORCH]
+    return _lazy.listed([name for name in __all__ if has_pytorch or name not in _NEED_PYTORCH])

@@ -29,6 +29,9 @@ _TRAINERS = {
 # The plugins with public names, and the extra of each.
 _PLUGINS = {f"stormlog.{name}": _EXTRAS[name] for name in ("torch", "jax", "tensorflow")}
 
+# The job's Python imported us at its start, without being asked.
+is_guest = False
+
 
 def is_installed(package: str) -> bool:
     if package in sys.modules:
@@ -97,6 +100,16 @@ def loader(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
         return value
 
     return load
+
+
+def listed(names: list[str]) -> list[str]:
+    """For a package's `__dir__`. Code that reads all of every module would load each framework."""
+    package, asker = sys._getframe(1).f_globals, sys._getframe(1).f_back
+    known = asker.f_globals if asker else {}
+    is_sweep = str(known.get("__name__")).startswith("freezegun") or (
+        is_guest and "stormlog" not in known and "IPython" not in sys.modules
+    )
+    return [name for name in names if name in package] if is_sweep else names
 
 
 def loaded(module: str, name: str) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import attrs
 
+from stormlog import _lazy
 from stormlog._capture import api  # noqa: F401 - loaded now, before the job can shadow its imports
 from stormlog._capture.recorder import Recorder
 from stormlog._plugins import search_places
@@ -15,6 +16,7 @@ from stormlog._storage.identity import RUN_VARIABLE
 
 
 def start() -> None:
+    _lazy.is_guest = True
     settings = json.loads(os.environ[RUN_VARIABLE])
     folder = RunFolder(Path(settings["folder"]), settings["run_id"])
     cap = Cap(**settings["cap"])

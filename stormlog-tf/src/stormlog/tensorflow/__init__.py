@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from stormlog._lazy import loader
+from stormlog import _lazy
 from stormlog._version import __version__
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ _HOMES = {
     "estimate": "_estimate",
     "get_system_info": "utils",
 }
-__getattr__ = loader(__name__, _HOMES)
+__getattr__ = _lazy.loader(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return _lazy.listed(__all__)
