@@ -100,6 +100,12 @@ def test_retries_are_an_early_warning(tmp_path, retries, ooms, expected):
     assert [found for found in summary(report) if found[0] != "oom"] == expected
 
 
+def test_retries_are_counted_in_constant_memory(tmp_path):
+    torch = Framework(live=14 * GIB, reserved=15 * GIB, split=0, retries=after(30, 2**50))
+    (finding,) = analyse(tmp_path, torch).findings
+    assert (finding.evidence["retries"], finding.evidence["first_s"]) == (2**50, 30)
+
+
 @pytest.mark.parametrize(("live", "severity"), [(3 * GIB, "medium"), (GIB, "low")])
 def test_a_pool_that_another_framework_could_use_is_named(tmp_path, live, severity):
     report = analyse(tmp_path, JAX, Framework(live=live, reserved=live))

@@ -16,6 +16,8 @@ LEAST_BYTES = 24 * MIB
 
 # A job's first steps bring its gradients, its optimizer's state and its workspaces.
 WARM_UP_STEPS = 2
+# Of an allocator. Choosing cuDNN's algorithms for a new shape tries workspaces that cannot fit.
+ALARMING_RETRIES = 3
 
 _PARTS = 4
 _LEAST_TOOTH_BYTES = 4 * MIB

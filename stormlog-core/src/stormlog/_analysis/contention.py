@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stormlog import _series
-from stormlog._analysis.fragmentation import retry_times_s
+from stormlog._analysis.fragmentation import retries_of
 from stormlog._analysis.ledger import Ledger
 from stormlog._analysis.tenants import Allocator
 from stormlog._records import Finding
@@ -43,7 +43,7 @@ def two_frameworks(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
             continue
         owner, idle = found
         told.add(owner)
-        is_short = victim.count(_series.OOMS) or retry_times_s(recording, victim)
+        is_short = victim.count(_series.OOMS) or retries_of(recording, victim).total
         yield Finding(
             kind="contention",
             severity="medium" if is_short or ledger.was_tight(time_s, time_s) else "low",
@@ -83,12 +83,13 @@ def other_processes(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
         return
     large = others >= _OTHERS_SHARE * total
     squeezed = large & ledger.tight
-    retries_s = [t for each in ledger.allocators for t in retry_times_s(recording, each)]
-    retried = times_s.searchsorted(retries_s).clip(max=len(times_s) - 1)
-    retried = retried[large[retried]]
-    if np.diff(times_s)[squeezed[:-1]].sum() < _LEAST_SQUEEZE_S and not len(retried):
+    retried = 0
+    for retries in (retries_of(recording, allocator) for allocator in ledger.allocators):
+        at = times_s.searchsorted(retries.times_s).clip(max=len(times_s) - 1)
+        retried += int(retries.counts[large[at]].sum())
+        squeezed[at] |= large[at]
+    if np.diff(times_s)[squeezed[:-1]].sum() < _LEAST_SQUEEZE_S and not retried:
         return
-    squeezed[retried] = True
     worst = ledger.at(np.median(times_s[squeezed & (others == others[squeezed].max())]))
     taken = worst.known("other_processes")
     grew = taken - others[0] >= _OTHERS_SHARE * total
@@ -100,7 +101,7 @@ def other_processes(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
     yield Finding(
         kind="contention",
         # A device that was shared from the start, with room for all, is shared on purpose.
-        severity="medium" if grew or len(retried) else "low",
+        severity="medium" if grew or retried else "low",
         title=f"Other processes squeeze the job: they hold {size(taken)} of {ledger.device}",
         cause="other_process",
         why=why,
@@ -112,7 +113,7 @@ def other_processes(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
             "time_s": worst.time_s,
             "free_bytes": worst.parts["free"],
             "capacity_bytes": total,
-            "retries": len(retried),
+            "retries": retried,
             "pids": list(largest),
         },
     )

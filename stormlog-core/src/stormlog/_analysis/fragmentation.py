@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+import attrs
 import numpy as np
 
 from stormlog import _series
 from stormlog._analysis.ledger import Ledger
-from stormlog._analysis.levels import held
+from stormlog._analysis.levels import Floats, held
 from stormlog._analysis.tenants import Allocator
-from stormlog._capture.retries import ALARMING_RETRIES
-from stormlog._growth import WARM_UP_STEPS
+from stormlog._growth import ALARMING_RETRIES, WARM_UP_STEPS
 from stormlog._oom.advice import advice_for
 from stormlog._oom.figures import Figures, settings_on
 from stormlog._records import Finding
@@ -19,21 +19,33 @@ from stormlog._text import counted, duration, size
 _FRAGMENTED_SHARE = 0.1
 
 
+@attrs.frozen
+class Retries:
+    """When an allocator emptied its cache to meet a request, and succeeded, and how often."""
+
+    times_s: Floats
+    counts: Floats
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+
 def short_of_room(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
     """One finding for each allocator at most, since retries are how fragmentation shows."""
     for allocator in ledger.allocators:
-        retries_s = retry_times_s(recording, allocator)
-        if finding := _fragmentation(ledger, allocator, retries_s):
+        retries = retries_of(recording, allocator)
+        if finding := _fragmentation(ledger, allocator, retries.total):
             yield finding
-        elif retries_s:
-            yield _retries(ledger, allocator, retries_s)
+        elif retries.total:
+            yield _retries(ledger, allocator, retries)
 
 
-def retry_times_s(recording: Recording, allocator: Allocator) -> list[float]:
-    """When it emptied its cache to meet a request, and succeeded, after the job's first steps."""
+def retries_of(recording: Recording, allocator: Allocator) -> Retries:
+    """Those after the job's first steps."""
     retries, ooms = map(allocator.timelines.get, (_series.ALLOC_RETRIES, _series.OOMS))
     if retries is None:
-        return []
+        return Retries(np.empty(0), np.empty(0))
     counts = np.diff(retries.values, prepend=retries.values[0]).clip(min=0)
     if ooms:
         # Each failure was retried first.
@@ -42,8 +54,7 @@ def retry_times_s(recording: Recording, allocator: Allocator) -> list[float]:
     steps = recording.timeline(_series.STEPS, process=retries.process)
     if steps and steps.last > WARM_UP_STEPS:
         counts *= held(steps, retries.times_s) >= WARM_UP_STEPS
-    times_s: list[float] = np.repeat(retries.times_s, counts.astype(int)).tolist()
-    return times_s
+    return Retries(retries.times_s[counts >= 1], counts[counts >= 1])
 
 
 def _figures(ledger: Ledger, allocator: Allocator) -> Figures:
@@ -51,7 +62,7 @@ def _figures(ledger: Ledger, allocator: Allocator) -> Figures:
     return Figures(framework=allocator.live.plugin, device=ledger.device, settings=settings)
 
 
-def _fragmentation(ledger: Ledger, allocator: Allocator, retries_s: list[float]) -> Finding | None:
+def _fragmentation(ledger: Ledger, allocator: Allocator, retries: int) -> Finding | None:
     live, reserved, total = allocator.live, allocator.reserved, ledger.total_bytes
     split = allocator.timelines.get(_series.INACTIVE_SPLIT)
     if not (total and reserved and split):
@@ -66,17 +77,17 @@ def _fragmentation(ledger: Ledger, allocator: Allocator, retries_s: list[float])
     time_s, lost_bytes = float(live.times_s[worst]), int(lost[worst])
     if lost_bytes < _FRAGMENTED_SHARE * total:
         return None
-    if not (retries_s or ledger.was_tight(time_s, time_s)):
+    if not (retries or ledger.was_tight(time_s, time_s)):
         return None
     holds = int(reserved.at(time_s) or 0)
     why = f"the allocator held {size(holds)} for tensors that never took more than"
     why += f" {size(most[worst])}; the gaps between them can be neither joined nor given back"
-    if retries_s:
-        why += f", and {counted(len(retries_s), 'request')} succeeded only on a second try"
+    if retries:
+        why += f", and {counted(retries, 'request')} succeeded only on a second try"
     advice = advice_for("fragmentation", _figures(ledger, allocator))
     return Finding(
         kind="fragmentation",
-        severity="medium" if retries_s else "low",
+        severity="medium" if retries else "low",
         title=f"{size(lost_bytes)} of {ledger.device} ({lost_bytes / total:.0%}) is fragmented",
         why=why,
         advice=f"{advice} That can win back up to {size(lost_bytes)}.",
@@ -88,13 +99,14 @@ def _fragmentation(ledger: Ledger, allocator: Allocator, retries_s: list[float])
             "allocated_bytes": int(most[worst]),
             "reserved_bytes": holds,
             "capacity_bytes": total,
-            "retries": len(retries_s),
+            "retries": retries,
             "settings": allocator.seen.settings,
         },
     )
 
 
-def _retries(ledger: Ledger, allocator: Allocator, retries_s: list[float]) -> Finding:
+def _retries(ledger: Ledger, allocator: Allocator, retries: Retries) -> Finding:
+    first_s, last_s = retries.times_s[[0, -1]].tolist()
     peak, figures = ledger.at_peak(), _figures(ledger, allocator)
     live, total = peak.known("live"), ledger.total_bytes
     share = f" of {size(total)}" if total else ""
@@ -104,18 +116,18 @@ def _retries(ledger: Ledger, allocator: Allocator, retries_s: list[float]) -> Fi
         advice = f"See the ledger for what else fills it. {advice_for('fragmentation', figures)}"
     return Finding(
         kind="allocation_retries",
-        severity="medium" if len(retries_s) >= ALARMING_RETRIES else "low",
-        title=f"{ledger.device} is nearly out of memory: {counted(len(retries_s), 'request')}"
+        severity="medium" if retries.total >= ALARMING_RETRIES else "low",
+        title=f"{ledger.device} is nearly out of memory: {counted(retries.total, 'request')}"
         " succeeded only on a second try",
-        why=f"from {duration(retries_s[0])} on, the allocator had to stall the device and empty its"
+        why=f"from {duration(first_s)} on, the allocator had to stall the device and empty its"
         f" cache to find room; live tensors reached {size(live)}{share}",
         advice=advice,
         process=allocator.live.process,
         device=ledger.device,
         evidence={
-            "retries": len(retries_s),
-            "first_s": round(retries_s[0], 1),
-            "last_s": round(retries_s[-1], 1),
+            "retries": retries.total,
+            "first_s": round(first_s, 1),
+            "last_s": round(last_s, 1),
             "allocated_bytes": live,
             "capacity_bytes": total,
         },
