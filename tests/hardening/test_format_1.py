@@ -11,10 +11,12 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import attrs
 import pytest
 
 import stormlog
-from stormlog.plugin import Event
+from stormlog.plugin import Event, Series
+from stormlog.testing import RecordingBuilder
 from support import MIB
 
 KEPT = Path(__file__).with_name("format_1")
@@ -48,6 +50,27 @@ def test_every_event_fits_its_class(name):
     expected = dict(pair.split("=") for pair in EVENTS[name].split())
     assert {kind: str(len(recording.events(classes[kind]))) for kind in expected} == expected
     assert recording.skipped_records == 0
+
+
+def test_a_plugins_own_numbers_may_be_of_any_size(tmp_path):
+    @attrs.frozen(kw_only=True)
+    class Diverged(Event):
+        kind = "diverged"
+        checksum: int
+        loss: float
+
+    losses = [2.5, 3e38, -1e300]
+    builder = RecordingBuilder(tmp_path).samples(Series("loss"), losses)
+    builder.samples(Series("rss_bytes"), [MIB, 1e300])
+    recording = builder.event(Diverged(checksum=2**256 - 1, loss=1e300)).finish()
+    assert [(e.checksum, e.loss) for e in recording.events(Diverged)] == [(2**256 - 1, 1e300)]
+    assert recording.timeline("loss").values.tolist() == losses
+    assert (recording.timeline("rss_bytes").peak, recording.skipped_records) == (MIB, 1)
+
+
+def test_a_signal_that_this_system_lacks_is_given_by_its_number(tmp_path):
+    (finding,) = stormlog.analyze(RecordingBuilder(tmp_path).finish(signal=100)).findings
+    assert finding.title == "Ended by signal 100"
 
 
 def test_the_leak_and_the_failure_are_explained():

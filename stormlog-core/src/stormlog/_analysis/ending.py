@@ -5,6 +5,7 @@ import signal
 import attrs
 
 from stormlog import _series
+from stormlog._analysis.ledger import ledgers_of
 from stormlog._analysis.status import Ending, ending_of
 from stormlog._observations import OutOfMemory
 from stormlog._records import HOST, Finding
@@ -36,8 +37,11 @@ def _other_failure(recording: Recording, ending: Ending) -> Finding | None:
         first_line = raised.message.strip().partition("\n")[0][:300]
         title = f"Uncaught {raised.type}: {first_line}".removesuffix(": ")
         finding = Finding(kind="failure", severity="low", title=title, location=raised.location)
-    elif ending.ended and ending.ended.signal:
-        title = f"Ended by signal {ending.ended.signal}: {signal.strsignal(ending.ended.signal)}"
+    elif ending.ended and (number := ending.ended.signal):
+        title = f"Ended by signal {number}"
+        # The job may have run on a system that has more signals than this one.
+        if number in signal.valid_signals():
+            title += f": {signal.strsignal(number)}"
         finding = Finding(kind="failure", severity="low", title=title)
     else:
         return None
@@ -45,8 +49,6 @@ def _other_failure(recording: Recording, ending: Ending) -> Finding | None:
 
 
 def _killed(recording: Recording) -> Finding:
-    from stormlog._analysis.ledger import ledgers_of
-
     host = next((ledger for ledger in ledgers_of(recording) if ledger.device == HOST), None)
     used = capacity = None
     if host:

@@ -9,7 +9,8 @@ import numpy as np
 
 from stormlog import _series
 from stormlog._events import Joined
-from stormlog._storage.segments import Floats, Part
+from stormlog._storage.sample_rows import Floats
+from stormlog._storage.segments import Part
 
 # Ranks in step are this close, as samples show them. A smaller skew is left as it is.
 _LEAST_SKEW_S = 2.0

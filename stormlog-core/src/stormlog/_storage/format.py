@@ -1,6 +1,7 @@
 """The recording's format: its files, their headers and the one converter. See docs/recording.md."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -34,6 +35,8 @@ converter = cattrs.Converter(unstruct_collection_overrides={frozenset: sorted})
 _LARGEST_HEADER_BYTES = 2**24
 # Far above any measurement, and far enough below a float's range for sums and products.
 _LARGEST_NUMBER = 1e60
+# No run lasts this long.
+LONGEST_S = 1e10
 
 
 def _bounded(value: Any, cls: Any) -> Any:
@@ -44,6 +47,12 @@ def _bounded(value: Any, cls: Any) -> Any:
 
 converter.register_structure_hook(int, _bounded)
 converter.register_structure_hook(float, _bounded)
+_unbounded = cache(cattrs.Converter)
+
+
+def converter_for(cls: type) -> cattrs.Converter:
+    """A plugin's own class may hold any number, such as a hash, since we compute with none."""
+    return converter if cls.__module__.startswith("stormlog.") else _unbounded()
 
 
 @attrs.frozen(kw_only=True)
@@ -165,6 +174,9 @@ def read_header(path: Path, cls: type[T]) -> T:
             f"{FORMAT_VERSION}. Upgrade to the release that recorded it, "
             f"Stormlog {raw.get('stormlog_version', 'of a later version')}."
         )
+    # Any interval can be asked for, and past this one they all mean the same.
+    if isinstance(interval_s := raw.get("interval_s"), int | float):
+        raw["interval_s"] = min(interval_s, LONGEST_S)
     try:
         return converter.structure(raw, cls)
     except cattrs.BaseValidationError as error:

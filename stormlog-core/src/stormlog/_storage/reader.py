@@ -16,7 +16,8 @@ from stormlog._storage.gather import gather
 from stormlog._storage.lineage import Lineage
 from stormlog._storage.parsing import uncollected
 from stormlog._storage.recording import Recording, Source, Timeline
-from stormlog._storage.segments import Floats, Part
+from stormlog._storage.sample_rows import Floats
+from stormlog._storage.segments import Part
 
 _Piece = tuple[Floats, Floats]
 

@@ -11,7 +11,7 @@ import cattrs
 
 from stormlog._events import Event
 from stormlog._records import Process, Series
-from stormlog._storage.format import Manifest, Placement, converter
+from stormlog._storage.format import Manifest, Placement, converter_for
 
 if TYPE_CHECKING:
     import numpy as np
@@ -139,7 +139,7 @@ class Recording:
     def _structure(self, cls: type[E]) -> Iterator[tuple[E, Source]]:
         for fields, source in self._by_kind.get(cls.kind, ()):
             try:
-                event = converter.structure(fields, cls)
+                event = converter_for(cls).structure(fields, cls)
             except cattrs.BaseValidationError:
                 self.skipped_records += 1
             else:

@@ -2,25 +2,28 @@
 
 import io
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stormlog._storage import table
-from stormlog._storage.format import SAMPLES_HEADER
+from stormlog._storage.format import LONGEST_S, SAMPLES_HEADER
 from stormlog._storage.input import decoded
 
 Floats = NDArray[np.float64]
 
-# A time or a value past these is damage, and sums of such would overflow.
-LONGEST_S, _LARGEST_VALUE = 1e10, 1e30
+# A value past this is damage, and sums of such would overflow.
+_LARGEST_VALUE = 1e30
 _COLUMNS = SAMPLES_HEADER.strip().split(",")
-_ROWS_FOR_MARK = 1000
 
 
-def parse_samples(content: bytes) -> tuple[Floats, int]:
-    """The whole rows, and how many others there are. Raises ValueError if it is another table."""
+def parse_samples(content: bytes, unbounded: Sequence[float] = ()) -> tuple[Floats, int]:
+    """The whole rows, and how many others there are. Raises ValueError if it is another table.
+
+    The `unbounded` series may have any finite value.
+    """
     header = SAMPLES_HEADER.encode()
     if header.startswith(content):
         return np.empty((0, 3)), int(content not in (b"", header))
@@ -29,7 +32,10 @@ def parse_samples(content: bytes) -> tuple[Floats, int]:
     if rows is None:
         text, _, rest = decoded(content).rpartition("\n")
         rows, torn = _as_resaved(text.split("\n")), rest.encode()
-    is_sound = (np.abs(rows) < (LONGEST_S, _LARGEST_VALUE, _LARGEST_VALUE)).all(axis=1)
+    within = np.abs(rows) < (LONGEST_S, _LARGEST_VALUE, _LARGEST_VALUE)
+    if unbounded:
+        within[:, 2] |= np.isin(rows[:, 1], unbounded) & np.isfinite(rows[:, 2])
+    is_sound = within.all(axis=1)
     skipped = len(rows) - int(is_sound.sum())
     return rows[is_sound] if skipped else rows, skipped + bool(torn)
 
@@ -52,7 +58,7 @@ def _as_resaved(lines: list[str]) -> Floats:
         [row[p] for p in places] if fits else [] for row, fits in zip(rows, fitting, strict=True)
     ]
     # Times are written with three decimals, so "12,345" has no thousands there.
-    first_rows = cells[:_ROWS_FOR_MARK]
+    first_rows = cells[: table.ROWS_FOR_MARK]
     in_times = "," if any("," in row[0] for row in first_rows if row) else "."
     mark = table.decimal_mark(first_rows, delimiter) or in_times
     numbers = np.array([_numbers(row, mark) for row in cells]).reshape(-1, 3)

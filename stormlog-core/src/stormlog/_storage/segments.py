@@ -9,16 +9,16 @@ import attrs
 import cattrs
 import numpy as np
 
+from stormlog import _series
 from stormlog._storage.files import segments
-from stormlog._storage.format import EVENTS, SAMPLES, Manifest, SeriesDeclared, converter
+from stormlog._storage.format import EVENTS, LONGEST_S, SAMPLES, Manifest, SeriesDeclared, converter
 from stormlog._storage.input import decoded, too_large
 from stormlog._storage.parsing import parse_json
-from stormlog._storage.sample_rows import LONGEST_S, Floats, parse_samples
-
-__all__ = ["LARGEST_SEGMENT_BYTES", "Floats", "Part", "read_part"]
+from stormlog._storage.sample_rows import Floats, parse_samples
 
 LARGEST_SEGMENT_BYTES = 2**30
 _ATTEMPTS = 5
+_ANALYSED = {name for constant, name in vars(_series).items() if constant.isupper()}
 
 
 @attrs.define
@@ -66,10 +66,12 @@ def _read_part(folder: Path, manifest: Manifest) -> Part:
             except (ValueError, KeyError, TypeError, cattrs.BaseValidationError):
                 part.skipped += 1
 
+    # We compute nothing with a plugin's own series, which may be a loss that has diverged.
+    unbounded = [number for number, one in declared.items() if one.series.name not in _ANALYSED]
     chunks: dict[float, list[tuple[Floats, Floats]]] = defaultdict(list)
     for path in segments(folder, SAMPLES):
         try:
-            rows, skipped = parse_samples(_content(path))
+            rows, skipped = parse_samples(_content(path), unbounded)
         except ValueError as error:
             part.unread.append(f"{folder.name}/{path.name} ({error})")
             continue

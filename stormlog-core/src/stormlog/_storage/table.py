@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 
 DELIMITERS = ",;\t"
 MOST_TITLE_LINES = 10
+# So many are enough to show the decimal mark.
+ROWS_FOR_MARK = 1000
 
 _GROUPED = r"[1-9]\d{{0,2}}(?P<group>[{} \xa0\u202f'’])\d{{3}}(?:(?P=group)\d{{3}})*"  # noqa: RUF001
 # For each decimal mark, a number that may have groups of thousands, and then its unit.

@@ -17,11 +17,17 @@ from stormlog._legacy.formats.files import FORMULA_STARTS
 from stormlog._legacy.formats.recognition import column_name, header_line, uncommented
 from stormlog._storage.input import Input, decoded
 from stormlog._storage.parsing import parse_json
-from stormlog._storage.table import DELIMITERS, decimal_mark, is_filler, plain_number, rows_of
+from stormlog._storage.table import (
+    DELIMITERS,
+    ROWS_FOR_MARK,
+    decimal_mark,
+    is_filler,
+    plain_number,
+    rows_of,
+)
 
 _TEXT_COLUMNS = {*TEXTS, "job_id", "context", "message", "type", "name", "operation", "backend"}
 _LARGEST_BYTES = 2**31
-_ROWS_FOR_MARK = 1000
 # As a spreadsheet saves a number that is too long for its cell.
 _ROUNDED = re.compile(r"\d(?:\.\d{1,5})?E\+\d+")
 
@@ -73,7 +79,7 @@ def _rows(text: str) -> list[dict[str, Any]]:
     delimiter = max(DELIMITERS, key=table.partition("\n")[0].count)
     reader = csv.reader(io.StringIO(table), delimiter=delimiter, skipinitialspace=True, strict=True)
     filled = itertools.filterfalse(is_filler, reader)
-    lines = table.split("\n", _ROWS_FOR_MARK)[:_ROWS_FOR_MARK]
+    lines = table.split("\n", ROWS_FOR_MARK)[:ROWS_FOR_MARK]
     mark = decimal_mark(rows_of(lines, delimiter), delimiter)
     rows = []
     try:
