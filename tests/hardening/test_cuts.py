@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hardening.effort import EFFORT
 
 import stormlog
 from stormlog.plugin import Series, Unmeasured
 from stormlog.testing import RecordingBuilder
+from support import LONG
 
 KEPT = Path(__file__).with_name("format_1")
 
@@ -46,7 +46,7 @@ def test_a_real_recording_is_analysed_wherever_it_is_cut(tmp_path, name):
     peak_bytes, chance = stormlog.analyze(folder).peak_bytes, random.Random(name)
     for path in files_in(folder):
         whole = path.read_bytes()
-        for length in chance.sample(range(len(whole)), min(2 * EFFORT, len(whole))):
+        for length in chance.sample(range(len(whole)), min(200 if LONG else 2, len(whole))):
             path.write_bytes(whole[:length])
             report = stormlog.analyze(folder)
             assert 0 < report.peak_bytes <= peak_bytes, (path, length)

@@ -9,15 +9,14 @@ import sys
 
 import pytest
 from fuzz import seeds, targets
-from hardening.effort import EFFORT
 
 import stormlog
-from support import ROOT
+from support import LONG, ROOT
 
 
 def test_no_damaged_input_crashes_hangs_or_exhausts_memory(tmp_path):
     result = subprocess.run(
-        [sys.executable, "-m", "fuzz", "--rounds", str(25 * EFFORT)],
+        [sys.executable, "-m", "fuzz", "--rounds", "2500" if LONG else "25"],
         cwd=ROOT / "tests",
         env={**os.environ, "TMPDIR": str(tmp_path), "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,

@@ -8,6 +8,7 @@ import pickle
 import re
 import resource
 import shutil
+import struct
 import subprocess
 import sys
 import zipfile
@@ -76,6 +77,18 @@ def bundle_bomb(path):
         archive.writestr("block-1/samples-000001.csv", b"\n" * 40 * MIB)
 
 
+def bundle_with_large_file(path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("stormlog-machine.json", "{}")
+    # The size that its header states.
+    data = path.read_bytes()
+    path.write_bytes(data[:22] + struct.pack("<I", GIB + 1) + data[26:])
+
+
+def with_long_cell(characters):
+    return holding(b"timestamp,memory_mb,message\n1,1," + b"x" * characters + b"\n")
+
+
 def shared_stack():
     frames = [{"filename": "native.cc", "line": 1}] * 30_000
     block = {"size": 1, "state": "active_allocated", "frames": frames}
@@ -109,6 +122,9 @@ CASES = {
         in_recording("samples-*", sparse(b"", 2 * GIB)),
         "refused: .* limit of 1.0 GiB for one file of a recording",
     ),
+    "large file in a bundle": (bundle_with_large_file, "refused: .* limit of 1.0 GiB for one of a"),
+    "long 0.4 cell": (with_long_cell(131_073), r"refused: .* line 2: .* limit \(131072\)"),
+    "0.4 cell at the limit": (with_long_cell(131_072), f"peak of {MIB}"),
     "large manifest": (
         in_recording("manifest.json", sparse(b"{", GIB)),
         "peak .* manifest.json .it is larger than the limit of 16 MiB",

@@ -8,7 +8,6 @@ from itertools import accumulate
 
 import attrs
 import numpy as np
-from hardening.effort import EFFORT
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -20,9 +19,10 @@ from stormlog._storage import rollup
 from stormlog._storage.format import converter
 from stormlog.plugin import AllocatorSeen, Device, DeviceSeen, Series, Unmeasured
 from stormlog.testing import RecordingBuilder
+from support import LONG
 
 seeded = settings(
-    max_examples=40 * EFFORT,
+    max_examples=4000 if LONG else 40,
     derandomize=True,
     database=None,
     deadline=None,

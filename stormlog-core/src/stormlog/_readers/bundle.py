@@ -43,7 +43,7 @@ def _members(source: Input) -> Iterator[tuple[str, bytes]]:
         if mark != _MEMBER:
             raise zlib.error
         if max(size, packed_size) > LARGEST_SEGMENT_BYTES:
-            raise too_large(f"a file in {source.name}", LARGEST_SEGMENT_BYTES, "one of a recording")
+            raise too_large(f"a file in {source.name}", LARGEST_SEGMENT_BYTES, "one of a bundle")
         name = file.read(name_size + extra_size)[:name_size].decode(errors="replace")
         packed = file.read(packed_size)
         if len(packed) < packed_size:
