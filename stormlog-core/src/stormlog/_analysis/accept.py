@@ -10,7 +10,7 @@ from stormlog._errors import StormlogError
 from stormlog._records import Finding
 
 VARIABLE = "STORMLOG_ACCEPT"
-_FIELDS = ("holder", "kind", "cause", "subject")
+_FIELDS: tuple[str, ...] = ("holder", "kind", "cause", "subject")
 
 
 @attrs.frozen
@@ -41,7 +41,7 @@ def _rule(text: str) -> Rule:
     if match := re.fullmatch(r"(\w+)=(.*)", pattern):
         if match[1] not in _FIELDS:
             raise StormlogError(f"Cannot accept {text!r}: the fields are {', '.join(_FIELDS)}.")
-        fields, pattern = (match[1],), match[2]  # type: ignore[assignment]
+        fields, pattern = (match[1],), match[2]
     if not pattern:
         raise StormlogError(f"Cannot accept {text!r}: name a holder, kind, cause or subject.")
     return Rule(text, fields, re.compile(".*".join(map(re.escape, pattern.split("*")))))

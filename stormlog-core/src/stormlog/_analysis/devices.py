@@ -35,8 +35,7 @@ def device_uses(recording: Recording) -> list[DeviceUse]:
 def device_use(recording: Recording, hardware: Hardware) -> DeviceUse | None:
     name, group = hardware.name, list(hardware.devices)
     # An allocator's limit binds before the hardware's does.
-    descriptions = hardware.described_by(_series.ALLOCATED)
-    capacity = next(filter(None, (device.capacity_bytes for device in descriptions)), None)
+    capacity = hardware.capacity_bytes(_series.ALLOCATED)
     phase_peaks = _phase_peaks(recording, {timeline.process for timeline in group})
     in_phases = [phase_peaks.get((t.process, t.series.device)) for t in group]
     if name == HOST:

@@ -48,8 +48,7 @@ def devices_in_file(file: FileRead, recording: Recording) -> list[DeviceUse]:
 
 
 def _use(file: FileRead, recording: Recording, hardware: Hardware) -> DeviceUse | None:
-    use = device_use(recording, hardware)
-    capacity = next(filter(None, (d.capacity_bytes for d in hardware.described_by())), None)
+    use, capacity = device_use(recording, hardware), hardware.capacity_bytes()
     level = hardware.timeline(_series.ALLOCATED) or hardware.timeline(_series.USED)
     if use is None and level:
         use = DeviceUse(name=hardware.name, peak_bytes=int(level.peak), capacity_bytes=capacity)

@@ -28,6 +28,10 @@ class Hardware:
         """Its descriptions, those that came with these series first."""
         return [self.devices[t] for t in (*self.timelines(*names), *self.devices)]
 
+    def capacity_bytes(self, *names: str) -> int | None:
+        """From the first description that has one."""
+        return next(filter(None, (d.capacity_bytes for d in self.described_by(*names))), None)
+
 
 def hardware_of(recording: Recording) -> list[Hardware]:
     devices = _devices(recording)

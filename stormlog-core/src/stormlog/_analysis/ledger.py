@@ -116,10 +116,8 @@ class Ledger:
         missing = int(max(peak, peak_bytes or 0)) - entry.known(use)
         for name in _SPARE:
             if name != use and (taken := min(missing, entry.known(name))) > 0:
-                entry.parts[name], entry.parts[use] = (
-                    entry.known(name) - taken,
-                    entry.known(use) + taken,
-                )
+                entry.parts[name] = entry.known(name) - taken
+                entry.parts[use] = entry.known(use) + taken
                 missing -= taken
         return entry
 
@@ -139,8 +137,7 @@ def _ledgers(recording: Recording) -> Iterator[Ledger]:
     # A log of the driver's figures knows of no job, and all of its devices matter.
     has_job = any(hardware.name == HOST for hardware in everything)
     for hardware in everything:
-        descriptions = hardware.described_by(_series.USED, _series.FREE)
-        total = next(filter(None, (device.capacity_bytes for device in descriptions)), None)
+        total = hardware.capacity_bytes(_series.USED, _series.FREE)
         tenants = [] if hardware.name == HOST else tenants_of(recording, hardware)
         if hardware.name == HOST:
             found = _on_host(hardware, total)

@@ -11,12 +11,11 @@ from stormlog._analysis.accounts import entries
 from stormlog._analysis.contention import idle_pool, named, neighbours
 from stormlog._analysis.failures import Scene, scene_of
 from stormlog._analysis.programs import blame, with_blame
-from stormlog._analysis.status import ENDING_S, Ending
+from stormlog._analysis.status import ENDING_S, Ending, figures_in
 from stormlog._events import Compilation, Raised
 from stormlog._inventory import holder_name
 from stormlog._observations import Census, Holder, NewHigh, OutOfMemory
 from stormlog._oom.figures import Figures
-from stormlog._oom.message import parse_oom
 from stormlog._oom.verdict import oom_finding
 from stormlog._records import HOST, Finding
 from stormlog._storage.recording import Recording
@@ -61,7 +60,7 @@ def caught(recording: Recording, ending: Ending) -> Iterator[Finding]:
     for event in recording.events(OutOfMemory):
         # On its way out, the error that ended the run passes through `finally` blocks too.
         was_fatal = ending.oom and _is_told_by(ending.oom[0], event, recording.duration_s)
-        said = parse_oom(f"{event.error.type}: {event.error.message}")
+        said = figures_in(event.error)
         if said and not was_fatal and (event.caught or ending.status != "oom"):
             by_line[event.error.location].append((event, said))
     for failures in by_line.values():

@@ -8,7 +8,8 @@ import attrs
 
 from stormlog._analysis.compilations import is_operation
 from stormlog._events import Compilation
-from stormlog._oom.figures import ROUNDING, Figures
+from stormlog._oom.figures import Figures
+from stormlog._oom.message import agree
 from stormlog._records import Finding, Location
 from stormlog._storage.recording import Recording
 from stormlog._text import size
@@ -81,20 +82,18 @@ def blame(
     """A program runs after its call has returned, so the error may come from a later line."""
     earlier = [event for event in reversed(compiled) if event.time_s <= time_s]
     own = [event for event in earlier if event.plugin == figures.framework]
-    here = [e for e in own if line and e.location == line and not is_operation(e)]
+    on_the_line = [event for event in own if line and event.location == line]
+    here = [event for event in on_the_line if not is_operation(event)]
     if own and own[0].failed and time_s - own[0].time_s < _JUST_FAILED_S:
         return Blame(own[0], f"it failed while compiling {_named(own[0])}", is_plan=True)
 
-    def is_requested(count: int | None) -> bool:
-        return bool(count and math.isclose(count, figures.requested_bytes or 0, rel_tol=ROUNDING))
-
-    for events in ([e for e in own if line and e.location == line], own):
+    for events in (on_the_line, own):
         for event in events:
-            if is_requested(event.temp_bytes):
+            if agree(event.temp_bytes, figures.requested_bytes):
                 why = f"that is the size of the temporaries of {_named(event)}"
                 return None if is_operation(event) else Blame(event, why, is_plan=True)
         for event in events:
-            if any(map(is_requested, event.largest_outputs)):
+            if any(agree(output, figures.requested_bytes) for output in event.largest_outputs):
                 why = f"that is the size of an output of {_named(event)}"
                 return None if is_operation(event) else Blame(event, why)
         if here:

@@ -91,8 +91,12 @@ def _ended(recording: Recording) -> Ended | None:
     return next(reversed(ends.values()), None) if len(ends) == len(awaited) else None
 
 
+def figures_in(raised: Raised) -> Figures | None:
+    return parse_oom(f"{raised.type}: {raised.message}")
+
+
 def oom_in(failure: Failure) -> tuple[Raised, Figures] | None:
-    said = ((raised, parse_oom(f"{raised.type}: {raised.message}")) for raised in failure.chain)
+    said = ((raised, figures_in(raised)) for raised in failure.chain)
     return next(((raised, figures) for raised, figures in said if figures), None)
 
 
@@ -163,7 +167,7 @@ def _given_up_on(recording: Recording) -> list[Failure]:
         for event, source in reversed(recording._sourced(OutOfMemory))
         if not event.caught
         and recording.duration_s - source.end_s < ENDING_S
-        and parse_oom(f"{event.error.type}: {event.error.message}")
+        and figures_in(event.error)
     ]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
+import numpy as np
+
 from stormlog import _series
 from stormlog._growth import Growth, find_growth
 from stormlog._storage.recording import Timeline
@@ -55,8 +57,6 @@ def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
 
 
 def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float], list[float]]:
-    import numpy as np  # not at the top: the watcher imports the analyzers before it needs them
-
     count = max(min(int((end_s - start_s) / _SHORTEST_WINDOW_S), _WINDOWS), 1)
     edges_s = [start_s + (end_s - start_s) * index / count for index in range(count + 1)]
     if timeline.series.name == _series.PRIVATE:
