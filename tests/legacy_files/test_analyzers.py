@@ -106,6 +106,12 @@ def test_the_rank_that_rose_first_is_named_across_sessions(tmp_path):
     assert (tmp_path / "cross_rank_timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_world_of_any_stated_size_is_compared_in_bounded_memory():
+    events = [event(0, rank=rank, world_size=2**60) for rank in (0, 2)]
+    found = stormlog.MemoryAnalyzer().analyze_cross_rank_timeline(events)
+    assert (found["world_size"], found["missing_ranks"][:2]) == (2**60, [1, 3])
+
+
 @pytest.mark.parametrize("shape", SERIES)
 def test_only_lasting_growth_is_a_leak(shape):
     usage, expected = SERIES[shape]

@@ -13,7 +13,7 @@ from stormlog._text import counted, duration
 
 _MOST_CLOCKS_TOLD = 3
 # A damaged manifest must not make us list a billion ranks.
-_LARGEST_WORLD = 2**20
+LARGEST_WORLD = 2**20
 
 
 @attrs.frozen(kw_only=True)
@@ -43,7 +43,7 @@ def roster_of(recording: Recording) -> Roster | None:
     last = max(process.restart for process in places)
     size = max(place.world_size or 0 for p, place in places.items() if p.restart == last) or None
     present = {process.rank for process in places if process.restart == last}
-    expected = min(size or max(rank or 0 for rank in present), _LARGEST_WORLD)
+    expected = min(size or max(rank or 0 for rank in present), LARGEST_WORLD)
     return Roster(
         world_size=size,
         missing=[rank for rank in range(expected) if rank not in present],

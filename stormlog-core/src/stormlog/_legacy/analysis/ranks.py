@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+from stormlog._analysis.ranks.roster import LARGEST_WORLD
 from stormlog._legacy.analysis.attribution import Phases
 from stormlog._legacy.formats.events import TelemetryEventV4
 from stormlog._legacy.formats.samples import Stream, streams_of
@@ -29,7 +30,7 @@ def cross_rank_timeline(events: list[TelemetryEventV4], phases: Phases) -> dict[
     longest = {s.samples[0].rank: s for s in sorted(own, key=lambda s: len(s.samples))}
     streams = dict(sorted(longest.items()))
     world_size = max((stream.samples[0].world_size for stream in own), default=0)
-    missing = [rank for rank in range(world_size) if rank not in streams]
+    missing = [rank for rank in range(min(world_size, LARGEST_WORLD)) if rank not in streams]
     # Hosts' clocks differ, so each rank's first sample is taken as the same moment.
     starts_ns = {rank: stream.samples[0].timestamp_ns for rank, stream in streams.items()}
     offsets_ns = {rank: start - starts_ns[min(starts_ns)] for rank, start in starts_ns.items()}
