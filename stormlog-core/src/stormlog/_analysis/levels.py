@@ -23,6 +23,13 @@ def held(timeline: Timeline, times_s: Floats, before: float = 0.0) -> Floats:
     return np.append(before, timeline.values)[timeline.times_s.searchsorted(times_s, side="right")]
 
 
+def highs(timeline: Timeline, edges_s: Floats) -> Floats:
+    """The highest level between each two edges."""
+    cuts = timeline.times_s.searchsorted(edges_s, side="right")
+    inside = np.maximum.reduceat(np.append(timeline.values, 0.0), cuts)[:-1]
+    return np.maximum(held(timeline, edges_s[:-1]), np.where(np.diff(cuts) > 0, inside, 0.0))
+
+
 def stretches(marked: NDArray[np.bool_]) -> list[list[int]]:
     """Each run of marked readings, as its first index and the one after its last."""
     edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))

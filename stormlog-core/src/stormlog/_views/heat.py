@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from stormlog._analysis.levels import Floats
-from stormlog._analysis.ranks.imbalance import _highs, _on_accelerator, _on_host
+from stormlog._analysis.levels import Floats, highs
+from stormlog._analysis.ranks.imbalance import accelerator_level, host_level
 from stormlog._storage.recording import Recording, Timeline, grouped
 
 # A row thinner than a pixel would not show, and it may be the one that matters.
@@ -33,7 +33,7 @@ class HeatMap:
 
 def heat_maps(recording: Recording) -> Iterator[HeatMap]:
     mains = [p for p in recording.processes if p.rank is not None and p.role == "main"]
-    kinds = {"Each rank's accelerator": _on_accelerator, "Each rank's host memory": _on_host}
+    kinds = {"Each rank's accelerator": accelerator_level, "Each rank's host memory": host_level}
     for title, pick in kinds.items():
         picked = [(p.rank or 0, timeline) for p in mains if (timeline := pick(recording, p))]
         by_rank = grouped(picked, lambda pair: pair[0])
@@ -52,7 +52,7 @@ def _heat_map(
     peaks = dict.fromkeys(ranks, 0.0)
     for rank, timeline in timelines:
         present = (edges_s[1:] >= timeline.times_s[0]) & (edges_s[:-1] <= timeline.times_s[-1])
-        own = np.where(present, _highs(timeline, edges_s), np.nan)
+        own = np.where(present, highs(timeline, edges_s), np.nan)
         levels[row_of[rank]] = np.fmax(levels[row_of[rank]], own)
         peaks[rank] = max(peaks[rank], timeline.peak)
     labels = [

@@ -7,7 +7,7 @@ import numpy as np
 
 from stormlog import _series
 from stormlog._analysis.compilations import active_until_s
-from stormlog._analysis.levels import Floats, held
+from stormlog._analysis.levels import Floats, highs
 from stormlog._analysis.ranks.names import ranks_named
 from stormlog._records import HOST, Finding, Process
 from stormlog._storage.recording import Recording, Timeline, grouped
@@ -39,7 +39,7 @@ def imbalances(recording: Recording) -> Iterator[Finding]:
         return process.restart, None if task in ("chief", "worker") else task
 
     for peers in grouped(recording._places, kind).values():
-        for pick in (_on_accelerator, _on_host):
+        for pick in (accelerator_level, host_level):
             # Of a rank that ran several programs in turn, the longest.
             timelines = sorted(filter(None, (pick(recording, p) for p in peers)), key=_span_s)
             by_rank = {t.process.rank: t for t in timelines if t.process}
@@ -52,7 +52,7 @@ def _span_s(timeline: Timeline) -> float:
     return float(timeline.times_s[-1] - timeline.times_s[0])
 
 
-def _on_accelerator(recording: Recording, process: Process) -> Timeline | None:
+def accelerator_level(recording: Recording, process: Process) -> Timeline | None:
     for name in (_series.ALLOCATED, _series.DRIVER):
         found = [t for t in recording.timelines(name, process=process) if t.series.device != HOST]
         if found:
@@ -60,7 +60,7 @@ def _on_accelerator(recording: Recording, process: Process) -> Timeline | None:
     return None
 
 
-def _on_host(recording: Recording, process: Process) -> Timeline | None:
+def host_level(recording: Recording, process: Process) -> Timeline | None:
     names = (_series.ANONYMOUS, _series.RSS)
     return next(filter(None, (recording.timeline(n, process=process) for n in names)), None)
 
@@ -77,8 +77,8 @@ def _compared(recording: Recording, timelines: list[Timeline]) -> Iterator[Findi
     edges_s = np.linspace(start_s, end_s, count + 1)
     is_absent = (edges_s[1:] < starts_s[:, None]) | (edges_s[:-1] > ends_s[:, None])
 
-    def odd_ones(highs: list[Floats]) -> list[Finding]:
-        levels = np.where(is_absent, np.nan, highs)
+    def odd_ones(each: list[Floats]) -> list[Finding]:
+        levels = np.where(is_absent, np.nan, each)
         levels[:, is_absent.all(axis=0)] = 0.0
         # Of two, the one with more is the odd one.
         usual = np.nanmin(levels, axis=0) if len(levels) == 2 else np.nanmedian(levels, axis=0)
@@ -88,10 +88,10 @@ def _compared(recording: Recording, timelines: list[Timeline]) -> Iterator[Findi
         )
         return list(filter(None, judged))
 
-    found = odd_ones([_highs(timeline, edges_s) for timeline in timelines])
+    found = odd_ones([highs(timeline, edges_s) for timeline in timelines])
     if found and found[0].device == HOST and edges_s[1] - edges_s[0] > _GLANCE_S:
         glances_s = np.column_stack([edges_s[1:] - _GLANCE_S, edges_s[1:]]).ravel()
-        lasting = {f.process for f in odd_ones([_highs(t, glances_s)[::2] for t in timelines])}
+        lasting = {f.process for f in odd_ones([highs(t, glances_s)[::2] for t in timelines])}
         found = [finding for finding in found if finding.process in lasting]
     # Where most ranks differ from the middle one, there is no norm to differ from.
     if 2 * len(found) <= len(timelines):
@@ -104,12 +104,6 @@ def _end_s(recording: Recording, timeline: Timeline) -> float:
     return (
         float(min(active_until_s(recording, timeline.process), timeline.times_s[-1])) - _TEARDOWN_S
     )
-
-
-def _highs(timeline: Timeline, edges_s: Floats) -> Floats:
-    cuts = timeline.times_s.searchsorted(edges_s, side="right")
-    inside = np.maximum.reduceat(np.append(timeline.values, 0.0), cuts)[:-1]
-    return np.maximum(held(timeline, edges_s[:-1]), np.where(np.diff(cuts) > 0, inside, 0.0))
 
 
 def _judged(
