@@ -36,7 +36,7 @@ def language_model():
 
 
 def two_inputs():
-    inputs = {"tokens": keras.Input((8,), dtype="int32"), "extra": keras.Input((4,))}
+    inputs = {"tokens": keras.Input((8,), dtype="int64"), "extra": keras.Input((4,))}
     words = layers.Flatten()(layers.Embedding(100, 16)(inputs["tokens"]))
     return keras.Model(inputs, layers.Dense(1)(layers.Concatenate()([words, inputs["extra"]])))
 
@@ -84,6 +84,7 @@ outcomes = {
     "inference": estimated(models[0], SHAPE, training=False),
     "mixed": estimated(mlp(dtype="mixed_bfloat16"), SHAPE),
     "two inputs": estimated(two_inputs(), {"tokens": (2, 8), "extra": (2, 4)}),
+    "one spec": estimated(two_inputs(), {"tokens": (2, 8), "extra": tf.TensorSpec((2, 4))}),
     "no batch size": estimated(models[0], (None, 256)),
     "wrong shape": estimated(models[0], (2, 3)),
     "peeking": estimated(Peeking(), (2, 3)),

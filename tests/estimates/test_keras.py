@@ -46,6 +46,7 @@ def test_mixed_precision_halves_a_layers_output_and_copies_its_kernel(outcomes):
 def test_a_model_may_be_unbuilt_or_have_several_inputs(outcomes):
     assert outcomes["not built"]["categories"]["parameters"] == 101 * 8 * 4
     assert outcomes["two inputs"]["categories"]["parameters"] == (100 * 16 + 133) * 4
+    assert outcomes["one spec"]["peak_bytes"] == outcomes["two inputs"]["peak_bytes"]
     assert outcomes["arrays"]["peak_bytes"] == outcomes["mlp"]["peak_bytes"]
 
 

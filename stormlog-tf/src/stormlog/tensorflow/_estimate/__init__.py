@@ -82,7 +82,8 @@ def _specs(shapes: Any, model: Any) -> Any:
             return {name: spec(shape[name]) for name in sorted(shape)}
         if isinstance(shape, list | tuple) and any(map(_is_shape, shape)):
             return [spec(part) for part in shape]
-        dtype = getattr(shape, "dtype", None) or getattr(next(declared, None), "dtype", "float32")
+        usual = getattr(next(declared, None), "dtype", "float32")
+        dtype = getattr(shape, "dtype", None) or usual
         lengths = getattr(shape, "shape", shape)
         if not (
             isinstance(lengths, list | tuple | tf.TensorShape)
