@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -24,7 +23,6 @@ from stormlog._storage.format import converter
 
 _TIMEOUT_S = 120.0
 _NEXT_DEVICE = "\n== stormlog: next device ==\n"
-_MEMBERS = ("stormlog-core", "stormlog-torch", "stormlog-jax", "stormlog-tf", "stormlog-cuda")
 # A healthy run also logs "Loaded cuDNN version 90300" and "Successfully opened ... libcudnn.so".
 _MISMATCH = re.compile(
     r"cudnn.*(?:incompatib|compiled (?:with|against)|mismatch|LOADING_FAILED)"
@@ -115,41 +113,6 @@ def _diagnose(error: str, log: str) -> Check:
     else:
         verdict = "out_of_memory" if free and int(free[1]) < _TOO_LITTLE_BYTES else "failed"
     return Check(verdict=verdict, error=error.strip()[:500], advice=_VERDICTS[verdict])
-
-
-def versions(plugins: list[Plugin]) -> dict[str, str]:
-    """Python's, the plugins' and those of the installed packages that the plugins require."""
-    found = {"python": sys.version.split()[0]}
-    for plugin in plugins:
-        distribution = plugin.entry_point.dist if plugin.entry_point else None
-        if distribution is None or distribution.name in found:
-            continue
-        found[distribution.name] = distribution.version
-        for requirement in distribution.requires or ():
-            name = re.split(r"[^\w.-]", requirement)[0]
-            # TensorFlow's builds have several names.
-            for build in (
-                (name, f"{name}-cpu") if not re.search("['\"]dev['\"]", requirement) else ()
-            ):
-                if version := _installed(build):
-                    found.setdefault(build, version)
-    return found
-
-
-def install_problems() -> Iterator[str]:
-    members = [name for name in _MEMBERS if _installed(name)]
-    if members and _installed("stormlog"):
-        yield (
-            f"Both stormlog and {', '.join(members)} are installed. They own the same files, so"
-            " removing or upgrading one breaks the other. Uninstall all, then install one kind."
-        )
-
-
-def _installed(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _answer(name: str, file: str, check: bool) -> None:

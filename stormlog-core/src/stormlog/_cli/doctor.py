@@ -48,7 +48,7 @@ def doctor(
 def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
     from concurrent.futures import ThreadPoolExecutor
 
-    from stormlog import _doctor
+    from stormlog import _doctor, _installation
 
     plugins = discover()
     rows = [describe_plugin(plugin) for plugin in plugins]
@@ -71,11 +71,11 @@ def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
         readings.get(_series.SHM_FREE),
     )
     result = {
-        "versions": _doctor.versions(plugins),
+        "versions": _installation.versions(plugins),
         "limits": dict(zip(_LIMIT_LABELS, limits, strict=True)),
         "plugins": rows,
         "examined": converter.unstructure(examined, list[_doctor.Examination]),
-        "problems": list(_doctor.install_problems()),
+        "problems": list(_installation.install_problems()),
     }
     return result, examined
 
