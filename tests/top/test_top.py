@@ -1,6 +1,7 @@
 """`stormlog top` beside a real job, with a terminal and without."""
 
 import asyncio
+import io
 import os
 import subprocess
 import sys
@@ -88,14 +89,10 @@ def test_the_screen_shows_the_finding_and_stays_until_q(followed):
     assert followed["screen's code"] == 0
 
 
-def test_everything_has_a_place_at_80_by_24_and_scrolls(tmp_path):
-    builder = RecordingBuilder(tmp_path)
-    builder.samples(Series("rss_bytes"), [(500 + step) * MIB for step in range(600)])
-    for pid in range(2, 30):
-        builder.samples(Series("rss_bytes"), [pid * MIB] * 60, interval_s=1, pid=pid)
-        builder.samples(Series("allocated_bytes", f"gpu:{pid}"), [pid] * 60, interval_s=1, pid=pid)
+def screens(builder, *keys):
+    """Its lines at 80x24, before the keys and after."""
     recording = builder.finish()
-    app = Top(Follower([tmp_path], lambda: recording, stormlog.analyze), 1)
+    app = Top(Follower([recording.path], lambda: recording, stormlog.analyze), 1)
 
     def screen():
         return [strip.text for strip in app.screen._compositor.render_strips()]
@@ -104,16 +101,38 @@ def test_everything_has_a_place_at_80_by_24_and_scrolls(tmp_path):
         async with app.run_test(size=(80, 24)) as pilot:
             await pilot.pause()
             before = screen()
-            await pilot.press("tab", "end")
+            await pilot.press(*keys)
             await pilot.wait_for_scheduled_animations()
             return before, screen()
 
-    before, after = asyncio.run(look())
+    return asyncio.run(look())
+
+
+def test_everything_has_a_place_at_80_by_24_and_scrolls(tmp_path):
+    builder = RecordingBuilder(tmp_path)
+    builder.samples(Series("rss_bytes"), [(500 + step) * MIB for step in range(600)])
+    for pid in range(2, 30):
+        builder.samples(Series("rss_bytes"), [pid * MIB] * 60, interval_s=1, pid=pid)
+        builder.samples(Series("allocated_bytes", f"gpu:{pid}"), [pid] * 60, interval_s=1, pid=pid)
+    before, after = screens(builder, "tab", "end")
     assert (len(before), {len(line) for line in before}) == (24, {80})
     starts = [line.split()[0] for line in before if line.strip()]
     assert {"Stormlog:", "Device", "gpu:29", "Process", "Findings", "HIGH", "q"} <= set(starts)
     assert "host" not in starts
-    assert [line.split()[0] for line in after[2:7]] == ["Device", "gpu:4", "gpu:3", "gpu:2", "host"]
+    starts = [line.split()[0] for line in after if line.strip()]
+    assert starts[2] == "Device"
+    assert starts[: starts.index("Process")][-4:] == ["gpu:4", "gpu:3", "gpu:2", "host"]
+
+
+def test_the_tables_take_the_room_that_is_left_in_ascii_if_need_be(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="latin-1"))
+    builder = RecordingBuilder(tmp_path)
+    for pid in range(1, 9):
+        builder.samples(Series("allocated_bytes", f"gpu:{pid}"), [MIB] * 9, pid=pid)
+    shown, _ = screens(builder)
+    assert sum(line.startswith("gpu:") for line in shown) == 8
+    assert sum("####" in line for line in shown) == 16
+    assert "".join(shown).isascii()
 
 
 def test_another_tools_file_is_shown_once_and_in_ascii_where_that_is_all_there_is(tmp_path):

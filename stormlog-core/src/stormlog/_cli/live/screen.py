@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from itertools import islice
 from typing import ClassVar
 
 from rich.console import Group, RenderableType
@@ -16,7 +17,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from stormlog._cli.console import text
+from stormlog._cli.console import console, text
 from stormlog._cli.live.sheets import Sheet, findings, heading, sheets
 from stormlog._live.follow import Follower, View
 from stormlog._text import duration
@@ -24,6 +25,8 @@ from stormlog._text import duration
 _SHEETS = ("devices", "ranks", "processes")
 # Findings that are fresher than this need no date.
 _FRESH_S = 10.0
+# The heading and the keys.
+_FIXED_LINES = 3
 
 
 class _Pane(ScrollView, can_focus=True):
@@ -67,16 +70,15 @@ class Top(App[Exception]):
     CSS = """
     Screen { overflow: hidden; }
     _Pane {
-        height: auto;
-        max-height: 22%;
         overflow: hidden auto;
         scrollbar-size-vertical: 1;
         scrollbar-color: ansi_bright_black;
         scrollbar-background: ansi_default;
     }
-    #heading { height: 2; max-height: 2; }
-    #findings { height: 1fr; max-height: 100%; }
-    #keys { height: 1; max-height: 1; }
+    _Pane.ascii { scrollbar-size-vertical: 0; }
+    #heading { height: 2; }
+    #findings { height: 1fr; }
+    #keys { height: 1; }
     """
 
     def __init__(self, follower: Follower, refresh_s: float) -> None:
@@ -85,17 +87,18 @@ class Top(App[Exception]):
         self._follower, self._refresh_s = follower, refresh_s
         self._view = follower.first
         self._findings_of: object = None
+        self._ascii_only = console().options.ascii_only
 
     def compose(self) -> ComposeResult:
         for name in ("heading", *_SHEETS, "findings", "keys"):
-            pane = _Pane(id=name)
+            pane = _Pane(id=name, classes="ascii" * self._ascii_only)
             pane.can_focus = name not in ("heading", "keys")
             yield pane
 
     def on_mount(self) -> None:
         keys = text(f"q quit   tab next   arrows scroll   {self._view.path}", "dim")
         self._pane("keys").show(1, lambda number, width: keys)
-        self._draw(self.size.width)
+        self._draw(self.size)
         # A daemon, so that quitting does not wait for a long analysis.
         threading.Thread(target=self._follow, daemon=True).start()
 
@@ -104,7 +107,7 @@ class Top(App[Exception]):
 
     def on_resize(self, event: Resize) -> None:
         if self.query(_Pane):
-            self._draw(event.size.width)
+            self._draw(event.size)
 
     def _follow(self) -> None:
         try:
@@ -118,13 +121,13 @@ class Top(App[Exception]):
             self.exit(update.news)
         else:
             self._view = update.news
-            self._draw(self.size.width)
+            self._draw(self.size)
 
     def _pane(self, name: str) -> _Pane:
         return self.query_one(f"#{name}", _Pane)
 
-    def _draw(self, width: int) -> None:
-        view = self._view
+    def _draw(self, screen: Size) -> None:
+        view, width = self._view, screen.width
         top = [self._wrapped(part, 1000)[0] for part in heading(view)]
         self._pane("heading").show(len(top), lambda number, width: top[number])
         for name, sheet in sheets(view).items():
@@ -141,17 +144,32 @@ class Top(App[Exception]):
         self._pane("findings").show(
             len(lines) + 1, lambda number, width: lines[number - 1] if number else Text(title)
         )
+        wanted = {name: self._pane(name).virtual_size.height for name in (*_SHEETS, "findings")}
+        heights = _shared(screen.height - _FIXED_LINES, wanted)
+        for name in _SHEETS:
+            self._pane(name).styles.height = heights[name]
 
     def _draw_sheet(self, pane: _Pane, sheet: Sheet) -> None:
         def line(number: int, width: int) -> Text:
-            return sheet.line(number - 1, width) if number else sheet.header(width)
+            if not number:
+                return sheet.header(width)
+            return sheet.line(number - 1, width, ascii_only=self._ascii_only)
 
         pane.display = bool(sheet)
-        pane.show(len(sheet) + 1, line)
+        pane.show(len(sheet) + bool(sheet), line)
 
     def _wrapped(self, content: RenderableType, width: int) -> list[list[Segment]]:
         options = self.console.options.update(width=width, no_wrap=False)
         return self.console.render_lines(content, options, pad=False)
+
+
+def _shared(lines: int, wanted: dict[str, int]) -> dict[str, int]:
+    """Deal the lines in turn to the panes that want more. The findings get two at a turn."""
+    given = dict.fromkeys(wanted, 0)
+    turns = (name for name in (*wanted, "findings") * lines if given[name] < wanted[name])
+    for name in islice(turns, max(lines, 0)):
+        given[name] += 1
+    return given
 
 
 def show(follower: Follower, refresh_s: float) -> None:
