@@ -57,6 +57,21 @@ def test_the_verdict_is_on_the_first_screen_above_the_charts(page):
     assert source.bounding_box()["y"] < min(400, chart.bounding_box()["y"])
 
 
+def test_the_page_loads_no_kind_of_chart_that_it_does_not_draw(page):
+    assert page.evaluate("Object.keys(Plotly.PlotSchema.get().traces)") == ["scatter"]
+
+
+def test_only_a_change_of_width_redraws_the_charts(page):
+    plot, size = page.locator(".chart").first, page.viewport_size
+    plot.evaluate("(plot) => { plot.data.isOld = true }")
+    page.evaluate("dispatchEvent(new Event('resize'))")
+    assert plot.evaluate("(plot) => plot.data.isOld")
+    widths = "[...document.querySelectorAll('.chart')].map((plot) => plot.layout.width)"
+    for width, wanted in ((900, "width < 900"), (size["width"], "width > 900")):
+        page.set_viewport_size(size | {"width": width})
+        page.wait_for_function(f"{widths}.every((width) => {wanted})")
+
+
 def test_the_timeline_draws_the_ledger_and_what_happened(page):
     plot = page.locator(".chart").first
     assert set(plot.locator(".annotation-text").all_text_contents()) >= {

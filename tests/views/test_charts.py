@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from ledger.scenes import GIB, MIB, TOTAL, Framework, after, record
 from ranks.cluster import Host
-from views.recordings import cluster, on_host, phase
+from views.recordings import JOB, cluster, on_host, phase
 
 import stormlog
 from stormlog._storage.format import RolledUp
 from stormlog._views.charts import charts_of
 from stormlog._views.heat import heat_maps
 from stormlog._views.thinning import thinned
-from stormlog.plugin import Series
+from stormlog.plugin import Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder
 
 
@@ -101,6 +101,16 @@ def test_a_small_job_is_not_flattened_by_a_distant_limit(tmp_path):
     gpu = charts(record(tmp_path / "r", Framework(GIB, GIB)).finish()).shown[0]
     assert gpu.ceiling_bytes == GIB + 800 * MIB
     assert [limit.label for limit in gpu.limits] == ["limit 16.0 GiB"]
+
+
+@pytest.mark.parametrize(("total", "ceiling"), [(16, 2), (5, 5)])
+def test_a_hosts_other_processes_show_only_with_its_limit(tmp_path, total, ceiling):
+    builder = RecordingBuilder(tmp_path).samples(JOB, [2 * GIB] * 5)
+    builder.event(DeviceSeen(device=Device(name="host", capacity_bytes=total * GIB)))
+    builder.samples(Series("free_bytes", scope="device"), [(total - 3) * GIB] * 5)
+    (host,) = charts(builder.finish()).shown
+    assert host.ceiling_bytes == ceiling * GIB
+    assert [layer.is_off_scale for layer in host.layers] == [False, ceiling < total]
 
 
 def test_a_device_that_others_fill_is_shown_whole(tmp_path):

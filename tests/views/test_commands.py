@@ -40,7 +40,7 @@ def test_the_summarys_last_line_makes_the_report_of_a_killed_job(tmp_path):
 
 def test_a_log_on_standard_input_gives_a_page_without_scripts(tmp_path):
     log = f"torch.OutOfMemoryError: {MESSAGE}\n"
-    result = cli("report", "-", "-o", "/dev/stdout", "--accept", "oom", cwd=tmp_path, input=log)
+    result = cli("report", "-", "-o", "-", "--accept", "oom", cwd=tmp_path, input=log)
     assert result.stdout.startswith("<!doctype html>")
     assert "ACCEPTED</span> Out of memory on cuda:0" in result.stdout
     assert "<script" not in result.stdout
@@ -60,11 +60,13 @@ def test_the_report_never_replaces_the_file_that_it_reads(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("package", "to"), [("plotly", "html"), ("jinja2", "html"), ("matplotlib", "png")]
+    ("packages", "to"),
+    [("plotly", "html"), ("jinja2", "html"), ("plotly jinja2", "html"), ("matplotlib", "png")],
 )
-def test_a_missing_extra_gets_its_install_command(oom, tmp_path, monkeypatch, package, to):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(stormlog.StormlogError, match=rf"^This needs .* {package}`.*\[viz\]"):
+def test_a_missing_extra_gets_its_install_command(oom, tmp_path, monkeypatch, packages, to):
+    for package in packages.split():
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(stormlog.StormlogError, match=rf"`pip install {packages}`.*\[viz\]"):
         stormlog.export(oom, tmp_path / "out", to=to)
 
 
@@ -109,12 +111,23 @@ def test_each_kind_of_input_has_every_view(tmp_path, make, in_page, in_picture):
     assert json.loads((tmp_path / "perfetto").read_text())["traceEvents"]
 
 
+def test_a_log_with_no_total_gets_a_verdict_and_its_use_is_not_called_free(tmp_path):
+    rows = (f"2026/01/01 10:00:0{n}.000, 1000 MiB\n" for n in range(5))
+    (tmp_path / "log").write_text("timestamp, memory.used [MiB]\n" + "".join(rows))
+    for to in ("perfetto", "html"):
+        stormlog.export(tmp_path / "log", tmp_path / to, to=to)
+        assert '"the job or other processes' in (tmp_path / to).read_text()
+    assert "No memory problem found." in (tmp_path / "html").read_text()
+
+
 @pytest.mark.filterwarnings("error")
 def test_the_svg_keeps_the_users_text_whatever_their_settings(hostile, tmp_path):
     with matplotlib.rc_context({"text.usetex": True}):
         stormlog.export(hostile, tmp_path / "plot", to="svg")
         assert matplotlib.rcParams["text.usetex"]
-    assert {HOSTILE_SHOWN, "out of memory", "limit 16.0 GiB"} <= set(svg_texts(tmp_path / "plot"))
+    texts = set(svg_texts(tmp_path / "plot"))
+    assert {HOSTILE_SHOWN, "out of memory", "limit 16.0 GiB"} <= texts
+    assert {"CRITICAL", f"held by {HOSTILE_SHOWN}"} <= texts
 
 
 def test_the_png_is_filled_with_the_live_memory(oom, tmp_path):

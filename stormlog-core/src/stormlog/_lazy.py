@@ -44,15 +44,16 @@ def is_installed(package: str) -> bool:
     return bool(spec and spec.origin)
 
 
-def check_installed(package: str) -> None:
-    """A framework is of no use without our plugin for it."""
+def check_installed(package: str, *companions: str) -> None:
+    """A framework is of no use without our plugin for it. `companions` are of the same extra."""
     title, extra = _EXTRAS.get(package) or _TRAINERS[package]
     if (plugin := f"stormlog.{package}") in _PLUGINS and not is_installed(plugin):
         raise _missing(plugin)
-    if not is_installed(package):
+    if absent := [each for each in (package, *companions) if not is_installed(each)]:
         in_a_clone = f', or in a clone `pip install ".[{extra}]"`' if extra else ""
-        remedy = f"Run `pip install {package}`{in_a_clone}."
-        raise ModuleNotFoundError(f"This needs {title}. {remedy}", name=package)
+        remedy = f"Run `pip install {' '.join(absent)}`{in_a_clone}."
+        titles = " and ".join(_EXTRAS.get(each, (title,))[0] for each in absent)
+        raise ModuleNotFoundError(f"This needs {titles}. {remedy}", name=absent[0])
 
 
 def _missing(plugin: str) -> ModuleNotFoundError:

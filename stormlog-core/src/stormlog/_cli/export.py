@@ -12,13 +12,20 @@ from stormlog._cli.options import ColumnsOption, MoreRecordings, RecordingArgume
 from stormlog._cli.progress import progress
 from stormlog._text import printable
 
+
+def _or_stdout(path: Path | None) -> Path | None:
+    return Path("/dev/stdout") if str(path) == "-" else path
+
+
 OutputOption = Annotated[
     Path | None,
     typer.Option(
         "--output",
         "-o",
         metavar="FILE",
-        help="Where to write. By default, a file in this folder that is named after PATH.",
+        help="Where to write, or - for standard output. By default, a file in this folder that is"
+        " named after PATH.",
+        callback=_or_stdout,
         readable=False,
     ),
 ]

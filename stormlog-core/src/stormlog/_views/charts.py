@@ -130,8 +130,15 @@ def charts_of(recording: Recording, report: Report) -> Charts:
     )
 
 
+def ledgers_to_draw(recording: Recording) -> Iterator[Ledger]:
+    for ledger in ledgers_of(recording):
+        # With no total to fill, no part can hide free memory, and none is to be named for it.
+        parts = {k: v for k, v in ledger.parts.items() if k != "free" or ledger.total_bytes}
+        yield attrs.evolve(ledger, parts=parts)
+
+
 def _ledgers(recording: Recording) -> Iterator[Ledger]:
-    ledgers = ledgers_of(recording)
+    ledgers = list(ledgers_to_draw(recording))
     yield from (ledger for ledger in ledgers if not ledger.is_unused)
     done = {ledger.hardware.host for ledger in ledgers if ledger.device == HOST}
     for hardware in hardware_of(recording):
@@ -188,7 +195,7 @@ class _Device:
         entry = ledger.at_peak(use.peak_bytes if use and is_own_figure else None)
         labels, spikes, limits = labels_of(entry), self._spikes(), self._limits(use)
         peak = self._peak(use, spikes)
-        ceiling = _ceiling(max(own.max(), peak.bytes), top.max(), limits)
+        ceiling = _ceiling(max(own.max(), peak.bytes), top.max(), limits, self.is_host)
         is_cut = bool(top.max() > ceiling)
         return Chart(
             title=self._title(has_hosts),
@@ -312,7 +319,8 @@ class _Device:
             yield Lane("phase", counted(len(by_path), "more phase"), spans)
 
 
-def _ceiling(own_bytes: float, top_bytes: float, limits: list[Mark]) -> float:
-    levels = [own_bytes, top_bytes, *(limit.at for limit in limits)]
+def _ceiling(own_bytes: float, top_bytes: float, limits: list[Mark], is_host: bool) -> float:
+    # A host's other processes come and go, and matter only next to its limit.
+    levels = [own_bytes, 0 if is_host else top_bytes, *(limit.at for limit in limits)]
     is_tight = any(top_bytes >= _NEARLY_FULL * limit.at for limit in limits)
     return float(max(1, *(level for level in levels if is_tight or level <= _REACH * own_bytes)))

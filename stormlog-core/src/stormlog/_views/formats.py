@@ -12,8 +12,8 @@ _NEEDS = {"html": ("plotly", "jinja2"), "png": ("matplotlib",), "svg": ("matplot
 
 def check_needs(name: str) -> None:
     try:
-        for package in _NEEDS.get(name, ()):
-            check_installed(package)
+        if name in _NEEDS:
+            check_installed(*_NEEDS[name])
     except ImportError as error:
         raise StormlogError(str(error)) from None
 

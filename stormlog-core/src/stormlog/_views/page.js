@@ -17,7 +17,7 @@ const figuresOf = ({ dataset }) => data.charts[dataset.chart] ?? data.maps[datas
 
 function heightOf(plot) {
   const { lanes, ranks } = figuresOf(plot);
-  const inner = lanes ? PLOT_PX + LANE_PX * lanes.length : Math.min(24 * ranks.length, 384) + 40;
+  const inner = lanes ? PLOT_PX + LANE_PX * lanes.length : Math.min(96 + 9 * ranks.length, 424);
   return inner + MARGIN.t + MARGIN.b;
 }
 
@@ -58,8 +58,10 @@ function label(text, color, place) {
 // A label points away from the nearer edge.
 const sideOf = (time) => (2 * time > shownTime[0] + shownTime[1] ? "right" : "left");
 
+const laneEdges = (row) => [row + 0.72, row + 0.95];
+
 function laneTrace({ kind, spans }, row) {
-  const [top, bottom] = [row + 0.74, row + 0.97];
+  const [top, bottom] = laneEdges(row);
   return {
     x: spans.flatMap(([start, end]) => [start, end, end, start, start, null]),
     y: spans.flatMap(() => [top, top, bottom, bottom, top, null]),
@@ -119,6 +121,11 @@ function timeline(plot, chart) {
       zerolinecolor: themed("line"),
     },
     shapes: [
+      // A track ties each label to its bars, which may lie far to the right.
+      ...chart.lanes.map((_, row) => laneEdges(row)).map(([y0, y1]) => ({
+        xref: "paper", x0: 0, x1: 1, yref: "y2", y0, y1,
+        type: "rect", layer: "below", fillcolor: themed("code"), line: { width: 0 },
+      })),
       ...limits.map(({ at }) => ({
         xref: "paper", x0: 0, x1: 1, y0: at, y1: at,
         type: "line", line: { color: data.colors.limit, width: 1.5, dash: "dot" },
@@ -227,6 +234,10 @@ function wireButtons(plot, chart) {
   };
 }
 
+// Lines are built in. Of the kinds of chart that page.py kept from loading, we need one.
+if (data.maps.length && Plotly.loaders) {
+  Plotly.register(Plotly.loaders.find((load) => load().name === "heatmap")());
+}
 document.documentElement.classList.add("scripted");
 for (const plot of plots) {
   plot.style.height = `${heightOf(plot)}px`;
@@ -234,5 +245,10 @@ for (const plot of plots) {
 }
 show(WHOLE_RUN);
 addEventListener("toggle", refresh, { capture: true });
-addEventListener("resize", () => show(shownTime));
+// A phone's window changes its height with every scroll.
+let shownWidth = innerWidth;
+addEventListener("resize", () => {
+  if (innerWidth !== shownWidth) show(shownTime);
+  shownWidth = innerWidth;
+});
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => show(shownTime));

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import math
+import re
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from importlib.resources import files
@@ -29,18 +30,14 @@ _LONGEST_LABEL = 200
 _MOST_PHASES = 200
 # Significant digits. They are enough to zoom in on a thousandth of the run.
 _TIME_DIGITS, _BYTE_DIGITS = 7, 5
+# The end of Plotly's bundle, where it loads its fifty kinds of chart, with a call for each.
+_ALL_KINDS = re.compile(r"\.register\(\[((?:[\w$]+\([^(),]*\),?){30,})\]\)")
 
 
 def write_page(recording: Recording, report: Report, path: Path) -> None:
     charts, maps = charts_of(recording, report), list(heat_maps(recording))
     timelines = [chart for chart in charts.shown if chart.has_timeline]
-    scripts = []
-    if timelines or maps:
-        scripts = [
-            files("plotly") / "package_data" / "plotly.min.js",
-            files(__package__) / "page.js",
-        ]
-    sources = [script.read_text(encoding="utf-8") for script in scripts]
+    scripts = _scripts() if timelines or maps else []
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -53,7 +50,7 @@ def write_page(recording: Recording, report: Report, path: Path) -> None:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters |= {"size": size, "duration": duration, "counted": counted}
     environment.tests["location"] = lambda value: isinstance(value, Location)
-    highest = sorted(report.phases, key=lambda use: -use.peak_bytes)[:_MOST_PHASES]
+    highest = sorted(enumerate(report.phases), key=lambda each: -each[1].peak_bytes)[:_MOST_PHASES]
     page = environment.get_template("page.html").render(
         report=report,
         words=words,
@@ -63,16 +60,30 @@ def write_page(recording: Recording, report: Report, path: Path) -> None:
         maps=maps,
         data=_data(charts, timelines, maps),
         holdings=recording.events(Holdings),
-        phases=[words.phase_row(use) for use in report.phases if use in highest],
+        phases=[words.phase_row(use) for _, use in sorted(highest)],
         role_bytes=role_bytes,
         holder_name=holder_name,
         holder_summary=holder_summary,
         census_caveats=census_caveats,
         version=__version__,
-        scripts=sources,
-        hashes=list(map(_hash, sources)),
+        scripts=scripts,
+        hashes=list(map(_hash, scripts)),
     )
     path.write_text(page.lstrip(), encoding="utf-8", newline="\n")
+
+
+def _scripts() -> list[str]:
+    """Loading Plotly's maps and 3D charts would take most of the page's time, so page.js chooses.
+
+    A bundle that ends in another way is left as it is, and draws the same.
+    """
+
+    def on_request(kinds: re.Match[str]) -> str:
+        return f".loaders=[{','.join(f'()=>{call}' for call in kinds[1].split(','))}]"
+
+    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    ours = (files(__package__) / "page.js").read_text(encoding="utf-8")
+    return [_ALL_KINDS.sub(on_request, plotly), ours]
 
 
 def _as_text(value: Any) -> Any:

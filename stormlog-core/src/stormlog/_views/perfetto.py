@@ -11,7 +11,6 @@ import attrs
 import numpy as np
 
 from stormlog._analysis.accounts import labels_of
-from stormlog._analysis.ledger import ledgers_of
 from stormlog._analysis.levels import Floats
 from stormlog._analysis.report import Report
 from stormlog._events import Compilation, PhaseRuns
@@ -20,6 +19,7 @@ from stormlog._storage.format import Closed, SeriesDeclared
 from stormlog._storage.recording import Recording, Timeline
 from stormlog._text import printable
 from stormlog._views import words
+from stormlog._views.charts import ledgers_to_draw
 from stormlog._views.spans import Span, compilation_span, phase_spans
 from stormlog._views.thinning import thinned
 
@@ -131,7 +131,7 @@ class _Trace:
         return {"pid": pid, "tid": self._id((pid, name, number), "thread_name", name, pid)}
 
     def ledgers(self) -> Iterator[_Counter]:
-        for index, ledger in enumerate(ledgers_of(self._recording)):
+        for index, ledger in enumerate(ledgers_to_draw(self._recording)):
             where = f" on {ledger.hardware.host}" if ledger.hardware.host else ""
             pid = self._id(index, "process_name", f"ledger of {ledger.device}{where}")
             for name, label in labels_of(ledger.at(0)).items():

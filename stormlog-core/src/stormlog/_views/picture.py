@@ -2,13 +2,15 @@
 
 import textwrap
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 from matplotlib.figure import Figure
 
 from stormlog._analysis.report import Report
+from stormlog._records import Location
 from stormlog._storage.recording import Recording
 from stormlog._text import counted, printable, size
 from stormlog._views import words
@@ -20,7 +22,9 @@ _WIDTH_IN, _LINE_IN, _CHART_IN, _BAR_IN, _LANE_IN = 10.0, 0.2, 3.1, 1.3, 0.28
 _MOST_FINDINGS = 3
 _LINE_LENGTH = 110
 _HEADROOM = 1.12
-_INK, _QUIET, _GRID = "#1b2029", "#5d6675", "#e1e4ea"
+_INK, _QUIET, _GRID, _TRACK = "#1b2029", "#5d6675", "#e1e4ea", "#f0f2f5"
+_TONES = {"critical": "#c92a32", "high": "#c92a32", "medium": "#a35c00"}
+_TITLES_AT = 0.085
 _STYLE = {
     "font.size": 9,
     "text.color": _INK,
@@ -42,6 +46,12 @@ _STYLE = {
 }
 
 
+class _Line(NamedTuple):
+    text: str
+    badge: str = ""
+    tone: str = _QUIET
+
+
 def write_picture(recording: Recording, report: Report, path: Path, kind: str) -> None:
     # The user's own settings could ask for TeX, and pyplot would want a display.
     style = matplotlib.style.context(_STYLE, after_reset=True)
@@ -54,13 +64,12 @@ def write_picture(recording: Recording, report: Report, path: Path, kind: str) -
 
 def _figure(recording: Recording, report: Report) -> Any:
     charts, maps = charts_of(recording, report), list(heat_maps(recording))
-    lines = [report.command]
-    lines += (f"{words.badge(f)}  {f.title}" for f in report.findings[:_MOST_FINDINGS])
+    lines = [*_verdict(report)]
     if charts.left_out:
-        lines.append(f"Not shown: {counted(charts.left_out, 'less full device')}")
+        lines.append(_Line(f"Not shown: {counted(charts.left_out, 'less full device')}"))
     if not charts.shown:
-        lines.append("There are no readings to draw.")
-    heights = [_LINE_IN * (len(lines) + 2), *(_CHART_IN for _ in maps)]
+        lines.append(_Line("There are no readings to draw."))
+    heights = [_LINE_IN * (len(lines) + 4), *(_CHART_IN for _ in maps)]
     heights += (
         _CHART_IN + _LANE_IN * len(c.lanes) if c.has_timeline else _BAR_IN for c in charts.shown
     )
@@ -71,8 +80,11 @@ def _figure(recording: Recording, report: Report) -> Any:
     step = _LINE_IN / heights[0]
     title = _plain(f"Stormlog: {words.headline(report)}")
     head.text(0.01, 1 - 1.3 * step, title, size=12, weight="bold")
+    head.text(0.01, 1 - 2.3 * step, _plain(report.command), color=_QUIET)
     for index, line in enumerate(lines):
-        head.text(0.01, 1 - (index + 2.5) * step, _plain(line), color=_INK if index else _QUIET)
+        y = 1 - (index + 3.7) * step
+        head.text(0.01, y, line.badge, color=line.tone, weight="bold", size=8)
+        head.text(_TITLES_AT, y, _plain(line.text), color=_INK if line.badge else _QUIET)
 
     x = time_unit(charts.end_s)
     for row, heat in zip(rows, maps, strict=False):
@@ -83,6 +95,16 @@ def _figure(recording: Recording, report: Report) -> Any:
         else:
             _draw_moment(row, chart)
     return figure
+
+
+def _verdict(report: Report) -> Iterator[_Line]:
+    for finding in words.alarms(report)[:_MOST_FINDINGS] or report.findings[:_MOST_FINDINGS]:
+        yield _Line(finding.title, words.badge(finding), _TONES.get(finding.severity, _QUIET))
+        for label, value in words.details(finding):
+            if isinstance(value, Location):
+                yield _Line(f"{label} {value}   {value.source or ''}")
+            elif label == "held by":
+                yield _Line(f"{label} {value}")
 
 
 def _plain(text: str) -> str:
@@ -122,7 +144,7 @@ def _draw_timeline(row: Any, chart: Chart, x: Unit, end_s: float) -> None:
     def plot(points: list[Any], shape: str, **style: Any) -> None:
         axes.plot([x.of(p.time_s) for p in points], [y.of(p.bytes) for p in points], shape, **style)
 
-    plot([chart.peak], "o", color=_INK, markersize=4, label="peak")
+    plot([chart.peak], "o", color=_INK, markersize=4, label="peak", clip_on=False)
     if chart.spikes:
         plot(chart.spikes, "^", color=_INK, markersize=4, label="a high between two samples")
     if ahead := chart.forecast:
@@ -142,8 +164,9 @@ def _draw_timeline(row: Any, chart: Chart, x: Unit, end_s: float) -> None:
         lanes.spines["left"].set_visible(False)
         for index, lane in enumerate(chart.lanes):
             bars = [(x.of(span.start_s), x.of(span.end_s - span.start_s)) for span in lane.spans]
+            lanes.broken_barh([(0, end)], (index + 0.66, 0.26), color=_TRACK, linewidth=0.6)
             lanes.broken_barh(bars, (index + 0.66, 0.26), color=COLORS[lane.kind], linewidth=0.6)
-            lanes.text(0, index + 0.5, _plain(lane.label), color=_QUIET, size=8, in_layout=False)
+            lanes.text(0, index + 0.56, _plain(lane.label), color=_QUIET, size=8, in_layout=False)
 
 
 def _draw_moment(row: Any, chart: Chart) -> None:

@@ -18,6 +18,8 @@ from stormlog._text import counted, duration, size
 PHASE_HEADINGS = ("Phase", "Device", ">Peak", "", ">Runs", ">Time")
 PROGRAM_HEADINGS = ("Compiled program", "", ">Compiled", ">Compile time", ">Temporaries")
 
+ALL_CLEAR = "No memory problem found"
+
 _PROGRAMS_SHOWN = 30
 _STATUS = {
     "completed": "completed in",
@@ -55,7 +57,7 @@ def headline(report: Report) -> str:
         words += f", with exit code {report.exit_code}"
     if report.status == "completed" and all(f.severity == "info" for f in report.findings):
         accepted = sum(finding.accepted for finding in report.findings)
-        words += f". No memory problem found{f' but {accepted} accepted' if accepted else ''}"
+        words += f". {ALL_CLEAR}{f' but {accepted} accepted' if accepted else ''}"
     return words
 
 
@@ -66,6 +68,11 @@ def _file_headline(report: Report) -> str:
     if report.duration_s:
         words += f", covering {duration(report.duration_s)}"
     return f"out of memory ({words})" if report.status == "oom" else words
+
+
+def alarms(report: Report) -> list[Finding]:
+    """The out-of-memory finding tells of the growth that led to it."""
+    return [f for f in report.findings if f.severity != "info" and not f.evidence.get("led_to_oom")]
 
 
 def badge(finding: Finding) -> str:
