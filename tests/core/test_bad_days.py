@@ -214,3 +214,26 @@ def test_command_lines_hide_secrets_and_nothing_else(arguments, shown):
 def test_no_part_of_a_secret_is_left_where_a_command_is_cut(monkeypatch):
     monkeypatch.setenv("A_TOKEN", "s3cr3t-and-a-long-tail")
     assert "s3cr3t" not in hide_secrets(command_line(["x" * 990, "s3cr3t-and-a-long-tail"]))
+
+
+def test_a_python_without_ctypes_still_runs_its_job(tmp_path):
+    (tmp_path / "site").mkdir()
+    write_job(tmp_path / "site", "raise ImportError('built without libffi')", "_ctypes.py")
+    write_job(tmp_path, "raise SystemExit(3)")
+    result = cli("run", "job.py", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert result.returncode == 3
+    assert "Stormlog: failed" in result.stderr
+
+
+def test_an_analyzer_with_a_thread_of_its_own_works_for_a_short_job(tmp_path, install):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor(1)
+        pool.submit(int).result()
+
+        @hookimpl
+        def stormlog_analyze(recording):
+            return [pool.submit(Finding, kind="x", severity="high", title="From the pool").result()]
+    """
+    install("pooled", source)
+    assert "From the pool" in run_job(tmp_path, "pass").process.stderr

@@ -101,3 +101,12 @@ def test_freezegun_loads_nothing_through_a_library_that_embeds_us():
         print("attrs" in sys.modules, "record" in dir(stormlog))
     """
     assert subprocess.check_output([sys.executable, "-c", source]).split() == [b"False", b"True"]
+
+
+def test_a_spike_between_two_calm_samples_wakes_the_recorder():
+    pace, mark = Pace(may_rest=True), Series("rss_peak_bytes", kind="peak")
+    pace.see_readings(1.0, {ANONYMOUS: 20 * MIB, mark: 30 * MIB})
+    pace.see_readings(60.0, {ANONYMOUS: 20 * MIB, mark: 30 * MIB})
+    assert pace.is_calm(60.0)
+    pace.see_readings(61.0, {ANONYMOUS: 20 * MIB, mark: 100 * MIB})
+    assert not pace.is_calm(62.0)

@@ -10,8 +10,8 @@ import pytest
 import stormlog
 from stormlog import _plugins
 from stormlog._analysis.report import build_report
-from stormlog._sampling import sampler
 from stormlog._events import PluginFault
+from stormlog._sampling import sampler
 from stormlog.plugin import Collector, Event, Finding, Series, hookimpl
 from stormlog.testing import RecordingBuilder, registered
 from support import cli, run_job, wait_until

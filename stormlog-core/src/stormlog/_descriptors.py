@@ -1,15 +1,19 @@
 """Open files in a process whose job may close any descriptor, and get its number for its own."""
 
-import ctypes
 import errno
 import sys
 
 from stormlog._originals import os
 
-if sys.platform == "linux":
+try:
+    import ctypes
+except ImportError:  # a Python that was built without libffi
+    ctypes = None  # type: ignore[assignment]
+
+if sys.platform == "linux" and ctypes is not None:
     import fcntl
 
-    # Its calls keep the GIL, so the job cannot come between them.
+    # Its calls keep the GIL, so the job comes between them only after a whole switch interval.
     _libc = ctypes.PyDLL(None)
     # They change nothing for us, and tell our descriptor from one of the job's.
     _MARK = os.O_NOFOLLOW | os.O_NONBLOCK

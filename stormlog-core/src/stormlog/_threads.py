@@ -89,6 +89,16 @@ class Flag:
             self.set()
         return self.is_set
 
+    def wait_awake(self, timeout_s: float) -> bool:
+        """Ctrl+Z stops the awaited thread too, and must not use up all of its time."""
+        return any(self.wait(timeout_s / 4) for _ in range(4))
+
+
+def make_room() -> None:
+    """One of our threads is about to make many containers, and must not start a collection."""
+    if get_ident() in own_threads:
+        _garbage.postpone(_garbage.MANY)
+
 
 def spawn(
     work: Callable[[], object],
@@ -164,7 +174,7 @@ def within(timeout_s: float, work: Callable[[], T]) -> T:
     """Return `work()`, or abandon it and raise TimeoutError. It cannot exit the process."""
     results: list[T] = []
     errors: list[BaseException] = []
-    if not spawn(lambda: results.append(work()), errors.append).wait(timeout_s):
+    if not spawn(lambda: results.append(work()), errors.append).wait_awake(timeout_s):
         raise TimeoutError(f"no answer within {timeout_s:g} s")
     if not errors:
         return results[0]

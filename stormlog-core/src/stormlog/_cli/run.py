@@ -114,7 +114,7 @@ def run(
     folder = claim_in_time(output, name, find_launch(command))
     standby = None
     # Of the commands that share a recording, only one will have to sum it up.
-    if not folder.seat:
+    if not folder.seat and all(map(_analyzes_in_a_fork, plugins)):
         with suppress(OSError, RuntimeError):
             standby = Standby(lambda: _rehearsed(folder.path, plugins, accepted))
     try:
@@ -207,11 +207,16 @@ def _is_ours_to_sum_up(folder: RunFolder, outcome: Outcome) -> bool:
         return True
 
 
+def _analyzes_in_a_fork(plugin: Plugin) -> bool:
+    """Someone else's analyzer may need threads that it has started, or its exit handlers."""
+    is_ours = bool(plugin.entry_point and plugin.entry_point.module.startswith("stormlog."))
+    return is_ours or "stormlog_analyze" not in plugin.hooks
+
+
 def _rehearsed(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> Callable[[], str]:
     """Most of a short job's summary is imports and generated code, which need not wait for it."""
-    ours = [p for p in plugins if p.entry_point and p.entry_point.module.startswith("stormlog.")]
     with suppress(Exception):
-        _summary(path, list(map(copy, ours)), accepted)
+        _summary(path, list(map(copy, plugins)), accepted)
     return lambda: _summary(path, plugins, accepted)
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from stormlog._threads import spawn
 
-_PATIENCE_S = 10.0
+_PATIENCE_S = 5.0
 
 
 class Standby:
@@ -59,10 +59,13 @@ def _serve(
         # Out of reach of the terminal's signals, and of whoever waits for the job's output to end.
         os.setsid()
         nowhere = os.open(os.devnull, os.O_RDWR)
-        for descriptor in {0, 1, *unwanted} - {asked, answers}:
+        errors = os.dup(2)
+        for descriptor in {0, 1, 2, *unwanted} - {asked, answers}:
             os.dup2(nowhere, descriptor)
         work = prepare()
         if select.select([asked], [], [], _PATIENCE_S)[0] and os.read(asked, 1):
+            # The text is fitted to that terminal, and the job is no longer writing to it.
+            os.dup2(errors, 2)
             with open(answers, "wb") as answer:
                 answer.write(work().encode("utf-8", "surrogatepass") + b"\0")
     finally:

@@ -13,7 +13,7 @@ from stormlog._text import MIB
 
 _EAGER_S = 10.0
 _LEAST_RISE_BYTES = 16 * MIB
-_ANONYMOUS, _RSS = Series(_series.ANONYMOUS), Series(_series.RSS)
+_LEVELS = (Series(_series.ANONYMOUS), Series(_series.RSS), Series(_series.RSS_PEAK, kind="peak"))
 # The watcher reads these too, or they are read no more often than a calm recorder does.
 _UNHURRIED = {
     _series.RSS,
@@ -28,7 +28,7 @@ _UNHURRIED = {
 class Pace:
     def __init__(self, *, may_rest: bool) -> None:
         self._eager_until_s = _EAGER_S if may_rest else math.inf
-        self._high_bytes = 0.0
+        self._highs = dict.fromkeys(_LEVELS, 0.0)
 
     def is_calm(self, now_s: float) -> bool:
         return now_s > self._eager_until_s
@@ -44,9 +44,9 @@ class Pace:
             self.hurry(now_s)
 
     def see_readings(self, now_s: float, readings: Readings) -> None:
-        level = readings.get(_ANONYMOUS) or readings.get(_RSS) or 0
-        if level > self._high_bytes + _LEAST_RISE_BYTES:
-            self._high_bytes = level
-            self.hurry(now_s)
-        elif any(s.name not in _UNHURRIED or s.device != HOST for s in readings):
+        for series, high in self._highs.items():
+            if (level := readings.get(series) or 0) > high + _LEAST_RISE_BYTES:
+                self._highs[series] = level
+                self.hurry(now_s)
+        if any(s.name not in _UNHURRIED or s.device != HOST for s in readings):
             self.hurry(now_s)

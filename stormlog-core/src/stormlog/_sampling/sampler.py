@@ -287,7 +287,7 @@ class Sampler:
                     self._write()
                 slot.tell(notify)
             else:
-                if not told.wait(_STOP_TIMEOUT_S):
+                if not told.wait_awake(_STOP_TIMEOUT_S):
                     slot.declare(PluginFault(reason=_HUNG))
 
     def keep_evidence(self) -> tuple[str, ...]:

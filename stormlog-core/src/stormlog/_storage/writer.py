@@ -24,6 +24,7 @@ from stormlog._storage.format import (
     converter,
 )
 from stormlog._storage.secrets import hide_secrets
+from stormlog._threads import make_room
 
 SEGMENT_BYTES = 8 * 2**20
 # A value that has not changed is written again after this long, to show that it was still read.
@@ -130,6 +131,9 @@ class Writer:
 
     def flush(self, time_s: float) -> None:
         """Write what is queued. Raises OSError when the disk refuses, and can be tried again."""
+        if self._queued_events or not self._opened:
+            # cattrs generates code for each new kind of event.
+            make_room()
         if not self._opened:
             with suppress(FileExistsError):
                 os.mkdir(self.folder)
