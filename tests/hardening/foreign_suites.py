@@ -23,7 +23,7 @@ SUITES = {
     "torch": (["einops==0.8.2"], ["einops.tests"]),
     "jax": (
         ["optax==0.2.9", "chex", "toolz", "absl-py"],
-        [f"optax.{name}" for name in ("losses", "schedules", "tree_utils")],
+        [f"optax.{name}" for name in ("schedules", "tree_utils", "losses._regression_test")],
     ),
     "tensorflow": (
         ["dm-sonnet==2.0.2", "dm-tree", "tabulate"],

@@ -6,6 +6,7 @@ psutil still reads this machine's /proc, in place of that system's own calls.
 import builtins
 import ctypes
 import errno
+import functools
 import os
 import signal
 import sys
@@ -63,7 +64,8 @@ def _refusing(function, prefixes):
             raise FileNotFoundError(errno.ENOENT, "this system has no such file", str(path))
         return function(path, *args, **kwargs)
 
-    return refuse
+    # Not a function, which pathlib would bind as a method in Python 3.10.
+    return functools.partial(refuse)
 
 
 def simulate(platform):

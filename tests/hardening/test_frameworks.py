@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from hardening.missing.table import COSTS
@@ -20,24 +21,26 @@ _TRIALS = """
 import json, sys
 from hardening import census_fuzz, missing
 framework = sys.argv[1]
-print(json.dumps([census_fuzz.compare(framework, 1, 120), missing.losses(framework)]))
+print(json.dumps([census_fuzz.compare(framework, 120), missing.losses(framework)]))
 """
 _NUMPY = """
 import json
 from hardening import census_fuzz
-print(json.dumps(census_fuzz.compare("numpy", 1, 400)))
+print(json.dumps(census_fuzz.compare("numpy", 400)))
 """
 
 
 @pytest.fixture(scope="module", params=COSTS)
 def trials(request):
+    if not find_spec(request.param):
+        pytest.skip(f"{request.param} is not installed")
     process = subprocess.run(
         [sys.executable, "-c", _TRIALS, request.param],
         cwd=ROOT / "tests",
         env=os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "true"},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=3600,
         check=False,
     )
     assert process.returncode == 0, process.stderr[-4000:]
@@ -45,8 +48,11 @@ def trials(request):
 
 
 def assert_unharmed(fuzzed):
-    assert (fuzzed["differences"], fuzzed["faults"], fuzzed["never_succeeded"]) == ([], [], [])
-    assert fuzzed["censuses"] > 0
+    assert {
+        problem for run in fuzzed for problem in run["faults"] + run["never_succeeded"]
+    } == set()
+    assert [pair for run in fuzzed for pair in run["differences"]] == []
+    assert min(run["censuses"] for run in fuzzed) > 0
 
 
 def test_censuses_change_nothing_that_a_framework_computes(trials):

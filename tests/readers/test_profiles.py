@@ -1,6 +1,7 @@
 import gzip
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -21,6 +22,8 @@ JOB = """
 
 @pytest.fixture(scope="module")
 def profile(tmp_path_factory):
+    if not find_spec("jax"):
+        pytest.skip("JAX writes the profile")
     folder = tmp_path_factory.mktemp("profile")
     write_job(folder, JOB)
     env = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}

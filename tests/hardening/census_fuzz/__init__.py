@@ -1,9 +1,4 @@
-"""Run a seeded job of random mutations twice, bare and under censuses, and compare what it saw.
-
-The long form, from the folder `tests`:
-
-    python -m hardening.census_fuzz torch --seeds 20 --steps 2000
-"""
+"""Run a seeded job of random mutations twice, bare and under censuses, and compare what it saw."""
 
 import faulthandler
 import importlib
@@ -21,6 +16,7 @@ from stormlog._escalation import turns
 from stormlog._escalation.census import Elsewhere, Surveyor
 from stormlog._escalation.escalator import inspectors_of
 from stormlog._plugins import discover
+from support import LONG
 
 _HUNG_AFTER_S = 120
 
@@ -78,9 +74,7 @@ def censuses(faults):
         turns._TURN_S = before[1]
 
 
-def compare(framework, seed, steps):
-    faulthandler.enable()
-    job_class = importlib.import_module(f"{__name__}.{framework}_job").Job
+def _compare(job_class, seed, steps):
     # The first run also has the warnings that a framework gives only once.
     outcomes(job_class, seed, steps)
     bare, faults = outcomes(job_class, seed, steps), set()
@@ -97,3 +91,11 @@ def compare(framework, seed, steps):
         "faults": sorted(faults),
         "never_succeeded": sorted({line.partition(":")[0] for line in bare} - succeeded),
     }
+
+
+def compare(framework, steps):
+    """A result for each seed."""
+    faulthandler.enable()
+    job_class = importlib.import_module(f"{__name__}.{framework}_job").Job
+    seeds, steps = (range(1, 6), 10 * steps) if LONG else ([1], steps)
+    return [_compare(job_class, seed, steps) for seed in seeds]

@@ -17,6 +17,9 @@ Floats = NDArray[np.float64]
 # A value past this is damage, and sums of such would overflow.
 _LARGEST_VALUE = 1e30
 _COLUMNS = SAMPLES_HEADER.strip().split(",")
+# Whole numbers are parsed twice as fast. But an older NumPy cuts a fraction off, and only warns.
+_REFUSES_FRACTIONS = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
+_ROW_TYPES = ("f8,i8,i8", "f8,i8,f8") if _REFUSES_FRACTIONS else ("f8,f8,f8",)
 
 
 def parse_samples(content: bytes, unbounded: Sequence[float] = ()) -> tuple[Floats, int]:
@@ -41,8 +44,7 @@ def parse_samples(content: bytes, unbounded: Sequence[float] = ()) -> tuple[Floa
 
 
 def _as_written(text: bytes) -> Floats | None:
-    # Whole numbers are parsed twice as fast.
-    for types in ("f8,i8,i8", "f8,i8,f8") if text.strip() else ():
+    for types in _ROW_TYPES if text.strip() else ():
         with suppress(ValueError, OverflowError):
             rows = np.loadtxt(io.BytesIO(text), types, comments=None, delimiter=",", ndmin=1)
             return np.column_stack([rows[name] for name in ("f0", "f1", "f2")])

@@ -76,10 +76,12 @@ class Tensors(Inspector):
         return Contents(buffers=[buffer], referents={})
 
     def _read_variable(self, variable: Any) -> Contents:
-        handle, shape, dtype = (getattr(variable, n, None) for n in ("handle", "shape", "dtype"))
-        # A variable of a graph has no device yet, and one being created has no fields.
-        is_eager = hasattr(type(handle), "backing_device")
-        if not (is_eager and _is_here(handle)) or shape is None or not _is_plain(dtype):
+        try:
+            handle, shape, dtype = variable.handle, variable.shape, variable.dtype
+        except AttributeError:  # it is being created
+            return Contents(referents={})
+        # A variable of a graph has no device yet.
+        if not (hasattr(type(handle), "backing_device") and _is_here(handle) and _is_plain(dtype)):
             return Contents(referents={})
         size = (shape.num_elements() or 0) * dtype.size
         address = ("tensorflow", handle._id)
@@ -112,4 +114,4 @@ def _is_here(tensor: Any) -> bool:
 
 def _is_plain(dtype: Any) -> bool:
     """Strings, resources and variants have no fixed size."""
-    return dtype is not None and bool(dtype.is_numeric or dtype.is_bool)
+    return bool(dtype.is_numeric or dtype.is_bool)

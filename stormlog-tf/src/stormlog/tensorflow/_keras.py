@@ -8,8 +8,10 @@ from collections.abc import Callable, Hashable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from stormlog._internals import needed_for, when_imported
 from stormlog.plugin import Accumulation, Collector, user_location
 
+_BATCHES, _MODELS = "Keras's batches", "the models that Keras builds"
 _MOST_REMEMBERED = 1024
 # Past this many models, one a second is enough to show that they keep coming.
 _MODELS_IN_FULL = 10_000
@@ -64,13 +66,14 @@ class Keras(Collector):
         self._reported_s = 0.0
 
     def start(self) -> None:
-        self.sink.when_imported("keras.src.callbacks.callback_list", self._count_batches)
-        self.sink.when_imported("keras.src.models.model", self._count_models)
+        when_imported(self.sink, "keras.src.callbacks.callback_list", self._count_batches, _BATCHES)
+        when_imported(self.sink, "keras.src.models.model", self._count_models, _MODELS)
 
     def _patch(self, cls: type, name: str, replacement: object) -> None:
         self._patches.append((cls, name, vars(cls)[name], replacement))
         setattr(cls, name, replacement)
 
+    @needed_for(_BATCHES)
     def _count_batches(self, module: Any) -> None:
         # A callback of our own would be seen by the job, and would end asynchronous dispatch.
         cls, name = module.CallbackList, "on_train_batch_end"
@@ -81,6 +84,7 @@ class Keras(Collector):
         if caller.f_globals.get("__name__") != "keras.src.callbacks.callback_list":
             self.sink.step("fit")
 
+    @needed_for(_MODELS)
     def _count_models(self, module: Any) -> None:
         # Unlike `__init__`, this runs for every kind of model, and runs none of the user's code.
         create, built = module.Model.__new__, self.sink.guard(self._model_built)

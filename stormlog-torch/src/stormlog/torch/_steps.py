@@ -6,7 +6,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from stormlog.plugin import Collector, Unmeasured
+from stormlog._internals import needed_for
+from stormlog.plugin import Collector
 from stormlog.torch._dynamo import keep_from_compiling
 
 _MOST_OPTIMIZERS = 4096
@@ -25,17 +26,13 @@ class Steps(Collector):
         self._listener = self.sink.guard(self._stepped)
         self.sink.when_imported("torch", self._attach)
 
+    @needed_for("optimizer steps")
     def _attach(self, torch: Any) -> None:
         self._torch = torch
         optimizers = sys.modules["torch.optim.optimizer"]
         self._step_file = optimizers.__file__
-        try:
-            _install_hook(torch, optimizers)
-        except AttributeError as error:
-            reason = f"this PyTorch cannot keep a hook out of torch.compile: {error}"
-            self.sink.declare(Unmeasured(what="optimizer steps", reason=reason))
-        else:
-            _listeners.append(self._listener)
+        _install_hook(torch, optimizers)
+        _listeners.append(self._listener)
 
     def _stepped(self, optimizer: Any) -> None:
         if self._steps_under_way() > 1:
