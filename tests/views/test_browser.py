@@ -154,7 +154,9 @@ def test_a_million_samples_give_a_small_page_with_every_spike(browser, tmp_path)
     random, count = np.random.default_rng(0), 1_000_000
     values = GIB + random.integers(0, GIB, count).astype(float)
     heights = 4 + np.arange(300) / 100
-    values[np.linspace(5, count - 5, len(heights)).astype(int)] = heights * GIB
+    # In threes, each of which is far narrower than a pixel.
+    places = np.linspace(5, count - 50, len(heights) // 3).astype(int)[:, None] + [0, 2, 30]
+    values[places.ravel()] = heights * GIB
     # Written to disk, they would take most of this test's time.
     short = on_host(tmp_path / "r", [GIB, GIB])
     timeline = attrs.evolve(short.timelines()[0], times_s=np.arange(count) / 10, values=values)

@@ -21,16 +21,14 @@ from stormlog._storage.recording import Recording, grouped
 from stormlog._text import counted, duration, size
 from stormlog._views.scales import COLORS
 from stormlog._views.spans import Span, compilation_span, joined, phase_spans
-from stormlog._views.thinning import thinned
+from stormlog._views.thinning import SPIKE_FACTOR, spikes_in, thinned
 
 _MOST_ACCELERATORS, _MOST_HOSTS = 16, 8
 # The figures in all charts together, and the moments in one. They bound the page's size and time.
-_MOST_FIGURES, _MOST_MOMENTS = 75_000, 6_000
+_MOST_FIGURES, _MOST_MOMENTS = 60_000, 6_000
 _MOST_PHASES, _MOST_GROWTHS, _MOST_FAILURES = 8, 2, 20
 _MOST_SPIKES = 100
 _SPANS_PER_FIGURE = 0.01
-# A high-water mark this far above the samples around it saw something that they missed.
-_SPIKE_FACTOR = 1.05
 # A chart opens on the job's own memory, and takes in what is at most this many times higher.
 _REACH = 3
 _NEARLY_FULL = 0.9
@@ -190,6 +188,7 @@ class _Device:
         own = top - sum(self._parts.get(name, 0.0) for name in _NOT_THE_JOBS)
         most = min(figures // (len(self._parts) + 1), _MOST_MOMENTS)
         kept = thinned(ledger.times_s, [self._use, -self._use, own, top], most)
+        kept = np.union1d(kept, spikes_in(self._use, most // 3))
 
         is_own_figure = use and (ledger.tenants or self.is_host)
         entry = ledger.at_peak(use.peak_bytes if use and is_own_figure else None)
@@ -248,7 +247,7 @@ class _Device:
             changed = np.diff(mark.values, prepend=0) != 0
             times_s, values = mark.times_s[changed], mark.values[changed]
             around = self.ledger.times_s.searchsorted(times_s) + np.arange(-2, 3)[:, None]
-            missed = values > _SPIKE_FACTOR * self._use.take(around, mode="clip").max(axis=0)
+            missed = values > SPIKE_FACTOR * self._use.take(around, mode="clip").max(axis=0)
             found.append(np.stack([times_s[missed], values[missed]]))
         points = np.concatenate(found, axis=1)
         points = points[:, points[0].argsort()]
@@ -264,7 +263,7 @@ class _Device:
                 for runs in self._recording.events(PhaseRuns, process=process)
                 for peak in runs.peaks
                 if self._is_meant(peak.device, process)
-                and peak.peak_bytes > _SPIKE_FACTOR * points[0].bytes
+                and peak.peak_bytes > SPIKE_FACTOR * points[0].bytes
             )
         highest = max(points, key=lambda point: point.bytes)
         return Point(highest.time_s, (use and use.peak_bytes) or highest.bytes)
