@@ -81,10 +81,18 @@ def guided(names, seconds, more, kept):
         return mutated(data, Random(seed))[:most_bytes]
 
     def fuzz(name):
+        def check(data):
+            try:
+                TARGETS[name][0](data)
+            except Exception:
+                # atheris may end a forked process before libFuzzer has saved the input.
+                (kept / f"{name}-failed").write_bytes(data)
+                raise
+
         options = f"-max_total_time={seconds} -timeout=30 -rss_limit_mb=1024 -verbosity=0"
         places = [str(kept / name), f"-artifact_prefix={kept / name}-"]
         arguments = ["fuzz", *places, *options.split(), "-print_final_stats=1"]
-        atheris.Setup(arguments, TARGETS[name][0], custom_mutator=mutate)
+        atheris.Setup(arguments, check, custom_mutator=mutate)
         atheris.Fuzz()
 
     failed = 0
