@@ -6,7 +6,7 @@ from stormlog import _lazy
 from stormlog._version import __version__
 
 if TYPE_CHECKING:
-    from stormlog.tensorflow._callback import KerasCallback
+    from stormlog.tensorflow._callback import KerasCallback as KerasCallback
     from stormlog.tensorflow._estimate import estimate
     from stormlog.tensorflow.analyzer import GapFinding as TensorFlowGapFinding
     from stormlog.tensorflow.analyzer import MemoryAnalyzer as TensorFlowAnalyzer
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from stormlog.tensorflow.utils import get_system_info
     from stormlog.tensorflow.visualizer import MemoryVisualizer as TensorFlowVisualizer
 
+# Without the callback, since `import *` would then load Keras.
 __all__ = [
-    "KerasCallback",
     "TFMemoryProfiler",
     "TensorFlowAnalyzer",
     "TensorFlowGapFinding",
@@ -31,7 +31,6 @@ __all__ = [
 
 # Names load on first use, so that importing this package does not import TensorFlow.
 _HOMES = {
-    "KerasCallback": "_callback",
     "TFMemoryProfiler": "profiler",
     "TensorFlowAnalyzer": "analyzer:MemoryAnalyzer",
     "TensorFlowGapFinding": "analyzer:GapFinding",
@@ -41,7 +40,7 @@ _HOMES = {
     "estimate": "_estimate",
     "get_system_info": "utils",
 }
-__getattr__ = _lazy.loader(__name__, _HOMES)
+__getattr__ = _lazy.loader(__name__, _HOMES | {"KerasCallback": "_callback"})
 
 
 def __dir__() -> list[str]:
