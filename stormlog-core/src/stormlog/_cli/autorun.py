@@ -9,7 +9,8 @@ from contextlib import suppress
 from stormlog._analysis.accept import rules
 from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.watcher import Extras, run_job
-from stormlog._cli.run import conclude, name_of
+from stormlog._cli.run import name_of
+from stormlog._cli.summary import conclude
 from stormlog._errors import StormlogError
 from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._plugins import discover

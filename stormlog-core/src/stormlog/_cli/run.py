@@ -3,33 +3,26 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from copy import copy
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from stormlog._analysis.accept import Rule, rules
+from stormlog._analysis.accept import rules
 from stormlog._capture.claiming import claim_in_time
-from stormlog._capture.watcher import Extras, Outcome, run_job
+from stormlog._capture.watcher import Extras, run_job
 from stormlog._cli.options import AcceptOption
-from stormlog._cli.standby import Standby
-from stormlog._errors import StormlogError, describe
+from stormlog._cli.summary import conclude, stand_by, summarize
+from stormlog._errors import StormlogError
 from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._plugins import ESCALATION, Plugin, disabled_names, discover
 from stormlog._sampling.notice import notice
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._storage.cap import CAP_VARIABLE, DEFAULT_CAP_BYTES, cap_bytes
-from stormlog._storage.folder import RunFolder, claim
+from stormlog._storage.folder import claim
 from stormlog._storage.launch import find_launch
 from stormlog._text import size
-from stormlog._threads import within
-
-_SUMMARY_TIMEOUT_S = 6.0
-_ANALYZER_TIMEOUT_S = 2.0
 
 Output = Annotated[
     Path | None,
@@ -112,30 +105,13 @@ def run(
     extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
     plugins, accepted = _plugins(disable or []), rules(accept or ())
     folder = claim_in_time(output, name, find_launch(command))
-    standby = None
-    # Of the commands that share a recording, only one will have to sum it up.
-    if not folder.seat and all(map(_analyzes_in_a_fork, plugins)):
-        with suppress(OSError, RuntimeError):
-            standby = Standby(lambda: _rehearsed(folder.path, plugins, accepted))
+    standby = stand_by(folder, plugins, accepted)
     try:
         outcome = run_job(command, folder, interval, plugins, disable or [], extras)
     except StormlogError:
         folder.abandon()
         raise
     raise typer.Exit(conclude(folder, outcome, plugins, accepted, standby))
-
-
-def conclude(
-    folder: RunFolder,
-    outcome: Outcome,
-    plugins: list[Plugin],
-    accepted: list[Rule],
-    standby: Standby | None = None,
-) -> int:
-    """Say what happened, and return the job's exit code."""
-    if _is_ours_to_sum_up(folder, outcome):
-        _summarize(folder.path, outcome, plugins, accepted, standby)
-    return (outcome.ended and outcome.ended.exit_code) or 0
 
 
 def watch(
@@ -157,7 +133,7 @@ def watch(
     folder = claim(output, f"pid{pid}")
     notice(f"watching process {pid}. Ctrl+C stops watching, and leaves it running.")
     outcome = watch_process(process, folder, interval, plugins, extras)
-    _summarize(folder.path, outcome, plugins, accepted)
+    summarize(folder.path, outcome, plugins, accepted)
 
 
 def _plugins(disable: list[str]) -> list[Plugin]:
@@ -195,61 +171,3 @@ def _command(job: list[str]) -> tuple[list[str], str]:
         )
         raise StormlogError(f"The script {first} does not exist.{hint}")
     return [sys.executable, *job], Path(first).stem
-
-
-def _is_ours_to_sum_up(folder: RunFolder, outcome: Outcome) -> bool:
-    """A job gets one summary, however many commands record it."""
-    ended, seat = outcome.ended, folder.seat
-    failed = bool(ended and ended.exit_code and not ended.interrupted)
-    try:
-        return not seat or within(_SUMMARY_TIMEOUT_S, lambda: seat.leave(failed=failed))
-    except Exception:  # noqa: BLE001 - such as a file system that has stalled
-        return True
-
-
-def _analyzes_in_a_fork(plugin: Plugin) -> bool:
-    """Someone else's analyzer may need threads that it has started, or its exit handlers."""
-    is_ours = bool(plugin.entry_point and plugin.entry_point.module.startswith("stormlog."))
-    return is_ours or "stormlog_analyze" not in plugin.hooks
-
-
-def _rehearsed(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> Callable[[], str]:
-    """Most of a short job's summary is imports and generated code, which need not wait for it."""
-    with suppress(Exception):
-        _summary(path, list(map(copy, plugins)), accepted)
-    return lambda: _summary(path, plugins, accepted)
-
-
-def _summary(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> str:
-    # The analyzers do no linear algebra, so its threads would only take time to start.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    from stormlog._analysis.report import build_report
-    from stormlog._cli.render import render_summary
-    from stormlog._load import load
-
-    report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
-    return render_summary(report, path)
-
-
-def _summarize(
-    path: Path,
-    outcome: Outcome,
-    plugins: list[Plugin],
-    accepted: list[Rule],
-    standby: Standby | None = None,
-) -> None:
-    """Whatever goes wrong here, the job's exit code stands."""
-    code = outcome.ended and outcome.ended.exit_code
-    ending = "the job is over" if code is None else f"the job exited with code {code}"
-    if outcome.disk_error:
-        notice(f"{ending}. What could be written is in {path}")
-        return
-    try:
-        text = (standby and standby.result(_SUMMARY_TIMEOUT_S)) or within(
-            _SUMMARY_TIMEOUT_S, lambda: _summary(path, plugins, accepted)
-        )
-    except Exception as error:  # noqa: BLE001
-        notice(f"{ending}. No summary ({describe(error)}). Try: stormlog analyze {path}")
-        return
-    with suppress(OSError):
-        os.write(2, text.encode(sys.stderr.encoding if sys.stderr else "utf-8", "backslashreplace"))
