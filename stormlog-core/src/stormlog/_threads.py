@@ -94,10 +94,16 @@ class Flag:
         return any(self.wait(timeout_s / 4) for _ in range(4))
 
 
-def make_room() -> None:
-    """One of our threads is about to make many containers, and must not start a collection."""
-    if get_ident() in own_threads:
-        _garbage.postpone(_garbage.MANY)
+def with_room(work: Callable[[], T]) -> T:
+    """For work that makes many containers, and on our threads must not start a collection."""
+    if not (usual := own_threads.get(get_ident())):
+        return work()
+    _garbage.postpone(_garbage.MANY)
+    try:
+        return work()
+    finally:
+        _garbage.resume()
+        _garbage.postpone(usual)
 
 
 def spawn(

@@ -37,3 +37,4 @@ def start() -> None:
 
         recorder.sampler.observers.append(Poster(recorder.sampler, settings["board"]))
     recorder.start()
+    recorder.sampler.settle()

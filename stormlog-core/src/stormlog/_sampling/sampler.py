@@ -13,20 +13,20 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 
 from stormlog._errors import StormlogError, describe
-from stormlog._events import DeviceSeen, Event, PluginFault, ProcessSeen
+from stormlog._events import DeviceSeen, Event, PluginFault
 from stormlog._garbage import FEW
 from stormlog._interfaces import Collector, Readings
-from stormlog._originals import os, time
+from stormlog._originals import time
 from stormlog._plugins import Plugin
 from stormlog._records import Series
 from stormlog._sampling import imports
 from stormlog._sampling.handlers import is_from_signal_handler
 from stormlog._sampling.marks import EarlierMarks
 from stormlog._sampling.pace import Pace
+from stormlog._sampling.slot import Slot, Tree
 from stormlog._storage.format import Closed, Manifest
 from stormlog._threads import Flag, despite_exhaustion, spawn
 
@@ -36,10 +36,9 @@ FLUSH_S = 0.5
 _FLUSH_LAG_S = 0.02
 # Counted in flushes, not seconds: while the job holds the GIL both threads stand still.
 _HUNG_AFTER_FLUSHES = 4
-_FIRST_RETRY_S = 1.0
-_LONGEST_RETRY_S = 60.0
-_MOST_CALLBACK_ERRORS = 10
+_MOST_OWN_FAULTS = 10
 _STOP_TIMEOUT_S = 1.0
+_SETTLE_S = 0.2
 # Untouched address space. Giving it up lets us write down a MemoryError under `ulimit -v`.
 _RESERVE_BYTES = 6 * 2**20
 # How long samples go on without being written before the file system counts as stalled.
@@ -54,10 +53,6 @@ def check_interval(interval_s: float) -> float:
     if not (math.isfinite(interval_s) and interval_s >= 0.001):
         raise StormlogError(f"The interval must be at least 0.001 seconds, not {interval_s:g}.")
     return interval_s
-
-
-def retry_delay_s(earlier_failures: int) -> float:
-    return min(_FIRST_RETRY_S * 2.0 ** min(earlier_failures, 10), _LONGEST_RETRY_S)
 
 
 def _next_beat(now_s: float, period_s: float) -> float:
@@ -80,94 +75,6 @@ class Destination(Protocol):
     def flush(self, time_s: float) -> None: ...
 
 
-class Tree(Protocol):
-    pids: list[int]
-
-    def update(self) -> list[ProcessSeen]: ...
-
-
-class _Slot:
-    """A collector, its health, and its sink."""
-
-    def __init__(self, sampler: "Sampler", plugin: str, collector: Collector) -> None:
-        self._sampler, self.plugin, self.collector = sampler, plugin, collector
-        # Many collectors only listen for events.
-        self.samples = getattr(collector.sample, "__func__", None) is not Collector.sample
-        self.glance: Callable[[], Readings] | None = getattr(collector, "_glance", None)
-        self.started = False
-        self.hung = False
-        self.failures = 0
-        self.due_s = 0.0
-        self.declared: set[Event] = set()
-        self._callback_errors = 0
-        collector.sink = self
-
-    def fail(self, reason: str) -> None:
-        self.due_s = self._sampler.now_s() + retry_delay_s(self.failures)
-        if not self.failures:
-            self.report_health(reason)
-        self.failures += 1
-
-    def report_health(self, reason: str | None) -> None:
-        self.emit(PluginFault(reason=reason, collector=type(self.collector).__name__))
-
-    def start(self) -> None:
-        self.hung = True
-        try:
-            self.collector.start()
-            self.started = True
-            # The job's thread will call it, so it must show first that it returns.
-            if self.collector.inline:
-                self.collector.sample()
-        except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
-            self.fail(describe(error))
-        finally:
-            self.hung = False
-
-    def tell(self, notify: Callable[[Collector], object]) -> None:
-        self.hung = True
-        try:
-            notify(self.collector)
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin's code
-            self.declare(PluginFault(reason=describe(error)))
-        finally:
-            self.hung = False
-
-    def emit(self, event: Event) -> None:
-        self._sampler.emit(event, self.plugin)
-
-    def declare(self, event: Event) -> None:
-        if event not in self.declared:
-            self.declared.add(event)
-            self.emit(event)
-
-    def step(self, source: Hashable) -> None:
-        self._sampler.on_step((self.plugin, source))
-
-    def pids(self) -> Collection[int]:
-        return self._sampler.tree.pids if self._sampler.tree else (os.getpid(),)
-
-    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
-        imports.when_imported(name, self.guard(callback))
-
-    def watch_errors(self, cls: type[BaseException]) -> None:
-        self._sampler.on_error_class(cls)
-
-    def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
-        def guarded(*args: Any, **kwargs: Any) -> None:
-            if self._sampler.stopping.is_set or self._callback_errors >= _MOST_CALLBACK_ERRORS:
-                return
-            try:
-                callback(*args, **kwargs)
-            except (Exception, SystemExit) as error:
-                if is_from_signal_handler(error):
-                    raise
-                self._callback_errors += 1
-                self.declare(PluginFault(reason=describe(error)))
-
-        return guarded
-
-
 class Sampler:
     def __init__(
         self,
@@ -183,7 +90,7 @@ class Sampler:
         self.on_step = on_step
         self.on_error_class: Callable[[type[BaseException]], None] = lambda cls: None
         self._on_disk_error = on_disk_error
-        self._slots: list[_Slot] = []
+        self._slots: list[Slot] = []
         self.capacities: dict[str, int] = {}
         # Called with each sample on the sampling thread. What they return is stored with it.
         self.observers: list[Callable[[float, dict[Series, float | None]], Readings | None]] = []
@@ -201,8 +108,9 @@ class Sampler:
         self._generation = 0
         is_usual = writer.manifest.interval_s == DEFAULT_INTERVAL_S and writer.manifest.rank is None
         self.pace = Pace(may_rest=self._is_watched and is_usual)
-        self._calling: tuple[_Slot, float] | None = None
+        self._calling: tuple[Slot, float] | None = None
         self._sampling_ended = self._writing_ended = Flag()
+        self._has_sampled, self._has_written = Flag(), Flag()
         self._own_faults: set[str] = set()
         self._earlier_marks = EarlierMarks({})
         self._writing_thread: int | None = None
@@ -237,7 +145,7 @@ class Sampler:
                 self.emit(PluginFault(reason=plugin.failure), plugin.name)
 
     def add(self, plugin: str, collector: Collector) -> None:
-        self._slots.append(slot := _Slot(self, plugin, collector))
+        self._slots.append(slot := Slot(self, plugin, collector))
         # A job's collectors must be in place before its first line runs.
         if collector.runs_in == "job":
             slot.start()
@@ -249,6 +157,14 @@ class Sampler:
             self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
         self._sampling_ended = self._spawn(self._sample_until_stopped, 0, delay_s)
         self._writing_ended = self._spawn(self._write_until_stopped, delay_s)
+
+    def settle(self) -> None:
+        """Wait briefly for the first sample and write, so that neither meets the job's first lines.
+
+        Those are where jobs close their descriptors, and read or tune the collector's threshold.
+        """
+        self._has_sampled.wait(_SETTLE_S)
+        self._has_written.wait(_SETTLE_S)
 
     def _spawn(self, loop: Callable[..., None], *arguments: object) -> Flag:
         return spawn(despite_exhaustion(partial(loop, *arguments)), self.own_fault, FEW)
@@ -309,7 +225,7 @@ class Sampler:
 
     def own_fault(self, error: BaseException) -> None:
         reason = describe(error)
-        if reason not in self._own_faults and len(self._own_faults) < _MOST_CALLBACK_ERRORS:
+        if reason not in self._own_faults and len(self._own_faults) < _MOST_OWN_FAULTS:
             self._own_faults.add(reason)
             self.emit(PluginFault(reason=reason))
 
@@ -341,6 +257,8 @@ class Sampler:
                 self.own_fault(error)
             if last:
                 return
+            if not self._has_sampled.is_set:
+                self._has_sampled.set()
             now_s = self.now_s()
             due_s = _next_beat(now_s, FLUSH_S if self.pace.is_calm(now_s) else interval_s)
 
@@ -399,6 +317,8 @@ class Sampler:
         wait_s = FLUSH_S if delay_s else 0.0
         while not self.stopping.wait(wait_s):
             self._flush()
+            if not self._has_written.is_set:
+                self._has_written.set()
             now_s = self.now_s()
             wait_s = _next_beat(now_s, FLUSH_S) + _FLUSH_LAG_S - now_s
             calling = self._calling
@@ -414,7 +334,7 @@ class Sampler:
             self.emit(event)
         self._write()
 
-    def _replace_sampling_thread(self, slot: _Slot) -> None:
+    def _replace_sampling_thread(self, slot: Slot) -> None:
         slot.hung, self._calling = True, None
         slot.fail(_HUNG)
         generation = self._generation = self._generation + 1

@@ -24,7 +24,7 @@ from stormlog._storage.format import (
     converter,
 )
 from stormlog._storage.secrets import hide_secrets
-from stormlog._threads import make_room
+from stormlog._threads import with_room
 
 SEGMENT_BYTES = 8 * 2**20
 # A value that has not changed is written again after this long, to show that it was still read.
@@ -131,13 +131,10 @@ class Writer:
 
     def flush(self, time_s: float) -> None:
         """Write what is queued. Raises OSError when the disk refuses, and can be tried again."""
-        if self._queued_events or not self._opened:
-            # cattrs generates code for each new kind of event.
-            make_room()
         if not self._opened:
             with suppress(FileExistsError):
                 os.mkdir(self.folder)
-            manifest = _encode(hide_secrets(converter.unstructure(self.manifest)))
+            manifest = _encode(hide_secrets(_unstructured(self.manifest)))
             _write_all(str(self.folder / MANIFEST_FILE), os.O_TRUNC, bytearray(manifest.encode()))
             self._opened = True
         self._write()
@@ -158,7 +155,7 @@ class Writer:
 
     def _unstructure(self, time_s: float, plugin: str | None, event: Event) -> Any:
         try:
-            fields = converter.unstructure(event)
+            fields = _unstructured(event)
             del fields["process"]
             return {"kind": event.kind, **fields, "time_s": round(time_s, 3), "plugin": plugin}
         except Exception:  # noqa: BLE001 - a plugin's class
@@ -172,6 +169,11 @@ class Writer:
             pass
         self._dropped += 1
         return ""
+
+
+def _unstructured(record: object) -> Any:
+    # cattrs generates code for each new class.
+    return with_room(lambda: converter.unstructure(record))
 
 
 def _drain(queue: deque[Any]) -> list[Any]:
