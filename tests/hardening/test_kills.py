@@ -65,7 +65,7 @@ def test_the_recording_opens_and_lacks_at_most_a_second(tmp_path, seed, record_p
         lost_s(recording, "job_bytes", started_s, killed_s),
         lost_s(recording, "steps", started_s, job_killed_s),
     )
-    record_property("lost_s", max(lost))
+    record_property("lost_s", float(max(lost)))
     assert max(lost) <= 1
     expected = "killed" if victims == "job" else "incomplete"
     wait_until(lambda: stormlog.analyze(folder).status == expected)
