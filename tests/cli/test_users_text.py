@@ -87,10 +87,9 @@ def test_no_command_lets_a_terminal_obey_it(job, line):
 
 def test_the_live_screen_spells_it_out(job):
     with pexpect.spawn(STORMLOG, ["top"], cwd=job[0], env=TERMINAL, dimensions=(30, 300)) as top:
-        top.expect_exact("q quit", timeout=120)
+        top.expect_exact(SPELLED.partition(r"\n")[0], timeout=120)
         top.send("q")
         drawn = (top.before + top.read()).decode()
-    assert SPELLED.partition(r"\n")[0] in drawn
     assert "\x1b]0;title" not in drawn
     assert "\u202e" not in drawn
 

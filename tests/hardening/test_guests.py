@@ -69,7 +69,7 @@ def test_a_job_that(name, tmp_path):
     recording = same_as_alone(name, tmp_path)
     assert_sound(recording)
     # A fork that leaves in the middle of a write tears that record.
-    assert recording.skipped_records == 0 or name == "forks_in_a_storm"
+    assert recording.skipped_records == 0 or name.startswith("forks")
     assert recording.duration_s < 120 + 3 * SECONDS
 
 
