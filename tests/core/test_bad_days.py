@@ -11,6 +11,8 @@ import time
 import pytest
 
 import stormlog
+from stormlog._capture.attached import find_process, watch_process
+from stormlog._storage.folder import claim
 from stormlog._storage.secrets import command_line, hide_secrets
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
@@ -168,6 +170,18 @@ def test_watch_follows_a_running_process_to_its_end(start, tmp_path):
     assert watcher.wait(60) == 0
     report = stormlog.analyze(tmp_path / "recording")
     assert (report.status, report.exit_code) == ("failed", 3)
+
+
+def test_watch_records_the_end_of_a_process_that_ends_as_it_begins(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as target:
+        process = find_process(target.pid)
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        outcome = watch_process(process, claim(tmp_path, "cat"), 0.1, [])
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert outcome.ended.exit_code is None
+    assert stormlog.analyze(tmp_path).status == "incomplete"
 
 
 def test_secrets_are_never_recorded(tmp_path):

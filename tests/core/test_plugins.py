@@ -11,7 +11,7 @@ import stormlog
 from stormlog import _plugins
 from stormlog._analysis.report import build_report
 from stormlog._events import PluginFault
-from stormlog._sampling import sampler
+from stormlog._sampling import sampler, slot
 from stormlog.plugin import Collector, Event, Finding, Series, hookimpl
 from stormlog.testing import RecordingBuilder, registered
 from support import cli, run_job, wait_until
@@ -48,7 +48,7 @@ def hang():
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(sampler, "FLUSH_S", 0.1)
-    monkeypatch.setattr(sampler, "_FIRST_RETRY_S", 0.05)
+    monkeypatch.setattr(slot, "_FIRST_RETRY_S", 0.05)
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def ask(process: psutil.Process, timeout_s: float) -> Iterator[Inventory]:
                 requests[member.pid] = Request(member.pid)
                 requests[member.pid].open(owner)
         yield from _collect(dict(requests), process.pid, timeout_s)
-    except OSError as error:
+    except (OSError, psutil.Error) as error:
         raise StormlogError(f"Cannot ask process {process.pid}: {error}.") from None
     finally:
         for request in requests.values():

@@ -37,7 +37,11 @@ def watch_process(
     extras: Extras | None = None,
 ) -> Outcome:
     """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
-    writer = new_writer(folder, "watcher", interval_s, process.cmdline())
+    command = []
+    # It may have ended while the plugins were loading.
+    with suppress(psutil.Error):
+        command = process.cmdline()
+    writer = new_writer(folder, "watcher", interval_s, command)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     extras = extras or Extras()
     publisher = extras.publisher()

@@ -18,7 +18,8 @@ from stormlog._plugins import ESCALATION, disabled_names, discover
 from stormlog._records import Series
 from stormlog._sampling.notice import recording_stopped
 from stormlog._sampling.phases import Phases
-from stormlog._sampling.sampler import Sampler, Tree
+from stormlog._sampling.sampler import Sampler
+from stormlog._sampling.slot import Tree
 from stormlog._storage.cap import Cap, Capped
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.identity import new_writer

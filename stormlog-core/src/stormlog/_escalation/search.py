@@ -1,6 +1,6 @@
 """The search for what holds memory that keeps growing: censuses, wider if need be, and a trace."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
@@ -42,6 +42,16 @@ class Rise:
     ownerless_per_s: float = 0.0
 
 
+class _Known:
+    """What the search has learnt of one holder."""
+
+    traces: int = 0
+    location: Location | None = None
+    users_name: str | None = None
+    # None until it has been looked for.
+    library_path: Sequence[Step] | None = None
+
+
 class Searcher:
     def __init__(
         self,
@@ -56,10 +66,7 @@ class Searcher:
         # Since the search began, or was widened.
         self._censuses = 0
         self._generations: Sequence[int] = ALL_GENERATIONS
-        self._locations: dict[object, Location] = {}
-        self._traces: Counter[object] = Counter()
-        self._users_names: dict[object, str | None] = {}
-        self._library_paths: dict[object, Sequence[Step]] = {}
+        self._known: dict[object, _Known] = defaultdict(_Known)
         # More censuses would only bring the figures up to date.
         self.is_settled = False
         # For devices whose growth is in a container of limited length, its size when full.
@@ -84,7 +91,7 @@ class Searcher:
             for group in found[:_MOST_TRACED]
             if _is_notable(group, device, rises[device], is_first=group is found[0])
         ]
-        if self._trace([g for g in notable if g.key not in self._locations], interval_s):
+        if self._trace([g for g in notable if not self._known[g.key].location], interval_s):
             self._report(groups, snapshot)
         for group in notable:
             if self._name_in_libraries(group):
@@ -114,15 +121,15 @@ class Searcher:
         return snapshot
 
     def _name_in_libraries(self, group: Group) -> bool:
-        is_container = not group.name and not group.steps[0]
-        if not is_container or group.key in self._library_paths:
+        known, is_container = self._known[group.key], not group.name and not group.steps[0]
+        if not is_container or known.library_path is not None:
             return False
         if self._generations != ALL_GENERATIONS:
             return False
         # It is tried once, even if the budget ends it.
-        self._library_paths[group.key] = ()
+        known.library_path = ()
         path = self._surveyor.path_in_libraries(self._rest, group.node.path[0].identity)
-        self._library_paths[group.key] = path and [*path, *group.steps[1:]]
+        known.library_path = [*path, *group.steps[1:]] if path else ()
         return bool(path)
 
     def _groups(self, device: str, rise: Rise, *, confirmed: bool = True) -> list[Group]:
@@ -143,10 +150,11 @@ class Searcher:
         return found >= _EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
 
     def _trace(self, groups: list[Group], interval_s: float) -> bool:
-        groups = [group for group in groups if self._traces[group.key] < _MOST_TRACES]
+        groups = [group for group in groups if self._known[group.key].traces < _MOST_TRACES]
         if not groups or self._budget.credit_s <= -_LONGEST_TRACE_S / 2:
             return False
-        self._traces.update(group.key for group in groups)
+        for group in groups:
+            self._known[group.key].traces += 1
         with Turns(self._surveyor.is_busy, self._rest).taken():
             maker = ProbeMaker(self._comparison, self._surveyor.inspectors, self._generations)
             probes = {group.key: probe for group in groups if (probe := maker.probe(group))}
@@ -162,19 +170,20 @@ class Searcher:
         finally:
             self._budget.charge(watch.spent_s)
         found = {key: line for key, line in zip(probes, watch.locations(), strict=True) if line}
-        self._locations |= found
+        for key, line in found.items():
+            self._known[key].location = line
         return bool(found)
 
     def _gain(self, group: Group, device: str, span_s: float) -> Gain:
         gain = group.gain(device, span_s)
-        holder = gain.holder
-        if path := self._library_paths.get(group.key):
+        holder, known = gain.holder, self._known[group.key]
+        if path := known.library_path:
             holder = attrs.evolve(holder, name=naming.spell(path), is_users=naming.is_users(path))
         if holder.is_users:
-            self._users_names.setdefault(group.key, holder.name)
-        if name := self._users_names.get(group.key):
-            holder = attrs.evolve(holder, name=name, is_users=True)
-        return attrs.evolve(gain, holder=holder, location=self._locations.get(group.key))
+            known.users_name = known.users_name or holder.name
+        if known.users_name:
+            holder = attrs.evolve(holder, name=known.users_name, is_users=True)
+        return attrs.evolve(gain, holder=holder, location=known.location)
 
     def _report(self, groups: Mapping[str, list[Group]], snapshot: Snapshot) -> None:
         natives = [naming.holder(node, HOST) for node in snapshot.nodes if node.notes.native]

@@ -88,8 +88,8 @@ class TreeMemory(Collector):
 
     runs_in = "watcher"
 
-    def __init__(self, own: OwnMemory | None = None) -> None:
-        self._own = own or OwnMemory()
+    def __init__(self, own: OwnMemory) -> None:
+        self._own = own
 
     def start(self) -> None:
         self._status_budget = Budget(initial_s=0.3, share=0.002)

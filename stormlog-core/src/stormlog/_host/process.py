@@ -96,10 +96,15 @@ def first_environment() -> dict[str, str]:
         return dict(os.fsdecode(line).partition("=")[::2] for line in file.read().split(b"\0"))
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """From the state on. The name before it may hold spaces and brackets."""
+    return read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
 def unclaimed_returncode(pid: int) -> int | None:
     """Only its parent is told how a process ended, but Linux shows it until the parent asks."""
     with suppress(OSError, ValueError, IndexError):
-        fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        fields = stat_fields(pid)
         # To another user the field reads 0, which would pass for success.
         is_ours = b"\nUid:\t%d\t" % os.getuid() in read_file(f"/proc/{pid}/status")
         if is_ours and fields[0] == b"Z":

@@ -1,12 +1,13 @@
 """How a recorder's latest figures reach the watcher: a small file on the local disk for each."""
 
-import json
 import math
 from contextlib import suppress
+from json import dumps, loads  # the job may patch `json.dumps`
 from pathlib import Path
 
 import attrs
 
+from stormlog._descriptors import open_aside
 from stormlog._interfaces import Readings
 from stormlog._originals import open, os
 from stormlog._records import Series
@@ -56,7 +57,7 @@ class Poster:
     """The recorder's observer."""
 
     def __init__(self, sampler: Sampler, board: str) -> None:
-        self._sampler, self._board = sampler, Path(board)
+        self._sampler, self._board = sampler, board
         self._pid = 0
 
     def __call__(self, time_s: float, readings: Readings) -> None:
@@ -65,16 +66,17 @@ class Poster:
         self._latest(time_s, readings)
         if time_s >= self._due_s or self._sampler.stopping.is_set:
             self._due_s = time_s + _POST_EVERY_S
-            draft = self._board / f"{self._pid}.draft"
+            path = os.path.join(self._board, str(self._pid))
             # On another host, or after the watcher's end, there is no board.
-            with suppress(OSError), open(draft, "wb", 0) as file:
-                file.write(json.dumps(converter.unstructure(self._latest.figures())).encode())
-                draft.replace(draft.with_suffix(""))
+            with suppress(OSError):
+                with open(f"{path}.draft", "wb", 0, opener=open_aside) as file:
+                    file.write(dumps(converter.unstructure(self._latest.figures())).encode())
+                os.replace(f"{path}.draft", path)
 
 
 def posted(board: Path) -> dict[int, Figures]:
     found = {}
     for name in filter(str.isdecimal, os.listdir(board)):
         with suppress(OSError, ValueError):
-            found[int(name)] = converter.structure(json.loads((board / name).read_bytes()), Figures)
+            found[int(name)] = converter.structure(loads((board / name).read_bytes()), Figures)
     return found

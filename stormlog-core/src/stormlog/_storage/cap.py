@@ -4,15 +4,17 @@ One process of a job's tree is the keeper: the watcher, if there is one. The oth
 when they have begun a segment, so the work stays out of the job and nobody needs a lock.
 """
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import attrs
 
+from stormlog._descriptors import open_aside
 from stormlog._errors import StormlogError, describe
 from stormlog._events import Event, PluginFault, ProcessSeen
+from stormlog._host.process import stat_fields
+from stormlog._originals import os
 from stormlog._storage.format import INBOX, Closed
 from stormlog._storage.writer import Writer
 from stormlog._text import MIB, size
@@ -61,8 +63,7 @@ class Cap:
         if self.pid_space != _pid_space(writer):
             return False
         with suppress(OSError, IndexError):
-            stat = Path(f"/proc/{self.keeper_pid}/stat").read_bytes()
-            return stat.rpartition(b")")[2].split()[0] != b"Z"
+            return stat_fields(self.keeper_pid)[0] != b"Z"
         # Elsewhere, signal 0 is no mere question.
         if os.name == "posix":
             try:
@@ -136,7 +137,7 @@ class Capped:
             return
         note = Path(self.folder.parent, self.cap.keeper_folder, INBOX, self.folder.name)
         try:
-            os.close(os.open(note, os.O_CREAT | os.O_WRONLY, 0o666))
+            os.close(open_aside(str(note), os.O_CREAT | os.O_WRONLY))
         except FileNotFoundError:
             # At first the job may be ahead of its watcher. Later, it has outlived a recorded block.
             if self._writer.segments_begun > _SEGMENTS_WITHOUT_INBOX:

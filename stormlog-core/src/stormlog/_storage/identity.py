@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Literal
 
+from stormlog._host.process import stat_fields
 from stormlog._originals import open, os, time
 from stormlog._storage.folder import RunFolder
 from stormlog._storage.format import Manifest
@@ -47,8 +48,8 @@ def host_name() -> str:
 
 def birth_of(pid: int) -> int | None:
     """The kernel's tick at which a process was forked, which exec does not change."""
-    with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/stat", "rb", 0) as file:
-        return int(file.read(2048).rpartition(b")")[2].split()[19])
+    with suppress(OSError, ValueError, IndexError):
+        return int(stat_fields(pid)[19])
     return None
 
 

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from stormlog._internals import Expected
+from stormlog._lazy import is_installed
 from stormlog.jax import _devices
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations
@@ -43,9 +43,7 @@ def _estimate(bound: Callable[[], object]) -> "Estimate":
 
 @hookimpl
 def stormlog_idle_reason() -> str | None:
-    spec = find_spec("jax")
-    # A bare folder named jax is found too, as a package with no origin.
-    return None if spec and spec.origin else "JAX is not installed"
+    return None if is_installed("jax") else "JAX is not installed"
 
 
 def _backends() -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from stormlog._internals import Expected
+from stormlog._lazy import is_installed
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.tensorflow import _devices
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu
@@ -23,12 +23,6 @@ if TYPE_CHECKING:
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
     return [Allocators(), Traces(), Keras(), DataCaches(), Rank(), Executors(), Expected(*CLASSES)]
-
-
-def _is_installed(name: str) -> bool:
-    spec = find_spec(name)
-    # A bare folder of that name is found too, as a package with no origin.
-    return bool(spec and spec.origin)
 
 
 @hookimpl
@@ -50,7 +44,7 @@ def stormlog_estimators() -> list["Estimator"]:
 
 @hookimpl
 def stormlog_idle_reason() -> str | None:
-    if _is_installed("tensorflow") or _is_installed("keras"):
+    if is_installed("tensorflow") or is_installed("keras"):
         return None
     return "neither TensorFlow nor Keras is installed"
 
@@ -66,7 +60,7 @@ def _started_context() -> Any:
 
 @hookimpl
 def stormlog_devices() -> list[Device]:
-    if not _is_installed("tensorflow"):
+    if not is_installed("tensorflow"):
         return []
     found = _devices.accelerators(_started_context())
     return [*(accelerator.device for accelerator in found), Device(name="cpu")]
@@ -74,7 +68,7 @@ def stormlog_devices() -> list[Device]:
 
 @hookimpl
 def stormlog_limitations() -> Iterator[str]:
-    if not _is_installed("tensorflow"):
+    if not is_installed("tensorflow"):
         yield "TensorFlow is not installed, so only Keras's batches and models are counted."
         return
     context = _started_context()

@@ -1,9 +1,9 @@
 """The `torch` plugin's hooks. Only those that `doctor` calls, in a child process, import torch."""
 
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from stormlog._lazy import is_installed
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.torch import _devices
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
@@ -49,9 +49,7 @@ def stormlog_estimators() -> list["Estimator"]:
 
 @hookimpl
 def stormlog_idle_reason() -> str | None:
-    spec = find_spec("torch")
-    # A bare folder named torch is found too, as a package with no origin.
-    return None if spec and spec.origin else "PyTorch is not installed"
+    return None if is_installed("torch") else "PyTorch is not installed"
 
 
 @hookimpl

@@ -21,7 +21,7 @@ T = TypeVar("T")
 RSS = Series(_series.RSS)
 VIRTUAL = Series("virtual_bytes")
 _RSS_PEAK = Series(_series.RSS_PEAK, kind="peak")
-INACTIVE = "inactive_split_bytes"
+INACTIVE = _series.INACTIVE_SPLIT
 _GAUGES = (_series.ALLOCATED, _series.RESERVED, INACTIVE)
 _MARKS = (_series.ALLOCATED_PEAK, _series.RESERVED_PEAK)
 # JAX's collector gives nothing for the moment in which another thread lists the devices.

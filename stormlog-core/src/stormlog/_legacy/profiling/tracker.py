@@ -30,7 +30,7 @@ from stormlog._legacy.profiling.tracker_phases import PhaseHandle, PhaseStacks
 from stormlog._legacy.profiling.units import format_bytes
 from stormlog._sampling.handlers import contained
 from stormlog._sampling.phases import OpenPhase
-from stormlog._sampling.sampler import retry_delay_s
+from stormlog._sampling.slot import retry_delay_s
 from stormlog._text import MIB
 from stormlog._threads import within
 
