@@ -220,6 +220,21 @@ def test_thousands_of_workers_become_a_count_but_the_largest_and_the_failed_stay
     assert len(recording.processes) < 40
 
 
+@pytest.mark.parametrize("ids", [7, 50])
+def test_a_worker_that_is_given_the_id_of_a_pooled_one_keeps_its_readings(tmp_path, ids):
+    keeper = new_keeper(tmp_path)
+    for time_s in range(0, 400, 2):
+        pid = ENDED_PID + time_s // 2 % ids
+        keeper.add_event(time_s, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
+        keeper.add_samples(time_s, "host", {Series("rss_bytes", pid=pid): MIB + time_s})
+        keeper.flush(time_s)
+    recording = finish(keeper, time_s)
+    assert recording.skipped_records == 0
+    (pool,) = stormlog.analyze(recording).pools
+    assert pool.pooled > 150
+    assert (pool.workers, pool.peak_bytes) == (200, MIB + time_s)
+
+
 def test_ranks_are_never_pooled(tmp_path):
     keeper = new_keeper(tmp_path, "watcher")
     keeper.flush(0)

@@ -164,6 +164,7 @@ class Keeper:
             member = self._live.pop(pid)
             member.ended_s = now_s
             self._pool.members.append(member)
+            self._writer.end_series_of(pid)
             for path in member.folders:
                 self._folders[path].measure()
 

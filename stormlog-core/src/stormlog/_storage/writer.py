@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,7 @@ class Writer:
         self._queued_rows: deque[str] = deque()
         self._queued_events: deque[tuple[float, str | None, Event]] = deque()
         self._written: dict[str | None, dict[Series, tuple[int, float, float]]] = {}
+        self._ended_pids: deque[int] = deque(maxlen=_MOST_QUEUED_EVENTS)
         self._last_id = 0
         self._dropped = 0
         self._forgot_s = 0.0
@@ -92,6 +94,9 @@ class Writer:
         self, time_s: float, plugin: str | None, readings: Readings, *, repeat: bool = False
     ) -> None:
         """Queue what has changed, or with `repeat` everything. One thread calls this."""
+        if self._ended_pids:
+            ended = set(_drain(self._ended_pids))
+            self._forget(lambda series, written_s: series.pid in ended)
         written = self._written.setdefault(plugin, {})
         stamp = f"{time_s:.3f}"
         for series, value in readings.items():
@@ -110,9 +115,16 @@ class Writer:
             text = value if type(value) is int else float(value)
             self._queued_rows.append(f"{stamp},{number},{text}\n")
         if time_s - self._forgot_s > self.forget_s:
-            self._forgot_s, since_s = time_s, time_s - self.forget_s
-            for name, known in self._written.items():
-                self._written[name] = {s: w for s, w in known.items() if w[2] > since_s}
+            self._forgot_s = time_s
+            self._forget(lambda series, written_s: written_s <= time_s - self.forget_s)
+
+    def end_series_of(self, pid: int) -> None:
+        """The next process with this id gets series of its own, as the old ones may be removed."""
+        self._ended_pids.append(pid)
+
+    def _forget(self, is_over: Callable[[Series, float], bool]) -> None:
+        for name, known in self._written.items():
+            self._written[name] = {s: w for s, w in known.items() if not is_over(s, w[2])}
 
     def _declare(self, time_s: float, plugin: str | None, series: Series) -> int:
         if not isinstance(series, Series):
