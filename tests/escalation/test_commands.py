@@ -205,6 +205,20 @@ def test_an_inspector_that_raises_is_named_and_the_rest_is_counted():
     assert inventory.devices[-1].holders[0].array_bytes == things[1].nbytes
 
 
+def test_a_recording_does_not_say_that_such_an_inspector_was_set_aside(tmp_path):
+    broken, things = Blocks(), [Block()]
+    broken.read = lambda block: 1 / 0
+    with registered(broken, "blocks"), stormlog.record(tmp_path / "r") as run:
+
+        def notes_after_a_new_high():
+            things.append(np.ones(64 * MIB, "u1") if len(things) < 4 else None)
+            return [note for note in stormlog.analyze(run.path).notes if "blocks" in note]
+
+        time.sleep(0.5)
+        (note,) = wait_until(notes_after_a_new_high)
+    assert note.startswith("Plugin blocks failed on some objects: ZeroDivisionError")
+
+
 def test_a_peak_is_counted_again_if_a_library_still_had_its_largest_array(tmp_path):
     source = """
         import queue, threading, time

@@ -119,6 +119,10 @@ class Imported(Event):
     status: str | None = None
 
 
+# A fault's `collector` when an inspector raised. It is still asked about other objects.
+INSPECTOR = "inspector"
+
+
 @attrs.frozen(kw_only=True)
 class PluginFault(Event):
     """`plugin` was set aside for `reason`, or works again if `reason` is None."""

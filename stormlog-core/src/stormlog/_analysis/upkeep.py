@@ -7,7 +7,7 @@ from typing import Literal
 import attrs
 
 from stormlog import _series
-from stormlog._events import PluginFault
+from stormlog._events import INSPECTOR, PluginFault
 from stormlog._records import Process
 from stormlog._storage.format import Dropped, Pooled, RolledUp
 from stormlog._storage.recording import Recording
@@ -126,10 +126,12 @@ def health_notes(recording: Recording, failures: dict[str, str]) -> Iterator[str
             latest[key] = (fault.reason or latest[key][0], not fault.reason)
     faults: dict[tuple[str | None, str | None], tuple[str, bool]] = {}
     for (plugin, collector, _), state in sorted(latest.items(), key=lambda item: not item[1][1]):
-        faults[plugin, None if plugin else collector] = state
+        faults[plugin, None if plugin and collector != INSPECTOR else collector] = state
     faults |= {(name, None): (failure, False) for name, failure in failures.items()}
     for (plugin, part), (reason, recovered) in faults.items():
-        if part:
+        if part == INSPECTOR:
+            yield f"Plugin {plugin} failed on some objects: {reason}"
+        elif part:
             yield f"{'For a time' if recovered else 'Until the end'}, {reason}."
         else:
             who = f"Plugin {plugin}" if plugin else "Part of Stormlog"

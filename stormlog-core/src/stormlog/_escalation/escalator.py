@@ -25,7 +25,7 @@ from stormlog._escalation.history import History
 from stormlog._escalation.search import Rise, Searcher
 from stormlog._escalation.turns import StoppedError
 from stormlog._escalation.walk import Limits
-from stormlog._events import PluginFault
+from stormlog._events import INSPECTOR, PluginFault
 from stormlog._growth import WARM_UP_STEPS, Growth, fills_what_was_allocated
 from stormlog._inspectors import Inspector
 from stormlog._interfaces import Readings
@@ -355,7 +355,8 @@ class Escalator:
     def _inspector_failed(self, inspector: Inspector, error: Exception) -> None:
         if inspector not in self._said:
             self._said.add(inspector)
-            self._sampler.emit(PluginFault(reason=describe(error)), self._plugins[inspector])
+            fault = PluginFault(reason=describe(error), collector=INSPECTOR)
+            self._sampler.emit(fault, self._plugins[inspector])
 
     def _failed(self, error: BaseException) -> None:
         self._searcher = None
