@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2
 
 import pexpect
@@ -70,6 +71,18 @@ def test_a_burst_of_signals_to_the_group_is_not_repeated(job):
     for number in (SIGTERM, SIGHUP, SIGINT):
         os.killpg(job.watcher.pid, number)
     assert {job.next_signal() for _ in range(3)} == {SIGTERM, SIGHUP, SIGINT}
+    assert job.further_signals() == []
+
+
+def test_a_signal_sent_twice_while_the_witness_waits_for_a_core_is_not_repeated(job):
+    (witness,) = [process for process in job.processes() if process.cmdline()[0] == "/bin/sh"]
+    witness.suspend()
+    for _ in range(2):
+        os.killpg(job.watcher.pid, SIGINT)
+        assert job.next_signal() == SIGINT
+        # The watcher takes the two apart, and the witness takes them as one.
+        time.sleep(0.2)
+    witness.resume()
     assert job.further_signals() == []
 
 

@@ -35,6 +35,7 @@ _LOOP = 'while again=; if read _; then echo 0; else [ "$again" ]; fi; do :; done
 class _Witness:
     def __init__(self, numbers: list[int], command: list[str]) -> None:
         self._seen_s: dict[int, deque[float]] = {n: deque(maxlen=64) for n in (0, *numbers)}
+        self._heard_s = dict.fromkeys(numbers, -math.inf)
         # It carries the job's words, so that `pkill -f` finds both or neither.
         self._shell = subprocess.Popen(
             ["/bin/sh", "-c", "".join(map(_TRAP.format, numbers)) + _LOOP, *command],
@@ -70,7 +71,12 @@ class _Witness:
         self._wait(lambda: seen_s, time_s + _LATER_S)
         if not seen_s:
             self._catch_up()
-        return bool(seen_s and seen_s.popleft())
+        if not seen_s:
+            # A shell that waits for a core takes repeats as one, so a report covers all before it.
+            return time_s < self._heard_s[number]
+        seen_s.popleft()
+        self._heard_s[number] = time.monotonic()
+        return True
 
     def dismiss(self) -> None:
         with self._shell:
