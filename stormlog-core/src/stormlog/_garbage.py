@@ -7,6 +7,7 @@ the threshold, that is raised a little. Switching the collector off would be not
 
 import gc
 from _thread import get_ident
+from collections import deque
 
 from stormlog._originals import time
 
@@ -16,18 +17,21 @@ FEW, MANY = 200, 50_000
 _LONGEST_S = 0.25
 
 _postponed_s: dict[int, float] = {}
-# The job's threshold, and what we made of it.
-_thresholds = [0, 0]
+_jobs_threshold = [0]
+# Several, so that a thread which another overtakes does not take one of ours for the job's.
+_raised: deque[int] = deque(maxlen=8)
 
 
 def postpone(room: int) -> None:
     threshold, wanted = gc.get_threshold()[0], gc.get_count()[0] + room
-    is_raised = threshold == _thresholds[1]
+    is_raised = threshold in _raised
     if threshold and threshold < wanted:
+        if not is_raised:
+            _jobs_threshold[0] = threshold
         # Odd, so that it is hardly a figure that the job sets itself.
-        _thresholds[0], _thresholds[1] = _thresholds[0] if is_raised else threshold, wanted | 1
-        gc.set_threshold(_thresholds[1])
-    elif not (threshold and is_raised):
+        _raised.append(wanted | 1)
+        gc.set_threshold(wanted | 1)
+    elif not is_raised:
         return
     _postponed_s[get_ident()] = time.monotonic()
 
@@ -36,10 +40,10 @@ def resume() -> None:
     """The caller must make no container from here until it sleeps."""
     _postponed_s.pop(get_ident(), None)
     # If the job has set a threshold of its own meanwhile, that one stands.
-    if _thresholds[1] and gc.get_threshold()[0] == _thresholds[1]:
-        if _postponed_s and time.monotonic() - max(_postponed_s.values()) < _LONGEST_S:
-            return
-        gc.set_threshold(_thresholds[0])
+    if gc.get_threshold()[0] in _raised:
+        latest_s = max(_postponed_s.values(), default=None)
+        if latest_s is None or time.monotonic() - latest_s >= _LONGEST_S:
+            gc.set_threshold(_jobs_threshold[0])
 
 
 def forget_threads() -> None:
