@@ -86,7 +86,9 @@ def test_no_command_lets_a_terminal_obey_it(job, line):
 
 
 def test_the_live_screen_spells_it_out(job):
-    with pexpect.spawn(STORMLOG, ["top"], cwd=job[0], env=TERMINAL, dimensions=(30, 300)) as top:
+    # An inherited COLUMNS would overrule the terminal's width, and wrap the text.
+    wide = TERMINAL | {"COLUMNS": "300", "LINES": "30"}
+    with pexpect.spawn(STORMLOG, ["top"], cwd=job[0], env=wide, dimensions=(30, 300)) as top:
         top.expect_exact(SPELLED.partition(r"\n")[0], timeout=120)
         top.send("q")
         drawn = (top.before + top.read()).decode()
