@@ -103,7 +103,9 @@ def _slow_down(title, results, most, *, has_one_thread, is_steady=True):
     spreads = [quartiles(wall[t]) for t in ("ours", "control") if isinstance(wall.get(t), list)]
     bias = abs(statistics.median(wall["control"])) if isinstance(wall.get("control"), list) else 0
     noise = bias + max((high - low for low, _, high in spreads), default=0)
-    yield Row(f"{title}: time for a step", wall, "%", most, uses_mean=not is_steady, noise=noise)
+    # With no twin, that noise is unknown, so the wall clock can give no verdict.
+    target = most if "control" in wall else None
+    yield Row(f"{title}: time for a step", wall, "%", target, uses_mean=not is_steady, noise=noise)
     # The others do their work inside the job's own calls, which this does not see.
     samplers = {tool: turns for tool, turns in results.items() if tool not in ("memray", "torch")}
     yield Row(f"{title}: time taken from it", derived(samplers, taken), "%", most, uses_mean=True)
