@@ -50,5 +50,15 @@ def test_an_event_that_makes_no_sense_is_skipped_and_the_rest_stands(tmp_path, e
     assert report.notes[-1] == "Skipped 1 torn or damaged record."
 
 
+def test_a_compilation_with_only_some_of_its_figures_is_ranked_among_the_others(tmp_path):
+    folder = shutil.copytree(seeds.FORMAT_1 / "leak", tmp_path / "leak")
+    event = {"kind": "compilation", "time_s": 1, "subject": "partly", "temp_bytes": 8}
+    with next(folder.glob("recorder-*/events-000003.jsonl")).open("a") as file:
+        for output_bytes in (None, 4, None):
+            print(json.dumps(event | {"output_bytes": output_bytes}), file=file)
+    (use,) = [use for use in stormlog.analyze(folder).programs if use.name == "partly"]
+    assert (use.compilations, use.temp_bytes, use.output_bytes) == (3, 8, 4)
+
+
 def test_a_session_whose_rank_is_a_list_is_passed_over():
     assert targets.as_folder(seeds.folders_of_0_4()[1].replace(b'"rank": 0}', b'"rank": []}'))

@@ -172,6 +172,21 @@ def test_a_small_pickle_of_shared_lists_is_not_spelt_out(read, snapshot):
         read(pickle.dumps(snapshot))
 
 
+@pytest.mark.parametrize("action", ["alloc", "segment_alloc", "segment_free"])
+@pytest.mark.parametrize("size", [2**63 - 1, 2**59, 1 - 2**63])
+def test_a_history_whose_sums_would_wrap_round_is_left_out(read, snapshot, action, size):
+    entries = trace(*[(action, 1000 + at, 0, 50) for at in range(20)])
+    snapshot["device_traces"][0] += [entry | {"size": size} for entry in entries]
+    report = read(pickle.dumps(snapshot))
+    assert figures(report) == [("cuda:0", 14, 80, 14)]
+    assert "its sizes are out of range" in report.notes[0]
+
+
+def test_segments_whose_sum_would_wrap_round_are_refused(read):
+    with pytest.raises(stormlog.StormlogError, match="is damaged: its sizes are out of range"):
+        read(pickle.dumps([segment(block(at, 2**38, line=7)) for at in range(40)]))
+
+
 def test_malformed_parts_are_left_out(read, snapshot):
     snapshot["segments"].append({"total_size": "much"})
     del snapshot["device_traces"][0][1]["size"]

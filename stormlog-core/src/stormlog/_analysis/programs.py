@@ -52,7 +52,9 @@ def _use(events: list[Compilation]) -> ProgramUse:
         by_process[event.process].append(event.duration_s)
     durations_s = max(by_process.values(), key=len)
     timed_s = [each for each in durations_s if each is not None]
-    largest = max(events, key=lambda e: (e.temp_bytes is not None, e.temp_bytes, e.output_bytes))
+    largest = max(
+        events, key=lambda e: (e.temp_bytes is not None, e.temp_bytes or 0, e.output_bytes or 0)
+    )
     return ProgramUse(
         name=largest.subject,
         framework=largest.plugin,

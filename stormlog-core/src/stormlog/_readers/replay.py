@@ -13,6 +13,8 @@ Block = tuple[int, Sequence[Any] | None]
 # The first that a trace has is the one that counts. Memory stops being allocated when its release
 # is requested, and an old or a filtered trace has only the others.
 _FREES = ("free_requested", "free", "free_completed")
+# Below this, no sum of two totals leaves 64 bits.
+MOST_BYTES = 2**60
 _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 
@@ -71,6 +73,8 @@ def replay(trace: Sequence[dict[str, Any]], at_dump: dict[int, Block], reserved:
             died.append(never)
 
     sizes = np.array([size for size, _ in blocks], dtype=np.int64)
+    if sizes.min(initial=0) < 0 or max(map(_total, (sizes, reserves))) >= MOST_BYTES:
+        raise ValueError("its sizes are out of range")
     births, deaths = np.array(born, dtype=np.int64), np.array(died, dtype=np.int64)
     changes = np.zeros(never + 1, dtype=np.int64)
     np.add.at(changes, births, sizes)
@@ -83,3 +87,7 @@ def replay(trace: Sequence[dict[str, Any]], at_dump: dict[int, Block], reserved:
         born=births,
         died=deaths,
     )
+
+
+def _total(sizes: NDArray[np.int64]) -> float:
+    return float(np.abs(sizes.astype(float)).sum())

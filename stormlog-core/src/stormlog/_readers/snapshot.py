@@ -16,7 +16,7 @@ from stormlog._readers.events import OomReported
 from stormlog._readers.frames import blamed
 from stormlog._readers.holdings import holdings
 from stormlog._readers.plain_pickle import NotPlainError, load_plain
-from stormlog._readers.replay import Block, Replay, replay
+from stormlog._readers.replay import MOST_BYTES, Block, Replay, replay
 from stormlog._records import Location, Series
 from stormlog._storage.draft import Draft
 from stormlog._storage.input import Input, decoded
@@ -57,6 +57,11 @@ def _read(source: Input) -> Recording:
         if not whole:
             raise StormlogError(f"{source.name} is no memory snapshot: it has no valid segment.")
         draft.partial(f"{counted(skipped, 'segment')} could not be understood")
+    for device in devices.values():
+        in_blocks = sum(size for size, _ in device.blocks.values())
+        # Half, since the replay adds them up as floats.
+        if max(device.allocated, device.reserved, in_blocks) >= MOST_BYTES // 2:
+            raise StormlogError(f"{source.name} is damaged: its sizes are out of range.")
     traces = snapshot.get("device_traces")
     for index, trace in enumerate(traces if isinstance(traces, list) else ()):
         if trace and isinstance(trace, list):
@@ -140,7 +145,7 @@ def _refuse_repeats(source: Input, snapshot: dict[str, Any], length: int) -> Non
 
 
 def _count(value: object) -> int:
-    if not (isinstance(value, int) and 0 <= value < 2**60):
+    if not (isinstance(value, int) and 0 <= value < MOST_BYTES):
         raise ValueError("a size is no whole number, or out of range")
     return value
 
