@@ -1,7 +1,7 @@
-"""What a long run costs: a simulated month on disk, and ten real minutes at 100 Hz in memory.
+"""What a long run costs: a simulated month on disk, and 30 real minutes at 100 Hz in memory.
 
 python benchmarks/long_runs.py month [--days 30] [--interval 5] [--cap 64MiB]
-python benchmarks/long_runs.py memory [--minutes 10] [--cap 1MB]
+python benchmarks/long_runs.py memory [--minutes 30] [--cap 1MB]
 
 Each prints its figures, and exits 1 if a promise of docs/always-on.md is broken.
 """
@@ -174,7 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("which", choices=("month", "memory"))
     parser.add_argument("--days", type=float, default=30)
     parser.add_argument("--interval", type=float, default=5)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--cap")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
