@@ -7,7 +7,6 @@ the threshold, that is raised a little. Switching the collector off would be not
 
 import gc
 from _thread import get_ident
-from collections import deque
 
 from stormlog._originals import time
 
@@ -18,8 +17,8 @@ _LONGEST_S = 0.25
 
 _postponed_s: dict[int, float] = {}
 _jobs_threshold = [0]
-# Several, so that a thread which another overtakes does not take one of ours for the job's.
-_raised: deque[int] = deque(maxlen=8)
+# All so far, so that a thread which another overtakes does not take one of ours for the job's.
+_raised: set[int] = set()
 
 
 def postpone(room: int) -> None:
@@ -28,9 +27,9 @@ def postpone(room: int) -> None:
     if threshold and threshold < wanted:
         if not is_raised:
             _jobs_threshold[0] = threshold
-        # Odd, so that it is hardly a figure that the job sets itself.
-        _raised.append(wanted | 1)
-        gc.set_threshold(wanted | 1)
+        # Rounded up, to one of few figures that a job hardly sets itself.
+        _raised.add(wanted | 63)
+        gc.set_threshold(wanted | 63)
     elif not is_raised:
         return
     _postponed_s[get_ident()] = time.monotonic()
@@ -40,10 +39,14 @@ def resume() -> None:
     """The caller must make no container from here until it sleeps."""
     _postponed_s.pop(get_ident(), None)
     # If the job has set a threshold of its own meanwhile, that one stands.
-    if gc.get_threshold()[0] in _raised:
+    if is_postponed():
         latest_s = max(_postponed_s.values(), default=None)
         if latest_s is None or time.monotonic() - latest_s >= _LONGEST_S:
             gc.set_threshold(_jobs_threshold[0])
+
+
+def is_postponed() -> bool:
+    return gc.get_threshold()[0] in _raised
 
 
 def forget_threads() -> None:

@@ -17,7 +17,7 @@ from typing import Protocol
 
 from stormlog._errors import StormlogError, describe
 from stormlog._events import DeviceSeen, Event, PluginFault
-from stormlog._garbage import FEW
+from stormlog._garbage import FEW, is_postponed
 from stormlog._interfaces import Collector, Readings
 from stormlog._originals import time
 from stormlog._plugins import Plugin
@@ -165,6 +165,10 @@ class Sampler:
         """
         self._has_sampled.wait(_SETTLE_S)
         self._has_written.wait(_SETTLE_S)
+        # The threads give the threshold back only as they fall asleep.
+        deadline_s = time.monotonic() + _SETTLE_S
+        while is_postponed() and time.monotonic() < deadline_s:
+            time.sleep(0.0005)
 
     def _spawn(self, loop: Callable[..., None], *arguments: object) -> Flag:
         return spawn(despite_exhaustion(partial(loop, *arguments)), self.own_fault, FEW)
