@@ -14,6 +14,8 @@ from stormlog._originals import time
 FEW, MANY = 200, 50_000
 # A thread that is stuck for longer must not keep the job's garbage alive.
 _LONGEST_S = 0.25
+# In place of the id of a thread that has yet to start.
+_EXPECTED = 0
 
 _postponed_s: dict[int, float] = {}
 _jobs_threshold = [0]
@@ -43,6 +45,16 @@ def resume() -> None:
         latest_s = max(_postponed_s.values(), default=None)
         if latest_s is None or time.monotonic() - latest_s >= _LONGEST_S:
             gc.set_threshold(_jobs_threshold[0])
+
+
+def expect_thread() -> None:
+    """Leave the threshold raised for a new thread, whose first frame is a container in 3.10."""
+    _postponed_s[_EXPECTED] = time.monotonic()
+
+
+def thread_began(room: int) -> None:
+    postpone(room)
+    _postponed_s.pop(_EXPECTED, None)
 
 
 def is_postponed() -> bool:

@@ -80,9 +80,11 @@ class Flag:
         if self.is_set:
             return True
         timeout_s, room = min(max(timeout_s, 0), TIMEOUT_MAX), own_threads.get(get_ident())
+        # Made beforehand, since a call's arguments are a container too.
+        acquire, arguments = self._lock.acquire, (True, timeout_s)
         if room:
             _garbage.resume()
-        is_released = self._lock.acquire(True, timeout_s)
+        is_released = acquire(*arguments)
         if room:
             _garbage.postpone(room)
         if is_released:
@@ -127,7 +129,7 @@ def spawn(
     def run() -> None:
         ident = system_id = 0
         try:
-            _garbage.postpone(room)
+            _garbage.thread_began(room)
             ident, system_id = get_ident(), get_native_id()
             own_threads[ident] = room
             _system_ids.add(system_id)
@@ -153,6 +155,8 @@ def spawn(
                 pass
 
     _starting.add(ended)
+    if get_ident() in own_threads:
+        _garbage.expect_thread()
     try:
         start_new_thread(run, ())
     except RuntimeError:

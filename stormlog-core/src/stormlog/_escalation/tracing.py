@@ -65,8 +65,8 @@ if sys.version_info >= (3, 12):
             monitoring.free_tool_id(tool)
 
 else:
-    # Where a thread's state keeps its trace function, in words.
-    _TRACE_FUNCTION = 9 if sys.version_info >= (3, 11) else 8
+    # Where a thread's state keeps its trace function and its id, in words.
+    _TRACE_FUNCTION, _THREAD_ID = (9, 19) if sys.version_info >= (3, 11) else (8, 22)
 
     class _Tracer:
         """`sys.settrace` reaches one thread only, and makes every frame keep copies of its locals.
@@ -100,9 +100,22 @@ else:
             bool, accumulate(chain(first, repeat(0)), _api("PyThreadState_Next", word, word))
         )
 
-    def _trace_function(state: int) -> int:
-        offset = _TRACE_FUNCTION * ctypes.sizeof(ctypes.c_size_t)
-        return ctypes.c_size_t.from_address(state + offset).value
+    def _word(state: int, index: int) -> int:
+        return ctypes.c_size_t.from_address(state + index * ctypes.sizeof(ctypes.c_size_t)).value
+
+    def _free_states(own: int) -> set[int]:
+        """A debugger's or coverage tool's threads are left alone.
+
+        So are ours, where a trace function could start the job's garbage collection as they wake.
+        """
+        ours = {get_ident(), *own_threads} if _word(own, _THREAD_ID) == get_ident() else set()
+        return {
+            state
+            for state in list(_thread_states())
+            if not (
+                state == own or _word(state, _TRACE_FUNCTION) or _word(state, _THREAD_ID) in ours
+            )
+        }
 
     @contextmanager
     def tracing(watch: LineWatch, shield: Shield) -> Iterator[None]:
@@ -113,13 +126,11 @@ else:
         # On this thread first, to see that the build keeps the function where it is expected.
         own = _api("PyThreadState_Get")()
         set_trace(own, contains, ())
-        is_expected = _trace_function(own) == contains
+        is_expected = _word(own, _TRACE_FUNCTION) == contains
         sys.settrace(None)
         try:
             if is_expected:
-                # A debugger's or coverage tool's threads are left alone.
-                free = {s for s in list(_thread_states()) if s != own and not _trace_function(s)}
-                states = filter(free.__contains__, _thread_states())
+                states = filter(_free_states(own).__contains__, _thread_states())
                 list(map(set_trace, states, repeat(contains), repeat(_Tracer(watch))))
             yield
         finally:
