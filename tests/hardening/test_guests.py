@@ -5,7 +5,6 @@ a minute.
 """
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -20,9 +19,6 @@ GUESTS = Path(__file__).with_name("guests")
 SECONDS = 60 if LONG else 1.2
 # These race with the recorder, which at this interval is nearly always in the middle of something.
 RACING = {"closes_descriptors", "forks_in_a_storm", "finalizes_on_its_own_thread"}
-# On a busy machine these leak for long enough to be warned of it, as they should be.
-LEAKING = {"finalizes_on_its_own_thread"}
-FORECAST = re.compile(r"\AStormlog: at this rate .* is full in about .*\n")
 
 
 def run(launcher, name, folder, env=None):
@@ -54,10 +50,7 @@ def same_as_alone(name, tmp_path, python=(sys.executable,), env=None):
     recorded = run(launcher, name, tmp_path / "recorded", env)
     expected = ending(alone)
     assert expected[0].endswith("done\n"), expected
-    output, errors, code = ending(recorded)
-    if name in LEAKING:
-        errors = FORECAST.sub("", errors, count=1)
-    assert (output, errors, code) == expected
+    assert ending(recorded) == expected
     return stormlog.load(tmp_path / "recording")
 
 

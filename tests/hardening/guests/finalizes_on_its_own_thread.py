@@ -14,12 +14,13 @@ class Cycle:
         self.itself = self
 
 
-kept = []
-for step in range(int(max(float(sys.argv[1]), 3) * 100)):
+# By the clock, since on a busy machine a longer leak would get a forecast on stderr.
+kept, leaks_until_s = [], time.monotonic() + 3
+for _ in range(int(max(float(sys.argv[1]), 3) * 100)):
     for _ in range(23):
         Cycle()
     # A leak, so that there are censuses too.
-    if step < 300:
+    if time.monotonic() < leaks_until_s:
         kept.append(b"x" * 2**19)
     time.sleep(0.01)
 usual = 0
