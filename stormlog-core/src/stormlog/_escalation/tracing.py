@@ -108,7 +108,7 @@ else:
 
         So are ours, where a trace function could start the job's garbage collection as they wake.
         """
-        ours = {get_ident(), *own_threads} if _word(own, _THREAD_ID) == get_ident() else set()
+        ours = own_threads if _word(own, _THREAD_ID) == get_ident() else ()
         return {
             state
             for state in list(_thread_states())
