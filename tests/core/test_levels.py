@@ -62,3 +62,45 @@ def test_quick_readings_agree_with_full_ones_whatever_the_parents_peak(tmp_path,
         assert quick == pytest.approx(full, abs=MIB), name
     assert seen["after a spike"][0][1] - seen["start"][0][0] > 35 * MIB
     assert full_readings < 10
+
+
+PASSING = """
+import json, mmap, threading
+from stormlog._host.collectors import OwnMemory
+from stormlog._sampling.phases import Phases
+from stormlog._threads import Flag, on_waking, within
+
+def block(mib):
+    held = mmap.mmap(-1, mib * 2**20, mmap.MAP_PRIVATE)
+    held[::4096] = bytes(mib * 256)
+    return held
+
+def read():
+    # The phase's own thread never gets its turn.
+    if threading.get_ident() != threading.main_thread().ident:
+        is_parked.set()
+        may_go_on.wait()
+    return OwnMemory().sample()
+
+block(100).close()
+is_parked, may_go_on = threading.Event(), threading.Event()
+phases = Phases(read, lambda event: None)
+phase = phases.enter(())
+is_parked.wait()
+start, _ = phase.peaks["host"]
+with block(50):
+    within(60, lambda: Flag().wait(0))
+phases.exit(phase)
+peak, exact = phase.peaks["host"]
+may_go_on.set()
+phases.close()
+while on_waking:
+    Flag().wait(0.01)
+print(json.dumps([peak - start, exact]))
+"""
+
+
+def test_a_phase_is_read_by_whichever_of_our_threads_gets_the_gil(tmp_path):
+    write_job(tmp_path, PASSING)
+    printed = subprocess.check_output([sys.executable, "job.py"], cwd=tmp_path, timeout=60)
+    assert json.loads(printed) == [pytest.approx(50 * MIB, abs=3 * MIB), False]

@@ -54,7 +54,8 @@ def check_an_array_that_is_filled_under_the_gil_is_seen_below_the_mark():
     profiler = stormlog.CPUMemoryProfiler()
     for _ in range(2):
         result = profiler.profile_function(fill)
-        assert (rise_mb(result), result.peak_is_exact) == (pytest.approx(300, abs=10), False)
+        seen = rise_mb(result), result.peak_is_exact
+        assert seen == (pytest.approx(300, abs=10), False), seen
 
 
 def check_a_fork_profiles_itself_and_leaves_its_parents_session_alone():

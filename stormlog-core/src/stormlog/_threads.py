@@ -24,12 +24,14 @@ own_threads: dict[int, int] = {}
 _starting: set["Flag"] = set()
 _system_ids: set[int] = set()
 _ended_system_ids: deque[int] = deque(maxlen=64)
+# What each of our threads does first when it wakes. None of it may wait.
+on_waking: set[Callable[[], object]] = set()
 
 
 def _forget_threads() -> None:
     _garbage.forget_threads()
     _abandon_imports()
-    for known in (own_threads, _starting, _system_ids, _ended_system_ids):
+    for known in (own_threads, _starting, _system_ids, _ended_system_ids, on_waking):
         known.clear()
 
 
@@ -87,6 +89,8 @@ class Flag:
         is_released = acquire(*arguments)
         if room:
             _garbage.postpone(room)
+            if on_waking:
+                _wake()
         if is_released:
             self.set()
         return self.is_set
@@ -94,6 +98,14 @@ class Flag:
     def wait_awake(self, timeout_s: float) -> bool:
         """Ctrl+Z stops the awaited thread too, and must not use up all of its time."""
         return any(self.wait(timeout_s / 4) for _ in range(4))
+
+
+def _wake() -> None:
+    try:
+        for call in on_waking.copy():
+            call()
+    except Exception:  # noqa: BLE001 - such as a MemoryError, and the thread has its own work to do
+        pass
 
 
 def with_room(work: Callable[[], T]) -> T:

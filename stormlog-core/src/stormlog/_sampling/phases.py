@@ -1,6 +1,6 @@
 """Measure the peak of each named region of the job."""
 
-from _thread import RLock
+from _thread import RLock, get_ident
 from collections.abc import Callable
 
 import attrs
@@ -8,10 +8,12 @@ import attrs
 from stormlog import _series
 from stormlog._budget import Budget
 from stormlog._events import Event, PhasePeak, PhaseRuns
+from stormlog._host.levels import OwnLevels
 from stormlog._interfaces import Readings
 from stormlog._originals import time
+from stormlog._records import HOST, Series
 from stormlog._sampling.handlers import contained
-from stormlog._threads import Flag, spawn
+from stormlog._threads import Flag, on_waking, spawn
 
 _IS_MARK = {
     _series.RSS: False,
@@ -19,6 +21,7 @@ _IS_MARK = {
     _series.RSS_PEAK: True,
     _series.ALLOCATED_PEAK: True,
 }
+_RSS = Series(_series.RSS)
 _NO_PEAK = (-1, False)
 _FAST_INTERVAL_S = 0.002
 _FAST_LINGER_S = 0.02
@@ -72,6 +75,8 @@ class Phases:
         self._totals: dict[tuple[str, ...], _Totals] = {}
         self._budget = Budget(initial_s=0.25, share=fast_share)
         self._fast_ended: Flag | None = None
+        self._fast_thread: int | None = None
+        self._levels = OwnLevels()
         self._wanted_s = 0.0
         self._closing = Flag()
 
@@ -87,6 +92,7 @@ class Phases:
         idle = self._fast_ended is None or self._fast_ended.is_set
         if idle and self._budget.credit_s > 0.01:
             with contained():
+                on_waking.add(self._look_in_passing)
                 self._fast_ended = spawn(self._sample_fast, lambda error: None)
         return phase
 
@@ -120,7 +126,28 @@ class Phases:
             phase.observe(readings)
         return readings
 
+    def _look_in_passing(self) -> None:
+        """After a long call the job yields the GIL once, to any one thread, and may then free.
+
+        Only the host is read, since a collector that hung would stop a thread with other work.
+        """
+        if get_ident() == self._fast_thread or not (phases := list(self._open)):
+            return
+        # A new high is left to the mark, which is exact.
+        if (levels := self._levels.read()) and levels[0] != levels[1]:
+            for phase in phases:
+                if HOST in phase.peaks:
+                    phase.observe({_RSS: levels[0]})
+
     def _sample_fast(self) -> None:
+        self._fast_thread = get_ident()
+        try:
+            self._look_often()
+        finally:
+            self._fast_thread = None
+            on_waking.discard(self._look_in_passing)
+
+    def _look_often(self) -> None:
         """A spike below the high-water mark leaves no trace in it, so look often while we can."""
         charged_s = 0.0
         while self._budget.credit_s > 0 and not self._closing.is_set:
