@@ -131,6 +131,31 @@ def test_a_dozen_slow_steps_are_judged_by_their_lows(tmp_path, seed, per_step):
     assert rates == ([pytest.approx(per_step, rel=0.3)] if per_step else [])
 
 
+# MiB of cases/healthy_growing_sequence.py on a busy machine. No reading met a trough's bottom.
+MISSED_TROUGHS = [
+    *(20, 20, 32, 42, 58, 41, 47, 47, 78, 53, 79, 89, 80, 84, 103, 103, 82, 106, 23, 25, 49, 49),
+    *(85, 85, 112, 112, 73, 96, 88, 92, 69, 85, 116, 75, 79, 109, 140, 83, 124, 148, 156, 91, 40),
+    *(40, 76, 76, 96, 100, 55, 56, 95, 62, 56, 58, 85, 93, 112, 112, 60, 92, 87, 87, 75, 105, 74),
+    *(104, 113, 125, 97, 127, 49, 49, 76, 76, 103, 103, 83, 91, 81, 62, 109, 66, 107, 116, 73),
+    *(103, 112, 124, 104, 104, 96, 126, 120, 120, 86, 86, 115, 129, 151, 90, 152, 162, 120, 134),
+    *(97, 97),
+]
+
+
+@pytest.mark.parametrize("first_s", [0.3, 0.2125])
+@pytest.mark.parametrize(("leaked_mib", "count"), [(0, 0), (150, 1)])
+def test_a_rise_that_steep_teeth_could_fake_is_no_alarm(tmp_path, first_s, leaked_mib, count):
+    values = (MISSED_TROUGHS + np.linspace(0, leaked_mib, len(MISSED_TROUGHS))) * MIB
+    anonymous, builder = Series("anonymous_bytes"), RecordingBuilder(tmp_path / "recording")
+    # The first reading decides where the windows fall, and with these the lows climb.
+    builder.samples(anonymous, [17 * MIB], start_s=first_s)
+    # The watcher and the recorder each read ten times a second, 10 ms apart.
+    for tenths, pair in enumerate(values.reshape(-1, 2), start=4):
+        builder.samples(anonymous, map(int, pair), start_s=tenths / 10 + 0.002, interval_s=0.01)
+    findings = stormlog.analyze(builder.finish()).findings
+    assert sum(f.kind == "leak" and f.severity != "low" for f in findings) == count
+
+
 def test_a_last_short_climb_counts_if_the_job_was_killed(tmp_path):
     values = 4 * GIB + 2000 * GIB * np.maximum(T - 0.98, 0)
     (leak,) = alarms(tmp_path, values, 1, signal=9)

@@ -10,9 +10,9 @@ from stormlog._analysis.causes import explain
 from stormlog._analysis.compilations import active_until_s, warm_up_compilations
 from stormlog._analysis.explanations import Explanation
 from stormlog._analysis.status import ending_of
-from stormlog._analysis.trend import growth_of
+from stormlog._analysis.trend import growth_of, jitter_of
 from stormlog._events import DeviceSeen
-from stormlog._growth import WARM_UP_STEPS, Growth
+from stormlog._growth import LEAST_BYTES, WARM_UP_STEPS, Growth
 from stormlog._observations import Forecast
 from stormlog._records import HOST, Finding, Process, Severity
 from stormlog._storage.recording import Recording, Timeline
@@ -22,6 +22,7 @@ _LEAST_S = 2.5
 # When the job died, even a short last climb is worth telling.
 _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
+_LEAST_JITTERS = 5
 # A process's series on the host, best first. RSS serves only where the system tells no more.
 _ON_HOST = (_series.ANONYMOUS, _series.HEAP_USED, _series.PRIVATE)
 
@@ -123,7 +124,7 @@ def _finding(
             evidence["forecast"] = {name: getattr(forecast, name) for name in fields}
     return Finding(
         kind="leak",
-        severity="low" if bounded else _severity(growth, timeline, died),
+        severity="low" if bounded else _severity(growth, timeline, explanation, died),
         title=f"{what} of {_rate(growth, per_step)} on {device}, {size(growth.bytes)} in all",
         cause=explanation.cause,
         why=explanation.why,
@@ -158,12 +159,16 @@ def _rate(growth: Growth, per_step: float | None) -> str:
     return f"{size(growth.bytes_per_s * 3600)} an hour"
 
 
-def _severity(growth: Growth, timeline: Timeline, died: bool) -> Severity:
+def _severity(growth: Growth, timeline: Timeline, explanation: Explanation, died: bool) -> Severity:
     share = growth.bytes / max(growth.start_bytes, 1)
     if died and share >= 0.05:
         return "high"
     # A short climb at the end of a long run that survived it is most likely a last evaluation.
     if growth.duration_s < 0.1 * (growth.end_s - timeline.times_s[0]) and growth.duration_s < 600:
+        return "low"
+    # Readings miss the bottom of steep teeth, and a last tooth may not have fallen yet.
+    least_bytes = LEAST_BYTES + _LEAST_JITTERS * jitter_of(timeline, growth)
+    if growth.bytes < least_bytes and not explanation.gain:
         return "low"
     if share >= 0.25 and growth.bytes >= 128 * MIB:
         return "high"

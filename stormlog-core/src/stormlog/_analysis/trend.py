@@ -56,6 +56,12 @@ def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
     return (level(end_s - quarter_s) - level(start_s)) * 4 / 3
 
 
+def jitter_of(timeline: Timeline, growth: Growth) -> float:
+    """How far the lows usually jump about while it grows, the growth itself aside."""
+    changes = np.diff(_lows(timeline, growth.start_s, growth.end_s)[1])
+    return float(np.median(np.abs(changes - growth.bytes / len(changes)))) if len(changes) else 0.0
+
+
 def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float], list[float]]:
     count = max(min(int((end_s - start_s) / _SHORTEST_WINDOW_S), _WINDOWS), 1)
     edges_s = [start_s + (end_s - start_s) * index / count for index in range(count + 1)]
