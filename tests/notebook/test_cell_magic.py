@@ -169,3 +169,10 @@ def test_unloading_leaves_nothing(notebook):
     notebook.run("%unload_ext stormlog")
     assert "not found" in notebook.run("%%stormlog\n1", status="error").warned
     assert notebook.run("train()", status="error").warned == ""
+
+
+def test_a_cell_with_a_typo_leaves_its_folder_for_the_corrected_one(notebook):
+    notebook.run("%%stormlog -o typo\nsize = (1 +", status="error")
+    assert not (notebook.folder / "typo").exists()
+    notebook.run("%%stormlog -o typo\nsize = (1 + 1)")
+    assert stormlog.analyze(notebook.folder / "typo").status == "completed"

@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 import textwrap
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -80,6 +81,19 @@ def _line_of_magic(cell: str) -> str | None:
     return line
 
 
+def _can_run(info: Any) -> bool:
+    """A cell with a typo must not use up the folder that it names, or pass for the latest run."""
+    try:
+        # IPython parses it again, and gives the warnings then.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # An older IPython does not hand over the cell as Python.
+            ast.parse(getattr(info, "transformed_cell", None) or "")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
+
+
 class _Extension:
     """A cell magic is handed text, and cannot await it or fail as the cell itself would.
 
@@ -108,7 +122,7 @@ class _Extension:
     def _before(self, info: Any) -> None:
         if self._cell is None:
             self._cell = info.raw_cell
-            if (line := _line_of_magic(info.raw_cell)) is not None:
+            if (line := _line_of_magic(info.raw_cell)) is not None and _can_run(info):
                 with _told("This cell is not recorded"):
                     self._start(self._shell.var_expand(line))
 
