@@ -1,3 +1,5 @@
+import signal
+
 # Started last, one of these would leave the other workers idle for minutes.
 LONGEST_FILES = (
     "tests/test_examples.py",
@@ -10,6 +12,12 @@ LONGEST_FILES = (
     "tests/jax_plugin/test_compilations.py",
     "tests/estimates/",
 )
+
+
+def pytest_configure():
+    # A shell's `&` leaves Ctrl+C ignored, and the jobs that the tests interrupt would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -234,8 +234,11 @@ def test_censuses_without_rest_do_not_crash_training(tmp_path):
 
         thread, censuses = threading.Thread(target=train), Censuses()
         thread.start()
+        found, deadline_s = [], time.monotonic() + 90
         try:
-            found = ["gradients" in censuses.take().roles["host"] for _ in range(120)]
+            # Gradients exist for only a small part of a step, so it is chance when one is met.
+            while len(found) < 120 or (not any(found) and time.monotonic() < deadline_s):
+                found.append("gradients" in censuses.take().roles["host"])
         finally:
             done = True
         print(any(found))

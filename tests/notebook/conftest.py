@@ -105,7 +105,12 @@ def notebook(kernel):
         """
         import asyncio, gc, sys, time, weakref
         import numpy as np, stormlog
+        from stormlog._guards.readings import release_free_heap
 
+        # What earlier tests left must not be freed or reused while this one measures.
+        gc.collect()
+        release_free_heap()
+        del release_free_heap
         alive = weakref.WeakSet()
 
         class Model:
