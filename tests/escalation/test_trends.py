@@ -156,6 +156,18 @@ def test_a_rise_that_steep_teeth_could_fake_is_no_alarm(tmp_path, first_s, leake
     assert sum(f.kind == "leak" and f.severity != "low" for f in findings) == count
 
 
+@pytest.mark.parametrize("afterwards", [1, 0], ids=["kept", "released"])
+@pytest.mark.parametrize(("steps_end", "count"), [(0.5, 1), (1, 0)])
+def test_growth_that_stops_is_a_leak_if_the_steps_stop_too(tmp_path, afterwards, steps_end, count):
+    builder = RecordingBuilder(tmp_path / "recording")
+    memory = GIB + GIB * np.where(T < 0.5, 2 * T, afterwards)
+    builder.samples(Series("anonymous_bytes"), map(int, memory))
+    steps = 2048 * np.minimum(T, steps_end)
+    builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
+    leaks = [f for f in stormlog.analyze(builder.finish()).findings if f.kind == "leak"]
+    assert [f.evidence["bytes_per_step"] for f in leaks] == [pytest.approx(MIB, rel=0.05)] * count
+
+
 def test_a_last_short_climb_counts_if_the_job_was_killed(tmp_path):
     values = 4 * GIB + 2000 * GIB * np.maximum(T - 0.98, 0)
     (leak,) = alarms(tmp_path, values, 1, signal=9)

@@ -23,6 +23,7 @@ _LEAST_S = 2.5
 _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
 _LEAST_JITTERS = 5
+_LEAST_AFTERMATH_S = 0.5
 # A process's series on the host, best first. RSS serves only where the system tells no more.
 _ON_HOST = (_series.ANONYMOUS, _series.HEAP_USED, _series.PRIVATE)
 
@@ -33,11 +34,14 @@ def findings_in(recording: Recording) -> list[Finding]:
 
 
 def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Finding]:
-    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
+    ends_s, excused = _ends_s(recording, process), warm_ups(recording, process)
     least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
     for candidates in _candidates(recording, process):
         for timeline in candidates:
-            growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
+            looks = (
+                growth_of(timeline, end_s=s, warm_ups=excused, least_s=least_s) for s in ends_s
+            )
+            growth = next(filter(None, looks), None)
             if growth and not _may_be_start_up(recording, process, growth):
                 found = explain(recording, process, timeline, growth)
                 if timeline.series.name == _series.PRIVATE and found[0].cause != "copy_on_write":
@@ -50,6 +54,21 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
                     part = attrs.evolve(growth, bytes=growth.bytes * share)
                     yield _finding(recording, process, timeline, part, one, died)
                 break
+
+
+def _ends_s(recording: Recording, process: Process) -> list[float]:
+    """A leak that stops with the last step has not levelled off, however long the job goes on."""
+    end_s = active_until_s(recording, process)
+    if steps := _many_steps(recording, process):
+        last_s = float(steps.times_s[steps.values.searchsorted(steps.last)])
+        if last_s < end_s - _LEAST_AFTERMATH_S:
+            return [end_s, last_s]
+    return [end_s]
+
+
+def _many_steps(recording: Recording, process: Process) -> Timeline | None:
+    steps = recording.timeline(_series.STEPS, process=process)
+    return steps if steps and steps.last >= 4 * WARM_UP_STEPS else None
 
 
 def _candidates(recording: Recording, process: Process) -> Iterator[list[Timeline]]:
@@ -74,8 +93,7 @@ def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]
         spans.append((0.0, modules.times_s[0]))
         for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
             spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
-    steps = recording.timeline(_series.STEPS, process=process)
-    if steps and steps.last >= 4 * WARM_UP_STEPS:
+    if steps := _many_steps(recording, process):
         spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
     return spans
 
