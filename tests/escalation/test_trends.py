@@ -156,15 +156,23 @@ def test_a_rise_that_steep_teeth_could_fake_is_no_alarm(tmp_path, first_s, leake
     assert sum(f.kind == "leak" and f.severity != "low" for f in findings) == count
 
 
-@pytest.mark.parametrize("afterwards", [1, 0], ids=["kept", "released"])
-@pytest.mark.parametrize(("steps_end", "count"), [(0.5, 1), (1, 0)])
-def test_growth_that_stops_is_a_leak_if_the_steps_stop_too(tmp_path, afterwards, steps_end, count):
+@pytest.mark.parametrize(
+    ("steps_end", "kept_until", "ending", "count"),
+    [
+        pytest.param(0.5, 0.99, {}, 1, id="kept"),
+        pytest.param(0.5, 2, {"signal": 9}, 1, id="kept until a kill"),
+        pytest.param(1, 2, {}, 0, id="steps go on"),
+        pytest.param(0.5, 0.55, {}, 0, id="released"),
+        pytest.param(0.5, 0.9, {"signal": 9}, 0, id="released before a kill"),
+    ],
+)
+def test_growth_that_stops_with_the_steps_is_a_leak(tmp_path, steps_end, kept_until, ending, count):
     builder = RecordingBuilder(tmp_path / "recording")
-    memory = GIB + GIB * np.where(T < 0.5, 2 * T, afterwards)
+    memory = GIB + GIB * np.minimum(2 * T, 1) * (kept_until > T)
     builder.samples(Series("anonymous_bytes"), map(int, memory))
     steps = 2048 * np.minimum(T, steps_end)
     builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
-    leaks = [f for f in stormlog.analyze(builder.finish()).findings if f.kind == "leak"]
+    leaks = [f for f in stormlog.analyze(builder.finish(**ending)).findings if f.kind == "leak"]
     assert [f.evidence["bytes_per_step"] for f in leaks] == [pytest.approx(MIB, rel=0.05)] * count
 
 

@@ -34,14 +34,12 @@ def findings_in(recording: Recording) -> list[Finding]:
 
 
 def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Finding]:
-    ends_s, excused = _ends_s(recording, process), warm_ups(recording, process)
+    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
     least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
     for candidates in _candidates(recording, process):
         for timeline in candidates:
-            looks = (
-                growth_of(timeline, end_s=s, warm_ups=excused, least_s=least_s) for s in ends_s
-            )
-            growth = next(filter(None, looks), None)
+            growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
+            growth = growth or _until_the_last_step(recording, process, timeline, died)
             if growth and not _may_be_start_up(recording, process, growth):
                 found = explain(recording, process, timeline, growth)
                 if timeline.series.name == _series.PRIVATE and found[0].cause != "copy_on_write":
@@ -56,14 +54,20 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
                 break
 
 
-def _ends_s(recording: Recording, process: Process) -> list[float]:
-    """A leak that stops with the last step has not levelled off, however long the job goes on."""
-    end_s = active_until_s(recording, process)
-    if steps := _many_steps(recording, process):
-        last_s = float(steps.times_s[steps.values.searchsorted(steps.last)])
-        if last_s < end_s - _LEAST_AFTERMATH_S:
-            return [end_s, last_s]
-    return [end_s]
+def _until_the_last_step(
+    recording: Recording, process: Process, timeline: Timeline, died: bool
+) -> Growth | None:
+    """What stops growing with the steps has not levelled off, however long the job goes on."""
+    if not (steps := _many_steps(recording, process)):
+        return None
+    last_s = float(steps.times_s[steps.values.searchsorted(steps.last)])
+    if last_s > (end_s := active_until_s(recording, process)) - _LEAST_AFTERMATH_S:
+        return None
+    excused = warm_ups(recording, process)
+    growth = growth_of(timeline, end_s=last_s, warm_ups=excused, least_s=_LEAST_S)
+    # A job that ends well may release everything on its way out.
+    kept = timeline.at(end_s if died else (last_s + end_s) / 2) or 0
+    return growth if growth and kept > growth.start_bytes + growth.bytes / 2 else None
 
 
 def _many_steps(recording: Recording, process: Process) -> Timeline | None:
