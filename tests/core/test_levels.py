@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from stormlog._sampling import phases
+from stormlog._threads import on_waking
 from support import MIB, write_job
 
 JOB = """
@@ -104,3 +106,13 @@ def test_a_phase_is_read_by_whichever_of_our_threads_gets_the_gil(tmp_path):
     write_job(tmp_path, PASSING)
     printed = subprocess.check_output([sys.executable, "job.py"], cwd=tmp_path, timeout=60)
     assert json.loads(printed) == [pytest.approx(50 * MIB, abs=3 * MIB), False]
+
+
+def test_a_phase_that_gets_no_thread_leaves_nothing_behind(monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("there is no memory for a thread")
+
+    monkeypatch.setattr(phases, "spawn", refuse)
+    threadless = phases.Phases(dict, lambda event: None)
+    threadless.exit(threadless.enter(()))
+    assert threadless not in [call.__self__ for call in on_waking.copy()]

@@ -176,6 +176,41 @@ def test_growth_that_stops_with_the_steps_is_a_leak(tmp_path, steps_end, kept_un
     assert [f.evidence["bytes_per_step"] for f in leaks] == [pytest.approx(MIB, rel=0.05)] * count
 
 
+def leaks_of_steps_that_end_halfway(tmp_path, memory, **ending):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("anonymous_bytes"), map(int, GIB + GIB * memory))
+    steps = 2048 * np.minimum(T, 0.5)
+    builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
+    findings = stormlog.analyze(builder.finish(**ending)).findings
+    return [(f.severity, f.bytes / GIB) for f in findings if f.kind == "leak"]
+
+
+KEPT, RELEASED = np.minimum(2 * T, 1), 2 * T * (T < 0.5)
+MIDWAY = abs(T - 0.75) < 0.008
+
+
+@pytest.mark.parametrize(
+    ("memory", "ending", "expected"),
+    [
+        pytest.param(RELEASED + 8 * (T > 0.998), {"signal": 9}, None, id="a spike kills"),
+        pytest.param(RELEASED + 2 * MIDWAY, {}, None, id="a spike later"),
+        pytest.param(KEPT * ~MIDWAY, {}, ("high", 1), id="a dip later"),
+        pytest.param(KEPT + 2 * np.maximum(T - 0.95, 0), {}, ("high", 1), id="a small last climb"),
+        pytest.param(KEPT / 10, {"signal": 9}, ("medium", 0.1), id="killed long after"),
+    ],
+)
+def test_what_follows_the_last_step_neither_makes_nor_hides_a_leak(
+    tmp_path, memory, ending, expected
+):
+    wanted = [(expected[0], pytest.approx(expected[1], rel=0.1))] if expected else []
+    assert leaks_of_steps_that_end_halfway(tmp_path, memory, **ending) == wanted
+
+
+def test_a_rise_under_many_teeth_as_high_is_an_alarm_with_no_holder(tmp_path):
+    (leak,) = alarms(tmp_path, GIB + 2 * GIB * (T + (T * 30) % 1), 0.1)
+    assert leak.severity == "high"
+
+
 def test_a_last_short_climb_counts_if_the_job_was_killed(tmp_path):
     values = 4 * GIB + 2000 * GIB * np.maximum(T - 0.98, 0)
     (leak,) = alarms(tmp_path, values, 1, signal=9)

@@ -176,3 +176,9 @@ def test_a_cell_with_a_typo_leaves_its_folder_for_the_corrected_one(notebook):
     assert not (notebook.folder / "typo").exists()
     notebook.run("%%stormlog -o typo\nsize = (1 + 1)")
     assert stormlog.analyze(notebook.folder / "typo").status == "completed"
+
+
+def test_a_syntax_error_that_is_found_midway_is_recorded_as_a_failure(notebook):
+    notebook.run("%%stormlog -o midway\nmodel = Model()\nreturn", status="error")
+    assert notebook.ask("len(alive)") == 1
+    assert stormlog.analyze(notebook.folder / "midway").status == "failed"

@@ -10,7 +10,7 @@ from stormlog._analysis.causes import explain
 from stormlog._analysis.compilations import active_until_s, warm_up_compilations
 from stormlog._analysis.explanations import Explanation
 from stormlog._analysis.status import ending_of
-from stormlog._analysis.trend import growth_of, jitter_of
+from stormlog._analysis.trend import growth_of, is_kept, jitter_of
 from stormlog._events import DeviceSeen
 from stormlog._growth import LEAST_BYTES, WARM_UP_STEPS, Growth
 from stormlog._observations import Forecast
@@ -22,7 +22,8 @@ _LEAST_S = 2.5
 # When the job died, even a short last climb is worth telling.
 _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
-_LEAST_JITTERS = 5
+# A rise this brief spans few teeth, and must stand out from the jumps between its readings.
+_BRIEF_S, _LEAST_JITTERS = 12.0, 5
 _LEAST_AFTERMATH_S = 0.5
 # A process's series on the host, best first. RSS serves only where the system tells no more.
 _ON_HOST = (_series.ANONYMOUS, _series.HEAP_USED, _series.PRIVATE)
@@ -39,7 +40,10 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
     for candidates in _candidates(recording, process):
         for timeline in candidates:
             growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
-            growth = growth or _until_the_last_step(recording, process, timeline, died)
+            ends_in_death, earlier = died, _until_the_last_step(recording, process, timeline)
+            # A small last climb, as when the job saves, must not hide it.
+            if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
+                growth, ends_in_death = earlier, False
             if growth and not _may_be_start_up(recording, process, growth):
                 found = explain(recording, process, timeline, growth)
                 if timeline.series.name == _series.PRIVATE and found[0].cause != "copy_on_write":
@@ -50,12 +54,12 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
                     # Several holders divide the growth as they divided what was gained.
                     share = one.gain.bytes / gained if one.gain and len(found) > 1 else 1.0
                     part = attrs.evolve(growth, bytes=growth.bytes * share)
-                    yield _finding(recording, process, timeline, part, one, died)
+                    yield _finding(recording, process, timeline, part, one, ends_in_death)
                 break
 
 
 def _until_the_last_step(
-    recording: Recording, process: Process, timeline: Timeline, died: bool
+    recording: Recording, process: Process, timeline: Timeline
 ) -> Growth | None:
     """What stops growing with the steps has not levelled off, however long the job goes on."""
     if not (steps := _many_steps(recording, process)):
@@ -65,9 +69,7 @@ def _until_the_last_step(
         return None
     excused = warm_ups(recording, process)
     growth = growth_of(timeline, end_s=last_s, warm_ups=excused, least_s=_LEAST_S)
-    # A job that ends well may release everything on its way out.
-    kept = timeline.at(end_s if died else (last_s + end_s) / 2) or 0
-    return growth if growth and kept > growth.start_bytes + growth.bytes / 2 else None
+    return growth if growth and is_kept(timeline, growth, last_s, end_s) else None
 
 
 def _many_steps(recording: Recording, process: Process) -> Timeline | None:
@@ -189,8 +191,8 @@ def _severity(growth: Growth, timeline: Timeline, explanation: Explanation, died
     if growth.duration_s < 0.1 * (growth.end_s - timeline.times_s[0]) and growth.duration_s < 600:
         return "low"
     # Readings miss the bottom of steep teeth, and a last tooth may not have fallen yet.
-    least_bytes = LEAST_BYTES + _LEAST_JITTERS * jitter_of(timeline, growth)
-    if growth.bytes < least_bytes and not explanation.gain:
+    is_doubted = growth.duration_s < _BRIEF_S and not explanation.gain
+    if is_doubted and growth.bytes < LEAST_BYTES + _LEAST_JITTERS * jitter_of(timeline, growth):
         return "low"
     if share >= 0.25 and growth.bytes >= 128 * MIB:
         return "high"

@@ -81,15 +81,14 @@ def _line_of_magic(cell: str) -> str | None:
     return line
 
 
-def _can_run(info: Any) -> bool:
+def _can_run(shell: Any, cell: str) -> bool:
     """A cell with a typo must not use up the folder that it names, or pass for the latest run."""
     try:
         # IPython parses it again, and gives the warnings then.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # An older IPython does not hand over the cell as Python.
-            ast.parse(getattr(info, "transformed_cell", None) or "")
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+            ast.parse(shell.transform_cell(cell))
+    except Exception:  # noqa: BLE001 - IPython meets the same error, and shows it
         return False
     return True
 
@@ -121,8 +120,11 @@ class _Extension:
 
     def _before(self, info: Any) -> None:
         if self._cell is None:
+            line = _line_of_magic(info.raw_cell)
+            # First, since `uncover` leaves a running cell's text alone.
+            is_recorded = line is not None and _can_run(self._shell, info.raw_cell)
             self._cell = info.raw_cell
-            if (line := _line_of_magic(info.raw_cell)) is not None and _can_run(info):
+            if is_recorded:
                 with _told("This cell is not recorded"):
                     self._start(self._shell.var_expand(line))
 
@@ -132,7 +134,9 @@ class _Extension:
             return
         self._cell = None
         error = KeyboardInterrupt() if result is None else result.error_in_exec
-        self.finish(error, is_shown=result is None or result.error_before_exec is None)
+        # Some syntax errors are found only after the statements above them have run.
+        refusal = result and result.error_before_exec
+        self.finish(error or refusal, is_shown=refusal is None)
         if error is not None:
             with _told("The error was not examined"):
                 _tell_of_oom(error)

@@ -92,8 +92,7 @@ class Phases:
         idle = self._fast_ended is None or self._fast_ended.is_set
         if idle and self._budget.credit_s > 0.01:
             with contained():
-                on_waking.add(self._look_in_passing)
-                self._fast_ended = spawn(self._sample_fast, lambda error: None)
+                self._start_fast_thread()
         return phase
 
     def exit(self, phase: OpenPhase) -> Readings:
@@ -138,6 +137,15 @@ class Phases:
             for phase in phases:
                 if HOST in phase.peaks:
                     phase.observe({_RSS: levels[0]})
+
+    def _start_fast_thread(self) -> None:
+        # Beforehand, since another of our threads may get its turn before the new one has begun.
+        on_waking.add(self._look_in_passing)
+        try:
+            self._fast_ended = spawn(self._sample_fast, lambda error: None)
+        except BaseException:
+            on_waking.discard(self._look_in_passing)
+            raise
 
     def _sample_fast(self) -> None:
         self._fast_thread = get_ident()
