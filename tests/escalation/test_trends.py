@@ -156,6 +156,18 @@ def test_a_rise_that_steep_teeth_could_fake_is_no_alarm(tmp_path, first_s, leake
     assert sum(f.kind == "leak" and f.severity != "low" for f in findings) == count
 
 
+KEPT, RELEASED = np.minimum(2 * T, 1), 2 * T * (T < 0.5)
+MIDWAY = abs(T - 0.75) < 0.008
+
+
+def leaks_with_steps(tmp_path, added_gib, steps_end, **ending):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("anonymous_bytes"), map(int, GIB + GIB * added_gib))
+    steps = 2048 * np.minimum(T, steps_end)
+    builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
+    return [f for f in stormlog.analyze(builder.finish(**ending)).findings if f.kind == "leak"]
+
+
 @pytest.mark.parametrize(
     ("steps_end", "kept_until", "ending", "count"),
     [
@@ -167,26 +179,8 @@ def test_a_rise_that_steep_teeth_could_fake_is_no_alarm(tmp_path, first_s, leake
     ],
 )
 def test_growth_that_stops_with_the_steps_is_a_leak(tmp_path, steps_end, kept_until, ending, count):
-    builder = RecordingBuilder(tmp_path / "recording")
-    memory = GIB + GIB * np.minimum(2 * T, 1) * (kept_until > T)
-    builder.samples(Series("anonymous_bytes"), map(int, memory))
-    steps = 2048 * np.minimum(T, steps_end)
-    builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
-    leaks = [f for f in stormlog.analyze(builder.finish(**ending)).findings if f.kind == "leak"]
+    leaks = leaks_with_steps(tmp_path, KEPT * (kept_until > T), steps_end, **ending)
     assert [f.evidence["bytes_per_step"] for f in leaks] == [pytest.approx(MIB, rel=0.05)] * count
-
-
-def leaks_of_steps_that_end_halfway(tmp_path, memory, **ending):
-    builder = RecordingBuilder(tmp_path / "recording")
-    builder.samples(Series("anonymous_bytes"), map(int, GIB + GIB * memory))
-    steps = 2048 * np.minimum(T, 0.5)
-    builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
-    findings = stormlog.analyze(builder.finish(**ending)).findings
-    return [(f.severity, f.bytes / GIB) for f in findings if f.kind == "leak"]
-
-
-KEPT, RELEASED = np.minimum(2 * T, 1), 2 * T * (T < 0.5)
-MIDWAY = abs(T - 0.75) < 0.008
 
 
 @pytest.mark.parametrize(
@@ -203,7 +197,8 @@ def test_what_follows_the_last_step_neither_makes_nor_hides_a_leak(
     tmp_path, memory, ending, expected
 ):
     wanted = [(expected[0], pytest.approx(expected[1], rel=0.1))] if expected else []
-    assert leaks_of_steps_that_end_halfway(tmp_path, memory, **ending) == wanted
+    leaks = leaks_with_steps(tmp_path, memory, 0.5, **ending)
+    assert [(f.severity, f.bytes / GIB) for f in leaks] == wanted
 
 
 def test_a_rise_under_many_teeth_as_high_is_an_alarm_with_no_holder(tmp_path):

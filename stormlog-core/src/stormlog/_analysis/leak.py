@@ -1,5 +1,6 @@
 """The built-in `leak` analyzer."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,11 +37,12 @@ def findings_in(recording: Recording) -> list[Finding]:
 
 def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Finding]:
     end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
+    last_s = _last_step_s(recording, process)
     least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
     for candidates in _candidates(recording, process):
         for timeline in candidates:
             growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
-            ends_in_death, earlier = died, _until_the_last_step(recording, process, timeline)
+            ends_in_death, earlier = died, _until_the_last_step(timeline, last_s, end_s, excused)
             # A small last climb, as when the job saves, must not hide it.
             if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
                 growth, ends_in_death = earlier, False
@@ -58,16 +60,18 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
                 break
 
 
+def _last_step_s(recording: Recording, process: Process) -> float:
+    if not (steps := _many_steps(recording, process)):
+        return math.inf
+    return float(steps.times_s[steps.values.searchsorted(steps.last)])
+
+
 def _until_the_last_step(
-    recording: Recording, process: Process, timeline: Timeline
+    timeline: Timeline, last_s: float, end_s: float, excused: list[tuple[float, float]]
 ) -> Growth | None:
     """What stops growing with the steps has not levelled off, however long the job goes on."""
-    if not (steps := _many_steps(recording, process)):
+    if last_s > end_s - _LEAST_AFTERMATH_S:
         return None
-    last_s = float(steps.times_s[steps.values.searchsorted(steps.last)])
-    if last_s > (end_s := active_until_s(recording, process)) - _LEAST_AFTERMATH_S:
-        return None
-    excused = warm_ups(recording, process)
     growth = growth_of(timeline, end_s=last_s, warm_ups=excused, least_s=_LEAST_S)
     return growth if growth and is_kept(timeline, growth, last_s, end_s) else None
 
