@@ -235,6 +235,55 @@ def test_a_worker_that_is_given_the_id_of_a_pooled_one_keeps_its_readings(tmp_pa
     assert (pool.workers, pool.peak_bytes) == (200, MIB + time_s)
 
 
+@pytest.mark.parametrize("late_s", [0.001, 0.9, 5])
+@pytest.mark.parametrize("first", ["sighting", "recorder"])
+def test_a_worker_heard_of_again_after_its_end_counts_once(tmp_path, first, late_s):
+    """A keeper has the time at which its flush began, and a sighting is stamped afterwards."""
+    keeper = new_keeper(tmp_path)
+    keeper.flush(0)
+    for number in range(30):
+        ids = {"pid": ENDED_PID + number, "parent_pid": 1, "birth": 100 + number}
+
+        def sighting(time_s, ids=ids):
+            keeper.add_event(time_s, None, ProcessSeen(**ids, command="worker"))
+            keeper.add_samples(time_s, "host", {Series("rss_bytes", pid=ids["pid"]): MIB})
+
+        def recorder(time_s, ids=ids):
+            own = attrs.evolve(
+                keeper.manifest, **ids, writer="recorder", started_monotonic_s=time_s
+            )
+            Capped(Writer(tmp_path, own), keeper.cap).flush(0)
+
+        early, late = (sighting, recorder) if first == "sighting" else (recorder, sighting)
+        time_s = 10 + 10 * number
+        early(time_s)
+        keeper.flush(time_s)
+        late(time_s + late_s)
+    (pool,) = stormlog.analyze(finish(keeper, time_s + 10)).pools
+    assert pool.pooled > 20
+    assert pool.workers == 30
+
+
+def test_a_worker_whose_note_comes_as_the_keeper_closes_counts_once(tmp_path, monkeypatch):
+    keeper = new_keeper(tmp_path)
+    keeper.flush(0)
+    for pid in range(ENDED_PID, ENDED_PID + 30):
+        keeper.add_event(1, None, ProcessSeen(pid=pid, parent_pid=1, command="worker", birth=pid))
+
+    def write_and_end(pid):
+        ids = {"pid": pid, "parent_pid": 1, "birth": pid}
+        own = attrs.evolve(keeper.manifest, **ids, writer="recorder", started_monotonic_s=1)
+        Capped(Writer(tmp_path, own), keeper.cap).flush(0)
+        return False
+
+    monkeypatch.setattr("psutil.pid_exists", write_and_end)
+    keeper.add_event(1, None, Closed())
+    keeper.flush(1)
+    (pool,) = stormlog.analyze(tmp_path).pools
+    assert pool.pooled > 20
+    assert pool.workers == 30
+
+
 def test_ranks_are_never_pooled(tmp_path):
     keeper = new_keeper(tmp_path, "watcher")
     keeper.flush(0)

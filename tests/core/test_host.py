@@ -2,10 +2,14 @@
 
 import os
 import platform
+import subprocess
 
+import psutil
 import pytest
 
+from stormlog._capture.tree import ProcessTree
 from stormlog._host.machine import Machine
+from stormlog._storage.identity import birth_of
 from support import MIB, run_job
 
 GIB = 2**30
@@ -48,6 +52,22 @@ def test_the_peaks_of_processes_that_take_turns_do_not_add(tmp_path):
             subprocess.run([sys.executable, "-c", "import time; x = b'x' * 2**27; time.sleep(0.3)"])
     """
     assert 128 * MIB < run_job(tmp_path, source).report["peak_bytes"] < 220 * MIB
+
+
+def test_a_process_that_ends_while_it_is_described_keeps_its_birth(monkeypatch):
+    """Without one it would count twice, as a stranger to its own recorder."""
+    child = subprocess.Popen(["sleep", "60"])
+    birth, parent_of = birth_of(child.pid), psutil.Process.ppid
+
+    def ask_and_end(process):
+        parent = parent_of(process)
+        child.kill()
+        child.wait()
+        return parent
+
+    monkeypatch.setattr(psutil.Process, "ppid", ask_and_end)
+    (seen,) = ProcessTree(child.pid)._describe(0.0)
+    assert (seen.pid, seen.birth) == (child.pid, birth)
 
 
 def test_the_c_heap_tells_used_from_freed(tmp_path):

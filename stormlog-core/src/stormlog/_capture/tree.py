@@ -71,11 +71,11 @@ class ProcessTree:
                 continue
             del self._unsettled[pid]
             with suppress(psutil.Error):
+                # First, or one that ends meanwhile has none, and is not matched with its recorder.
+                birth = birth_of(pid)
                 process = psutil.Process(pid)
                 command = command_line(process.cmdline())
-                seen = ProcessSeen(
-                    pid=pid, parent_pid=process.ppid(), command=command, birth=birth_of(pid)
-                )
+                seen = ProcessSeen(pid=pid, parent_pid=process.ppid(), command=command, birth=birth)
                 if not earlier:
                     self._unsettled[pid] = (found_s, seen)
                 if not earlier or (command and command != earlier.command):

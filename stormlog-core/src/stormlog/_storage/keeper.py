@@ -101,6 +101,9 @@ class Keeper:
         if last or stale or now_s - self._checked_s >= _CHECK_ENDS_EVERY_S:
             self._checked_s = now_s
             self._notice_ends(now_s)
+        if last:
+            # One that has only just ended may have left a note, and there is no next look.
+            self._admit()
         if surplus := self._pool.surplus(now_s if last else now_s - _SETTLE_S, self._live):
             self._fold(surplus, now_s)
         if surplus or self._own_segments != self._writer.segments_begun:
@@ -119,7 +122,7 @@ class Keeper:
         """Learn of new processes, and return the folders that have grown."""
         while self._seen:
             time_s, seen = self._seen.popleft()
-            self._member(seen.pid, seen.parent_pid, time_s)
+            self._member(seen, time_s)
         if not self._has_inbox:
             self._inbox.mkdir(exist_ok=True)
             self._has_inbox = True
@@ -132,23 +135,25 @@ class Keeper:
                 grown.append(self._folders.get(path) or self._new_folder(path))
         return grown
 
-    def _member(self, pid: int, parent_pid: int | None, time_s: float) -> Member:
-        if pid not in self._live:
-            # Its recorder's note and the watcher's sighting can fall on either side of its end.
-            for ended in reversed(self._pool.members):
-                if ended.pid == pid and time_s <= (ended.ended_s or 0):
-                    return ended
-            parent = self._live.get(parent_pid or 0)
+    def _member(self, heard: ProcessSeen | Manifest, time_s: float) -> Member:
+        pid, birth = heard.pid, heard.birth
+        # Its recorder's note and the watcher's sighting can fall on either side of its end.
+        member = self._live.get(pid) or self._pool.find(pid, birth, time_s)
+        if not member:
+            parent = self._live.get(heard.parent_pid or 0)
             rank = parent.rank if parent else None
-            self._live[pid] = Member(pid=pid, parent_pid=parent_pid, first_s=time_s, rank=rank)
-        member = self._live[pid]
+            member = self._live[pid] = Member(
+                pid=pid, birth=birth, parent_pid=heard.parent_pid, first_s=time_s, rank=rank
+            )
         member.first_s = min(member.first_s, time_s)
+        if member.ended_s is not None:
+            member.ended_s = max(member.ended_s, time_s)
         return member
 
     def _new_folder(self, path: Path) -> _Folder:
         manifest, own = read_header(path / MANIFEST_FILE, Manifest), self._writer.manifest
         started_s = manifest.started_monotonic_s - own.started_monotonic_s
-        member = self._member(manifest.pid, manifest.parent_pid, started_s)
+        member = self._member(manifest, started_s)
         parent = self._live.get(member.parent_pid or 0)
         above = parent.manifest if parent else None
         if member.parent_pid == own.pid and own.writer != "watcher":

@@ -40,6 +40,7 @@ class Member:
     """A process of the keeper's tree. Its times are the keeper's."""
 
     pid: int
+    birth: int | None
     parent_pid: int | None
     first_s: float
     rank: int | None = None
@@ -70,6 +71,15 @@ class Pool:
         self.members: list[Member] = []
         self._folder, self._spared = folder, spared
         self._crowded_at = 2 * spared
+
+    def find(self, pid: int, birth: int | None, time_s: float) -> Member | None:
+        """Only a birth is certain, since an end has the time at which the keeper's look began."""
+        for member in reversed(self.members):
+            if member.pid == pid and (
+                birth == member.birth if birth and member.birth else time_s <= (member.ended_s or 0)
+            ):
+                return member
+        return None
 
     def surplus(self, before_s: float, live: Mapping[int, Member]) -> list[Member]:
         """Those that ended by then and are no longer worth their room, once there are many."""
