@@ -19,7 +19,7 @@ ECHO = """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    for name in "INT TERM HUP QUIT USR1 USR2".split():
+    for name in "INT TERM HUP QUIT USR1 USR2 XCPU".split():
         signal.signal(signal.Signals["SIG" + name], lambda *_: None)
     print(os.getpid(), flush=True)
     while True:
@@ -44,9 +44,9 @@ class Job:
         return int(self.watcher.stdout.readline().split()[1])
 
     def further_signals(self):
-        """The watcher relays in order, so whatever it owes the job comes before this last one."""
-        os.kill(self.watcher.pid, SIGUSR2)
-        return list(iter(self.next_signal, SIGUSR2))
+        """Whatever the watcher owes the job comes first: pending signals go by their numbers."""
+        os.kill(self.watcher.pid, signal.SIGXCPU)
+        return list(iter(self.next_signal, signal.SIGXCPU))
 
     def processes(self):
         watcher = psutil.Process(self.watcher.pid)
