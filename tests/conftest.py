@@ -15,9 +15,12 @@ LONGEST_FILES = (
 
 
 def pytest_configure():
-    # A shell's `&` leaves Ctrl+C ignored, and the jobs that the tests interrupt would inherit that.
+    # A shell's `&` and nohup leave signals ignored, and the tests' jobs would inherit that.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

@@ -139,6 +139,24 @@ def test_a_signal_that_nohup_ignores_stays_ignored(start, tmp_path):
     assert job.watcher.wait(60) == 128 + SIGTERM
 
 
+def test_a_job_that_handles_what_its_launcher_ignored_gets_it_once(start, tmp_path):
+    # As after `nohup stormlog run job.py &` in a script.
+    job = Job(start, tmp_path, launcher=["sh", "-c", "trap '' HUP INT QUIT; exec \"$@\"", "sh"])
+    for number in (SIGHUP, SIGINT, signal.SIGQUIT):
+        for send in (os.killpg, os.kill):
+            send(job.watcher.pid, number)
+            assert job.next_signal() == number
+            assert job.further_signals() == []
+
+
+def test_a_hang_up_that_nohup_ignores_does_not_excuse_a_later_death(start, tmp_path):
+    job = Job(start, tmp_path, WAIT, launcher=["nohup"])
+    os.kill(job.watcher.pid, SIGHUP)
+    os.kill(job.watcher.pid, signal.SIGALRM)
+    assert job.watcher.wait(60) == 128 + signal.SIGALRM
+    assert stormlog.analyze(tmp_path / "recording").status == "failed"
+
+
 def test_the_job_outlives_a_killed_watcher_and_nothing_else_does(job):
     others = [p for p in job.processes()[1:] if p.pid != job.pid]
     job.watcher.kill()

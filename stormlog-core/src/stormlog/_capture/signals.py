@@ -91,13 +91,15 @@ class Relay:
         self._pending: deque[tuple[int, float]] = deque()
         self._busy = True
         self._attached_s = self._asked_to_stop_s = -math.inf
-        known = [getattr(signal, name).value for name in _RELAYED if hasattr(signal, name)]
-        # An ignored signal, as under nohup, has to stay ignored for the job to inherit that.
-        numbers = [number for number in known if signal.getsignal(number) != signal.SIG_IGN]
+        numbers = [getattr(signal, name).value for name in _RELAYED if hasattr(signal, name)]
+        self._ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
         for number in numbers:
             signal.signal(number, self._receive)
         with suppress(OSError, RuntimeError):
             self._witness = _Witness(numbers, command)
+        # The job has to inherit what was ignored, as under nohup. The witness could not trap it.
+        for number in self._ignored:
+            signal.signal(number, signal.SIG_IGN)
 
     @property
     def interrupted(self) -> bool:
@@ -105,6 +107,9 @@ class Relay:
 
     def attach(self, job_pid: int) -> None:
         self._job_pid, self._attached_s = job_pid, time.monotonic()
+        # The job may yet choose to handle them.
+        for number in self._ignored:
+            signal.signal(number, self._receive)
         self._busy = False
         self._relay_pending()
 
@@ -115,7 +120,7 @@ class Relay:
 
     def _receive(self, number: int, frame: object) -> None:
         now_s = time.monotonic()
-        if signal.Signals(number).name in _STOPPING:
+        if signal.Signals(number).name in _STOPPING and number not in self._ignored:
             self._asked_to_stop_s = now_s
         self._pending.append((number, now_s))
         self._relay_pending()
