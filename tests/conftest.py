@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 # Started last, one of these would leave the other workers idle for minutes.
 LONGEST_FILES = (
     "tests/test_examples.py",
@@ -14,8 +16,9 @@ LONGEST_FILES = (
 )
 
 
-def pytest_configure():
-    # A shell's `&` and nohup leave signals ignored, and the tests' jobs would inherit that.
+@pytest.fixture(scope="session", autouse=True)
+def signals_as_in_a_terminal():
+    """A shell's `&` and nohup leave signals ignored, and the tests' jobs would inherit that."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGQUIT, signal.SIGHUP):

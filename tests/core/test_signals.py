@@ -149,11 +149,26 @@ def test_a_job_that_handles_what_its_launcher_ignored_gets_it_once(start, tmp_pa
             assert job.further_signals() == []
 
 
-def test_a_hang_up_that_nohup_ignores_does_not_excuse_a_later_death(start, tmp_path):
-    job = Job(start, tmp_path, WAIT, launcher=["nohup"])
-    os.kill(job.watcher.pid, SIGHUP)
-    os.kill(job.watcher.pid, signal.SIGALRM)
-    assert job.watcher.wait(60) == 128 + signal.SIGALRM
+def test_a_job_that_left_the_group_under_nohup_is_spared_its_hang_up(start, tmp_path):
+    job = Job(start, tmp_path, "\n    import os; os.setsid()" + ECHO, launcher=["nohup"])
+    try:
+        os.killpg(job.watcher.pid, SIGHUP)
+        assert job.further_signals() == []
+    finally:
+        os.kill(job.pid, SIGKILL)
+
+
+def test_hang_ups_under_nohup_change_neither_the_exit_code_nor_the_status(start, tmp_path):
+    source = "import os; print(os.getpid(), flush=True); input(); exit(3)"
+    job = Job(start, tmp_path, source, launcher=["nohup"])
+    job.watcher.send_signal(SIGHUP)
+    print(file=job.watcher.stdin, flush=True)
+    # From the summary on, and so while Python exits.
+    job.watcher.stderr.readline()
+    while job.watcher.poll() is None:
+        job.watcher.send_signal(SIGHUP)
+        time.sleep(0.001)
+    assert job.watcher.returncode == 3
     assert stormlog.analyze(tmp_path / "recording").status == "failed"
 
 

@@ -98,6 +98,9 @@ class Relay:
         with suppress(OSError, RuntimeError):
             self._witness = _Witness(numbers, command)
         # The job has to inherit what was ignored, as under nohup. The witness could not trap it.
+        self._ignore_again()
+
+    def _ignore_again(self) -> None:
         for number in self._ignored:
             signal.signal(number, signal.SIG_IGN)
 
@@ -115,6 +118,8 @@ class Relay:
 
     def detach(self) -> None:
         self._job_pid = None
+        # As Python exits it drops its handlers, and a hang-up would then cost the job's exit code.
+        self._ignore_again()
         if self._witness:
             self._witness.dismiss()
 
@@ -136,11 +141,10 @@ class Relay:
     def _relay(self, number: int, time_s: float) -> None:
         if self._job_pid is None or sys.platform == "win32":
             return
-        delivered = (
-            time_s > self._attached_s
-            and self._witness
-            and self._witness.also_got(number, time_s)
-            and os.getpgid(self._job_pid) == os.getpgid(0)
-        )
-        if not delivered:
+        witness = self._witness if time_s > self._attached_s else None
+        to_group = witness and witness.also_got(number, time_s)
+        # A job that has left the group still gets its signals, but not those it was to be spared.
+        if not to_group or (
+            number not in self._ignored and os.getpgid(self._job_pid) != os.getpgid(0)
+        ):
             os.kill(self._job_pid, number)
