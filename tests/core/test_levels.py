@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from stormlog._sampling import phases
 from stormlog._threads import on_waking
-from support import MIB, write_job
+from stormlog.plugin import Series
+from support import MIB, wait_until, write_job
 
 JOB = """
 import json, mmap, os, sys
@@ -116,3 +118,24 @@ def test_a_phase_that_gets_no_thread_leaves_nothing_behind(monkeypatch):
     threadless = phases.Phases(dict, lambda event: None)
     threadless.exit(threadless.enter(()))
     assert threadless not in [call.__self__ for call in on_waking.copy()]
+
+
+def test_a_phase_that_opens_as_the_fast_thread_leaves_is_still_sampled():
+    is_leaving, may_leave, level = threading.Event(), threading.Event(), [1]
+
+    class SlowToLeave(phases.Phases):
+        def _look_often(self):
+            super()._look_often()
+            is_leaving.set()
+            may_leave.wait(60)
+
+    slow = SlowToLeave(lambda: {Series("allocated_bytes", "gpu:0"): level[0]}, lambda event: None)
+    slow.exit(slow.enter(()))
+    assert is_leaving.wait(60)
+    phase = slow.enter(())
+    level[0] = 2
+    may_leave.set()
+    try:
+        wait_until(lambda: phase.peaks["gpu:0"] == (2, False))
+    finally:
+        slow.close()

@@ -89,10 +89,7 @@ class Phases:
         phase.observe(phase.at_entry)
         self._open.add(phase)
         self._wanted_s = phase.started_s
-        idle = self._fast_ended is None or self._fast_ended.is_set
-        if idle and self._budget.credit_s > 0.01:
-            with contained():
-                self._start_fast_thread()
+        self._keep_looking()
         return phase
 
     def exit(self, phase: OpenPhase) -> Readings:
@@ -138,6 +135,12 @@ class Phases:
                 if HOST in phase.peaks:
                     phase.observe({_RSS: levels[0]})
 
+    def _keep_looking(self) -> None:
+        ended = self._fast_ended
+        if (ended is None or ended.is_set) and self._budget.credit_s > 0.01:
+            with contained():
+                self._start_fast_thread()
+
     def _start_fast_thread(self) -> None:
         # Beforehand, since another of our threads may get its turn before the new one has begun.
         on_waking.add(self._look_in_passing)
@@ -154,6 +157,10 @@ class Phases:
         finally:
             self._fast_thread = None
             on_waking.discard(self._look_in_passing)
+        self._fast_ended = None
+        # A phase that opened as this thread was leaving has counted on it.
+        if self._open and not self._closing.is_set:
+            self._keep_looking()
 
     def _look_often(self) -> None:
         """A spike below the high-water mark leaves no trace in it, so look often while we can."""
@@ -195,5 +202,5 @@ class Phases:
 
     def close(self) -> None:
         self._closing.set()
-        if self._fast_ended:
-            self._fast_ended.wait(0.5)
+        if ended := self._fast_ended:
+            ended.wait(0.5)
