@@ -9,6 +9,7 @@ import pytest
 
 from stormlog._events import Compilation, Joined, PhaseRuns
 from stormlog._sampling.pace import Pace
+from stormlog._sampling.sampler import _next_beat
 from stormlog.plugin import Series
 from support import MIB, run_job
 
@@ -110,3 +111,17 @@ def test_a_spike_between_two_calm_samples_wakes_the_recorder():
     assert pace.is_calm(60.0)
     pace.see_readings(61.0, {ANONYMOUS: 20 * MIB, mark: 100 * MIB})
     assert not pace.is_calm(62.0)
+
+
+@pytest.mark.parametrize(
+    ("now_s", "period_s", "due_s"),
+    [
+        (0.52, 0.5, 1.0),
+        (0.9, 0.5, 1.0),
+        (0.499, 0.5, 1.0),
+        (0.011, 0.01, 0.02),
+        (0.019, 0.01, 0.03),
+    ],
+)
+def test_a_late_beat_skips_the_next_only_if_that_is_at_hand(now_s, period_s, due_s):
+    assert _next_beat(now_s, period_s) == pytest.approx(due_s)

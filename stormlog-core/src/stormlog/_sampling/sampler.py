@@ -34,6 +34,7 @@ DEFAULT_INTERVAL_S = 0.1
 FLUSH_S = 0.5
 # Both threads keep to one clock, and a flush comes just after a sample. So it loses the least.
 _FLUSH_LAG_S = 0.02
+_LEAST_REST_S = 0.05
 # Counted in flushes, not seconds: while the job holds the GIL both threads stand still.
 _HUNG_AFTER_FLUSHES = 4
 _MOST_OWN_FAULTS = 10
@@ -56,8 +57,11 @@ def check_interval(interval_s: float) -> float:
 
 
 def _next_beat(now_s: float, period_s: float) -> float:
-    """The next multiple of the period that is at least half a period away."""
-    return math.ceil(now_s / period_s + 0.5) * period_s
+    """The next multiple of the period, unless that is at hand.
+
+    To skip a flush after a late one would put over a second at the mercy of a SIGKILL.
+    """
+    return math.ceil((now_s + min(period_s / 2, _LEAST_REST_S)) / period_s) * period_s
 
 
 class Destination(Protocol):
