@@ -7,7 +7,6 @@ from stormlog.plugin import Finding, Recording, Timeline, hookimpl
 MIB = 2**20
 LEAST_BYTES = 100 * MIB
 MOMENT_S = 1.0
-# Memory is freed at once, but it takes a while to fill.
 FILLING_S = 3.0
 # Each high-water mark, with the gauge that it follows: for the host, then for accelerators.
 GAUGES = {"rss_peak_bytes": "rss_bytes", "allocated_peak_bytes": "allocated_bytes"}
@@ -32,11 +31,13 @@ def find_spike(mark: Timeline, gauge: Timeline) -> Finding | None:
     # Without readings on both sides, nothing says that the peak was brief.
     if before is None or after is None or gauge.times_s[-1] < time_s + MOMENT_S:
         return None
+    nearby = max(before, after)
+    if mark.peak - nearby < max(nearby, LEAST_BYTES):
+        return None
+    # Memory takes a while to fill, so the reading before may already be on the way up.
     filling = (gauge.times_s >= time_s - FILLING_S) & (gauge.times_s < time_s)
     usual = max(gauge.values[filling].min(initial=before), after)
     extra = mark.peak - usual
-    if extra < max(usual, LEAST_BYTES):
-        return None
     return Finding(
         kind="spike",
         severity="medium",

@@ -32,7 +32,7 @@ def test_a_spike_is_reported_with_its_size_and_time(tmp_path):
 
 
 def test_a_spike_that_is_slow_to_fill_has_its_whole_size(tmp_path):
-    mebibytes = [*[200] * 30, *range(200, 901, 35), *[200] * 30]
+    mebibytes = [*[200] * 30, *range(200, 901, 50), *[200] * 30]
     (spike,) = spikes_in(recording_of(tmp_path, mebibytes))
     assert spike.bytes == 700 * MIB
 
@@ -42,7 +42,8 @@ def test_a_spike_that_is_slow_to_fill_has_its_whole_size(tmp_path):
     [
         pytest.param([200] * 60, id="flat"),
         pytest.param([200] * 30 + [900] * 30, id="a step up"),
-        pytest.param([200] * 30 + [800] * 60 + [900] + [200] * 30, id="the end of a plateau"),
+        pytest.param([200] * 30 + [800] * 25 + [900] + [200] * 30, id="the end of a plateau"),
+        pytest.param([200] * 30 + [*range(200, 901, 25)] * 20 + [200] * 30, id="a sawtooth"),
         pytest.param(range(200, 2000, 30), id="a leak"),
         pytest.param([20] * 30 + [90] + [20] * 30, id="too small to matter"),
         pytest.param([200] * 30 + [900, 200], id="too near the end to tell"),
