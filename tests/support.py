@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -17,6 +19,9 @@ MIB = 2**20
 LONG = bool(os.environ.get("STORMLOG_LONG_TESTS"))
 ROOT = Path(__file__).parent.parent
 STORMLOG = str(Path(sys.executable).with_name("stormlog"))
+# Below those that the kernel hands out, and apart for each of pytest's workers.
+FIRST_PORT = 20_000 + os.getpid() % 600 * 20
+UNUSED_PORTS = iter(range(FIRST_PORT, FIRST_PORT + 20))
 
 
 def cli(*arguments, cwd, env=None, timeout=180, **options):
@@ -77,6 +82,14 @@ def analysis(recording):
     result = cli("analyze", recording, "--format", "json", cwd=ROOT)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def free_port():
+    """One that is still free when a framework binds it, seconds from now."""
+    for port in UNUSED_PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, timeout_s=60):

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import stormlog
 from stormlog._metrics.outlets import outlets
-from support import MIB, ROOT, STORMLOG, cli, wait_until, write_job
+from support import MIB, ROOT, STORMLOG, cli, free_port, wait_until, write_job
 
 RULES = ROOT / "examples/prometheus/stormlog.rules.yml"
 AWKWARD = 'a"b\\c}{\x1b[31m é'
@@ -53,11 +53,6 @@ def tool(name):
     return shutil.which(name, path=places) or pytest.skip(
         f"{name} is not installed: scripts/test fetches it only where apt-get can"
     )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def fetch(port, path):

@@ -214,7 +214,7 @@ def test_a_recording_does_not_say_that_such_an_inspector_was_set_aside(tmp_path)
             things.append(np.ones(64 * MIB, "u1") if len(things) < 4 else None)
             return [note for note in stormlog.analyze(run.path).notes if "blocks" in note]
 
-        time.sleep(0.5)
+        wait_until(lambda: stormlog.load(run.path).timeline("rss_bytes"))
         (note,) = wait_until(notes_after_a_new_high)
     assert note.startswith("Plugin blocks failed on some objects: ZeroDivisionError")
 

@@ -1,15 +1,8 @@
 """Start one `stormlog run` for each rank at once, as a scheduler would."""
 
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from support import cli
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def together(folder, commands):

@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from ranks.jobs import free_port, ranks_of, summaries, together
+from ranks.jobs import ranks_of, summaries, together
 
 import stormlog
 from stormlog.plugin import Joined
-from support import analysis, cli, write_job
+from support import analysis, cli, free_port, write_job
 
 JAX = """
     import sys, time

@@ -4,11 +4,10 @@ import sys
 
 import attrs
 import pytest
-from ranks.jobs import free_port
 
 import stormlog
 from stormlog.plugin import Collective
-from support import analysis, cli, write_job
+from support import analysis, cli, free_port, write_job
 
 pytest.importorskip("torch")
 
