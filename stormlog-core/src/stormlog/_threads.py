@@ -6,7 +6,8 @@ They bypass `threading`, so a job that counts, joins or traces its threads does 
 import mmap
 import signal
 import sys
-from _thread import TIMEOUT_MAX, allocate_lock, get_ident, get_native_id, start_new_thread
+import weakref
+from _thread import TIMEOUT_MAX, RLock, allocate_lock, get_ident, get_native_id, start_new_thread
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
@@ -26,10 +27,28 @@ _system_ids: set[int] = set()
 _ended_system_ids: deque[int] = deque(maxlen=64)
 # What each of our threads does first when it wakes. None of it may wait.
 on_waking: set[Callable[[], object]] = set()
+_locks: set["weakref.ref[RLock]"] = set()
+
+
+def fork_safe_lock() -> RLock:
+    """One that is free in a fork if another thread held it, as that thread is not there."""
+    lock = RLock()
+    # Unlike a WeakSet's, this callback runs no Python code, in which a Ctrl+C could be lost.
+    _locks.add(weakref.ref(lock, _locks.discard))
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in filter(None, [reference() for reference in list(_locks)]):
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 def _forget_threads() -> None:
     _garbage.forget_threads()
+    _free_locks()
     _abandon_imports()
     for known in (own_threads, _starting, _system_ids, _ended_system_ids, on_waking):
         known.clear()

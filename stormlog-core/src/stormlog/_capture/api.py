@@ -4,7 +4,6 @@ import functools
 import inspect
 import os
 import sys
-from _thread import RLock
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from contextvars import ContextVar
@@ -21,7 +20,7 @@ from stormlog._sampling.phases import OpenPhase, Phases
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._storage.cap import cap_bytes
 from stormlog._storage.launch import find_launch
-from stormlog._threads import within
+from stormlog._threads import fork_safe_lock, within
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,7 +30,7 @@ _Entered = tuple["phase", tuple[str, ...], list[tuple[Phases, OpenPhase]]]
 # Each thread and each asyncio task nests its phases on its own.
 _entered: ContextVar[tuple[_Entered, ...]] = ContextVar("stormlog_phases", default=())
 # Threads that call one decorated function share its recording. A lock of its own would not pickle.
-_entering = RLock()
+_entering = fork_safe_lock()
 
 
 def _decorate(function: F, block: Any) -> F:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from stormlog._oom.figures import ROUNDING, Figures
-from stormlog._oom.wordings import RAISED, SIZE, WORDINGS, Wording
+from stormlog._oom.wordings import RAISED, SIZE, WORDINGS, Wording, compiled
 from stormlog._records import HOST
 
 # In characters: how far a message's details may lie from its start, and its exception's name.
@@ -81,7 +81,7 @@ def messages(lines: Sequence[str]) -> Iterator[Message]:
         start = head.start()
         end = min(firm[bisect.bisect_right(firm, start)], start + _REACH)
         fields = head.groupdict()
-        for pattern in wording.patterns[1:]:
+        for pattern in map(compiled, wording.details):
             if detail := pattern.search(text[start:end]):
                 fields |= detail.groupdict()
         known = {name: value for name, value in fields.items() if value is not None}
@@ -93,7 +93,7 @@ def messages(lines: Sequence[str]) -> Iterator[Message]:
     explained = {one.line + offset for one in found for offset in (-2, -1, 0)}
     for number, content in enumerate(lines):
         if "emory" in content and number not in explained:
-            raised = next((w for w in RAISED if w.patterns[0].search(content.strip())), None)
+            raised = next((w for w in RAISED if compiled(w.head).search(content.strip())), None)
             if raised:
                 figures = _figures(raised, {}, "", "")
                 found.append(Message(wording=raised, figures=figures, line=number))
@@ -105,7 +105,7 @@ def _heads(text: str) -> list[tuple[re.Match[str], Wording]]:
     taken = bytearray(len(text))
     heads = []
     for wording in WORDINGS:
-        for head in wording.patterns[0].finditer(text):
+        for head in compiled(wording.head).finditer(text):
             if taken.find(1, *head.span()) < 0:
                 taken[head.start() : head.end()] = b"\1" * len(head[0])
                 heads.append((head, wording))

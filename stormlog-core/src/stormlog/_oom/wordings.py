@@ -5,7 +5,7 @@ spaces in these patterns are only for the reader. `<name>` stands for the size t
 """
 
 import re
-from functools import cached_property
+from functools import cache
 
 import attrs
 
@@ -17,12 +17,13 @@ _UNIT = r"(?:[Bb]ytes|[kKMGTPE]i?[Bb]|[KMGT]i?|B)"
 SIZE = re.compile(rf"({_NUMBER})({_UNIT})?")
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
+@cache
+def compiled(pattern: str) -> re.Pattern[str]:
     sized = re.sub(r"(?<!\?P)<(\w+)>", lambda m: f"(?P<{m[1]}>{_NUMBER}{_UNIT})", pattern)
     return re.compile(sized.replace(" ", ""))
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen
 class Wording:
     """A message starts with `head`. Each of `details` may follow, before the next message does."""
 
@@ -43,10 +44,6 @@ class Wording:
     vague: bool = False
     # Lack of memory is only the usual reason for it.
     suspected: bool = False
-
-    @cached_property
-    def patterns(self) -> list[re.Pattern[str]]:
-        return [_compile(pattern) for pattern in (self.head, *self.details)]
 
 
 _TORCH_DETAILS = (

@@ -1,6 +1,6 @@
 """Measure the peak of each named region of the job."""
 
-from _thread import RLock, get_ident
+from _thread import get_ident
 from collections.abc import Callable
 
 import attrs
@@ -13,7 +13,7 @@ from stormlog._interfaces import Readings
 from stormlog._originals import time
 from stormlog._records import HOST, Series
 from stormlog._sampling.handlers import contained
-from stormlog._threads import Flag, on_waking, spawn
+from stormlog._threads import Flag, fork_safe_lock, on_waking, spawn
 
 _IS_MARK = {
     _series.RSS: False,
@@ -70,7 +70,7 @@ class Phases:
     ) -> None:
         """`fast_share` is how much of a core may go to looking for spikes, in the long run."""
         self._read, self._emit = read, emit
-        self._lock = RLock()
+        self._lock = fork_safe_lock()
         self._open: set[OpenPhase] = set()
         self._totals: dict[tuple[str, ...], _Totals] = {}
         self._budget = Budget(initial_s=0.25, share=fast_share)

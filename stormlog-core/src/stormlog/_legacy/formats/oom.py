@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 import shutil
-import threading
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ from stormlog._legacy.formats.sessions import SessionSummary, session_fields
 from stormlog._oom.message import parse_oom
 from stormlog._storage.secrets import hide_secrets
 from stormlog._text import MIB
+from stormlog._threads import fork_safe_lock
 
 _BUNDLE = re.compile(r"oom_dump_\d{8}T\d{6}Z_\d+_.+_(\d+)")
 _CLASSES = {
@@ -65,7 +65,7 @@ class OOMFlightRecorder:
     def __init__(self, config: OOMFlightRecorderConfig) -> None:
         self.config = config
         self._events: deque[dict[str, Any]] = deque(maxlen=max(config.buffer_size, 1))
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._numbers = itertools.count(1)
 
     def record_event(self, event: Mapping[str, Any]) -> None:

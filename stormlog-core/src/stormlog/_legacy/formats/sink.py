@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from stormlog._legacy.formats.files import plain, write_json
 from stormlog._legacy.formats.rollups import rollups
 from stormlog._legacy.formats.sessions import SessionSummary
 from stormlog._text import MIB
+from stormlog._threads import fork_safe_lock
 
 if sys.platform != "win32":
     import fcntl
@@ -67,7 +67,7 @@ class AppendOnlyTelemetrySink:
     def __init__(self, config: TelemetrySinkConfig) -> None:
         self.config = config
         self._root = config.root_dir.absolute()
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._session: SessionSummary | None = None
         self._segment: dict[str, Any] | None = None
         self._lines: list[bytes] = []

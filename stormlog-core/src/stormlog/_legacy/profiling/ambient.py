@@ -1,11 +1,11 @@
 """The global profiler of a framework, and the functions that use it when given no other."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from stormlog._legacy.profiling.series_profiler import SeriesProfiler, decorator
+from stormlog._threads import fork_safe_lock
 
 P = TypeVar("P", bound=SeriesProfiler[Any])
 
@@ -14,7 +14,7 @@ class Ambient(Generic[P]):
     def __init__(self, create: Callable[[], P]) -> None:
         self._create = create
         self._profiler: P | None = None
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def get_global_profiler(self) -> P:
         """The profiler that is used when none is given. It is made on first use."""

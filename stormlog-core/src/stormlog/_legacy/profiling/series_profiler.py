@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +12,7 @@ from stormlog._legacy.profiling.call_profilers import name_of
 from stormlog._legacy.profiling.meters import Meter, Region
 from stormlog._legacy.profiling.series_tracker import sourced
 from stormlog._legacy.profiling.ticker import Ticker, check_positive
+from stormlog._threads import fork_safe_lock
 
 Snapshot = TypeVar("Snapshot")
 Self = TypeVar("Self", bound="SeriesProfiler[Any]")
@@ -47,7 +47,7 @@ class SeriesProfiler(Generic[Snapshot]):
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._ticker: Ticker[Readings] | None = None
         self._sessions: list[AbstractContextManager[object]] = []
         self._peak = 0

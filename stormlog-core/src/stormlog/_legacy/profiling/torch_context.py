@@ -1,16 +1,16 @@
 """PyTorch's global profiler, and the functions that use it when given no other."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from stormlog._legacy.profiling.call_profilers import GPUMemoryProfiler
 from stormlog._legacy.profiling.series_profiler import decorator
+from stormlog._threads import fork_safe_lock
 
 # By the device that was asked for. None's is the first that was made, or the one that was set.
 _profilers: dict[Any, GPUMemoryProfiler] = {}
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def get_global_profiler(device: Any = None) -> GPUMemoryProfiler:

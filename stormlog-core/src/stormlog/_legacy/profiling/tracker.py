@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -32,7 +31,7 @@ from stormlog._sampling.handlers import contained
 from stormlog._sampling.phases import OpenPhase
 from stormlog._sampling.slot import retry_delay_s
 from stormlog._text import MIB
-from stormlog._threads import within
+from stormlog._threads import fork_safe_lock, within
 
 Self = TypeVar("Self", bound="Tracker")
 
@@ -101,7 +100,7 @@ class Tracker:
         self._device_id = self._built_in.meter.device_id if self._built_in else 0
         self._sink = AppendOnlyTelemetrySink(sink) if sink else None
         self._events: deque[TrackingEvent] = deque(maxlen=history)
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._ticker: Ticker[tuple[DeviceMemorySample, int | None]] | None = None
         self._session: SessionSummary | None = None
         self._reset()
