@@ -172,6 +172,37 @@ def test_hang_ups_under_nohup_change_neither_the_exit_code_nor_the_status(start,
     assert stormlog.analyze(tmp_path / "recording").status == "failed"
 
 
+def test_a_signal_that_lands_on_another_of_the_watchers_threads_arrives(start, install, tmp_path):
+    source = """
+        import pathlib, signal, threading
+
+        def idle():
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            pathlib.Path("thread").write_text(str(threading.get_native_id()))
+            time.sleep(600)
+
+        if "_STORMLOG_RUN" not in os.environ:
+            threading.Thread(target=idle, daemon=True).start()
+    """
+    install("threaded", source)
+    job = Job(start, tmp_path)
+    for number in (SIGTERM, SIGINT):
+        # For the main thread to fall asleep.
+        time.sleep(1)
+        # It goes to the process, and the kernel prefers the thread that was named.
+        os.kill(int((tmp_path / "thread").read_text()), number)
+        assert job.next_signal() == number
+    assert job.further_signals() == []
+
+
+def test_the_jobs_end_is_seen_though_the_launcher_blocked_sigchld(start, tmp_path):
+    launcher = "import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])"
+    launcher += "; os.execv(sys.argv[1], sys.argv[1:])"
+    job = Job(start, tmp_path, WAIT, launcher=[sys.executable, "-c", launcher])
+    os.kill(job.pid, SIGKILL)
+    assert job.watcher.wait(60) == 128 + SIGKILL
+
+
 def test_the_job_outlives_a_killed_watcher_and_nothing_else_does(job):
     others = [p for p in job.processes()[1:] if p.pid != job.pid]
     job.watcher.kill()

@@ -15,8 +15,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from stormlog._threads import spawn
+
+if TYPE_CHECKING:
+    from resource import struct_rusage
 
 _STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _RELAYED = (*_STOPPING, "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
@@ -148,3 +152,26 @@ class Relay:
             number not in self._ignored and os.getpgid(self._job_pid) != os.getpgid(0)
         ):
             os.kill(self._job_pid, number)
+
+
+def wait_alert(pid: int) -> tuple[int, int, "struct_rusage"]:
+    """Like `wait4`, in which we would sleep through a signal that lands on another thread.
+
+    Libraries such as OpenBLAS start those. Python handles a signal only on the main one.
+    """
+    try:
+        woken, wake = os.pipe()
+    except OSError:
+        return os.wait4(pid, 0)
+    os.set_blocking(wake, False)
+    earlier = signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda number, frame: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+    try:
+        while not (ended := os.wait4(pid, os.WNOHANG))[0]:
+            os.read(woken, 256)
+        return ended
+    finally:
+        signal.set_wakeup_fd(earlier)
+        os.close(woken)
+        os.close(wake)

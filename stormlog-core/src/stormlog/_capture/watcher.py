@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from stormlog._capture.signals import Relay
+from stormlog._capture.signals import Relay, wait_alert
 from stormlog._errors import StormlogError
 from stormlog._events import Ended, PluginFault
 from stormlog._host.process import first_environment, read_memory
@@ -105,7 +105,7 @@ def run_job(
 
     peak_bytes = None
     if hasattr(os, "wait4"):
-        _, status, usage = os.wait4(job.pid, 0)
+        _, status, usage = wait_alert(job.pid)
         job.returncode = os.waitstatus_to_exitcode(status)
         mark = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         # The mark survives exec, so up to our own size it may be ours and not the job's.
