@@ -26,7 +26,7 @@ PHASES = (("train",), ("train", "forward"), ("train", "backward"))
 
 def write(folder, rows, leaks):
     """A training job on one GPU, written as a recorder does with no cap on the disk."""
-    from stormlog._events import PhasePeak, PhaseRuns
+    from stormlog._model.events import PhasePeak, PhaseRuns
     from stormlog.plugin import Device, DeviceSeen, Series
     from stormlog.testing import RecordingBuilder
 

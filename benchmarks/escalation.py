@@ -13,14 +13,14 @@ from contextlib import suppress
 
 import psutil
 
-from stormlog._escalation import keeper
-from stormlog._escalation.census import Surveyor
-from stormlog._escalation.escalator import inspectors_of
-from stormlog._escalation.lines import LineWatch
-from stormlog._escalation.probes import Count, Swelling
-from stormlog._escalation.tracing import tracing
-from stormlog._plugins import discover
-from stormlog._threads import spawn
+from stormlog._capture.escalation.escalator import inspectors_of
+from stormlog._census import copy_process
+from stormlog._census.census import Surveyor
+from stormlog._census.lines import LineWatch
+from stormlog._census.probes import Count, Swelling
+from stormlog._census.tracing import tracing
+from stormlog._plugins.discovery import discover
+from stormlog._process.threads import spawn
 
 MIB = 2**20
 REPEATS = 3
@@ -57,7 +57,7 @@ def measure_heap(name, objects):
         assert not any(snapshot.is_cut or snapshot.no_copy for snapshot, _, _ in runs)
         figures += [f"{min(run[1] for run in runs):.2f} s", f"{max(run[2] for run in runs):.3f} s"]
     figures.append(f"{own_memory_of_the_copy(surveyor) / MIB:.0f} MiB")
-    keeper.CLONE_CALLS.clear()
+    copy_process.CLONE_CALLS.clear()
     figures.append(f"{max(beside_a_busy_thread(surveyor)[2] for _ in range(REPEATS)):.3f} s")
     print(f"| {name} | {' | '.join(figures)} |")
 

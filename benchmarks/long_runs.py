@@ -21,12 +21,12 @@ import numpy as np
 import psutil
 
 import stormlog
-from stormlog._events import Ended, PhasePeak, PhaseRuns
-from stormlog._records import Series
-from stormlog._storage.cap import Capped, cap_bytes
-from stormlog._storage.folder import claim
-from stormlog._storage.format import Closed, Manifest
-from stormlog._storage.writer import Writer
+from stormlog._model.events import Ended, PhasePeak, PhaseRuns
+from stormlog._model.format import Closed, Manifest
+from stormlog._model.records import Series
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.retention.cap import Capped, cap_bytes
+from stormlog._storage.write.writer import Writer
 
 MIB, GIB, DAY_S = 2**20, 2**30, 86400
 LEAK_PER_DAY = 32 * MIB

@@ -18,10 +18,8 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from stormlog._events import DeviceSeen, Ended, Joined, ProcessSeen
-from stormlog._records import Device, Series
-from stormlog._storage.folder import claim
-from stormlog._storage.format import (
+from stormlog._model.events import DeviceSeen, Ended, Joined, ProcessSeen
+from stormlog._model.format import (
     EVENTS,
     MANIFEST_FILE,
     SAMPLES,
@@ -32,6 +30,8 @@ from stormlog._storage.format import (
     SeriesDeclared,
     converter,
 )
+from stormlog._model.records import Device, Series
+from stormlog._storage.rendezvous.folder import claim
 
 MIB, GIB = 2**20, 2**30
 PER_HOST = 8

@@ -8,14 +8,14 @@ import time
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
-from stormlog._escalation import keeper, naming
-from stormlog._escalation.census import Surveyor
-from stormlog._escalation.compare import Comparison
-from stormlog._escalation.escalator import inspectors_of
-from stormlog._escalation.lines import LineWatch
-from stormlog._escalation.placing import probes_for
-from stormlog._escalation.tracing import tracing
-from stormlog._plugins import discover
+from stormlog._capture.escalation.escalator import inspectors_of
+from stormlog._census import copy_process, naming
+from stormlog._census.census import Surveyor
+from stormlog._census.compare import Comparison
+from stormlog._census.lines import LineWatch
+from stormlog._census.placing import probes_for
+from stormlog._census.tracing import tracing
+from stormlog._plugins.discovery import discover
 from support import wait_until
 
 
@@ -25,7 +25,7 @@ def _fail(inspector, reason):
 
 def with_no_copy():
     """As on a processor whose system calls Stormlog does not know."""
-    return mock.patch.dict(keeper.CLONE_CALLS, clear=True)
+    return mock.patch.dict(copy_process.CLONE_CALLS, clear=True)
 
 
 class Censuses:

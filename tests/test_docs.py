@@ -10,7 +10,7 @@ import pytest
 
 import stormlog.plugin
 import stormlog.testing
-from stormlog import _hookspecs
+from stormlog._plugins import hookspecs
 from support import ROOT
 
 PAGES = sorted(
@@ -70,7 +70,7 @@ def test_relative_links_resolve():
 
 
 def test_the_plugin_page_names_every_hook_and_public_name():
-    hooks = [name for name in vars(_hookspecs) if name.startswith("stormlog_")]
+    hooks = [name for name in vars(hookspecs) if name.startswith("stormlog_")]
     code = " ".join(re.findall(r"`([^`\n]+)`", prose(ROOT / "docs/plugins.md")))
     names = {*hooks, *stormlog.plugin.__all__, *stormlog.testing.__all__}
     assert names - set(re.findall(r"\w+", code)) == set()

@@ -116,7 +116,7 @@ def environment(tmp_path, wheelhouse):
 def test_the_members_share_out_the_root_wheels_files(wheelhouse):
     shares = [path for member in MEMBERS for path in packaged_files(wheelhouse, member)]
     assert sorted(shares) == sorted(packaged_files(wheelhouse, "stormlog"))
-    assert {"stormlog/py.typed", "stormlog/_boot/sitecustomize.py"} <= set(shares)
+    assert {"stormlog/py.typed", "stormlog/_capture/boot/sitecustomize.py"} <= set(shares)
 
 
 @pytest.mark.parametrize("name", ["stormlog", *MEMBERS])

@@ -24,7 +24,7 @@ MEMBERS = sorted(path.parent.name for path in ROOT.glob("stormlog-*/pyproject.to
 PLUGINS = [member for member in MEMBERS if member != CORE]
 FRAMEWORKS = {"torch", "jax", "jaxlib", "tensorflow", "keras", "pynvml"}
 HEAVY = FRAMEWORKS | {"numpy", "typer", "rich"}
-# These are named to `stormlog._lazy.require`, and not in an import statement.
+# These are named to `stormlog._base.lazy.require`, and not in an import statement.
 LOADED_ON_USE = {"matplotlib", "plotly", "pyarrow"}
 # What each plugin may import besides the standard library, attrs and numpy.
 OWN_FRAMEWORKS = {
@@ -192,7 +192,7 @@ def test_the_engine_never_imports_the_facades(member):
         if "_legacy" not in path.parts and any(map(is_private, path.relative_to(source).parts))
     ]
     assert engine
-    assert [path for path in engine if "stormlog._legacy" in path.read_text()] == []
+    assert [path for path in engine if "stormlog._profilers" in path.read_text()] == []
 
 
 @pytest.mark.parametrize(

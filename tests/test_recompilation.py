@@ -10,9 +10,9 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from stormlog._analysis.compilations import warm_up_compilations
-from stormlog._analysis.recompilation import findings_in
-from stormlog._calls import CallHistory
+from stormlog._analysis.compilation.analyzer import findings_in
+from stormlog._analysis.compilation.compilations import warm_up_compilations
+from stormlog._plugins.kit.calls import CallHistory
 from stormlog.plugin import Compilation, Location, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB

@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 import stormlog
-from stormlog._events import Compilation, Ended, Failure, ProcessSeen, Raised
-from stormlog._observations import Census, DeviceContents, Forecast, Search
-from stormlog._records import Series
-from stormlog._storage import files
-from stormlog._storage.cap import Capped
-from stormlog._storage.folder import claim
-from stormlog._storage.format import Closed, Manifest
-from stormlog._storage.segments import read_part
-from stormlog._storage.writer import Writer
+from stormlog._model.events import Compilation, Ended, Failure, ProcessSeen, Raised
+from stormlog._model.format import Closed, Manifest
+from stormlog._model.observations import Census, DeviceContents, Forecast, Search
+from stormlog._model.records import Series
+from stormlog._storage.read.segments import read_part
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.retention.cap import Capped
+from stormlog._storage.write import files
+from stormlog._storage.write.writer import Writer
 from stormlog.testing import RecordingBuilder
 from support import MIB, ROOT, cli, run_job, write_job
 
@@ -161,7 +161,7 @@ def test_a_worker_that_is_pooled_while_the_recording_is_read_is_left_out(tmp_pat
             files.remove_writer(worker)
         return read_part(folder, manifest)
 
-    monkeypatch.setattr("stormlog._storage.gather.read_part", read_too_late)
+    monkeypatch.setattr("stormlog._storage.read.gather.read_part", read_too_late)
     assert stormlog.load(tmp_path).timeline("rss_bytes").values.tolist() == [1, 2]
     assert not worker.exists()
 
@@ -296,7 +296,7 @@ def test_a_worker_whose_note_comes_as_the_keeper_closes_counts_once(tmp_path, mo
         Capped(Writer(tmp_path, own), keeper.cap).flush(0)
         return False
 
-    monkeypatch.setattr("stormlog._storage.keeper.exists", write_and_end)
+    monkeypatch.setattr("stormlog._storage.retention.enforcer.exists", write_and_end)
     keeper.add_event(1, None, Closed())
     keeper.flush(1)
     (pool,) = stormlog.analyze(tmp_path).pools

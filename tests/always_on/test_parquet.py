@@ -9,10 +9,10 @@ import pyarrow.parquet
 import pytest
 
 import stormlog
-from stormlog._records import Series
-from stormlog._storage.folder import claim
-from stormlog._storage.format import Manifest
-from stormlog._storage.writer import Writer
+from stormlog._model.format import Manifest
+from stormlog._model.records import Series
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.write.writer import Writer
 from support import MIB, ROOT, cli
 
 PAGE = (ROOT / "docs/parquet.md").read_text()

@@ -17,7 +17,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import stormlog
-from stormlog._metrics.outlets import outlets
+from stormlog._sampling.prometheus.destinations import outlets
 from support import MIB, ROOT, STORMLOG, cli, free_port, wait_until, write_job
 
 RULES = ROOT / "examples/prometheus/stormlog.rules.yml"

@@ -12,7 +12,7 @@ import pytest
 
 import stormlog
 from stormlog._capture.attached import find_process, watch_process
-from stormlog._storage.folder import claim
+from stormlog._storage.rendezvous.folder import claim
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from support import MIB, STORMLOG, analysis, cli, run_job, wait_until, write_job

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import stormlog
-from stormlog._events import Compilation, Joined, PhaseRuns
+from stormlog._model.events import Compilation, Joined, PhaseRuns
+from stormlog._process.threads import own_threads
 from stormlog._sampling.pace import Pace
 from stormlog._sampling.sampler import _next_beat
-from stormlog._threads import own_threads
 from stormlog.plugin import Series
 from support import MIB, run_job, wait_until
 

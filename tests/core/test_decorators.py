@@ -11,7 +11,7 @@ import weakref
 import pytest
 
 import stormlog
-from stormlog._events import PhaseRuns
+from stormlog._model.events import PhaseRuns
 from stormlog.cpu_profiler import CPUMemoryProfiler
 from stormlog.testing import FakeDevice, assert_no_leak, registered
 from support import MIB
@@ -161,7 +161,7 @@ def test_calls_that_are_made_together_or_never_run_do_not_nest(tmp_path):
 
 @pytest.mark.parametrize("kind", ["generator", "coroutine", "async generator", "context manager"])
 def test_a_profilers_decorator_and_record_cover_the_work_too(kind, tmp_path):
-    from stormlog._legacy.profiling.series_profiler import decorator
+    from stormlog._profilers.profiling.series_profiler import decorator
 
     (function, use), profiler = KINDS[kind], CPUMemoryProfiler()
     use(decorator(function, "work", profiler.profile_context)(lambda: time.sleep(WORK_S)))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import stormlog
-from stormlog._events import Failure, Raised
+from stormlog._model.events import Failure, Raised
 from stormlog.plugin import Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB, cli, run_job

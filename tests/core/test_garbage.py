@@ -6,7 +6,7 @@ import sys
 # Under a trace function, threads can change places between any two lines.
 RACE = """
 import gc, random, sys, threading, time
-from stormlog import _garbage
+from stormlog._process import garbage
 
 def give_way(frame, event, argument):
     time.sleep(0)
@@ -15,8 +15,8 @@ def give_way(frame, event, argument):
 def wake_and_sleep(seed):
     rooms = random.Random(seed)
     for _ in range(1000):
-        _garbage.postpone(rooms.choice([_garbage.FEW, _garbage.MANY]) + rooms.randrange(999))
-        _garbage.resume()
+        garbage.postpone(rooms.choice([garbage.FEW, garbage.MANY]) + rooms.randrange(999))
+        garbage.resume()
 
 gc.set_threshold(100)
 threading.settrace(give_way)

@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 
 from stormlog._capture.tree import ProcessTree
-from stormlog._host.listing import parent_of
-from stormlog._host.machine import Machine
-from stormlog._storage.identity import birth_of
+from stormlog._process.host.listing import parent_of
+from stormlog._process.host.machine import Machine
+from stormlog._storage.write.identity import birth_of
 from support import MIB, run_job, wait_until, write_job
 
 GIB = 2**30

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import stormlog
-from stormlog._events import PluginFault
+from stormlog._model.events import PluginFault
 from stormlog.plugin import Collector, hookimpl
 from stormlog.testing import registered
 from support import wait_until, write_job
@@ -112,10 +112,11 @@ def test_a_module_that_both_use_exists_once(tmp_path):
     source = """
         import decimal, enum, pathlib, pickle, signal, threading, typing, attrs, pluggy
         import stormlog.plugin
-        from stormlog import _plugins, _threads
+        from stormlog._plugins import discovery
+        from stormlog._process import threads
         from stormlog._capture import api
 
-        print(_threads.signal is signal, _plugins.attrs is attrs, _plugins.pluggy is pluggy)
+        print(threads.signal is signal, discovery.attrs is attrs, discovery.pluggy is pluggy)
         print(api.Path is pathlib.Path, api.TypeVar is typing.TypeVar)
         print(isinstance(signal.SIGINT, enum.Enum), threading.enumerate()[0].name)
         print(pickle.loads(pickle.dumps([signal.SIGINT, decimal.Decimal(1), pathlib.Path("a")])))

@@ -7,15 +7,15 @@ import threading
 
 import pytest
 
+from stormlog._process.threads import on_waking
 from stormlog._sampling import phases
-from stormlog._threads import on_waking
 from stormlog.plugin import Series
 from support import MIB, wait_until, write_job
 
 JOB = """
 import json, mmap, os, sys
-from stormlog._host.levels import OwnLevels
-from stormlog._host.process import read_memory
+from stormlog._process.host.levels import OwnLevels
+from stormlog._process.host.process import read_memory
 
 def block(mib):
     held = mmap.mmap(-1, mib * 2**20, mmap.MAP_PRIVATE)
@@ -70,9 +70,9 @@ def test_quick_readings_agree_with_full_ones_whatever_the_parents_peak(tmp_path,
 
 PASSING = """
 import json, mmap, threading
-from stormlog._host.collectors import OwnMemory
+from stormlog._builtin.host.collectors import OwnMemory
 from stormlog._sampling.phases import Phases
-from stormlog._threads import Flag, on_waking, within
+from stormlog._process.threads import Flag, on_waking, within
 
 def block(mib):
     held = mmap.mmap(-1, mib * 2**20, mmap.MAP_PRIVATE)

@@ -10,13 +10,13 @@ from typer.testing import CliRunner
 
 import stormlog
 from stormlog._cli import build_app
-from stormlog._legacy.commands.analyze import run as analyze
-from stormlog._legacy.commands.arguments import parse
-from stormlog._legacy.formats.files import write_json
-from stormlog._legacy.formats.sessions import new_session
-from stormlog._legacy.formats.sink import AppendOnlyTelemetrySink, TelemetrySinkConfig
-from stormlog._legacy.plots.series import JAXVisualizer
-from stormlog._output import default_name
+from stormlog._profilers.commands.analyze import run as analyze
+from stormlog._profilers.commands.arguments import parse
+from stormlog._profilers.formats.files import write_json
+from stormlog._profilers.formats.sessions import new_session
+from stormlog._profilers.formats.sink import AppendOnlyTelemetrySink, TelemetrySinkConfig
+from stormlog._profilers.plots.series import JAXVisualizer
+from stormlog._storage.write.user_files import default_name
 from stormlog.cpu_profiler import CPUMemoryTracker
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder

@@ -8,9 +8,9 @@ import attrs
 import pytest
 
 import stormlog
-from stormlog import _plugins
 from stormlog._analysis.report import build_report
-from stormlog._events import PluginFault
+from stormlog._model.events import PluginFault
+from stormlog._plugins import discovery
 from stormlog._sampling import sampler, slot
 from stormlog.plugin import Collector, Event, Finding, Series, hookimpl
 from stormlog.testing import RecordingBuilder, registered
@@ -207,7 +207,7 @@ def test_the_rest_go_on_while_a_collector_hangs_and_it_may_come_back(tmp_path, i
 
 @pytest.mark.parametrize("method", ["start", "sample", "failed", "stop"])
 def test_a_hung_collector_cannot_keep_the_job_or_its_recording(tmp_path, hang, method, monkeypatch):
-    monkeypatch.setattr(_plugins, "TIMEOUT_S", 1.0)
+    monkeypatch.setattr(discovery, "TIMEOUT_S", 1.0)
     stopped = []
     stuck, sound = Collector(), Collector()
     stuck.inline, sound.stop = True, lambda: stopped.append(True)
@@ -272,6 +272,6 @@ def test_a_failing_analyzer_is_named_and_the_other_findings_are_kept(tmp_path, h
 
     recording = RecordingBuilder(tmp_path).finish(signal=9)
     with registered(Shaky(), "shaky"):
-        report = build_report(recording, _plugins.discover(), timeout_s=1.0)
+        report = build_report(recording, discovery.discover(), timeout_s=1.0)
     assert [finding.kind for finding in report.findings] == ["killed"]
     assert any(note.startswith("Plugin shaky failed") and reason in note for note in report.notes)

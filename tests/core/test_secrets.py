@@ -9,14 +9,14 @@ import pytest
 from fuzz import seeds
 
 import stormlog
-from stormlog._calls import CallHistory
-from stormlog._error_text import harmless_description
-from stormlog._escalation.layouts import attribute, item
-from stormlog._harmless import values
-from stormlog._harmless.commands import command_line
-from stormlog._harmless.text import message, quoted
-from stormlog._oom.message import parse_oom
-from stormlog._storage.secrets import hide_secrets
+from stormlog._analysis.oom_text.message import parse_oom
+from stormlog._census.layouts import attribute, item
+from stormlog._model.redaction import values
+from stormlog._model.redaction.commands import command_line
+from stormlog._model.redaction.errors import harmless_description
+from stormlog._model.redaction.text import message, quoted
+from stormlog._plugins.kit.calls import CallHistory
+from stormlog._storage.write.secrets import hide_secrets
 from support import cli, write_job
 
 SECRETS = [

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import stormlog
-from stormlog._storage import writer
+from stormlog._storage.write import writer
 from stormlog.plugin import Series, Unmeasured
 from stormlog.testing import RecordingBuilder
 from support import cli, run_job

@@ -156,7 +156,7 @@ def test_no_thread_of_ours_is_still_to_start_when_python_shuts_down():
     source = """if True:
         import atexit, sys
         atexit.register(lambda: print(len(threads._starting)))
-        from stormlog import _threads as threads
+        from stormlog._process import threads as threads
         sys.setswitchinterval(60)
         threads.spawn(lambda: None, print)
     """

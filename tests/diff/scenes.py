@@ -9,8 +9,8 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from stormlog._cli import main
-from stormlog._events import PhasePeak, PhaseRuns
-from stormlog._observations import Census, DeviceContents, Holder
+from stormlog._model.events import PhasePeak, PhaseRuns
+from stormlog._model.observations import Census, DeviceContents, Holder
 from stormlog.plugin import Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB

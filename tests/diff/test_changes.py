@@ -7,8 +7,8 @@ import pytest
 from diff.scenes import as_json, census, diff, phase, run
 from markdown_it import MarkdownIt
 
-from stormlog._diff.findings import matched
-from stormlog._events import Failure, Raised
+from stormlog._analysis.diff.findings import matched
+from stormlog._model.events import Failure, Raised
 from stormlog.plugin import Finding, Location, Process
 from support import MIB, cli, run_job, write_job
 

@@ -5,7 +5,7 @@ from diff.scenes import as_json, diff, run
 from ranks.cluster import Host
 
 import stormlog
-from stormlog._events import Failure, Raised
+from stormlog._model.events import Failure, Raised
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from support import MIB

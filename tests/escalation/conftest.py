@@ -1,6 +1,6 @@
 import pytest
 
-from stormlog._escalation import roots
+from stormlog._census import roots
 
 _RUNNER = ("_pytest.", "pluggy.", "xdist.", "execnet.", __name__)
 

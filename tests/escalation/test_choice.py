@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import stormlog
-from stormlog._escalation.follower import Follower
-from stormlog._escalation.schedule import SearchSchedule
-from stormlog._observations import Census, DeviceContents, Gain, Holder, Search
+from stormlog._capture.escalation.follower import Follower
+from stormlog._capture.escalation.schedule import SearchSchedule
+from stormlog._model.observations import Census, DeviceContents, Gain, Holder, Search
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from support import MIB

@@ -266,7 +266,7 @@ def test_a_leak_does_not_wait_for_a_wide_census_of_the_start_up(tmp_path):
         import ctypes, time
         import numpy as np
         import stormlog
-        from stormlog._escalation.census import Surveyor
+        from stormlog._census.census import Surveyor
 
         take, is_wide_begun = Surveyor.take, []
 

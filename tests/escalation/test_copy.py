@@ -17,14 +17,14 @@ import pytest
 from censuses import Censuses, held
 
 import stormlog
-from stormlog._errors import StoppedError
-from stormlog._escalation import copy_safety, gil
-from stormlog._escalation.headroom import Headroom, Limit
-from stormlog._escalation.looking import look
-from stormlog._host import process
-from stormlog._host.process import census_of
-from stormlog._inspectors import Buffer, Contents, Inspector
-from stormlog._threads import within
+from stormlog._base.errors import StoppedError
+from stormlog._census import copy_safety, gil
+from stormlog._census.looking import look
+from stormlog._model.inspectors import Buffer, Contents, Inspector
+from stormlog._process.host import process
+from stormlog._process.host.headroom import Headroom, Limit
+from stormlog._process.host.process import census_of
+from stormlog._process.threads import within
 from stormlog.plugin import hookimpl
 from stormlog.testing import registered
 from support import MIB, ROOT, run_job, wait_until
@@ -249,9 +249,9 @@ UNDER_THE_WATCHER = f"""
     import ctypes, os, resource, signal, sys, time
     sys.path.insert(0, {str(ROOT / "tests")!r})
     import psutil
-    from stormlog._escalation.looking import look
-    from stormlog._host.process import is_census
-    from stormlog._threads import within
+    from stormlog._census.looking import look
+    from stormlog._process.host.process import is_census
+    from stormlog._process.threads import within
     from support import wait_until
 
     def copies():
@@ -307,7 +307,7 @@ def test_the_copys_memory_is_not_the_jobs(tmp_path):
         import os, sys, time
         sys.path.insert(0, {str(ROOT / "tests")!r})
         import numpy as np
-        from stormlog._escalation.looking import look
+        from stormlog._census.looking import look
 
         def work(sight):
             scratch, until = np.ones(2**26), time.monotonic() + 1.5
@@ -443,7 +443,7 @@ def test_with_no_copy_a_leak_on_an_accelerator_gets_a_candidate_and_no_cause(tmp
         from censuses import with_no_copy
         from escalation.test_copy import Slab, Slabs
         import stormlog
-        from stormlog._observations import Search
+        from stormlog._model.observations import Search
         from stormlog.plugin import Collector, Series, hookimpl
         from stormlog.testing import registered
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from censuses import Censuses, allocated
 
-from stormlog._analysis.explanations import of_gain
-from stormlog._escalation import naming
+from stormlog._analysis.leak.explanations import of_gain
+from stormlog._census import naming
 from support import MIB
 
 pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import stormlog
-from stormlog._escalation.follower import Follower
-from stormlog._escalation.forecast import Forecaster
-from stormlog._escalation.headroom import Limit
-from stormlog._observations import Census, DeviceContents, Gain, Holder, Search
-from stormlog._originals import os, time
-from stormlog._sampling.notes import FreeMemory, Notes
+from stormlog._capture.escalation.follower import Follower
+from stormlog._capture.escalation.forecast import Forecaster
+from stormlog._model.observations import Census, DeviceContents, Gain, Holder, Search
+from stormlog._process.host.headroom import Limit
+from stormlog._process.originals import os, time
+from stormlog._sampling.host_figures import FreeMemory, Notes
 from stormlog.plugin import Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB

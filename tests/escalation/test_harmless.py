@@ -167,7 +167,7 @@ def test_a_collection_that_falls_due_while_threads_are_listed_does_not_hang():
     """Freeing a `threading.local` takes the lock that the listing holds."""
     source = """if True:
         import gc, threading
-        from stormlog._escalation.roots import running_frames
+        from stormlog._census.roots import running_frames
 
         for allocations in range(1, 20):
             gc.collect(0)

@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 from censuses import Censuses, allocated, held, small_heap
 
-from stormlog._escalation.compare import Comparison
-from stormlog._escalation.naming import spell
-from stormlog._escalation.search import Rise, Searcher
+from stormlog._census.compare import Comparison
+from stormlog._census.naming import spell
+from stormlog._census.search import Rise, Searcher
 from support import MIB
 
 BLOCK = 2**18

@@ -7,8 +7,8 @@ import pexpect
 import pytest
 
 from stormlog import StormlogError
-from stormlog._estimates.search import search
-from stormlog._sizes import parse_size
+from stormlog._base.sizes import parse_size
+from stormlog._cli.fit_search import search
 from stormlog.plugin import Estimate
 from support import MIB, STORMLOG, cli, write_job
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from jax_plugin.scenes import ON_THE_CPU, play
 
-from stormlog._analysis.programs import blame
-from stormlog._oom.figures import Figures
+from stormlog._analysis.compilation.programs import blame
+from stormlog._model.oom.figures import Figures
 from stormlog.plugin import Compilation, Location
 from support import MIB, ROOT, analysis, cli, run_job, write_job
 

@@ -12,7 +12,7 @@ from ledger import scenes
 from legacy_files import made
 
 import stormlog
-from stormlog._bundle import write_bundle
+from stormlog._readers.bundles.write import write_bundle
 from stormlog.telemetry import telemetry_event_to_dict
 from support import MIB, ROOT
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from fuzz import seeds
 
 import stormlog
-from stormlog._cli.render import print_report
-from stormlog._oom.message import parse_oom
-from stormlog._oom.verdict import oom_finding
+from stormlog._analysis.oom.verdict import oom_finding
+from stormlog._analysis.oom_text.message import parse_oom
+from stormlog._base.sizes import parse_size
 from stormlog._readers.plain_pickle import NotPlainError, load_plain
-from stormlog._sizes import parse_size
+from stormlog._reports.terminal.report import print_report
 
 _FILE_NAME = re.compile(rb"(?:[\w-]{1,60}/)?[\w-]{1,60}\.\w{1,6}")
 

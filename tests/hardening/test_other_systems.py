@@ -16,7 +16,7 @@ from support import MIB, wait_until, write_job
 LEAK = """
 import sys, time, stormlog
 from stormlog._capture.recorder import active
-from stormlog._observations import Search
+from stormlog._model.observations import Search
 
 kept, emit, found = [], active[0].sampler.writer.add_event, []
 active[0].sampler.writer.add_event = lambda *record: (

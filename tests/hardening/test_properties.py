@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import stormlog
-from stormlog._analysis.ledger import ledgers_of
-from stormlog._analysis.phases import phase_uses
-from stormlog._events import PhasePeak, PhaseRuns
-from stormlog._storage import rollup
-from stormlog._storage.format import converter
+from stormlog._analysis.ledger.ledger import ledgers_of
+from stormlog._analysis.peak.phases import phase_uses
+from stormlog._model.events import PhasePeak, PhaseRuns
+from stormlog._model.format import converter
+from stormlog._storage.retention import rollup
 from stormlog.plugin import AllocatorSeen, Device, DeviceSeen, Series, Unmeasured
 from stormlog.testing import RecordingBuilder
 from support import LONG

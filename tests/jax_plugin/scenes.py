@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 import stormlog
-from stormlog._events import PluginFault
+from stormlog._model.events import PluginFault
 from stormlog.plugin import Compilation
 from support import write_job
 

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 import stormlog
-from stormlog._observations import NewHigh, OutOfMemory
+from stormlog._model.observations import NewHigh, OutOfMemory
 from support import MIB, cli, run_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_AS binds only on Linux")
@@ -147,7 +147,7 @@ def test_an_error_that_a_worker_relays_is_blamed_on_the_workers_line(tmp_path, h
 def test_a_signal_that_arrives_while_an_error_is_noted_still_reaches_the_job():
     source = """
         import signal, sys, time
-        from stormlog._capture import handled
+        from stormlog._process import caught_errors
         class Full(Exception): pass
         class Late(Exception):
             def __init__(self, text, seconds): super().__init__(text)
@@ -155,7 +155,7 @@ def test_a_signal_that_arrives_while_an_error_is_noted_still_reaches_the_job():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, time_out)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-        handled.when_released(Full, lambda error: signal.raise_signal(*error.args))
+        caught_errors.when_released(Full, lambda error: signal.raise_signal(*error.args))
         def work(number):
             Full(number)
             for _ in range(100): time.sleep(0.01)

@@ -15,7 +15,7 @@ from ledger.scenes import (
 )
 
 import stormlog
-from stormlog._analysis.accounts import labelled
+from stormlog._analysis.ledger.accounts import labelled
 from stormlog.plugin import Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder
 from support import analysis, cli

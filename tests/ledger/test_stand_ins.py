@@ -9,8 +9,8 @@ from importlib.util import find_spec
 import pytest
 from nvml.stand_in import RESERVE, TOTAL, build, gpu, machine, process
 
-from stormlog._events import Unmeasured
-from stormlog._series import JOBS_SHARE
+from stormlog._model.events import Unmeasured
+from stormlog._model.series_names import JOBS_SHARE
 from support import MIB, run_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux library")

@@ -5,8 +5,8 @@ import pytest
 from ledger.scenes import CONTEXT, GIB, MIB, NEIGHBOUR, SECONDS, Framework, after, record
 
 import stormlog
-from stormlog._events import Failure, Raised
-from stormlog._observations import NewHigh, OutOfMemory
+from stormlog._model.events import Failure, Raised
+from stormlog._model.observations import NewHigh, OutOfMemory
 from stormlog.plugin import Device, DeviceSeen, Location, Series
 from stormlog.testing import RecordingBuilder
 

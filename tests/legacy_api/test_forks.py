@@ -53,7 +53,7 @@ is_held.wait()
 in_a_fork(record)
 """
 OWN = """
-from stormlog._threads import fork_safe_lock
+from stormlog._process.threads import fork_safe_lock
 
 lock = fork_safe_lock()
 with lock:

@@ -52,14 +52,14 @@ def test_a_missing_package_is_named_with_its_remedy(absent, remedies, tmp_path):
 def test_the_packages_load_no_facade_and_their_names_no_framework(tmp_path):
     program = """if True:
         import sys, stormlog, stormlog.jax, stormlog.tensorflow
-        assert "stormlog._legacy" not in sys.modules
+        assert "stormlog._profilers" not in sys.modules
         for package in (stormlog, stormlog.jax, stormlog.tensorflow):
             assert set(package._HOMES) == set(package.__all__) - {"__version__"}
             [getattr(package, name) for name in package.__all__ if name != "estimate"]
         print(*sys.modules)
     """
     loaded = set(python("-c", program, cwd=tmp_path).split())
-    assert "stormlog._legacy" in loaded
+    assert "stormlog._profilers" in loaded
     assert not loaded & {"torch", "jax", "tensorflow", "matplotlib", "plotly"}
 
 

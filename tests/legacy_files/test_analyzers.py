@@ -9,7 +9,7 @@ from legacy_files.made import GIB, event, monitored, phase, saved
 import stormlog
 import stormlog.jax
 import stormlog.tensorflow
-from stormlog._legacy.commands.main import run
+from stormlog._profilers.commands.main import run
 from support import MIB
 
 ANALYZERS = [

@@ -11,9 +11,9 @@ import pytest
 from legacy_files.made import monitored, saved
 
 import stormlog
-from stormlog._legacy.commands.arguments import parse
-from stormlog._legacy.commands.main import run
-from stormlog._legacy.commands.replay import Replay
+from stormlog._profilers.commands.arguments import parse
+from stormlog._profilers.commands.main import run
+from stormlog._profilers.commands.replay import Replay
 from stormlog.plugin import Series
 from stormlog.telemetry import load_telemetry_sessions
 from stormlog.testing import RecordingBuilder

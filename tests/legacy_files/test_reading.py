@@ -8,8 +8,8 @@ import pytest
 from legacy_files.made import GIB, START_S, event, monitored, phase, record, saved
 
 import stormlog
-from stormlog._legacy.commands.main import run
-from stormlog._legacy.formats.files import write_events
+from stormlog._profilers.commands.main import run
+from stormlog._profilers.formats.files import write_events
 from support import MIB
 
 COMMANDS = [("gpumemprof",), ("tfmemprof", "--input"), ("jaxmemprof", "--input")]

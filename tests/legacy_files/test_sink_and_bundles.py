@@ -7,8 +7,8 @@ import pytest
 from legacy_files.made import GIB, event, record
 
 import stormlog
-from stormlog._legacy.formats.sessions import new_session
-from stormlog._legacy.formats.sink import AppendOnlyTelemetrySink
+from stormlog._profilers.formats.sessions import new_session
+from stormlog._profilers.formats.sink import AppendOnlyTelemetrySink
 from stormlog.telemetry import load_telemetry_sessions
 from stormlog.telemetry_sink import TelemetrySinkConfig
 

@@ -173,7 +173,7 @@ import os, subprocess, sys
 def test_untouched(pytestconfig):
     bare = subprocess.getoutput(f"{sys.executable} -c 'import stormlog, sys; print(*sys.modules)'")
     ours = {name for name in sys.modules if name.partition(".")[0] == "stormlog"}
-    assert ours - set(bare.split()) == {"stormlog._pytest_plugin"}
+    assert ours - set(bare.split()) == {"stormlog._integrations.pytest.plugin"}
     assert len(os.listdir("/proc/self/task")) == 1
     manager = pytestconfig.pluginmanager
     plugins = [plugin for name, plugin in manager.list_name_plugin() if "stormlog" in name]

@@ -93,7 +93,7 @@ def test_the_peak_outlasts_the_jobs_own_reset_and_each_phase_has_its_own(torch_j
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
 def test_a_spike_that_the_job_resets_before_any_sample_is_kept(torch_job, kind):
     job = torch_job(f"""
-        from stormlog._guards.peak import Rises
+        from stormlog._integrations.pytest.peak import Rises
         gpu = Accelerator("{kind}", ["{A}"])
         gpu.allocate(0, 10 * MIB, spike=5000 * MIB)
         def step(spike):

@@ -4,9 +4,9 @@ import json
 
 import attrs
 
-from stormlog._events import Ended, ProcessSeen
-from stormlog._storage.format import RUN_FILE, Closed, Header, Manifest, Placement, converter
-from stormlog._storage.writer import Writer
+from stormlog._model.events import Ended, ProcessSeen
+from stormlog._model.format import RUN_FILE, Closed, Header, Manifest, Placement, converter
+from stormlog._storage.write.writer import Writer
 from stormlog.plugin import Device, DeviceSeen, Series
 
 MIB, GIB = 2**20, 2**30

@@ -6,8 +6,8 @@ import pytest
 from ranks.cluster import GIB, MIB, Host
 
 import stormlog
-from stormlog._errors import StormlogError
-from stormlog._events import Failure, Raised
+from stormlog._base.errors import StormlogError
+from stormlog._model.events import Failure, Raised
 from stormlog.plugin import Collective, Joined, RankEnded, Series
 from support import cli
 

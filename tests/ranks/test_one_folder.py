@@ -11,10 +11,10 @@ import pytest
 from ranks.jobs import ranks_of, slurm, summaries, together
 
 import stormlog
-from stormlog._errors import StormlogError
-from stormlog._sampling.crowds import interval_in
-from stormlog._storage.folder import claim
-from stormlog._storage.launch import find_launch, placement
+from stormlog._base.errors import StormlogError
+from stormlog._sampling.shared_disks import interval_in
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.rendezvous.launch import find_launch, placement
 from support import analysis, cli, write_job
 
 # No rank ends before all have begun, as after a collective.

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import stormlog
-from stormlog._storage.launch import is_another_job, scheduled_as
+from stormlog._storage.rendezvous.launch import is_another_job, scheduled_as
 from support import STORMLOG, run_job, write_job
 
 BATCH = {"SLURM_JOB_ID": "7", "ENVIRONMENT": "BATCH"}

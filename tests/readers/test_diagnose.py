@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import stormlog
-from stormlog._storage.anonymous import Anonymiser
+from stormlog._readers.bundles.anonymous import Anonymiser
 from support import cli, run_job
 
 # Asking each framework for its devices takes seconds, and `doctor` has tests of its own.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stormlog._oom.message import messages
+from stormlog._analysis.oom_text.message import messages
 
 BARE = "RuntimeError: CUDA error: out of memory"
 FULL = (

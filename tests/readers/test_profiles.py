@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 import stormlog
-from stormlog._views.words import other_figures
+from stormlog._reports.words import other_figures
 from support import MIB, write_job
 
 JOB = """

@@ -1,7 +1,7 @@
 import pytest
 
-from stormlog._oom.figures import Figures, settings_on
-from stormlog._oom.verdict import verdict
+from stormlog._analysis.oom.verdict import verdict
+from stormlog._model.oom.figures import Figures, settings_on
 
 GIB = 2**30
 

@@ -25,7 +25,7 @@ with scene("reset"):
     tf.ones(2**25)
     tf.config.experimental.reset_memory_stats("CPU:0")
 
-from stormlog._guards.peak import Rises
+from stormlog._integrations.pytest.peak import Rises
 with (rises := Rises()):
     reused = tf.ones(2**24)
 rise = rises.main()

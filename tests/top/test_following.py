@@ -8,18 +8,18 @@ import psutil
 import pytest
 
 import stormlog
+from stormlog._analysis.live import follow
+from stormlog._analysis.live.gauges import SERIES, device_gauges, process_gauges
+from stormlog._analysis.live.tail import Tail
 from stormlog._cli.live.sheets import sheets, sparkline
-from stormlog._events import DeviceSeen, Ended, ProcessSeen
-from stormlog._live import follow
-from stormlog._live.gauges import SERIES, device_gauges, process_gauges
-from stormlog._live.tail import Tail
-from stormlog._observations import Forecast
-from stormlog._records import Device, Series
-from stormlog._storage.cap import Capped
-from stormlog._storage.folder import claim
-from stormlog._storage.format import Closed, Manifest, Placement
-from stormlog._storage.identity import boot_id, host_name
-from stormlog._storage.writer import Writer
+from stormlog._model.events import DeviceSeen, Ended, ProcessSeen
+from stormlog._model.format import Closed, Manifest, Placement
+from stormlog._model.observations import Forecast
+from stormlog._model.records import Device, Series
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.retention.cap import Capped
+from stormlog._storage.write.identity import boot_id, host_name
+from stormlog._storage.write.writer import Writer
 from support import MIB
 
 RSS = Series("rss_bytes")

@@ -10,8 +10,8 @@ import pexpect
 import pytest
 
 import stormlog
+from stormlog._analysis.live.follow import Follower
 from stormlog._cli.live.screen import Top
-from stormlog._live.follow import Follower
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from support import MIB, STORMLOG, cli, wait_until, write_job

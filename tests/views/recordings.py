@@ -3,8 +3,8 @@
 from ledger.scenes import GIB, MIB, Framework, after, record
 from ranks.cluster import Host
 
-from stormlog._events import Failure, PhasePeak, PhaseRuns, Raised
-from stormlog._observations import Census, DeviceContents, Forecast, Holder
+from stormlog._model.events import Failure, PhasePeak, PhaseRuns, Raised
+from stormlog._model.observations import Census, DeviceContents, Forecast, Holder
 from stormlog.plugin import Compilation, Location, Series
 from stormlog.testing import RecordingBuilder
 

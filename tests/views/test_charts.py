@@ -8,10 +8,10 @@ from ranks.cluster import Host
 from views.recordings import JOB, cluster, on_host, phase
 
 import stormlog
-from stormlog._storage.format import RolledUp
-from stormlog._views.charts import charts_of
-from stormlog._views.heat import heat_maps
-from stormlog._views.thinning import thinned
+from stormlog._model.format import RolledUp
+from stormlog._reports.charts import charts_of
+from stormlog._reports.heat import heat_maps
+from stormlog._reports.thinning import thinned
 from stormlog.plugin import Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder
 

@@ -9,7 +9,7 @@ from ranks.cluster import Host
 from views.recordings import GIB, HOSTILE_SHOWN, on_host, phase
 
 import stormlog
-from stormlog._views import perfetto
+from stormlog._reports import perfetto
 
 
 def trace(recording, folder):

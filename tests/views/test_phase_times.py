@@ -3,7 +3,7 @@
 import time
 
 import stormlog
-from stormlog._views.spans import phase_spans
+from stormlog._reports.spans import phase_spans
 
 
 def test_phases_that_are_written_together_keep_their_order(tmp_path):

@@ -84,7 +84,7 @@ def recording(**settings):
 
 
 def phase(apart_s=0):
-    from stormlog._events import PhaseRuns
+    from stormlog._model.events import PhaseRuns
 
     with recording() as block:
         cost_us = block_us(stormlog.phase, apart_s)

@@ -34,7 +34,7 @@ class Turns:
 
     def _cpu_s(self):
         """The process's CPU time, and that of each thread that is the job's."""
-        ours = getattr(sys.modules.get("stormlog._threads"), "_system_ids", ())
+        ours = getattr(sys.modules.get("stormlog._process.threads"), "_system_ids", ())
         by_thread = {}
         for thread in launch.threads() - self._tools_threads - set(ours):
             with suppress(OSError):

@@ -4,14 +4,15 @@ PYTEST_DONT_REWRITE: pytest warns if a plugin's package is imported before it, a
 """
 
 from stormlog import _isolation
-from stormlog._version import __version__
+from stormlog._base.version import __version__
 
 with _isolation.own_imports():
     import pkgutil
     from typing import TYPE_CHECKING, Any
 
     # The originals are taken now, since the rest loads on first use, which may be under a patch.
-    from stormlog import _lazy, _originals  # noqa: F401
+    from stormlog._base import lazy as _lazy
+    from stormlog._process import originals as _originals  # noqa: F401
 
 # The framework distributions add their sub-packages from other folders.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -19,13 +20,13 @@ _lazy.explain_missing_plugins(__path__)
 
 if TYPE_CHECKING:
     from stormlog._analysis.report import Report, analyze
+    from stormlog._base.errors import StormlogError
     from stormlog._capture.api import phase, record, step
-    from stormlog._errors import StormlogError
-    from stormlog._export import export
-    from stormlog._inspection import Inventory, inspect
-    from stormlog._load import load
-    from stormlog._records import Finding
-    from stormlog._storage.recording import Recording
+    from stormlog._capture.inspection import Inventory, inspect
+    from stormlog._model.recording import Recording
+    from stormlog._model.records import Finding
+    from stormlog._plugins.export import export
+    from stormlog._plugins.load import load
     from stormlog.analyzer import GapFinding, MemoryAnalyzer
     from stormlog.context_profiler import profile_context, profile_function
     from stormlog.cpu_profiler import CPUMemoryProfiler, CPUMemoryTracker
@@ -123,15 +124,15 @@ __all__ = [
 
 # Names load on first use, so that `import stormlog` costs a library next to nothing.
 _HOMES = {
-    "Finding": "_records",
-    "Inventory": "_inspection",
-    "Recording": "_storage.recording",
+    "Finding": "_model.records",
+    "Inventory": "_capture.inspection",
+    "Recording": "_model.recording",
     "Report": "_analysis.report",
-    "StormlogError": "_errors",
+    "StormlogError": "_base.errors",
     "analyze": "_analysis.report",
-    "export": "_export",
-    "inspect": "_inspection",
-    "load": "_load",
+    "export": "_plugins.export",
+    "inspect": "_capture.inspection",
+    "load": "_plugins.load",
     "phase": "_capture.api",
     "record": "_capture.api",
     "step": "_capture.api",
@@ -183,14 +184,14 @@ _load_name = _lazy.loader(__name__, _HOMES)
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext stormlog` calls."""
-    from stormlog._notebook.extension import load
+    from stormlog._integrations.notebook.extension import load
 
     load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
     """What `%unload_ext stormlog` calls."""
-    from stormlog._notebook.extension import unload
+    from stormlog._integrations.notebook.extension import unload
 
     unload(shell)
 

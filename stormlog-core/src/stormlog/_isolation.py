@@ -64,7 +64,7 @@ def _is_same(one: "ModuleSpec | None", other: "ModuleSpec | None") -> bool:
 
 
 def _is_own_thread() -> bool:
-    return get_ident() in getattr(sys.modules.get("stormlog._threads"), "own_threads", ())
+    return get_ident() in getattr(sys.modules.get("stormlog._process.threads"), "own_threads", ())
 
 
 def _own_path(name: str) -> list[str]:

@@ -1,6 +1,6 @@
 """Profile with PyTorch's global profiler."""
 
-from stormlog._legacy.profiling.torch_context import (
+from stormlog.torch._profilers.context import (
     get_global_profiler,
     profile_context,
     profile_function,

@@ -1,10 +1,10 @@
 """Profile and track the process's resident memory."""
 
-from stormlog._legacy.profiling.call_profilers import (
+from stormlog._profilers.profiling.call_profilers import (
     CPUMemoryProfiler,
     CPUMemorySnapshot,
     CPUProfileResult,
 )
-from stormlog._legacy.profiling.event_trackers import CPUMemoryTracker
+from stormlog._profilers.profiling.event_trackers import CPUMemoryTracker
 
 __all__ = ["CPUMemoryProfiler", "CPUMemorySnapshot", "CPUMemoryTracker", "CPUProfileResult"]

@@ -1,11 +1,11 @@
 """What `MemoryTracker` reads a device with."""
 
-from stormlog._legacy.profiling.collectors import (
+from stormlog._profilers.profiling.collectors import (
     DeviceMemoryCapabilities,
     DeviceMemoryCollector,
     DeviceMemorySample,
 )
-from stormlog._legacy.profiling.torch_device import (
+from stormlog.torch._profilers.device import (
     build_device_memory_collector,
     detect_torch_runtime_backend,
 )

@@ -1,6 +1,6 @@
 """The out-of-memory flight recorder, as in Stormlog 0.4."""
 
-from stormlog._legacy.formats.oom import (
+from stormlog._profilers.formats.oom import (
     OOMExceptionClassification,
     OOMFlightRecorder,
     OOMFlightRecorderConfig,

@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from stormlog._errors import StormlogError
-from stormlog._events import (
+from stormlog._base.errors import StormlogError
+from stormlog._model.events import (
     Accumulation,
     AllocatorSeen,
     Collective,
@@ -15,26 +15,26 @@ from stormlog._events import (
     RankEnded,
     Unmeasured,
 )
-from stormlog._hookspecs import hookimpl
-from stormlog._inspectors import Buffer, Contents, GraphNode, Inspector, Role
-from stormlog._interfaces import Collector, Exporter, Reader, Readings, Sink
-from stormlog._records import HOST, Device, Finding, Location, Process, Series
-from stormlog._source import is_user_file, user_location
-from stormlog._stacks import current_frames
-from stormlog._storage.draft import Draft
-from stormlog._storage.input import Input
-from stormlog._storage.recording import Recording, Timeline
+from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
+from stormlog._model.interfaces import Collector, Exporter, Reader, Readings, Sink
+from stormlog._model.recording import Recording, Timeline
+from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
+from stormlog._model.source import is_user_file, user_location
+from stormlog._plugins.hookspecs import hookimpl
+from stormlog._process.stacks import current_frames
+from stormlog._storage.foreign.input import Input
+from stormlog._storage.read.draft import Draft
 
 if TYPE_CHECKING:
-    from stormlog._estimates.estimator import Estimator, cannot_estimate
-    from stormlog._estimates.result import Estimate, Part
+    from stormlog._model.estimate import Estimate, Part
+    from stormlog._model.estimator import Estimator, cannot_estimate
 else:
     # Each of the job's processes imports this module at its start, and needs none of these.
     _HOMES = {
-        "Estimate": "_estimates.result",
-        "Estimator": "_estimates.estimator",
-        "Part": "_estimates.result",
-        "cannot_estimate": "_estimates.estimator",
+        "Estimate": "_model.estimate",
+        "Estimator": "_model.estimator",
+        "Part": "_model.estimate",
+        "cannot_estimate": "_model.estimator",
     }
 
     def __getattr__(name):

@@ -1,6 +1,6 @@
 """Profile calls on one of PyTorch's accelerators."""
 
-from stormlog._legacy.profiling.call_profilers import (
+from stormlog._profilers.profiling.call_profilers import (
     GPUMemoryProfiler,
     MemorySnapshot,
     ProfileResult,

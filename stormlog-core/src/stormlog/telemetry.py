@@ -1,6 +1,6 @@
 """Telemetry events, as in Stormlog 0.4."""
 
-from stormlog._legacy.formats.events import (
+from stormlog._profilers.formats.events import (
     TelemetryEvent,
     TelemetryEventV2,
     TelemetryEventV3,
@@ -8,15 +8,15 @@ from stormlog._legacy.formats.events import (
     telemetry_event_to_dict,
     validate_telemetry_record,
 )
-from stormlog._legacy.formats.identity import resolve_distributed_identity
-from stormlog._legacy.formats.loading import load_telemetry_events, load_telemetry_sessions
-from stormlog._legacy.formats.projection import (
+from stormlog._profilers.formats.identity import resolve_distributed_identity
+from stormlog._profilers.formats.loading import load_telemetry_events, load_telemetry_sessions
+from stormlog._profilers.formats.projection import (
     ProjectedTelemetryRecord,
     project_telemetry_event,
     project_telemetry_events,
 )
-from stormlog._legacy.formats.sessions import LoadedTelemetrySession, SessionSummary
-from stormlog._legacy.formats.upgrade import telemetry_event_from_record
+from stormlog._profilers.formats.sessions import LoadedTelemetrySession, SessionSummary
+from stormlog._profilers.formats.upgrade import telemetry_event_from_record
 
 __all__ = [
     "LoadedTelemetrySession",

@@ -1,6 +1,6 @@
 """Projected telemetry records, as in Stormlog 0.4."""
 
-from stormlog._legacy.formats.projection import (
+from stormlog._profilers.formats.projection import (
     ProjectedTelemetryRecord,
     project_telemetry_event,
     project_telemetry_events,

@@ -1,5 +1,5 @@
 """The telemetry sink's settings, as in Stormlog 0.4."""
 
-from stormlog._legacy.formats.sink import TelemetrySinkConfig
+from stormlog._profilers.formats.sink import TelemetrySinkConfig
 
 __all__ = ["TelemetrySinkConfig"]

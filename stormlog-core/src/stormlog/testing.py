@@ -7,17 +7,18 @@ from contextlib import contextmanager
 
 import attrs
 
-from stormlog import _plugins, _series
-from stormlog._events import DeviceSeen, Ended, Event
-from stormlog._guards.leaks import assert_no_leak
-from stormlog._hookspecs import hookimpl
-from stormlog._interfaces import Collector, Readings
-from stormlog._records import Device, Series
-from stormlog._storage.folder import claim
-from stormlog._storage.format import Closed, Manifest
-from stormlog._storage.reader import read_folder
-from stormlog._storage.recording import Recording
-from stormlog._storage.writer import Writer
+from stormlog._integrations.pytest.leaks import assert_no_leak
+from stormlog._model import series_names
+from stormlog._model.events import DeviceSeen, Ended, Event
+from stormlog._model.format import Closed, Manifest
+from stormlog._model.interfaces import Collector, Readings
+from stormlog._model.recording import Recording
+from stormlog._model.records import Device, Series
+from stormlog._plugins import discovery
+from stormlog._plugins.hookspecs import hookimpl
+from stormlog._storage.read.reader import read_folder
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.write.writer import Writer
 
 __all__ = ["FakeDevice", "RecordingBuilder", "assert_no_leak", "registered"]
 
@@ -27,13 +28,13 @@ _FLUSH_EVERY = 1000
 @contextmanager
 def registered(plugin: object, name: str = "under-test") -> Iterator[None]:
     """Treat a module or object with hooks as an installed plugin, in this process only."""
-    while name in _plugins.extra_plugins:
+    while name in discovery.extra_plugins:
         name += "+"
-    _plugins.extra_plugins[name] = plugin
+    discovery.extra_plugins[name] = plugin
     try:
         yield
     finally:
-        del _plugins.extra_plugins[name]
+        del discovery.extra_plugins[name]
 
 
 class RecordingBuilder:
@@ -129,6 +130,6 @@ class _FakeCollector(Collector):
         fake = self._fake
         self.sink.declare(DeviceSeen(device=fake.device))
         return {
-            Series(_series.ALLOCATED, fake.device.name): fake.allocated_bytes,
-            Series(_series.ALLOCATED_PEAK, fake.device.name, kind="peak"): fake.peak_bytes,
+            Series(series_names.ALLOCATED, fake.device.name): fake.allocated_bytes,
+            Series(series_names.ALLOCATED_PEAK, fake.device.name, kind="peak"): fake.peak_bytes,
         }

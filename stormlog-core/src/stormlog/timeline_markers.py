@@ -1,6 +1,6 @@
 """Timeline markers, as in Stormlog 0.4."""
 
-from stormlog._legacy.formats.markers import (
+from stormlog._profilers.formats.markers import (
     TimelineMarker,
     derive_session_timeline_markers,
     derive_timeline_markers,

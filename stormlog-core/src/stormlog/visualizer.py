@@ -1,5 +1,5 @@
 """Plot a profiler's results."""
 
-from stormlog._legacy.plots.calls import MemoryVisualizer
+from stormlog._profilers.plots.calls import MemoryVisualizer
 
 __all__ = ["MemoryVisualizer"]

@@ -13,9 +13,9 @@ from contextlib import contextmanager, nullcontext
 from censuses import with_no_copy
 
 import stormlog
-from stormlog._escalation.census import Surveyor
-from stormlog._escalation.escalator import inspectors_of
-from stormlog._plugins import discover
+from stormlog._capture.escalation.escalator import inspectors_of
+from stormlog._census.census import Surveyor
+from stormlog._plugins.discovery import discover
 from support import LONG
 
 _HUNG_AFTER_S = 120

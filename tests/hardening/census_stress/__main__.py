@@ -21,11 +21,11 @@ from censuses import with_no_copy
 from hardening.census_stress import job
 
 import stormlog
-from stormlog._escalation.census import Surveyor
-from stormlog._escalation.escalator import inspectors_of
-from stormlog._escalation.search import Rise, Searcher
-from stormlog._plugins import discover
-from stormlog._threads import Flag, spawn
+from stormlog._capture.escalation.escalator import inspectors_of
+from stormlog._census.census import Surveyor
+from stormlog._census.search import Rise, Searcher
+from stormlog._plugins.discovery import discover
+from stormlog._process.threads import Flag, spawn
 
 STEPS = 80
 HUNG_AFTER_S = 300

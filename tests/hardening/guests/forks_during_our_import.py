@@ -6,7 +6,7 @@ from pathlib import Path
 
 Path("slow.py").write_text("import time\ntime.sleep(0.5)\nvalue = 3\n")
 sys.path.insert(0, os.getcwd())
-if threads := sys.modules.get("stormlog._threads"):
+if threads := sys.modules.get("stormlog._process.threads"):
     threads.spawn(lambda: __import__("slow"), print)
     while "slow" not in sys.modules:
         time.sleep(0.001)

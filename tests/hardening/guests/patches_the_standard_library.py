@@ -10,7 +10,7 @@ names += ["builtins.open", "json.dumps"]
 sleep, kept = time.sleep, []
 recorders = getattr(sys.modules.get("stormlog._capture.recorder"), "active", ())
 if recorders:
-    from stormlog._metrics.board import Poster
+    from stormlog._sampling.prometheus.latest import Poster
 sleep(0.8)
 with contextlib.ExitStack() as stack:
     mocks = {name: stack.enter_context(mock.patch(name)) for name in names}

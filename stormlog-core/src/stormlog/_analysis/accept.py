@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from stormlog._errors import StormlogError
-from stormlog._records import Finding
+from stormlog._base.errors import StormlogError
+from stormlog._model.records import Finding
 
 VARIABLE = "STORMLOG_ACCEPT"
 _FIELDS: tuple[str, ...] = ("holder", "kind", "cause", "subject")

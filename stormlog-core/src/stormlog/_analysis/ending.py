@@ -4,13 +4,13 @@ import signal
 
 import attrs
 
-from stormlog import _series
-from stormlog._analysis.ledger import ledgers_of
+from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._analysis.status import Ending, ending_of
-from stormlog._observations import OutOfMemory
-from stormlog._records import HOST, Finding
-from stormlog._storage.recording import Recording
-from stormlog._text import size
+from stormlog._base.text import size
+from stormlog._model import series_names
+from stormlog._model.observations import OutOfMemory
+from stormlog._model.recording import Recording
+from stormlog._model.records import HOST, Finding
 
 
 def findings_in(recording: Recording) -> list[Finding]:
@@ -18,10 +18,10 @@ def findings_in(recording: Recording) -> list[Finding]:
     findings = [found] if (found := _other_failure(recording, ending)) else []
     if ending.status == "oom" or recording.events(OutOfMemory):
         # Not at the top: few runs need it, and the summary's time is added to the job's.
-        from stormlog._analysis import oom
+        from stormlog._analysis.oom import analyzer
 
-        findings += [oom.fatal(recording, ending)] if ending.status == "oom" else []
-        findings += oom.caught(recording, ending)
+        findings += [analyzer.fatal(recording, ending)] if ending.status == "oom" else []
+        findings += analyzer.caught(recording, ending)
     return findings
 
 
@@ -54,7 +54,7 @@ def _killed(recording: Recording) -> Finding:
     if host:
         last = host.fullest(host.times_s[-1] - 1, host.times_s[-1])
         used, capacity = last.known("job"), host.total_bytes
-    counted = recording.timeline(_series.OOM_KILLS) is not None
+    counted = recording.timeline(series_names.OOM_KILLS) is not None
     kernel = "counted no out-of-memory kill" if counted else "does not show its out-of-memory kills"
     return Finding(
         kind="killed",

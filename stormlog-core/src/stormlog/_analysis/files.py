@@ -4,13 +4,13 @@ from typing import cast
 
 import attrs
 
-from stormlog import _series
-from stormlog._analysis.devices import DeviceUse, device_use
 from stormlog._analysis.hardware import Hardware, hardware_of
+from stormlog._analysis.peak.devices import DeviceUse, device_use
 from stormlog._analysis.status import Status
-from stormlog._events import Imported
-from stormlog._records import HOST, Finding
-from stormlog._storage.recording import Recording
+from stormlog._model import series_names
+from stormlog._model.events import Imported
+from stormlog._model.recording import Recording
+from stormlog._model.records import HOST, Finding
 
 
 @attrs.frozen(kw_only=True)
@@ -49,7 +49,7 @@ def devices_in_file(file: FileRead, recording: Recording) -> list[DeviceUse]:
 
 def _use(file: FileRead, recording: Recording, hardware: Hardware) -> DeviceUse | None:
     use, capacity = device_use(recording, hardware), hardware.capacity_bytes()
-    level = hardware.timeline(_series.ALLOCATED) or hardware.timeline(_series.USED)
+    level = hardware.timeline(series_names.ALLOCATED) or hardware.timeline(series_names.USED)
     if use is None and level:
         name, host = hardware.name, hardware.host or None
         use = DeviceUse(name=name, peak_bytes=int(level.peak), capacity_bytes=capacity, host=host)
@@ -61,5 +61,7 @@ def _use(file: FileRead, recording: Recording, hardware: Hardware) -> DeviceUse 
         return int(sum(timeline.last for timeline in timelines)) if timelines else None
 
     return attrs.evolve(
-        use, allocated_bytes=last(_series.ALLOCATED), reserved_bytes=last(_series.RESERVED)
+        use,
+        allocated_bytes=last(series_names.ALLOCATED),
+        reserved_bytes=last(series_names.RESERVED),
     )

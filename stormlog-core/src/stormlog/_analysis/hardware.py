@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import attrs
 
-from stormlog import _series
-from stormlog._events import DeviceSeen
-from stormlog._records import HOST, Device
-from stormlog._storage.format import RolledUp
-from stormlog._storage.recording import Recording, Timeline
-from stormlog._text import MIB
+from stormlog._base.text import MIB
+from stormlog._model import series_names
+from stormlog._model.events import DeviceSeen
+from stormlog._model.format import RolledUp
+from stormlog._model.recording import Recording, Timeline
+from stormlog._model.records import HOST, Device
 
 # A level reading is stored about once a second, and a kill loses the last second.
 _UNWRITTEN_S = 2.0
@@ -50,11 +50,11 @@ def hardware_of(recording: Recording) -> list[Hardware]:
     opened: dict[object, set[str]] = defaultdict(set)
     for timeline, device in devices.items():
         name, owner = timeline.series.name, (timeline.host, timeline.series.pid)
-        if name in (_series.USED, _series.DRIVER):
+        if name in (series_names.USED, series_names.DRIVER):
             listed[timeline.host].add(device)
-        if name == _series.DRIVER:
+        if name == series_names.DRIVER:
             holding[owner].add(device)
-        elif name == _series.ALLOCATED and device.name != HOST:
+        elif name == series_names.ALLOCATED and device.name != HOST:
             opened[owner].add(device.name)
 
     groups: dict[tuple[str, str], dict[Timeline, Device]] = defaultdict(dict)
@@ -80,7 +80,7 @@ def hardware_of(recording: Recording) -> list[Hardware]:
         for (h, _), group in groups.items()
     ]
     return [
-        attrs.evolve(h, name=h.described_by(_series.ALLOCATED)[0].name, devices=_lasting(h))
+        attrs.evolve(h, name=h.described_by(series_names.ALLOCATED)[0].name, devices=_lasting(h))
         for h in found
     ]
 
@@ -91,8 +91,8 @@ def _lasting(hardware: Hardware) -> dict[Timeline, Device]:
     Their peak is not the job's, and their last reading says nothing of what came after.
     """
     outgrown: set[object] = set()
-    for driver in hardware.timelines(_series.DRIVER):
-        own = [t for t in hardware.timelines(_series.ALLOCATED) if t.process == driver.process]
+    for driver in hardware.timelines(series_names.DRIVER):
+        own = [t for t in hardware.timelines(series_names.ALLOCATED) if t.process == driver.process]
         if own:
             is_later = driver.times_s > max(t.times_s[-1] for t in own) + _UNWRITTEN_S
             before, after = (driver.values[when].max(initial=0) for when in (~is_later, is_later))

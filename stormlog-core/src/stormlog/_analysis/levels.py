@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stormlog._storage.recording import Timeline
+from stormlog._model.recording import Timeline
 
 Floats = NDArray[np.float64]
 

@@ -4,8 +4,8 @@ import time
 
 import psutil
 
-from stormlog._storage.identity import boot_id, host_name
-from stormlog._storage.recording import Recording, Source
+from stormlog._model.recording import Recording, Source
+from stormlog._storage.write.identity import boot_id, host_name
 
 # A live writer adds a row about every second.
 _SILENT_S = 3.0

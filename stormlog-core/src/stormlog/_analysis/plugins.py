@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from importlib import import_module
 
-from stormlog._hookspecs import hookimpl
-from stormlog._records import Finding
-from stormlog._storage.recording import Recording
+from stormlog._model.recording import Recording
+from stormlog._model.records import Finding
+from stormlog._plugins.hookspecs import hookimpl
 
 
 class _Deferred:
@@ -18,6 +18,6 @@ class _Deferred:
 
 
 ending = _Deferred("ending")
-leak = _Deferred("leak")
-phases = _Deferred("phases")
-recompilation = _Deferred("recompilation")
+leak = _Deferred("leak.analyzer")
+phases = _Deferred("peak.phases")
+recompilation = _Deferred("compilation.analyzer")

@@ -7,19 +7,17 @@ from typing import Any
 
 import attrs
 
-from stormlog import _series
 from stormlog._analysis.accept import Rule, applied, rules
-from stormlog._analysis.accounts import Account, accounts_of, knows_the_jobs_share
-from stormlog._analysis.devices import DeviceUse, device_uses
+from stormlog._analysis.compilation.programs import ProgramUse, program_uses
 from stormlog._analysis.files import FileRead, devices_in_file, file_read, status_in_file
-from stormlog._analysis.peaks import PeakContents, peak_contents
-from stormlog._analysis.phases import PhaseUse, phase_uses
-from stormlog._analysis.programs import ProgramUse, program_uses
-from stormlog._analysis.ranks.roster import Roster, roster_notes, roster_of
+from stormlog._analysis.ledger.accounts import Account, accounts_of, knows_the_jobs_share
+from stormlog._analysis.oom.after_growth import told_as_one
+from stormlog._analysis.peak.contents import PeakContents, peak_contents
+from stormlog._analysis.peak.devices import DeviceUse, device_uses
+from stormlog._analysis.peak.phases import PhaseUse, phase_uses
+from stormlog._analysis.rank_presence import Roster, roster_notes, roster_of
 from stormlog._analysis.ranks.shared import once_for_all_ranks
-from stormlog._analysis.status import Status, ending_of
-from stormlog._analysis.story import told_as_one
-from stormlog._analysis.upkeep import (
+from stormlog._analysis.retention import (
     HealthChange,
     Retention,
     WorkerPool,
@@ -29,13 +27,15 @@ from stormlog._analysis.upkeep import (
     retention_of,
     worker_pools,
 )
-from stormlog._events import Ended, Imported, Unmeasured
-from stormlog._load import load
-from stormlog._plugins import Plugin, discover
-from stormlog._records import SEVERITIES, Displayed, Finding
-from stormlog._storage.format import Dropped, converter
-from stormlog._storage.recording import Recording
-from stormlog._text import counted
+from stormlog._analysis.status import Status, ending_of
+from stormlog._base.text import counted
+from stormlog._model import series_names
+from stormlog._model.events import Ended, Imported, Unmeasured
+from stormlog._model.format import Dropped, converter
+from stormlog._model.recording import Recording
+from stormlog._model.records import SEVERITIES, Displayed, Finding
+from stormlog._plugins.discovery import Plugin, discover
+from stormlog._plugins.load import load
 
 _ANALYZER_TIMEOUT_S = 10.0
 _ANALYZER_TIMEOUT_PER_READING_S = 1e-5
@@ -115,7 +115,7 @@ def build_report(
     ending, file = ending_of(recording), file_read(recording)
     devices = devices_in_file(file, recording) if file else device_uses(recording)
     steps = max(
-        (int(timeline.last) for timeline in recording.timelines(_series.STEPS)), default=None
+        (int(timeline.last) for timeline in recording.timelines(series_names.STEPS)), default=None
     )
     return Report(
         status=status_in_file(recording, ending.status, findings),
@@ -161,7 +161,7 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
         else:
             yield "The recording stops before the job's end, so how it ended is unknown."
     for unmeasured in recording.events(Unmeasured):
-        if not (unmeasured.what == _series.JOBS_SHARE and knows_the_jobs_share(recording)):
+        if not (unmeasured.what == series_names.JOBS_SHARE and knows_the_jobs_share(recording)):
             yield f"Not measured: {unmeasured.what} ({unmeasured.reason})."
 
     yield from health_notes(recording, {p.name: p.failure for p in plugins if p.failure})

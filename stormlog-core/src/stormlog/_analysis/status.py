@@ -5,14 +5,14 @@ from typing import Literal
 
 import attrs
 
-from stormlog import _series
 from stormlog._analysis.liveness import is_writing
-from stormlog._analysis.ranks.fates import Fate, collapses, is_of_many_ranks
-from stormlog._events import Ended, Failure, Imported, Raised
-from stormlog._observations import OutOfMemory
-from stormlog._oom.figures import Figures
-from stormlog._oom.message import parse_oom
-from stormlog._storage.recording import Recording, Source
+from stormlog._analysis.oom_text.message import parse_oom
+from stormlog._analysis.rank_outcomes import Fate, collapses, is_of_many_ranks
+from stormlog._model import series_names
+from stormlog._model.events import Ended, Failure, Imported, Raised
+from stormlog._model.observations import OutOfMemory
+from stormlog._model.oom.figures import Figures
+from stormlog._model.recording import Recording, Source
 
 Status = Literal["completed", "failed", "oom", "killed", "interrupted", "running", "incomplete"]
 
@@ -172,7 +172,10 @@ def _given_up_on(recording: Recording) -> list[Failure]:
 
 
 def _is_shm_full(recording: Recording) -> bool:
-    free, used = recording.timeline(_series.SHM_FREE), recording.timeline(_series.SHM_USED)
+    free, used = (
+        recording.timeline(series_names.SHM_FREE),
+        recording.timeline(series_names.SHM_USED),
+    )
     if not (free and used):
         return False
     recent = free.values[free.times_s >= free.times_s[-1] - _JUST_BEFORE_S]
@@ -182,6 +185,6 @@ def _is_shm_full(recording: Recording) -> bool:
 def _oom_kills(recording: Recording, start_s: float, end_s: float, host: str | None = None) -> int:
     return sum(
         int((kills.at(end_s) or kills.values[0]) - (kills.at(start_s) or kills.values[0]))
-        for kills in recording.timelines(_series.OOM_KILLS)
+        for kills in recording.timelines(series_names.OOM_KILLS)
         if host in (None, kills.host)
     )

@@ -9,18 +9,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
+from stormlog._base.errors import StormlogError
+from stormlog._base.wrapping import Movable, within_block
 from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.recorder import Recorder, active
-from stormlog._errors import StormlogError
-from stormlog._events import Ended
 from stormlog._isolation import own_imports
-from stormlog._sampling.handlers import contained, is_from_signal_handler
+from stormlog._model.events import Ended
+from stormlog._process.signal_handlers import contained, is_from_signal_handler
+from stormlog._process.threads import fork_safe_lock, within
 from stormlog._sampling.phases import OpenPhase, Phases
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
-from stormlog._storage.cap import cap_bytes
-from stormlog._storage.launch import find_launch
-from stormlog._threads import fork_safe_lock, within
-from stormlog._wrapping import Movable, within_block
+from stormlog._storage.rendezvous.launch import find_launch
+from stormlog._storage.retention.cap import cap_bytes
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 import psutil
 
+from stormlog._base.errors import StormlogError
 from stormlog._capture.watcher import Extras, Outcome, ended_with, finish, start_sampler
-from stormlog._errors import StormlogError
-from stormlog._events import Ended
-from stormlog._host.process import unclaimed_returncode
-from stormlog._plugins import Plugin
-from stormlog._storage.folder import RunFolder
-from stormlog._storage.identity import new_writer
+from stormlog._model.events import Ended
+from stormlog._plugins.discovery import Plugin
+from stormlog._process.host.process import unclaimed_returncode
+from stormlog._storage.rendezvous.folder import RunFolder
+from stormlog._storage.write.identity import new_writer
 
 
 def find_process(pid: int) -> psutil.Process:

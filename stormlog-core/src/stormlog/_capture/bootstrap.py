@@ -6,19 +6,19 @@ from pathlib import Path
 
 import attrs
 
-from stormlog import _lazy
+from stormlog._base import lazy
 from stormlog._capture import api  # noqa: F401 - loaded now, before the job has threads
 from stormlog._capture.inheritance import leave_if_foreign
 from stormlog._capture.recorder import Recorder
-from stormlog._escalation import frozen
-from stormlog._plugins import search_places
-from stormlog._storage.cap import Cap
-from stormlog._storage.folder import RunFolder
-from stormlog._storage.identity import RUN_VARIABLE
+from stormlog._census import frozen
+from stormlog._plugins.discovery import search_places
+from stormlog._storage.rendezvous.folder import RunFolder
+from stormlog._storage.retention.cap import Cap
+from stormlog._storage.write.identity import RUN_VARIABLE
 
 
 def start() -> None:
-    _lazy.is_guest = True
+    lazy.is_guest = True
     settings = json.loads(os.environ[RUN_VARIABLE])
     if leave_if_foreign(settings):
         return
@@ -39,7 +39,7 @@ def start() -> None:
     else:
         frozen.watcher_pid = settings.get("watcher_pid")
         if settings["board"]:
-            from stormlog._metrics.board import Poster
+            from stormlog._sampling.prometheus.latest import Poster
 
             recorder.sampler.observers.append(Poster(recorder.sampler, settings["board"]))
     recorder.start()

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from stormlog._sampling.notice import notice
-from stormlog._storage.folder import DEFAULT_ROOT, RunFolder, claim, spare_folder
-from stormlog._storage.launch import Launch
-from stormlog._threads import within
+from stormlog._process.notices import notice
+from stormlog._process.threads import within
+from stormlog._storage.rendezvous.folder import DEFAULT_ROOT, RunFolder, claim, spare_folder
+from stormlog._storage.rendezvous.launch import Launch
 
 # Thousands of ranks may be queueing for one metadata server.
 TIMEOUT_S = 30.0

@@ -12,25 +12,25 @@ from types import FrameType
 
 import attrs
 
-from stormlog import _series
-from stormlog._capture import handled
-from stormlog._error_text import harmless_message
-from stormlog._errors import describe, message_of
-from stormlog._escalation.escalator import Escalator
-from stormlog._escalation.headroom import Headroom
-from stormlog._events import Raised
-from stormlog._harmless.text import MAY_BE_OOM
-from stormlog._host.machine import address_space_limit
-from stormlog._host.process import read_memory
-from stormlog._interfaces import Readings
-from stormlog._observations import NewHigh, OutOfMemory
-from stormlog._originals import os
-from stormlog._records import Location, Series
+from stormlog._base.errors import describe, message_of
+from stormlog._base.text import MIB
+from stormlog._capture.escalation.escalator import Escalator
+from stormlog._model import series_names
+from stormlog._model.events import Raised
+from stormlog._model.interfaces import Readings
+from stormlog._model.observations import NewHigh, OutOfMemory
+from stormlog._model.records import Location, Series
+from stormlog._model.redaction.errors import harmless_message
+from stormlog._model.redaction.text import MAY_BE_OOM
+from stormlog._model.source import first_of_the_users, is_user_file, locate, raised_at
+from stormlog._process import caught_errors
+from stormlog._process.host.headroom import Headroom
+from stormlog._process.host.machine import address_space_limit
+from stormlog._process.host.process import read_memory
+from stormlog._process.originals import os
+from stormlog._process.stacks import calls_of
+from stormlog._process.threads import spawn
 from stormlog._sampling.sampler import Sampler
-from stormlog._source import first_of_the_users, is_user_file, locate, raised_at
-from stormlog._stacks import calls_of
-from stormlog._text import MIB
-from stormlog._threads import spawn
 
 _LONGEST_CHAIN = 8
 _QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
@@ -40,7 +40,7 @@ _ALWAYS_STORED, _STORE_EVERY_S, _EXAMINE_EVERY_S = 32, 5.0, 60.0
 _PAUSE_S, _LAST_PAUSE_S = 0.25, 1.5
 # What a new thread may take of the address space, with its arena.
 _THREAD_BYTES = 128 * MIB
-_ANONYMOUS = Series(_series.ANONYMOUS)
+_ANONYMOUS = Series(series_names.ANONYMOUS)
 _NEW_HIGH_FACTOR, _LEAST_NEW_HIGH_BYTES = 1.05, 32 * MIB
 
 
@@ -84,14 +84,14 @@ class FlightRecorder:
         self._stored_s = self._examined_s = -math.inf
 
     def watch(self, cls: type[BaseException]) -> None:
-        handled.when_released(cls, self._released)
+        caught_errors.when_released(cls, self._released)
 
     def close(self) -> None:
-        handled.forget(self._released)
+        caught_errors.forget(self._released)
 
     def observe(self, readings: Readings) -> None:
-        earlier, self._in_handlers = self._in_handlers, handled.being_handled()
-        for error, lines in filter(None, map(handled.replica, self._in_handlers - earlier)):
+        earlier, self._in_handlers = self._in_handlers, caught_errors.being_handled()
+        for error, lines in filter(None, map(caught_errors.replica, self._in_handlers - earlier)):
             if _may_be_oom(error):
                 self._store(_event(error, caught=True, at=first_of_the_users(reversed(lines))))
         self._store(None)

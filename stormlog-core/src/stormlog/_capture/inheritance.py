@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stormlog._storage.format import EVENTS, INBOX, Closed
-from stormlog._storage.identity import BOOT_FOLDER, RUN_VARIABLE
-from stormlog._storage.launch import JOB_VARIABLE, is_another_job
+from stormlog._model.format import EVENTS, INBOX, Closed
+from stormlog._storage.rendezvous.launch import JOB_VARIABLE, is_another_job
+from stormlog._storage.write.identity import BOOT_FOLDER, RUN_VARIABLE
 
 
 def leave_if_foreign(settings: dict[str, Any]) -> bool:

@@ -7,29 +7,29 @@ from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from stormlog import _series
+from stormlog._capture.escalation.escalator import Escalator, inspectors_of, levels_in
 from stormlog._capture.flight import FlightRecorder, chain_of, raised
-from stormlog._capture.fork_warning import excuse_own_threads
 from stormlog._capture.retries import RetryWarning
-from stormlog._escalation.escalator import Escalator, inspectors_of, levels_in
-from stormlog._events import Failure
-from stormlog._interfaces import Readings
-from stormlog._plugins import ESCALATION, disabled_names, discover
-from stormlog._records import Series
-from stormlog._sampling.crowds import interval_in
-from stormlog._sampling.notes import answer_for_devices
-from stormlog._sampling.notice import recording_stopped
+from stormlog._model import series_names
+from stormlog._model.events import Failure
+from stormlog._model.interfaces import Readings
+from stormlog._model.records import Series
+from stormlog._plugins.discovery import ESCALATION, disabled_names, discover
+from stormlog._process.fork_warning import excuse_own_threads
+from stormlog._process.notices import recording_stopped
+from stormlog._sampling.host_figures import answer_for_devices
 from stormlog._sampling.passes import Passes
 from stormlog._sampling.phases import Phases
 from stormlog._sampling.sampler import Sampler
+from stormlog._sampling.shared_disks import interval_in
 from stormlog._sampling.slot import Tree
-from stormlog._storage.cap import Cap, Capped
-from stormlog._storage.folder import RunFolder
-from stormlog._storage.identity import new_writer
+from stormlog._storage.rendezvous.folder import RunFolder
+from stormlog._storage.retention.cap import Cap, Capped
+from stormlog._storage.write.identity import new_writer
 
-_STEPS = Series(_series.STEPS, unit="count", kind="counter")
-_MODULES = Series(_series.MODULES, unit="count")
-_PASS_AGE = Series(_series.PASS_AGE, unit="seconds")
+_STEPS = Series(series_names.STEPS, unit="count", kind="counter")
+_MODULES = Series(series_names.MODULES, unit="count")
+_PASS_AGE = Series(series_names.PASS_AGE, unit="seconds")
 # A shorter pass cannot be taken for a trend, and is not worth its rows.
 _SLOW_PASS_S = 0.5
 # An optimizer for each parameter is not unheard of.
@@ -138,7 +138,7 @@ class Recorder:
         if time_s >= self._judge_at_s:
             self._judge_at_s = time_s + _JUDGE_EVERY_S
             self._retries.observe(readings, steps)
-            levels = levels_in(readings, (_series.ANONYMOUS, _series.RSS))
+            levels = levels_in(readings, (series_names.ANONYMOUS, series_names.RSS))
             age_s = self._passes.age_s(time_s, sum(levels.values()), steps)
             if self._is_in_slow_pass or age_s >= _SLOW_PASS_S:
                 self._is_in_slow_pass = age_s >= _SLOW_PASS_S

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import attrs
 
-from stormlog import _series
-from stormlog._growth import ALARMING_RETRIES, WARM_UP_STEPS
-from stormlog._interfaces import Readings
-from stormlog._sampling.notice import notice_once
-from stormlog._storage.format import RETRIES_FILE
+from stormlog._model import series_names
+from stormlog._model.format import RETRIES_FILE
+from stormlog._model.growth import ALARMING_RETRIES, WARM_UP_STEPS
+from stormlog._model.interfaces import Readings
+from stormlog._process.notices import notice_once
 
 
 class RetryWarning:
@@ -21,9 +21,9 @@ class RetryWarning:
         if self._is_done or steps < WARM_UP_STEPS:
             return
         for series, retries in readings.items():
-            if series.name == _series.ALLOC_RETRIES and retries is not None:
+            if series.name == series_names.ALLOC_RETRIES and retries is not None:
                 # Each failure was retried first.
-                met = retries - (readings.get(attrs.evolve(series, name=_series.OOMS)) or 0)
+                met = retries - (readings.get(attrs.evolve(series, name=series_names.OOMS)) or 0)
                 count = int(met - self._at_warm_up.setdefault(series.device, met))
                 if count >= ALARMING_RETRIES:
                     self._warn(series.device, count)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from stormlog._threads import spawn
+from stormlog._process.threads import spawn
 
 if TYPE_CHECKING:
     from resource import struct_rusage

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import filterfalse
 
-from stormlog._budget import Budget
-from stormlog._events import ProcessSeen
-from stormlog._harmless.commands import command_line
-from stormlog._host.listing import all_pids, arguments_of, environment_of, parent_of
-from stormlog._host.process import is_census, read_file
-from stormlog._originals import os, time
-from stormlog._storage.identity import RUN_VARIABLE, birth_of
-from stormlog._storage.launch import scheduled_as
+from stormlog._model.events import ProcessSeen
+from stormlog._model.redaction.commands import command_line
+from stormlog._process.budget import Budget
+from stormlog._process.host.listing import all_pids, arguments_of, environment_of, parent_of
+from stormlog._process.host.process import is_census, read_file
+from stormlog._process.originals import os, time
+from stormlog._storage.rendezvous.launch import scheduled_as
+from stormlog._storage.write.identity import RUN_VARIABLE, birth_of
 
 # A child may still show its parent's command when it is found, so it is read again.
 _SETTLED_S = 1.0

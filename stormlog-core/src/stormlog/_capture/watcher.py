@@ -11,28 +11,28 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from stormlog._base.errors import StormlogError
 from stormlog._capture.signals import Relay, wait_alert
 from stormlog._capture.tree import ProcessTree
-from stormlog._errors import StormlogError
-from stormlog._events import Ended, PluginFault
-from stormlog._host.listing import environment_of
-from stormlog._host.process import read_memory
-from stormlog._metrics.outlets import Outlets
-from stormlog._plugins import Plugin, disabled_names, search_places
-from stormlog._sampling.crowds import interval_in
-from stormlog._sampling.notes import answer_for_devices
-from stormlog._sampling.notice import recording_stopped
+from stormlog._model.events import Ended, PluginFault
+from stormlog._model.format import NO_RECORDER_FILE
+from stormlog._plugins.discovery import Plugin, disabled_names, search_places
+from stormlog._process.host.listing import environment_of
+from stormlog._process.host.process import read_memory
+from stormlog._process.notices import recording_stopped
+from stormlog._process.threads import within
+from stormlog._sampling.host_figures import answer_for_devices
+from stormlog._sampling.prometheus.destinations import Outlets
 from stormlog._sampling.sampler import Sampler
-from stormlog._storage.cap import Cap, Capped, cap_bytes
-from stormlog._storage.folder import RunFolder
-from stormlog._storage.format import NO_RECORDER_FILE
-from stormlog._storage.identity import BOOT_FOLDER, RUN_VARIABLE, new_writer
-from stormlog._storage.launch import JOB_VARIABLE, scheduled_as
-from stormlog._storage.writer import Writer
-from stormlog._threads import within
+from stormlog._sampling.shared_disks import interval_in
+from stormlog._storage.rendezvous.folder import RunFolder
+from stormlog._storage.rendezvous.launch import JOB_VARIABLE, scheduled_as
+from stormlog._storage.retention.cap import Cap, Capped, cap_bytes
+from stormlog._storage.write.identity import BOOT_FOLDER, RUN_VARIABLE, new_writer
+from stormlog._storage.write.writer import Writer
 
 if TYPE_CHECKING:
-    from stormlog._metrics.publisher import Publisher
+    from stormlog._sampling.prometheus.publisher import Publisher
 
 _JOB_HOOKS = {"stormlog_collectors", "stormlog_inspectors"}
 _READ_TIMEOUT_S = 1.0
@@ -51,7 +51,7 @@ class Extras:
     def publisher(self) -> "Publisher | None":
         if self.outlets is None:
             return None
-        from stormlog._metrics.publisher import Publisher
+        from stormlog._sampling.prometheus.publisher import Publisher
 
         return Publisher(self.outlets)
 

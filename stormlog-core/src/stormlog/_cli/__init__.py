@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import printable
+from stormlog._base.version import __version__
 from stormlog._cli.pipes import outlive_readers
-from stormlog._errors import StormlogError
-from stormlog._settings import settings
-from stormlog._text import printable
-from stormlog._version import __version__
+from stormlog._cli.settings import settings
 
 # Each command, in the order of the help, and its module here, which has a function of that name.
 _COMMANDS = {
@@ -64,7 +64,7 @@ def _defaults(command: Any, found: dict[str, Callable[[], Any]]) -> dict[str, An
         return {name: _defaults(inner, found) for name, inner in command.commands.items()}
     names = {flag: parameter.name for parameter in command.params for flag in parameter.opts}
     if "disable" in found and "--disable" not in names:
-        from stormlog._plugins import DISABLE_VARIABLE
+        from stormlog._plugins.discovery import DISABLE_VARIABLE
 
         # Such a command starts no job, which would see the change.
         os.environ[DISABLE_VARIABLE] = ",".join(found["disable"]())

@@ -17,7 +17,7 @@ from stormlog._cli.options import (
     RecordingArgument,
 )
 from stormlog._cli.progress import progress
-from stormlog._records import SEVERITIES
+from stormlog._model.records import SEVERITIES
 
 Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # type: ignore[misc]
 
@@ -43,7 +43,7 @@ def analyze(
     if output_format is Format.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
-        from stormlog._cli.render import print_report
+        from stormlog._reports.terminal.report import print_report
 
         print_report(report)
     failing = SEVERITIES[SEVERITIES.index(fail_on.value) :] if fail_on else ()

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from stormlog._analysis.accept import rules
+from stormlog._base.errors import StormlogError
 from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.watcher import Extras, run_job
 from stormlog._cli.run import name_of
 from stormlog._cli.summary import conclude
-from stormlog._errors import StormlogError
-from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
-from stormlog._plugins import discover
-from stormlog._sampling.notice import notice
+from stormlog._plugins.discovery import discover
+from stormlog._process.notices import notice
+from stormlog._sampling.prometheus.destinations import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S
-from stormlog._storage.cap import cap_bytes
-from stormlog._storage.folder import DEFAULT_ROOT
-from stormlog._storage.launch import find_launch
+from stormlog._storage.rendezvous.folder import DEFAULT_ROOT
+from stormlog._storage.rendezvous.launch import find_launch
+from stormlog._storage.retention.cap import cap_bytes
 
 
 def prepare(command: list[str], root: str | None) -> Callable[[], None]:

@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 import stormlog
+from stormlog._base.text import printable, size
 from stormlog._cli.doctor import survey
 from stormlog._cli.options import ColumnsOption
 from stormlog._cli.progress import progress
-from stormlog._harmless.commands import value_of
-from stormlog._text import printable, size
+from stormlog._model.redaction.commands import value_of
 
 # The environment is not included, but for the settings that decide how memory is used.
 _SETTINGS = ("PYTORCH_", "XLA_", "TF_GPU_", "TF_FORCE_", "JAX_PLATFORM", "MALLOC_", "STORMLOG_")
@@ -37,8 +37,8 @@ def diagnose(
     columns: ColumnsOption = None,
 ) -> None:
     """Write one file for a bug report, with user names, home paths and secrets left out."""
-    from stormlog._bundle import write_bundle
-    from stormlog._output import unused
+    from stormlog._readers.bundles.write import write_bundle
+    from stormlog._storage.write.user_files import unused
 
     with progress(f"Reading {path}"):
         recording = None if path is None else stormlog.load(path, columns=columns)

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 import stormlog
+from stormlog._base.errors import StormlogError
 from stormlog._cli.options import AcceptOption, ColumnsOption
 from stormlog._cli.progress import progress
-from stormlog._errors import StormlogError
 
 
 class DiffFormat(str, Enum):
@@ -43,12 +43,12 @@ def diff(
     columns: ColumnsOption = None,
 ) -> None:
     """Say what changed between two runs, and fail if the peak rose too much."""
-    from stormlog._cli.console import console
-    from stormlog._cli.diff_text import print_diff
-    from stormlog._diff.comparison import compare
-    from stormlog._diff.gate import parse_limit
-    from stormlog._diff.markdown import markdown
-    from stormlog._diff.run import Run
+    from stormlog._analysis.diff.comparison import compare
+    from stormlog._analysis.diff.gate import parse_limit
+    from stormlog._analysis.diff.run import Run
+    from stormlog._reports.diff.markdown import markdown
+    from stormlog._reports.diff.text import print_diff
+    from stormlog._reports.terminal.console import console
 
     limit = None if max_increase is None else parse_limit(max_increase)
     if str(before) == str(after) == "-":

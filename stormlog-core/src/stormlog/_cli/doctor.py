@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stormlog import _series
+from stormlog._base.text import size
 from stormlog._cli.options import Format, FormatOption
 from stormlog._cli.plugins import describe_plugin
 from stormlog._cli.progress import progress
-from stormlog._host.machine import Machine, address_space_limit
-from stormlog._plugins import discover
-from stormlog._storage.format import converter
-from stormlog._text import size
+from stormlog._model import series_names
+from stormlog._model.format import converter
+from stormlog._plugins.discovery import discover
+from stormlog._process.host.machine import Machine, address_space_limit
 
 if TYPE_CHECKING:
-    from stormlog._doctor import Examination
+    from stormlog._cli.diagnosis import Examination
 
 _LIMIT_LABELS = {
     "available_bytes": "RAM available",
@@ -48,7 +48,7 @@ def doctor(
 def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
     from concurrent.futures import ThreadPoolExecutor
 
-    from stormlog import _doctor, _installation
+    from stormlog._cli import diagnosis, installation
 
     plugins = discover()
     rows = [describe_plugin(plugin) for plugin in plugins]
@@ -60,28 +60,28 @@ def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
     ]
     # Checks take turns, since two frameworks on one GPU would starve each other.
     with progress("Asking each plugin"), ThreadPoolExecutor(1 if check else None) as pool:
-        examined = list(pool.map(lambda plugin: _doctor.examine(plugin, check=check), asked))
+        examined = list(pool.map(lambda plugin: diagnosis.examine(plugin, check=check), asked))
 
     machine = Machine(os.getpid())
     readings = {series.name: value for series, value in machine.read().items()}
     limits = (
-        readings[_series.FREE],
+        readings[series_names.FREE],
         machine.cgroup and machine.cgroup.limit_bytes,
         address_space_limit(),
-        readings.get(_series.SHM_FREE),
+        readings.get(series_names.SHM_FREE),
     )
     result = {
-        "versions": _installation.versions(plugins),
+        "versions": installation.versions(plugins),
         "limits": dict(zip(_LIMIT_LABELS, limits, strict=True)),
         "plugins": rows,
-        "examined": converter.unstructure(examined, list[_doctor.Examination]),
-        "problems": list(_installation.install_problems()),
+        "examined": converter.unstructure(examined, list[diagnosis.Examination]),
+        "problems": list(installation.install_problems()),
     }
     return result, examined
 
 
 def _print(result: dict[str, Any], examined: list["Examination"]) -> None:
-    from stormlog._cli.console import console, table, text
+    from stormlog._reports.terminal.console import console, table, text
 
     devices: list[tuple[str, ...]] = []
     unmeasured: list[tuple[str, str]] = []

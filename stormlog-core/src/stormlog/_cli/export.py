@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import stormlog
+from stormlog._base.text import printable
 from stormlog._cli.options import ColumnsOption, MoreRecordings, RecordingArgument
 from stormlog._cli.progress import progress
-from stormlog._text import printable
 
 
 def _or_stdout(path: Path | None) -> Path | None:
@@ -52,7 +52,7 @@ def export(
 
 def destination(output: Path | None, path: Path, ending: str) -> AbstractContextManager[Path]:
     """The user's `output`, or else a file that is named after `path`."""
-    from stormlog._output import default_name
+    from stormlog._storage.write.user_files import default_name
 
     # The name keeps its own ending, so that run.csv and run.json do not give the same file.
     name = "stdin" if str(path) == "-" else os.path.basename(os.path.abspath(path))

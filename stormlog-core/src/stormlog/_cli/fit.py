@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import printable, size
 from stormlog._cli.options import Format, FormatOption
 from stormlog._cli.progress import progress
-from stormlog._errors import StormlogError
-from stormlog._text import printable, size
 
 if TYPE_CHECKING:
-    from stormlog._estimates.result import Estimate
-    from stormlog._estimates.search import Trial
+    from stormlog._cli.fit_search import Trial
+    from stormlog._model.estimate import Estimate
 
 
 def fit(
@@ -46,10 +46,10 @@ def fit(
     output_format: FormatOption = Format.text,
 ) -> None:
     """Find the largest batch size that fits, without running the job. Exit 1 if none does."""
-    from stormlog._estimates import target as targets
-    from stormlog._estimates.estimator import cannot_estimate
-    from stormlog._estimates.search import search
-    from stormlog._sizes import parse_size
+    from stormlog._base.sizes import parse_size
+    from stormlog._cli import fit_target as targets
+    from stormlog._cli.fit_search import search
+    from stormlog._model.estimator import cannot_estimate
 
     limit_bytes = parse_size(memory)
     file, name = targets.split_target(target)
@@ -135,7 +135,7 @@ def _print_json(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Tri
 
 
 def _print_text(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> None:
-    from stormlog._cli.console import console, table, text
+    from stormlog._reports.terminal.console import console, table, text
 
     rows = [
         (

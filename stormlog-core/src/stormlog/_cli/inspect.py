@@ -18,8 +18,8 @@ def inspect(
     ] = 60.0,
 ) -> None:
     """Ask a recorded job what fills its memory right now."""
-    from stormlog._cli.console import console, text
-    from stormlog._inspection import ask
+    from stormlog._capture.inspection import ask
+    from stormlog._reports.terminal.console import console, text
 
     with progress(f"Waiting for process {pid}"):
         inventories = sorted(ask(find_process(pid), timeout), key=lambda inventory: inventory.pid)

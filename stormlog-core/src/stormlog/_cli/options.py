@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from stormlog._errors import StormlogError
-from stormlog._text import printable
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import printable
 
 
 def _or_latest(context: typer.Context, path: Path | None) -> Path | None:
     if path is not None or context.resilient_parsing:
         return path
-    from stormlog._storage.folder import DEFAULT_ROOT
-    from stormlog._storage.shelf import latest_in
+    from stormlog._storage.rendezvous.folder import DEFAULT_ROOT
+    from stormlog._storage.retention.listing import latest_in
 
     if not (latest := latest_in(Path(DEFAULT_ROOT))):
         raise StormlogError(

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from stormlog._cli.options import Format, FormatOption
-from stormlog._interfaces import Collector
-from stormlog._plugins import DISABLE_VARIABLE, Plugin, discover
+from stormlog._model.interfaces import Collector
+from stormlog._plugins.discovery import DISABLE_VARIABLE, Plugin, discover
 
 
 def plugins(output_format: FormatOption = Format.text) -> None:
@@ -14,7 +14,7 @@ def plugins(output_format: FormatOption = Format.text) -> None:
     if output_format is Format.json:
         print(json.dumps(rows, indent=2))
         return
-    from stormlog._cli.console import console, table
+    from stormlog._reports.terminal.console import console, table
 
     cells = [
         (

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stormlog._text import printable
+from stormlog._base.text import printable
 
 _QUIET_S = 1.0
 _REDRAWS_PER_S = 4
@@ -19,7 +19,7 @@ def progress(words: str, *, at_once: bool = False) -> Iterator[Callable[[str], o
         return
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from stormlog._cli.console import console
+    from stormlog._reports.terminal.console import console
 
     screen = console(stderr=True)
     bar = Progress(

@@ -16,8 +16,8 @@ def report(
     columns: ColumnsOption = None,
 ) -> None:
     """Write the verdict and the charts as one HTML file, which opens offline."""
-    from stormlog._export import write_safely
-    from stormlog._views.formats import check_needs, write_view
+    from stormlog._plugins.export import write_safely
+    from stormlog._reports.formats import check_needs, write_view
 
     check_needs("html")
     with destination(output, path, "html") as target, progress(f"Reading {path}") as show:

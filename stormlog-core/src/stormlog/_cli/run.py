@@ -10,20 +10,20 @@ import typer
 from typer.core import TyperCommand
 
 from stormlog._analysis.accept import rules
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import size
 from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.watcher import Extras, run_job
 from stormlog._cli.options import AcceptOption
 from stormlog._cli.summary import conclude, stand_by, summarize
-from stormlog._errors import StormlogError
-from stormlog._harmless.commands import command_line
-from stormlog._metrics.outlets import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
-from stormlog._plugins import ESCALATION, Plugin, disabled_names, discover
-from stormlog._sampling.notice import notice
+from stormlog._model.redaction.commands import command_line
+from stormlog._plugins.discovery import ESCALATION, Plugin, disabled_names, discover
+from stormlog._process.notices import notice
+from stormlog._sampling.prometheus.destinations import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
-from stormlog._storage.cap import CAP_VARIABLE, DEFAULT_CAP_BYTES, cap_bytes
-from stormlog._storage.folder import claim
-from stormlog._storage.launch import find_launch
-from stormlog._text import size
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.rendezvous.launch import find_launch
+from stormlog._storage.retention.cap import CAP_VARIABLE, DEFAULT_CAP_BYTES, cap_bytes
 
 Output = Annotated[
     Path | None,

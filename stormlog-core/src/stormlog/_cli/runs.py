@@ -10,13 +10,13 @@ import attrs
 import typer
 from typer.core import TyperGroup
 
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import counted, duration, printable, size
 from stormlog._cli.options import Format, FormatOption
-from stormlog._errors import StormlogError
-from stormlog._storage.folder import DEFAULT_ROOT
-from stormlog._text import counted, duration, printable, size
+from stormlog._storage.rendezvous.folder import DEFAULT_ROOT
 
 if TYPE_CHECKING:
-    from stormlog._storage.shelf import Shelved
+    from stormlog._storage.retention.listing import Shelved
 
 _AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", re.ASCII)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -39,7 +39,7 @@ runs = typer.Typer(cls=_ListsByDefault, help="List recordings, or prune them.")
 
 
 def _shelf(root: Path) -> "list[Shelved]":
-    from stormlog._storage.shelf import recordings_in  # `run` has no use for it
+    from stormlog._storage.retention.listing import recordings_in  # `run` has no use for it
 
     return [] if root == Path(DEFAULT_ROOT) and not root.exists() else recordings_in(root)
 
@@ -47,7 +47,7 @@ def _shelf(root: Path) -> "list[Shelved]":
 @runs.command("list")
 def list_runs(root: Root = Path(DEFAULT_ROOT), output_format: FormatOption = Format.text) -> None:
     """List the recordings in a folder, oldest first. This is the default."""
-    from stormlog._cli.console import console, table, text
+    from stormlog._reports.terminal.console import console, table, text
 
     shelf = _shelf(root)
     if output_format is Format.json:
@@ -90,8 +90,8 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove old recordings. Running jobs, links and files that are not Stormlog's stay."""
-    from stormlog._sizes import parse_size
-    from stormlog._storage.shelf import chosen, remove
+    from stormlog._base.sizes import parse_size
+    from stormlog._storage.retention.listing import chosen, remove
 
     if keep is None and older_than is None and max_total is None:
         raise StormlogError("Say which to remove, with --keep, --older-than or --max-total.")

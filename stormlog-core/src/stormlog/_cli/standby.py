@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from stormlog._threads import spawn
+from stormlog._process.threads import spawn
 
 _PATIENCE_S = 5.0
 

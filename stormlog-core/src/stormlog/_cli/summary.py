@@ -8,13 +8,13 @@ from copy import copy
 from pathlib import Path
 
 from stormlog._analysis.accept import Rule
+from stormlog._base.errors import describe
 from stormlog._capture.watcher import Outcome
 from stormlog._cli.standby import Standby
-from stormlog._errors import describe
-from stormlog._plugins import Plugin
-from stormlog._sampling.notice import notice
-from stormlog._storage.folder import RunFolder
-from stormlog._threads import within
+from stormlog._plugins.discovery import Plugin
+from stormlog._process.notices import notice
+from stormlog._process.threads import within
+from stormlog._storage.rendezvous.folder import RunFolder
 
 _SUMMARY_TIMEOUT_S = 6.0
 _ANALYZER_TIMEOUT_S = 2.0
@@ -92,8 +92,8 @@ def _summary(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> str:
     # The analyzers do no linear algebra, so its threads would only take time to start.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from stormlog._analysis.report import build_report
-    from stormlog._cli.render import render_summary
-    from stormlog._load import load
+    from stormlog._plugins.load import load
+    from stormlog._reports.terminal.report import render_summary
 
     report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
     return render_summary(report, path)

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 import stormlog
+from stormlog._base.errors import StormlogError
+from stormlog._base.lazy import check_installed
 from stormlog._cli.options import AcceptOption, ColumnsOption, MoreRecordings, RecordingArgument
 from stormlog._cli.progress import progress
-from stormlog._errors import StormlogError
-from stormlog._lazy import check_installed
 
 _ON_SCREEN_S = 1.0
 _IN_LINES_S = 5.0
@@ -46,9 +46,9 @@ def top(
     # Its idle threads would spin on every core, for no linear algebra.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from stormlog._analysis.accept import rules
+    from stormlog._analysis.live.follow import Follower
     from stormlog._analysis.report import build_report
-    from stormlog._live.follow import Follower
-    from stormlog._plugins import discover
+    from stormlog._plugins.discovery import discover
 
     load = partial(stormlog.load, path, *(more or ()), columns=columns)
     analyze = partial(build_report, plugins=discover(), accepted=rules(accept or ()))

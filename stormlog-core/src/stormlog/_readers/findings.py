@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import attrs
 
-from stormlog import _series
-from stormlog._analysis.trend import growth_of, rise_of
-from stormlog._growth import Growth
-from stormlog._oom.verdict import oom_finding
-from stormlog._readers.events import Holdings, OomReported, ProcessesListed
-from stormlog._records import Finding, Process
-from stormlog._storage.recording import Recording, Timeline
-from stormlog._text import counted, duration, size
+from stormlog._analysis.leak.trend import growth_of, rise_of
+from stormlog._analysis.oom.verdict import oom_finding
+from stormlog._base.text import counted, duration, size
+from stormlog._model import series_names
+from stormlog._model.file_events import Holdings, OomReported, ProcessesListed
+from stormlog._model.growth import Growth
+from stormlog._model.recording import Recording, Timeline
+from stormlog._model.records import Finding, Process
 
 _LINES_SHOWN = 5
 _SMALLEST_SHARE = 0.01
@@ -92,7 +92,7 @@ def _processes(listed: ProcessesListed) -> Iterator[Finding]:
 
 def _grower(recording: Recording, used: Timeline, growth: Growth) -> int | None:
     """The listed process that was there throughout, and took most of it."""
-    for timeline in recording.timelines(_series.NEIGHBOUR):
+    for timeline in recording.timelines(series_names.NEIGHBOUR):
         is_there = (timeline.host, timeline.series.device) == (used.host, used.series.device)
         is_there = is_there and bool(timeline.at(growth.start_s + growth.duration_s / 4))
         if is_there and rise_of(timeline, growth.start_s, growth.end_s) > 0.75 * growth.bytes:
@@ -104,7 +104,7 @@ def _growth(recording: Recording) -> Iterator[Finding]:
     """The leak analyzer follows processes, and a log of the driver's figures has none."""
     if any(timeline.process for timeline in recording.timelines()):
         return
-    for used in recording.timelines(_series.USED):
+    for used in recording.timelines(series_names.USED):
         growth = growth_of(used, end_s=recording.duration_s, warm_ups=(), least_s=_LEAST_GROWTH_S)
         if growth:
             pid = _grower(recording, used, growth)

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from stormlog._records import Location
+from stormlog._model.records import Location
 
 _PYTHON = re.compile(r"\.pyw?$|\.ipynb$|^<(?:stdin>|i?python-input-)|^Cell In")
 _NOT_THE_USERS = re.compile(

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from stormlog._readers.events import Holding, Holdings
-from stormlog._records import Location
+from stormlog._model.file_events import Holding, Holdings
+from stormlog._model.records import Location
 
 _MOST_LINES = 50
 

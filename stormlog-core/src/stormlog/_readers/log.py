@@ -10,23 +10,23 @@ from typing import cast
 
 import attrs
 
-from stormlog import _series
-from stormlog._errors import StormlogError
-from stormlog._events import DeviceSeen
-from stormlog._interfaces import Reader
-from stormlog._oom.figures import Figures
-from stormlog._oom.hints import has_hint, hinted_ranges
-from stormlog._oom.message import messages
+from stormlog._analysis.oom_text.hints import has_hint, hinted_ranges
+from stormlog._analysis.oom_text.message import messages
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import counted
+from stormlog._model import series_names
+from stormlog._model.events import DeviceSeen
+from stormlog._model.interfaces import Reader
+from stormlog._model.oom.figures import Figures
+from stormlog._model.recording import Recording
+from stormlog._model.records import HOST, Device, Series
 from stormlog._readers.log_failures import Failures
 from stormlog._readers.log_lines import Line, Speaker, bare_lines
 from stormlog._readers.screen import is_screen, screens
 from stormlog._readers.smi_drawn import FORMAT_NAME, Tables
 from stormlog._readers.tracebacks import user_line
-from stormlog._records import HOST, Device, Series
-from stormlog._storage.draft import Draft
-from stormlog._storage.input import Input
-from stormlog._storage.recording import Recording
-from stormlog._text import counted
+from stormlog._storage.foreign.input import Input
+from stormlog._storage.read.draft import Draft
 
 _BLOCK_CHARACTERS = 2**16
 # In lines: how far a message is followed, and how far above its hint it may begin.
@@ -168,12 +168,12 @@ def _add_device(draft: Draft, figures: Figures) -> None:
     name = figures.device or "device"
     reserved, outside = figures.reserved_bytes, figures.outside_bytes
     readings = {
-        Series(_series.ALLOCATED, name): figures.allocated_bytes,
-        Series(_series.RESERVED, name): reserved,
-        Series(_series.DRIVER, name): None
+        Series(series_names.ALLOCATED, name): figures.allocated_bytes,
+        Series(series_names.RESERVED, name): reserved,
+        Series(series_names.DRIVER, name): None
         if reserved is None or outside is None
         else reserved + outside,
-        Series(_series.FREE, name, scope="device"): figures.free_bytes,
+        Series(series_names.FREE, name, scope="device"): figures.free_bytes,
     }
     if name != HOST and figures.allocated_bytes is not None:
         draft.event(DeviceSeen(device=Device(name=name, capacity_bytes=figures.capacity_bytes)))

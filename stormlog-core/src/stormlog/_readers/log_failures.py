@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import attrs
 
-from stormlog._harmless import text
-from stormlog._oom.figures import settings_on
-from stormlog._oom.message import Message, continued
-from stormlog._oom.verdict import verdict
-from stormlog._readers.events import OomReported
+from stormlog._analysis.oom.verdict import verdict
+from stormlog._analysis.oom_text.message import Message, continued
+from stormlog._model.file_events import OomReported
+from stormlog._model.oom.figures import settings_on
+from stormlog._model.records import Location
+from stormlog._model.redaction import text
 from stormlog._readers.log_lines import Line, Speaker
-from stormlog._records import Location
 
 _MOST_SPEAKERS = 64
 _LONGEST_TEXT = 1000

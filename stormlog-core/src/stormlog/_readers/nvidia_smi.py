@@ -10,18 +10,18 @@ from typing import Any, TextIO
 import attrs
 import numpy as np
 
-from stormlog import _series
-from stormlog._errors import StormlogError
-from stormlog._interfaces import Reader
-from stormlog._oom.message import parse_oom
+from stormlog._analysis.oom_text.message import parse_oom
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import counted
+from stormlog._model import series_names
+from stormlog._model.interfaces import Reader
+from stormlog._model.recording import Recording
+from stormlog._model.records import Device
 from stormlog._readers import smi_table
 from stormlog._readers.smi_gpus import Gpu, add_gpus, filled_in
 from stormlog._readers.smi_table import FREE, RESERVED, TOTAL, USED
-from stormlog._records import Device
-from stormlog._storage.draft import Draft
-from stormlog._storage.input import Input
-from stormlog._storage.recording import Recording
-from stormlog._storage.table import (
+from stormlog._storage.foreign.input import Input
+from stormlog._storage.foreign.table import (
     DELIMITERS,
     MOST_TITLE_LINES,
     AmbiguousNumberError,
@@ -31,11 +31,11 @@ from stormlog._storage.table import (
     plain_number,
     rows_of,
 )
-from stormlog._text import counted
+from stormlog._storage.read.draft import Draft
 
 _LONGEST_LINE = 2**16
 _MOST_GPUS = 4096
-_SERIES = {USED: _series.USED, FREE: _series.FREE, RESERVED: _series.DRIVER_RESERVE}
+_SERIES = {USED: series_names.USED, FREE: series_names.FREE, RESERVED: series_names.DRIVER_RESERVE}
 _IDENTITY = ("index", "uuid", "pci.bus.id", "name")
 # One query's rows, one for each GPU, come within this time of each other.
 _SAME_QUERY_S = 0.25

@@ -6,7 +6,7 @@ import re
 from functools import partial
 from typing import Any, NoReturn
 
-from stormlog._storage.parsing import uncollected
+from stormlog._storage.foreign.parsing import uncollected
 
 _SHORT_STRING = b"(?:%s)" % b"|".join(b"\\x%02x.{%d}" % (n, n) for n in range(256))
 _LONGER_STRING = b"|".join(b"\\x%02x\\0\\0\\0.{%d}" % (n, n) for n in range(256))

@@ -1,17 +1,18 @@
 """The entry point. Every job loads it, so the readers are imported only when they are asked for."""
 
-from stormlog._events import Imported
-from stormlog._hookspecs import hookimpl
-from stormlog._interfaces import Reader
-from stormlog._records import Finding
-from stormlog._storage.recording import Recording
+from stormlog._model.events import Imported
+from stormlog._model.interfaces import Reader
+from stormlog._model.recording import Recording
+from stormlog._model.records import Finding
+from stormlog._plugins.hookspecs import hookimpl
 
 
 @hookimpl
 def stormlog_readers() -> list[Reader]:
-    from stormlog._readers import bundle, log, nvidia_smi, pprof, snapshot
+    from stormlog._readers import log, nvidia_smi, pprof, snapshot
+    from stormlog._readers.bundles import read
 
-    return [bundle.READER, snapshot.READER, pprof.READER, nvidia_smi.READER, log.READER]
+    return [read.READER, snapshot.READER, pprof.READER, nvidia_smi.READER, log.READER]
 
 
 @hookimpl

@@ -7,15 +7,15 @@ from typing import Any
 
 import attrs
 
-from stormlog import _series
-from stormlog._errors import StormlogError
-from stormlog._interfaces import Reader
+from stormlog._base.errors import StormlogError
+from stormlog._model import series_names
+from stormlog._model.interfaces import Reader
+from stormlog._model.recording import Recording
+from stormlog._model.records import Location, Series
 from stormlog._readers.frames import blamed
 from stormlog._readers.holdings import holdings
-from stormlog._records import Location, Series
-from stormlog._storage.draft import Draft
-from stormlog._storage.input import Input
-from stormlog._storage.recording import Recording
+from stormlog._storage.foreign.input import Input
+from stormlog._storage.read.draft import Draft
 
 # The field numbers of a Profile.
 _SAMPLE_TYPE, _SAMPLE, _LOCATION, _FUNCTION, _STRING = 1, 2, 4, 5, 6
@@ -174,7 +174,7 @@ def _read(source: Input) -> Recording:
     for device, blocks in buffers.items():
         held = holdings(device, "its buffers", blocks)
         draft.event(held)
-        draft.samples(Series(_series.ALLOCATED, device), [0.0], [held.total_bytes])
+        draft.samples(Series(series_names.ALLOCATED, device), [0.0], [held.total_bytes])
     if damage:
         lost = ", and has lost the labels that tell buffers from executables" * (not is_labelled)
         draft.partial(damage + lost)

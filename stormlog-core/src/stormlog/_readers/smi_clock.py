@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from stormlog._text import duration
+from stormlog._base.text import duration
 
 _HOUR_S = 3600
 # When some country changes its clocks: the months, and the hours that it is just before.

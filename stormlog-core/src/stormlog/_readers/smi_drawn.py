@@ -10,13 +10,13 @@ from functools import partial
 import attrs
 import numpy as np
 
-from stormlog import _series
+from stormlog._base.text import MIB
+from stormlog._model import series_names
+from stormlog._model.records import Device
 from stormlog._readers.log_lines import Line
 from stormlog._readers.smi_gpus import Gpu, add_gpus, filled_in
 from stormlog._readers.smi_table import unix_s
-from stormlog._records import Device
-from stormlog._storage.draft import Draft
-from stormlog._text import MIB
+from stormlog._storage.read.draft import Draft
 
 FORMAT_NAME = "nvidia-smi table"
 
@@ -169,7 +169,7 @@ class Tables:
             gpu = Gpu(
                 device=Device(name=name, capacity_bytes=capacity, model=readings.model),
                 unix_s=filled_in(times_s),
-                sizes={_series.USED: used},
+                sizes={series_names.USED: used},
                 host=host,
                 processes=processes,
             )

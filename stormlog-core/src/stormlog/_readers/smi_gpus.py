@@ -6,12 +6,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from stormlog import _series
-from stormlog._events import DeviceSeen
-from stormlog._readers.events import Listed, ProcessesListed
+from stormlog._model import series_names
+from stormlog._model.events import DeviceSeen
+from stormlog._model.file_events import Listed, ProcessesListed
+from stormlog._model.records import Device, Series
 from stormlog._readers.smi_clock import steady
-from stormlog._records import Device, Series
-from stormlog._storage.draft import Draft
+from stormlog._storage.read.draft import Draft
 
 _MOST_NOTES = 3
 _MOST_LISTED = 50
@@ -39,11 +39,11 @@ def filled_in(unix_s: Any) -> Any:
 def add_gpus(draft: Draft, gpus: Sequence[Gpu], *, is_local: bool) -> None:
     """`is_local` if the times name no zone."""
     gpus = sorted(gpus, key=lambda gpu: (gpu.host, len(gpu.device.name), gpu.device.name))
-    clocks = [steady(gpu.unix_s, gpu.sizes[_series.USED], is_local=is_local) for gpu in gpus]
+    clocks = [steady(gpu.unix_s, gpu.sizes[series_names.USED], is_local=is_local) for gpu in gpus]
     draft.started_unix_s = min(float(clock.unix_s.min()) for clock in clocks)
     if not draft.started_unix_s:
         draft.note("It has no times that could be read, so only its peaks are known.")
-    if all(np.isnan(gpu.sizes[_series.USED]).all() for gpu in gpus):
+    if all(np.isnan(gpu.sizes[series_names.USED]).all() for gpu in gpus):
         draft.note("The device gave no figure for its memory in any row.")
     # The GPUs share one clock.
     for note in max((clock.notes for clock in clocks), key=len)[:_MOST_NOTES]:
@@ -63,7 +63,7 @@ def _add(draft: Draft, gpu: Gpu, host: str, times_s: Any) -> None:
         draft.samples(Series(what, name, scope="device"), times_s, sizes, host=host)
 
     own = np.flatnonzero(np.isfinite(times_s))
-    used = gpu.sizes[_series.USED]
+    used = gpu.sizes[series_names.USED]
     peak = own[::-1][np.nan_to_num(used[own][::-1]).argmax()]
     listed = []
     for (pid, program), (rows, sizes) in gpu.processes.items():
@@ -71,7 +71,7 @@ def _add(draft: Draft, gpu: Gpu, host: str, times_s: Any) -> None:
             listed.append(Listed(pid=pid, program=program, bytes=_known(size)))
         # One that has left holds nothing.
         gone = np.setdiff1d(rows[np.isfinite(sizes)] + 1, [*rows, len(times_s)])
-        series = Series(_series.NEIGHBOUR, name, scope="device", pid=pid)
+        series = Series(series_names.NEIGHBOUR, name, scope="device", pid=pid)
         draft.samples(series, times_s[np.append(rows, gone)], np.append(sizes, gone * 0), host=host)
     if listed:
         listed.sort(key=lambda process: -(process.bytes or 0))

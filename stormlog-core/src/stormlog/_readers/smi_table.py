@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from stormlog._errors import StormlogError
-from stormlog._storage.table import Row
-from stormlog._text import MIB
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import MIB
+from stormlog._storage.foreign.table import Row
 
 USED, FREE, TOTAL, RESERVED = "memory.used", "memory.free", "memory.total", "memory.reserved"
 SIZES = (USED, FREE, TOTAL, RESERVED)

@@ -8,21 +8,21 @@ from typing import Any
 import attrs
 import numpy as np
 
-from stormlog import _series
-from stormlog._errors import StormlogError, describe
-from stormlog._interfaces import Reader
-from stormlog._oom.figures import Figures, settings_on
-from stormlog._readers.events import OomReported
+from stormlog._base.errors import StormlogError, describe
+from stormlog._base.text import counted
+from stormlog._model import series_names
+from stormlog._model.file_events import OomReported
+from stormlog._model.interfaces import Reader
+from stormlog._model.oom.figures import Figures, settings_on
+from stormlog._model.recording import Recording
+from stormlog._model.records import Location, Series
 from stormlog._readers.frames import blamed
 from stormlog._readers.holdings import holdings
 from stormlog._readers.plain_pickle import NotPlainError, load_plain
 from stormlog._readers.replay import MOST_BYTES, Block, Replay, replay
-from stormlog._records import Location, Series
-from stormlog._storage.draft import Draft
-from stormlog._storage.input import Input, decoded
-from stormlog._storage.parsing import TooDeepError, parse_json, uncollected
-from stormlog._storage.recording import Recording
-from stormlog._text import counted
+from stormlog._storage.foreign.input import Input, decoded
+from stormlog._storage.foreign.parsing import TooDeepError, parse_json, uncollected
+from stormlog._storage.read.draft import Draft
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p0\n|[}\]]q\0|c[\w.]+\n[\w.]+\n[(pq]")
 _JSON = re.compile(r'\s*(?:\{\s*"(?:segments|device_traces)"|\[\s*\{[^\[]*"total_size")')
@@ -194,8 +194,8 @@ def _add_device(
         draft.partial(f"the history of {name} could not be understood ({describe(error)})")
         past, times_s, failure = replay((), device.blocks, device.reserved), None, None
     for level, mark, levels, last in (
-        (_series.ALLOCATED, _series.ALLOCATED_PEAK, past.allocated, device.allocated),
-        (_series.RESERVED, _series.RESERVED_PEAK, past.reserved, device.reserved),
+        (series_names.ALLOCATED, series_names.ALLOCATED_PEAK, past.allocated, device.allocated),
+        (series_names.RESERVED, series_names.RESERVED_PEAK, past.reserved, device.reserved),
     ):
         if times_s is None:
             draft.samples(Series(mark, name, kind="peak"), [end_s], [levels.max()])

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from stormlog._harmless.text import quoted
+from stormlog._model.records import Location
+from stormlog._model.redaction.text import quoted
 from stormlog._readers.frames import is_users
-from stormlog._records import Location
 
 _FRAMES = [
     re.compile(pattern)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from stormlog import _series
-from stormlog._events import Unmeasured
-from stormlog._interfaces import Readings
-from stormlog._records import Series
+from stormlog._model import series_names
+from stormlog._model.events import Unmeasured
+from stormlog._model.interfaces import Readings
+from stormlog._model.records import Series
 
 
 class Marks:
@@ -37,7 +37,7 @@ class Marks:
 
     def caveats(self) -> Iterator[Unmeasured]:
         for series in list(self._marks):
-            if series.name in (_series.RSS_PEAK, _series.ALLOCATED_PEAK):
+            if series.name in (series_names.RSS_PEAK, series_names.ALLOCATED_PEAK):
                 yield Unmeasured(
                     what=f"the exact peak on {series.device}",
                     reason="the process was higher before the block, so this is the highest sample",

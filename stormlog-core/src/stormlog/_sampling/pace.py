@@ -5,25 +5,29 @@ Each of its samples takes the GIL from the job, and the watcher's take nothing.
 
 import math
 
-from stormlog import _series
-from stormlog._events import Event, Joined, PhaseRuns
-from stormlog._interfaces import Readings
-from stormlog._records import HOST, Series
-from stormlog._text import MIB
+from stormlog._base.text import MIB
+from stormlog._model import series_names
+from stormlog._model.events import Event, Joined, PhaseRuns
+from stormlog._model.interfaces import Readings
+from stormlog._model.records import HOST, Series
 
 _EAGER_S = 10.0
 _LEAST_RISE_BYTES = 16 * MIB
-_LEVELS = (Series(_series.ANONYMOUS), Series(_series.RSS), Series(_series.RSS_PEAK, kind="peak"))
+_LEVELS = (
+    Series(series_names.ANONYMOUS),
+    Series(series_names.RSS),
+    Series(series_names.RSS_PEAK, kind="peak"),
+)
 # The watcher reads these too, or they need be read no more often than a calm recorder does.
 _UNHURRIED = {
-    _series.RSS,
-    _series.RSS_PEAK,
-    _series.ANONYMOUS,
-    _series.WRITABLE,
-    _series.HEAP_USED,
-    _series.HEAP_FREE,
-    _series.POOLED,
-    _series.POOLED_PEAK,
+    series_names.RSS,
+    series_names.RSS_PEAK,
+    series_names.ANONYMOUS,
+    series_names.WRITABLE,
+    series_names.HEAP_USED,
+    series_names.HEAP_FREE,
+    series_names.POOLED,
+    series_names.POOLED_PEAK,
 }
 
 

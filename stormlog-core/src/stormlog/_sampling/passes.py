@@ -13,9 +13,9 @@ from itertools import chain, compress, repeat
 from operator import attrgetter, is_
 from types import CodeType, FrameType
 
-from stormlog._originals import time
-from stormlog._stacks import calling, following, uninterrupted
-from stormlog._text import MIB
+from stormlog._base.text import MIB
+from stormlog._process.originals import time
+from stormlog._process.stacks import calling, following, uninterrupted
 
 _BY_CONVENTION = re.compile(
     r"_?(forward|backward)(_pass)?|(train|training|eval|validation|test|predict)_step"

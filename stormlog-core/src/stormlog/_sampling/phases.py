@@ -5,25 +5,25 @@ from collections.abc import Callable
 
 import attrs
 
-from stormlog import _series
-from stormlog._budget import Budget
-from stormlog._events import Event, PhasePeak, PhaseRuns
-from stormlog._harmless.text import without_given
-from stormlog._host.levels import OwnLevels
-from stormlog._interfaces import Readings
-from stormlog._originals import time
-from stormlog._records import HOST, Series
-from stormlog._sampling.handlers import contained
-from stormlog._sampling.resets import before_each_reset
-from stormlog._threads import Flag, fork_safe_lock, on_waking, spawn
+from stormlog._model import series_names
+from stormlog._model.events import Event, PhasePeak, PhaseRuns
+from stormlog._model.interfaces import Readings
+from stormlog._model.records import HOST, Series
+from stormlog._model.redaction.text import without_given
+from stormlog._plugins.kit.resets import before_each_reset
+from stormlog._process.budget import Budget
+from stormlog._process.host.levels import OwnLevels
+from stormlog._process.originals import time
+from stormlog._process.signal_handlers import contained
+from stormlog._process.threads import Flag, fork_safe_lock, on_waking, spawn
 
 _IS_MARK = {
-    _series.RSS: False,
-    _series.ALLOCATED: False,
-    _series.RSS_PEAK: True,
-    _series.ALLOCATED_PEAK: True,
+    series_names.RSS: False,
+    series_names.ALLOCATED: False,
+    series_names.RSS_PEAK: True,
+    series_names.ALLOCATED_PEAK: True,
 }
-_RSS = Series(_series.RSS)
+_RSS = Series(series_names.RSS)
 _NO_PEAK = (-1, False)
 _FAST_INTERVAL_S = 0.002
 _FAST_LINGER_S = 0.02

@@ -15,22 +15,22 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from stormlog._error_text import harmless_description
-from stormlog._errors import StormlogError
-from stormlog._events import DeviceSeen, Event, PluginFault
-from stormlog._garbage import FEW, is_postponed
-from stormlog._interfaces import Collector, Readings
-from stormlog._originals import time
-from stormlog._plugins import Plugin
-from stormlog._records import Series
-from stormlog._sampling import imports
-from stormlog._sampling.handlers import is_from_signal_handler
+from stormlog._base.errors import StormlogError
+from stormlog._model.events import DeviceSeen, Event, PluginFault
+from stormlog._model.format import Closed, Manifest
+from stormlog._model.interfaces import Collector, Readings
+from stormlog._model.records import Series
+from stormlog._model.redaction.errors import harmless_description
+from stormlog._plugins.discovery import Plugin
+from stormlog._plugins.kit.resets import before_each_reset
+from stormlog._process import import_hooks
+from stormlog._process.garbage import FEW, is_postponed
+from stormlog._process.originals import time
+from stormlog._process.signal_handlers import is_from_signal_handler
+from stormlog._process.threads import Flag, despite_exhaustion, spawn
 from stormlog._sampling.marks import Marks
 from stormlog._sampling.pace import Pace
-from stormlog._sampling.resets import before_each_reset
 from stormlog._sampling.slot import Slot, Tree
-from stormlog._storage.format import Closed, Manifest
-from stormlog._threads import Flag, despite_exhaustion, spawn
 
 DEFAULT_INTERVAL_S = 0.1
 FLUSH_S = 0.5
@@ -102,7 +102,7 @@ class Sampler:
         # Called with each sample on the sampling thread. What they return is stored with it.
         self.observers: list[Callable[[float, dict[Series, float | None]], Readings | None]] = []
         # Called before each flush, on the writing thread.
-        self.chores: list[Callable[[], object]] = [imports.catch_up]
+        self.chores: list[Callable[[], object]] = [import_hooks.catch_up]
         # A fork inherits this, so that a stall does not delay the exit of every worker.
         self._is_stalled = False
         self._reset(writer)
@@ -153,7 +153,7 @@ class Sampler:
             if reason := plugin.harmless_failure or plugin.failure:
                 self.emit(PluginFault(reason=reason), plugin.name)
         # They were started on a thread of ours, which must not call back.
-        imports.catch_up()
+        import_hooks.catch_up()
 
     def add(self, plugin: str, collector: Collector) -> None:
         self._slots.append(slot := Slot(self, plugin, collector))

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Hashable
 from types import ModuleType
 from typing import Any, Protocol
 
-from stormlog._error_text import harmless_description
-from stormlog._events import Event, PluginFault, ProcessSeen
-from stormlog._interfaces import Collector, Readings
-from stormlog._originals import os
-from stormlog._sampling import imports
-from stormlog._sampling.handlers import is_from_signal_handler
-from stormlog._threads import Flag
+from stormlog._model.events import Event, PluginFault, ProcessSeen
+from stormlog._model.interfaces import Collector, Readings
+from stormlog._model.redaction.errors import harmless_description
+from stormlog._process import import_hooks
+from stormlog._process.originals import os
+from stormlog._process.signal_handlers import is_from_signal_handler
+from stormlog._process.threads import Flag
 
 _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 60.0
@@ -100,12 +100,12 @@ class Slot:
 
     def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         self._awaited.append(awaited := (name, self.guard(callback)))
-        imports.when_imported(*awaited)
+        import_hooks.when_imported(*awaited)
 
     def close(self) -> None:
         """A module that is never imported would keep the whole recorder alive."""
         while self._awaited:
-            imports.forget(*self._awaited.pop())
+            import_hooks.forget(*self._awaited.pop())
 
     def watch_errors(self, cls: type[BaseException]) -> None:
         self._sampler.on_error_class(cls)

@@ -5,10 +5,10 @@ import time
 
 import attrs
 
-from stormlog import _series
-from stormlog._budget import Budget
-from stormlog._errors import describe
-from stormlog._threads import Flag, spawn
+from stormlog._base.errors import describe
+from stormlog._model import series_names
+from stormlog._process.budget import Budget
+from stormlog._process.threads import Flag, spawn
 from stormlog.cuda._nvml import Driver, Gpu, Unavailable, may_be_installed
 from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
 
@@ -80,9 +80,9 @@ class DriverMemory(Collector):
         self._watched = [
             _Watched(
                 gpu,
-                used=Series(_series.USED, gpu.device.name, scope="device"),
-                free=Series(_series.FREE, gpu.device.name, scope="device"),
-                reserve=Series(_series.DRIVER_RESERVE, gpu.device.name, scope="device"),
+                used=Series(series_names.USED, gpu.device.name, scope="device"),
+                free=Series(series_names.FREE, gpu.device.name, scope="device"),
+                reserve=Series(series_names.DRIVER_RESERVE, gpu.device.name, scope="device"),
                 reserve_bytes=gpu.reserve_bytes(),
             )
             for gpu in driver.gpus
@@ -123,7 +123,7 @@ class DriverMemory(Collector):
         watched.listed_used_bytes = watched.used_bytes
         # One that has left holds nothing. In a container, one of these is the job itself.
         readings: dict[Series, float | None] = {
-            Series(_series.NEIGHBOUR, name, scope="device", pid=pid): (
+            Series(series_names.NEIGHBOUR, name, scope="device", pid=pid): (
                 0 if pid in job else listed.get(pid, 0)
             )
             for pid in watched.others | (listed.keys() - pids)
@@ -139,7 +139,7 @@ class DriverMemory(Collector):
                 self._why_unlisted = FOREIGN_PIDS
             elif len(listed) == 1 and _is_mps_server(*listed):
                 self._why_unlisted = _ONLY_THE_SERVER
-        return readings | {Series(_series.DRIVER, name, pid=pid): n for pid, n in job.items()}
+        return readings | {Series(series_names.DRIVER, name, pid=pid): n for pid, n in job.items()}
 
     def stop(self) -> None:
         if self._connected and not self._connected.is_set:
@@ -148,7 +148,7 @@ class DriverMemory(Collector):
             )
         # Until the end, the job may just not have reached the GPU yet.
         if self._why_unlisted and not self._found_job:
-            self.sink.declare(Unmeasured(what=_series.JOBS_SHARE, reason=self._why_unlisted))
+            self.sink.declare(Unmeasured(what=series_names.JOBS_SHARE, reason=self._why_unlisted))
         if self._driver:
             self._driver.close()
 

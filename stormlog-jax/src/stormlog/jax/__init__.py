@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from stormlog import _lazy
-from stormlog._version import __version__
+from stormlog._base import lazy as _lazy
+from stormlog._base.version import __version__
 
 if TYPE_CHECKING:
     from stormlog.jax._estimate import estimate

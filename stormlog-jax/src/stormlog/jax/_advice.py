@@ -1,6 +1,6 @@
 """What to change in a JAX program, for each cause of recompilation."""
 
-from stormlog._calls import SWEEP_ADVICE
+from stormlog._plugins.kit.calls import SWEEP_ADVICE
 
 JIT = {
     "shape": "Pad the inputs to one length or to a few buckets, such as powers of two, and mask"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stormlog._cuda_uuid import cuda_uuid
+from stormlog._plugins.kit.cuda_uuid import cuda_uuid
 from stormlog.plugin import Device
 
 # PyTorch calls an AMD GPU `cuda` too.

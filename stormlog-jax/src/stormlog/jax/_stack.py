@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from stormlog._calls import Arguments, CallHistory
+from stormlog._plugins.kit.calls import Arguments, CallHistory
 from stormlog.plugin import is_user_file
 
 _SOURCE = re.compile(r"(\S+) at (.+):(\d+)")

@@ -1,6 +1,6 @@
 """Profile loops, and use JAX's global profiler."""
 
-from stormlog._legacy.profiling.jax_context import (
+from stormlog.jax._profilers.context import (
     JAXProfiler,
     ProfiledFunction,
     clear_global_profiler,

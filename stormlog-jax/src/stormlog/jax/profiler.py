@@ -1,5 +1,5 @@
 """Profile blocks and functions in JAX."""
 
-from stormlog._legacy.profiling.jax_profiler import JAXMemoryProfiler, MemorySnapshot, ProfileResult
+from stormlog.jax._profilers.profiler import JAXMemoryProfiler, MemorySnapshot, ProfileResult
 
 __all__ = ["JAXMemoryProfiler", "MemorySnapshot", "ProfileResult"]

@@ -1,5 +1,5 @@
 """Plot JAX's results."""
 
-from stormlog._legacy.plots.series import JAXVisualizer as MemoryVisualizer
+from stormlog._profilers.plots.series import JAXVisualizer as MemoryVisualizer
 
 __all__ = ["MemoryVisualizer"]

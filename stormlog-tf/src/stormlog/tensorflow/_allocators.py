@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from stormlog import _series
-from stormlog._internals import needed_for, read_before_reset, when_imported
+from stormlog._model import series_names
+from stormlog._plugins.kit.internals import needed_for, read_before_reset, when_imported
 from stormlog.plugin import HOST, AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 from stormlog.tensorflow._devices import Accelerator, accelerators
 
@@ -14,7 +14,7 @@ _SPLIT = "it is split into logical devices, so this is the highest sample"
 _WHAT, _ERRORS = "TensorFlow's own memory", "TensorFlow's caught out-of-memory errors"
 _GROWTH, _ALLOCATOR = "TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR"
 
-_POOLED, _POOLED_PEAK = Series(_series.POOLED), Series(_series.POOLED_PEAK, kind="peak")
+_POOLED, _POOLED_PEAK = Series(series_names.POOLED), Series(series_names.POOLED_PEAK, kind="peak")
 
 
 class Allocators(Collector):

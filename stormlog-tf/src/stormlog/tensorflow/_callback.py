@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stormlog import _lazy, _trainers
-from stormlog._trainers import harmless
+from stormlog._base import lazy
+from stormlog._integrations import trainers
+from stormlog._integrations.trainers import harmless
 
 if TYPE_CHECKING:
     Callback = object
 else:
-    Callback = _lazy.require("keras").callbacks.Callback
+    Callback = lazy.require("keras").callbacks.Callback
 
 
 class KerasCallback(Callback):
@@ -16,39 +17,39 @@ class KerasCallback(Callback):
 
     @harmless
     def on_train_begin(self, logs: Any = None) -> None:
-        _trainers.go_first(self, "keras.src.callbacks.callback_list")
-        _trainers.leave()
+        trainers.go_first(self, "keras.src.callbacks.callback_list")
+        trainers.leave()
 
     @harmless
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        _trainers.enter("train", "fit")
+        trainers.enter("train", "fit")
 
     # For a callback that listens for a batch's end, Keras waits for the device at every batch.
     @harmless
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        _trainers.enter("train", "fit")
-        _trainers.count_step()
+        trainers.enter("train", "fit")
+        trainers.count_step()
 
     @harmless
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        _trainers.leave()
+        trainers.leave()
         if logs is not None:
-            logs.update(_trainers.figures())
+            logs.update(trainers.figures())
 
     @harmless
     def on_test_begin(self, logs: Any = None) -> None:
-        _trainers.leave()
-        _trainers.enter("validate", "evaluate")
+        trainers.leave()
+        trainers.enter("validate", "evaluate")
 
     @harmless
     def on_test_end(self, logs: Any = None) -> None:
-        _trainers.leave()
+        trainers.leave()
 
     @harmless
     def on_predict_begin(self, logs: Any = None) -> None:
-        _trainers.leave()
-        _trainers.enter("predict", "predict")
+        trainers.leave()
+        trainers.enter("predict", "predict")
 
     @harmless
     def on_predict_end(self, logs: Any = None) -> None:
-        _trainers.leave()
+        trainers.leave()

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from stormlog._cuda_uuid import cuda_uuid
+from stormlog._plugins.kit.cuda_uuid import cuda_uuid
 from stormlog.plugin import Device
 
 _WITHOUT_MEMORY = ("CPU", "TPU_SYSTEM", "XLA_CPU", "XLA_GPU")

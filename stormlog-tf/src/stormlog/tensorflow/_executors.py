@@ -7,8 +7,8 @@ the interpreter, and so for ever if the operation is a Python function.
 import weakref
 from typing import Any
 
-from stormlog._internals import needed_for, when_imported
-from stormlog._lazy import loaded
+from stormlog._base.lazy import loaded
+from stormlog._plugins.kit.internals import needed_for, when_imported
 from stormlog.plugin import Collector
 
 _WHAT = "whether TensorFlow executes asynchronously"

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from stormlog._internals import Expected
-from stormlog._lazy import is_installed
+from stormlog._base.lazy import is_installed
+from stormlog._plugins.kit.internals import Expected
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.tensorflow import _devices
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from stormlog._calls import SWEEP_ADVICE, Arguments, CallHistory
+from stormlog._plugins.kit.calls import SWEEP_ADVICE, Arguments, CallHistory
 
 ADVICE = {
     "shape": "Give tf.function an input_signature with None for the dimension that varies, or"

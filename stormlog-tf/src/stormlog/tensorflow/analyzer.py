@@ -1,6 +1,6 @@
 """`MemoryAnalyzer`, as in Stormlog 0.4."""
 
-from stormlog._legacy.analysis.gaps import GapFinding
-from stormlog._legacy.analysis.series import TensorFlowAnalyzer as MemoryAnalyzer
+from stormlog._profilers.analysis.gaps import GapFinding
+from stormlog._profilers.analysis.series import TensorFlowAnalyzer as MemoryAnalyzer
 
 __all__ = ["GapFinding", "MemoryAnalyzer"]

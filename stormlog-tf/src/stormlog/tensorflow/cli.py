@@ -2,7 +2,7 @@
 
 import sys
 
-from stormlog._legacy.commands.main import run
+from stormlog._profilers.commands.main import run
 
 
 def main(argv: list[str] | None = None) -> int:

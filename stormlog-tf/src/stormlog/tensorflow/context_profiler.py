@@ -1,6 +1,6 @@
 """Profile Keras models, and use TensorFlow's global profiler."""
 
-from stormlog._legacy.profiling.tf_context import (
+from stormlog.tensorflow._profilers.context import (
     ProfiledLayer,
     TensorFlowProfiler,
     clear_global_profiler,

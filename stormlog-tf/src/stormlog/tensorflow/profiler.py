@@ -1,5 +1,5 @@
 """Profile blocks and functions in TensorFlow."""
 
-from stormlog._legacy.profiling.tf_profiler import MemorySnapshot, ProfileResult, TFMemoryProfiler
+from stormlog.tensorflow._profilers.profiler import MemorySnapshot, ProfileResult, TFMemoryProfiler
 
 __all__ = ["MemorySnapshot", "ProfileResult", "TFMemoryProfiler"]

@@ -1,5 +1,5 @@
 """Describe the machine and TensorFlow's devices."""
 
-from stormlog._legacy.profiling.tf_device import get_system_info
+from stormlog.tensorflow._profilers.device import get_system_info
 
 __all__ = ["get_system_info"]

@@ -1,5 +1,5 @@
 """Plot TensorFlow's results."""
 
-from stormlog._legacy.plots.series import MemoryVisualizer
+from stormlog._profilers.plots.series import MemoryVisualizer
 
 __all__ = ["MemoryVisualizer"]

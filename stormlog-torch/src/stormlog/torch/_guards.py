@@ -2,7 +2,7 @@
 
 import re
 
-from stormlog._harmless.text import code, without_keys
+from stormlog._model.redaction.text import code, without_keys
 
 _LONGEST_DETAIL = 160
 _NUMBER = r"-?(?:\d[\d.]*(?:e[-+]?\d+)?|inf|nan)"

@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stormlog import _lazy, _trainers
-from stormlog._trainers import harmless
+from stormlog._base import lazy
+from stormlog._integrations import trainers
+from stormlog._integrations.trainers import harmless
 
 _CALLBACKS = "transformers.trainer_callback"
 
 if TYPE_CHECKING:
     TrainerCallback = object
 else:
-    TrainerCallback = _lazy.require(_CALLBACKS).TrainerCallback
+    TrainerCallback = lazy.require(_CALLBACKS).TrainerCallback
 
 
 class _LoaderOfEvaluation:
@@ -32,12 +33,12 @@ def _evaluation_begins(handler: Any) -> None:
 
 
 def _enter_evaluation() -> None:
-    if call := _trainers.running("evaluate", "predict"):
+    if call := trainers.running("evaluate", "predict"):
         function = call.f_code.co_name
-        _trainers.enter("predict" if function == "predict" else "validate", function)
+        trainers.enter("predict" if function == "predict" else "validate", function)
 
 
-_lazy.require(_CALLBACKS).CallbackHandler.eval_dataloader = _LoaderOfEvaluation()
+lazy.require(_CALLBACKS).CallbackHandler.eval_dataloader = _LoaderOfEvaluation()
 
 
 class HuggingFaceCallback(TrainerCallback):
@@ -50,28 +51,28 @@ class HuggingFaceCallback(TrainerCallback):
     @harmless
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._precede_loggers()
-        _trainers.leave()
+        trainers.leave()
 
     @harmless
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _trainers.enter("train", "train")
+        trainers.enter("train", "train")
 
     @harmless
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _trainers.enter("train", "train")
+        trainers.enter("train", "train")
 
     @harmless
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _trainers.count_step()
+        trainers.count_step()
         # No hook comes between this one and the end of the evaluation's first batch.
         if control.should_evaluate:
-            _trainers.enter("validate", "train")
+            trainers.enter("validate", "train")
 
     @harmless
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _trainers.leave()
+        trainers.leave()
         if control.should_evaluate:
-            _trainers.enter("validate", "train")
+            trainers.enter("validate", "train")
 
     @harmless
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -82,29 +83,29 @@ class HuggingFaceCallback(TrainerCallback):
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
-        _trainers.leave("validate")
+        trainers.leave("validate")
         # These were the logs. A search for hyperparameters takes their sum as its objective.
-        for name in _trainers.NAMES if metrics else ():
+        for name in trainers.NAMES if metrics else ():
             metrics.pop(name, None)
 
     @harmless
     def on_predict(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
-        _trainers.leave("predict")
+        trainers.leave("predict")
 
     @harmless
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _trainers.leave()
+        trainers.leave()
 
     @harmless
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs is not None:
-            figures = _trainers.figures()
+            figures = trainers.figures()
             # The Trainer has made its copy, for trainer_state.json, already.
             for entry in (logs, *state.log_history[-1:]):
                 entry.update(figures)
 
     def _precede_loggers(self) -> None:
         # The first callback is the one that decides when to evaluate.
-        _trainers.go_first(self, _CALLBACKS, after=1)
+        trainers.go_first(self, _CALLBACKS, after=1)

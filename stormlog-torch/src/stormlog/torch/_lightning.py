@@ -2,17 +2,18 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stormlog import _lazy, _trainers
-from stormlog._trainers import harmless
+from stormlog._base import lazy
+from stormlog._integrations import trainers
+from stormlog._integrations.trainers import harmless
 
 
 def _base() -> type:
     """Each package takes only its own class, and one is installed with the other."""
     homes = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
     bases, errors = [], []
-    for package in [name for name in homes if _lazy.is_installed(name)] or ["lightning"]:
+    for package in [name for name in homes if lazy.is_installed(name)] or ["lightning"]:
         try:
-            bases.append(_lazy.require(homes[package]).Callback)
+            bases.append(lazy.require(homes[package]).Callback)
         except ImportError as error:
             errors.append(error)
     if not bases:
@@ -33,19 +34,19 @@ class LightningCallback(Callback):
 
     @harmless
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        _trainers.enter("train")
+        trainers.enter("train")
 
     @harmless
     def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._global_step = trainer.global_step
         # Validation may have come in the middle of the epoch.
-        _trainers.enter("train")
+        trainers.enter("train")
 
     @harmless
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         # Otherwise the batch has only added to the gradients.
         if trainer.global_step != self._global_step:
-            _trainers.count_step()
+            trainers.count_step()
             step, every = _steps_logged(trainer), trainer.log_every_n_steps
             if every and (step + 1) % every == 0:
                 _log(trainer, step)
@@ -56,17 +57,17 @@ class LightningCallback(Callback):
 
     @harmless
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        _trainers.enter("sanity check" if trainer.sanity_checking else "validate")
+        trainers.enter("sanity check" if trainer.sanity_checking else "validate")
 
     @harmless
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        _trainers.leave()
+        trainers.leave()
         if trainer.state.fn == "validate":
             _finish(trainer)
 
     @harmless
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        _trainers.enter("test")
+        trainers.enter("test")
 
     @harmless
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
@@ -74,7 +75,7 @@ class LightningCallback(Callback):
 
     @harmless
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        _trainers.enter("predict")
+        trainers.enter("predict")
 
     @harmless
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
@@ -86,7 +87,7 @@ class LightningCallback(Callback):
 
     @harmless
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _trainers.leave()
+        trainers.leave()
 
 
 def _steps_logged(trainer: Any) -> int:
@@ -95,12 +96,12 @@ def _steps_logged(trainer: Any) -> int:
 
 
 def _finish(trainer: Any) -> None:
-    _trainers.leave()
+    trainers.leave()
     _log(trainer, max(_steps_logged(trainer) - 1, 0))
 
 
 def _log(trainer: Any, step: int) -> None:
     # `pl_module.log` would copy each figure to the device and wait to get it back.
-    if figures := _trainers.figures():
+    if figures := trainers.figures():
         for logger in trainer.loggers:
             logger.log_metrics(dict(figures), step=step)

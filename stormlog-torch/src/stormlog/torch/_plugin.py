@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from stormlog._lazy import is_installed
+from stormlog._base.lazy import is_installed
 from stormlog.plugin import Collector, Device, Inspector, hookimpl
 from stormlog.torch import _devices
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators

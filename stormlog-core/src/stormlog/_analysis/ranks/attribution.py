@@ -2,7 +2,7 @@
 
 import re
 
-from stormlog._text import MIB
+from stormlog._base.text import MIB
 
 LEAST_JUMP_BYTES, LEAST_SYNCHRONY = 128 * MIB, 0.5
 COLLECTIVE_NAME = re.compile(

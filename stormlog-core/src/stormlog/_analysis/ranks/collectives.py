@@ -5,10 +5,12 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from stormlog._analysis.hidden_memory import settled_s
-from stormlog._analysis.ledger import Ledger, ledgers_of
+from stormlog._analysis.ledger.hidden_memory import settled_s
+from stormlog._analysis.ledger.ledger import Ledger, ledgers_of
+from stormlog._analysis.ledger.process_usage import Tenant
 from stormlog._analysis.levels import held, stretches
-from stormlog._analysis.phase_totals import phase_totals
+from stormlog._analysis.peak.phase_totals import phase_totals
+from stormlog._analysis.rank_names import ranks_named
 from stormlog._analysis.ranks.attribution import (
     COLLECTIVE_NAME,
     LEAST_JUMP_BYTES,
@@ -17,12 +19,10 @@ from stormlog._analysis.ranks.attribution import (
     grade,
     synchrony_of,
 )
-from stormlog._analysis.ranks.names import ranks_named
-from stormlog._analysis.tenants import Tenant
-from stormlog._events import Collective, PhaseRuns
-from stormlog._records import Finding, Process
-from stormlog._storage.recording import Recording, grouped
-from stormlog._text import duration, size
+from stormlog._base.text import duration, size
+from stormlog._model.events import Collective, PhaseRuns
+from stormlog._model.recording import Recording, grouped
+from stormlog._model.records import Finding, Process
 
 # The driver is read less often than the allocator, and clocks agree only so well.
 NEAR_S = 2.0

@@ -4,13 +4,13 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from stormlog import _series
-from stormlog._analysis.ranks.fates import Collapse, Fate, How, collapses
-from stormlog._analysis.ranks.names import ranks_named
+from stormlog._analysis.rank_names import ranks_named
+from stormlog._analysis.rank_outcomes import Collapse, Fate, How, collapses
 from stormlog._analysis.status import ending_of, oom_in, oom_kills_at
-from stormlog._records import Finding
-from stormlog._storage.recording import Recording, grouped
-from stormlog._text import duration, size
+from stormlog._base.text import duration, size
+from stormlog._model import series_names
+from stormlog._model.recording import Recording, grouped
+from stormlog._model.records import Finding
 
 _MOST_RESTARTS_TOLD = 20
 _AFTERWARDS: dict[How, str] = {
@@ -47,7 +47,7 @@ def _finding(recording: Recording, collapse: Collapse) -> Finding:
     cause, words = _cause(recording, first)
     who = ranks_named(fate.process.rank for fate in (first, *collapse.tied))
     title = f"{'One of ' + who if collapse.tied else who.capitalize()} failed first: {words}"
-    rss = recording.timeline(_series.RSS, process=process)
+    rss = recording.timeline(series_names.RSS, process=process)
     # What a dying process shows last is its teardown.
     held = rss and max(rss.at(first.time_s - 1) or 0, rss.at(first.time_s) or 0)
     why = [f"on {process.host}, after {duration(first.time_s)}"]

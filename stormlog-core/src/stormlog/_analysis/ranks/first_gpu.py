@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import attrs
 
-from stormlog import _series
 from stormlog._analysis.hardware import Hardware, hardware_of
-from stormlog._analysis.ranks.names import ranks_named
-from stormlog._records import HOST, Finding, Process
-from stormlog._storage.recording import Recording, grouped
-from stormlog._text import MIB, counted, size
+from stormlog._analysis.rank_names import ranks_named
+from stormlog._base.text import MIB, counted, size
+from stormlog._model import series_names
+from stormlog._model.recording import Recording, grouped
+from stormlog._model.records import HOST, Finding, Process
 
-_HOLDINGS = (_series.DRIVER, _series.RESERVED, _series.ALLOCATED)
+_HOLDINGS = (series_names.DRIVER, series_names.RESERVED, series_names.ALLOCATED)
 _LEAST_BYTES = 32 * MIB
 # More than the driver's own reserve.
 _IDLE_BYTES = 1024 * MIB
@@ -52,7 +52,9 @@ def _on_one_host(recording: Recording, gpus: list[Hardware]) -> Iterator[Finding
     idle = [
         gpu
         for gpu in gpus
-        if not holdings[gpu] and (used := gpu.timeline(_series.USED)) and used.peak < _IDLE_BYTES
+        if not holdings[gpu]
+        and (used := gpu.timeline(series_names.USED))
+        and used.peak < _IDLE_BYTES
     ]
     for gpu, held in holdings.items():
         if len({process.rank for process in held}) < 2:

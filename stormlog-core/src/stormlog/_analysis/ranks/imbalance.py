@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from stormlog import _series
-from stormlog._analysis.compilations import active_until_s
+from stormlog._analysis.compilation.compilations import active_until_s
 from stormlog._analysis.levels import Floats, highs
-from stormlog._analysis.ranks.names import ranks_named
-from stormlog._records import HOST, Finding, Process
-from stormlog._storage.recording import Recording, Timeline, grouped
-from stormlog._text import MIB, duration, size
+from stormlog._analysis.rank_names import ranks_named
+from stormlog._base.text import MIB, duration, size
+from stormlog._model import series_names
+from stormlog._model.recording import Recording, Timeline, grouped
+from stormlog._model.records import HOST, Finding, Process
 
 _WINDOWS = 400
 _SHORTEST_WINDOW_S = 0.25
@@ -53,7 +53,7 @@ def _span_s(timeline: Timeline) -> float:
 
 
 def accelerator_level(recording: Recording, process: Process) -> Timeline | None:
-    for name in (_series.ALLOCATED, _series.DRIVER):
+    for name in (series_names.ALLOCATED, series_names.DRIVER):
         found = [t for t in recording.timelines(name, process=process) if t.series.device != HOST]
         if found:
             return max(found, key=lambda timeline: timeline.peak)
@@ -61,7 +61,7 @@ def accelerator_level(recording: Recording, process: Process) -> Timeline | None
 
 
 def host_level(recording: Recording, process: Process) -> Timeline | None:
-    names = (_series.ANONYMOUS, _series.RSS)
+    names = (series_names.ANONYMOUS, series_names.RSS)
     return next(filter(None, (recording.timeline(n, process=process) for n in names)), None)
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from stormlog import _series
-from stormlog._hookspecs import hookimpl
-from stormlog._records import Finding
-from stormlog._storage.recording import Recording
+from stormlog._model import series_names
+from stormlog._model.recording import Recording
+from stormlog._model.records import Finding
+from stormlog._plugins.hookspecs import hookimpl
 
 
 @hookimpl
@@ -20,6 +20,6 @@ def stormlog_analyze(recording: Recording) -> Iterator[Finding]:
 
     yield from first_failures(recording)
     yield from imbalances(recording)
-    if recording.timelines(_series.ALLOCATED) or recording.timelines(_series.DRIVER):
+    if recording.timelines(series_names.ALLOCATED) or recording.timelines(series_names.DRIVER):
         yield from crowded_gpus(recording)
         yield from communication_buffers(recording)

@@ -4,8 +4,8 @@ import re
 
 import attrs
 
-from stormlog._records import SEVERITIES, Finding
-from stormlog._storage.recording import grouped
+from stormlog._model.recording import grouped
+from stormlog._model.records import SEVERITIES, Finding
 
 _FIGURE = re.compile(r"\d[\d.,]*(?: (?:[KMGTP]i)?B| s| min| h)?")
 _SAME_MOMENT_S = 3.0

@@ -4,13 +4,13 @@ from datetime import timedelta
 
 from rich.console import Group
 
-from stormlog._cli.console import console, text
+from stormlog._analysis.live.follow import Follower, View
+from stormlog._base.text import size
 from stormlog._cli.live.sheets import device_name, findings, heading, sheets
 from stormlog._cli.pipes import reader_has_left
-from stormlog._cli.render import finding_rows
-from stormlog._live.follow import Follower, View
-from stormlog._records import HOST, Finding
-from stormlog._text import size
+from stormlog._model.records import HOST, Finding
+from stormlog._reports.terminal.console import console, text
+from stormlog._reports.terminal.report import finding_rows
 
 _WIDTH = 100
 _MOST_ROWS = 16

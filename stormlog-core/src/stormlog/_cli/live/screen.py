@@ -17,10 +17,10 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from stormlog._cli.console import console, text
+from stormlog._analysis.live.follow import Follower, View
+from stormlog._base.text import duration
 from stormlog._cli.live.sheets import Sheet, findings, heading, sheets
-from stormlog._live.follow import Follower, View
-from stormlog._text import duration
+from stormlog._reports.terminal.console import console, text
 
 _SHEETS = ("devices", "ranks", "processes")
 # Findings that are fresher than this need no date.

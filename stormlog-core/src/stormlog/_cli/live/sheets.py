@@ -8,12 +8,12 @@ from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
-from stormlog._cli.console import text
-from stormlog._cli.render import finding_rows
-from stormlog._live.follow import View
-from stormlog._live.gauges import DeviceGauge, Level, ProcessGauge
-from stormlog._text import printable, size
-from stormlog._views.words import headline
+from stormlog._analysis.live.follow import View
+from stormlog._analysis.live.gauges import DeviceGauge, Level, ProcessGauge
+from stormlog._base.text import printable, size
+from stormlog._reports.terminal.console import text
+from stormlog._reports.terminal.report import finding_rows
+from stormlog._reports.words import headline
 
 # With the full block, neighbouring rows would run together.
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇", "_.-=+*#"

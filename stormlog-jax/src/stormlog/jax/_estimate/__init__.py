@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from stormlog._text import MIB, size
+from stormlog._base.text import MIB, size
 from stormlog.jax._estimate import graphs
 from stormlog.jax._estimate.compiling import Compiled, compile_program
 from stormlog.jax._estimate.result import ProgramEstimate

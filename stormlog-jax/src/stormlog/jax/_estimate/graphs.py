@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from stormlog._source import locate
+from stormlog._model.source import locate
 from stormlog.jax._stack import size_of
 from stormlog.plugin import Location, Part, is_user_file
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from stormlog._source import locate
+from stormlog._model.source import locate
 from stormlog.plugin import Location, Part, is_user_file
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{")

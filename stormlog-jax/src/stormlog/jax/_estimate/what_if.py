@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 import jax
-from stormlog._text import printable, size
+from stormlog._base.text import printable, size
 from stormlog.jax._compilations import unrecorded
 from stormlog.jax._estimate import graphs, remat, stateful
 from stormlog.jax._estimate.compiling import Compiled, compile_program

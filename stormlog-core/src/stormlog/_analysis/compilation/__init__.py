@@ -1,0 +1,1 @@
+"""Compiled programs, and compilations that do not end."""

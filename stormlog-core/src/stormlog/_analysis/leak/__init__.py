@@ -1,0 +1,1 @@
+"""Find memory that keeps growing, and its cause."""

@@ -1,0 +1,237 @@
+"""The built-in `leak` analyzer."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from stormlog._analysis.compilation.compilations import active_until_s, warm_up_compilations
+from stormlog._analysis.leak.causes import explain
+from stormlog._analysis.leak.explanations import Explanation
+from stormlog._analysis.leak.trend import (
+    between_passes,
+    growth_of,
+    is_kept,
+    is_one_steps,
+    jitter_of,
+)
+from stormlog._analysis.status import ending_of
+from stormlog._base.text import MIB, size
+from stormlog._model import series_names
+from stormlog._model.events import DeviceSeen
+from stormlog._model.growth import LEAST_BYTES, WARM_UP_STEPS, Growth
+from stormlog._model.observations import Forecast, key_value_caches
+from stormlog._model.recording import Recording, Timeline
+from stormlog._model.records import HOST, Finding, Process, Severity
+
+_LEAST_S = 2.5
+# When the job died, even a short last climb is worth telling.
+_LEAST_BEFORE_DEATH_S = 1.0
+_LONGEST_START_S = 30.0
+# A rise this brief spans few teeth, and must stand out from the jumps between its readings.
+_BRIEF_S, _LEAST_JITTERS = 12.0, 5
+_LEAST_AFTERMATH_S = 0.5
+# A process's series on the host, best first. RSS serves only where the system tells no more.
+_ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE)
+
+
+def findings_in(recording: Recording) -> list[Finding]:
+    died = ending_of(recording).status in ("oom", "killed")
+    return _one_per_pool(f for p in recording.processes for f in _leaks(recording, p, died))
+
+
+def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Finding]:
+    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
+    last_s = _last_step_s(recording, process)
+    least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
+    steps = recording.timeline(series_names.STEPS, process=process)
+    passes = recording.timeline(series_names.PASS_AGE, process=process)
+    for candidates in _candidates(recording, process):
+        for timeline in (between_passes(candidate, passes) for candidate in candidates):
+            growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
+            ends_in_death, earlier = died, _until_the_last_step(timeline, last_s, end_s, excused)
+            # A small last climb, as when the job saves, must not hide it.
+            if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
+                growth, ends_in_death = earlier, False
+            if growth and is_one_steps(timeline, growth, steps, end_s):
+                continue
+            if growth and not _may_be_start_up(recording, process, growth):
+                found = explain(recording, process, timeline, growth)
+                if (
+                    timeline.series.name == series_names.PRIVATE
+                    and found[0].cause != "copy_on_write"
+                ):
+                    # It is read rarely, and any other growth would have shown in a better series.
+                    continue
+                gained = sum(one.gain.bytes for one in found if one.gain)
+                caches = key_value_caches([one.gain for one in found if one.gain])
+                for one in found:
+                    # It ends with its sequence, so it matters only if that did not fit.
+                    if one.gain in caches and not ends_in_death:
+                        continue
+                    # Several holders divide the growth as they divided what was gained.
+                    share = one.gain.bytes / gained if one.gain and len(found) > 1 else 1.0
+                    part = attrs.evolve(growth, bytes=growth.bytes * share)
+                    yield _finding(recording, process, timeline, part, one, ends_in_death)
+                break
+
+
+def _last_step_s(recording: Recording, process: Process) -> float:
+    if not (steps := _many_steps(recording, process)):
+        return math.inf
+    return float(steps.times_s[steps.values.searchsorted(steps.last)])
+
+
+def _until_the_last_step(
+    timeline: Timeline, last_s: float, end_s: float, excused: list[tuple[float, float]]
+) -> Growth | None:
+    """What stops growing with the steps has not levelled off, however long the job goes on."""
+    if last_s > end_s - _LEAST_AFTERMATH_S:
+        return None
+    growth = growth_of(timeline, end_s=last_s, warm_ups=excused, least_s=_LEAST_S)
+    return growth if growth and is_kept(timeline, growth, last_s, end_s) else None
+
+
+def _many_steps(recording: Recording, process: Process) -> Timeline | None:
+    steps = recording.timeline(series_names.STEPS, process=process)
+    return steps if steps and steps.last >= 4 * WARM_UP_STEPS else None
+
+
+def _candidates(recording: Recording, process: Process) -> Iterator[list[Timeline]]:
+    """For each device, the timelines in which a leak would show."""
+    host = [t for name in _ON_HOST for t in recording.timelines(name, device=HOST, process=process)]
+    yield host or recording.timelines(series_names.RSS, process=process)
+    # The driver's figure includes the allocator's cache, so it is the second choice.
+    accelerators = recording.timelines(series_names.ALLOCATED, process=process)
+    for timeline in accelerators or recording.timelines(series_names.DRIVER, process=process):
+        if timeline.series.device != HOST:
+            yield [timeline]
+
+
+def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]]:
+    """The spans of the process's imports, first compilations and first steps."""
+    spans = [
+        (event.time_s - (event.duration_s or 0), event.time_s)
+        for event in warm_up_compilations(recording, process)
+    ]
+    if modules := recording.timeline(series_names.MODULES, process=process):
+        # Before its first reading, the recorder itself was being imported.
+        spans.append((0.0, modules.times_s[0]))
+        for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
+            spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
+    if steps := _many_steps(recording, process):
+        spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
+    return spans
+
+
+def _may_be_start_up(recording: Recording, process: Process, growth: Growth) -> bool:
+    rss = recording.timeline(series_names.RSS, process=process)
+    if rss is None or recording.timeline(series_names.MODULES, process=process):
+        return False
+    early = growth.end_s - rss.times_s[0] < _LONGEST_START_S
+    # A tool that the job calls, such as a compiler, grows until it is done.
+    if early and process.role == "child" and rss.times_s[-1] < recording.duration_s - 1:
+        return True
+    # From outside, imports show only in the libraries that they map.
+    first, last = rss.at(growth.start_s), rss.at(growth.end_s)
+    return bool(early and first and last and last - first > 1.3 * growth.bytes + 16 * MIB)
+
+
+def _finding(
+    recording: Recording,
+    process: Process,
+    timeline: Timeline,
+    growth: Growth,
+    explanation: Explanation,
+    died: bool,
+) -> Finding:
+    steps = recording.timeline(series_names.STEPS, process=process)
+    count = steps and (steps.at(growth.end_s) or 0) - (steps.at(growth.start_s) or 0)
+    per_step = growth.bytes / count if count and count >= 4 else None
+    device = timeline.series.device
+    bounded = not died and _levels_off_in_time(recording, device, growth, explanation)
+    what = "Bounded growth" if bounded else "Leak"
+    evidence: dict[str, Any] = {
+        "series": timeline.series.name,
+        "bytes_per_s": round(growth.bytes_per_s, 1),
+        "bytes_per_step": per_step and round(per_step, 1),
+        "start_s": round(growth.start_s, 1),
+        "end_s": round(growth.end_s, 1),
+        "start_bytes": int(growth.start_bytes),
+        **explanation.evidence,
+    }
+    if explanation.gain:
+        evidence["held"] = attrs.asdict(explanation.gain.holder)
+    for forecast in recording.events(Forecast, process=process):
+        if forecast.device == device:
+            fields = ("time_s", "limit", "free_bytes", "full_in_s", "step")
+            evidence["forecast"] = {name: getattr(forecast, name) for name in fields}
+    return Finding(
+        kind="leak",
+        severity="low" if bounded else _severity(growth, timeline, explanation, died),
+        title=f"{what} of {_rate(growth, per_step)} on {device}, {size(growth.bytes)} in all",
+        cause=explanation.cause,
+        why=explanation.why,
+        advice=explanation.advice,
+        holder=explanation.holder,
+        subject=explanation.subject,
+        location=explanation.location,
+        process=process,
+        device=device,
+        bytes=int(growth.bytes),
+        evidence=evidence,
+    )
+
+
+def _capacity(recording: Recording, device: str) -> int | None:
+    seen = [event.device for event in recording.events(DeviceSeen) if event.device.name == device]
+    return next((one.capacity_bytes for one in seen if one.capacity_bytes), None)
+
+
+def _levels_off_in_time(
+    recording: Recording, device: str, growth: Growth, explanation: Explanation
+) -> bool:
+    most, capacity = explanation.most_bytes, _capacity(recording, device)
+    return bool(most is not None and capacity and growth.start_bytes + most < capacity)
+
+
+def _rate(growth: Growth, per_step: float | None) -> str:
+    if per_step:
+        return f"{size(per_step)} a step"
+    if growth.bytes_per_s >= MIB:
+        return f"{size(growth.bytes_per_s)} a second"
+    return f"{size(growth.bytes_per_s * 3600)} an hour"
+
+
+def _severity(growth: Growth, timeline: Timeline, explanation: Explanation, died: bool) -> Severity:
+    share = growth.bytes / max(growth.start_bytes, 1)
+    if died and share >= 0.05:
+        return "high"
+    # A short climb at the end of a long run that survived it is most likely a last evaluation.
+    if growth.duration_s < 0.1 * (growth.end_s - timeline.times_s[0]) and growth.duration_s < 600:
+        return "low"
+    # Readings miss the bottom of steep teeth, and a last tooth may not have fallen yet.
+    is_doubted = growth.duration_s < _BRIEF_S and not explanation.gain
+    if is_doubted and growth.bytes < LEAST_BYTES + _LEAST_JITTERS * jitter_of(timeline, growth):
+        return "low"
+    if share >= 0.25 and growth.bytes >= 128 * MIB:
+        return "high"
+    matters = share >= 0.05 or growth.bytes >= 256 * MIB or growth.bytes_per_s >= MIB
+    return "medium" if matters else "low"
+
+
+def _one_per_pool(findings: Iterable[Finding]) -> list[Finding]:
+    """Workers that share a fault get one finding, that of the worst."""
+    merged: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: -(finding.bytes or 0)):
+        process, key = finding.process, id(finding)
+        if process and process.role == "child":
+            key = hash((process.host, process.rank, finding.device, finding.cause, finding.holder))
+        if first := merged.get(key):
+            first.evidence["workers"] = first.evidence.get("workers", 1) + 1
+            so_far = first.evidence.get("workers_bytes") or first.bytes or 0
+            first.evidence["workers_bytes"] = so_far + (finding.bytes or 0)
+        else:
+            merged[key] = finding
+    return list(merged.values())

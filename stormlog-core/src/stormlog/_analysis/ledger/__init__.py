@@ -1,0 +1,1 @@
+"""Account for every byte of each device."""

@@ -1,0 +1,1 @@
+"""Explain a failed request for memory."""

@@ -1,0 +1,1 @@
+"""Find out-of-memory messages in a text, and read their figures."""

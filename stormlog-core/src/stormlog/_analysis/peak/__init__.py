@@ -1,0 +1,1 @@
+"""The peaks of devices and phases, and what filled them."""

@@ -1,0 +1,1 @@
+"""Errors, text, sizes, the version and lazy names. It imports nothing else of Stormlog."""

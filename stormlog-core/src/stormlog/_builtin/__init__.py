@@ -1,0 +1,1 @@
+"""The plugins that measure without a framework."""

@@ -1,0 +1,36 @@
+"""The built-in `host` plugin."""
+
+import os
+from collections.abc import Iterator
+
+from stormlog._builtin.host.collectors import CHeap, HostLimits, OwnMemory, TreeMemory
+from stormlog._model.interfaces import Collector
+from stormlog._model.records import Device
+from stormlog._plugins.hookspecs import hookimpl
+from stormlog._process.host import heap
+from stormlog._process.host.machine import Machine
+from stormlog._process.host.process import read_memory, read_share
+
+
+@hookimpl
+def stormlog_collectors() -> list[Collector]:
+    own = OwnMemory()
+    return [own, CHeap(), HostLimits(), TreeMemory(own)]
+
+
+@hookimpl
+def stormlog_devices() -> list[Device]:
+    return [Machine(os.getpid()).device]
+
+
+@hookimpl
+def stormlog_limitations() -> Iterator[str]:
+    memory, machine = read_memory(os.getpid()), Machine(os.getpid())
+    if memory is None or memory.peak_bytes is None:
+        yield "The system shows no high-water mark, so a spike between two samples can be missed."
+    if read_share(os.getpid()) is None:
+        yield "The system does not say which pages are shared, so several processes have no total."
+    if machine.cgroup is None:
+        yield "No memory cgroup is visible, so a container's or scheduler's limit is unknown."
+    if reason := heap.unreadable_reason():
+        yield f"The C heap cannot be read: {reason}."

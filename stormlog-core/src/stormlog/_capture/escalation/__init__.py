@@ -1,0 +1,1 @@
+"""Decide, while the job runs, when to take a census."""

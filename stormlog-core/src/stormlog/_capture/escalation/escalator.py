@@ -1,0 +1,266 @@
+"""Start the looks inside the job: for growth, at a new high, at a failure and on request."""
+
+from _thread import allocate_lock
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import FrameType
+
+import attrs
+
+from stormlog._base.errors import StoppedError
+from stormlog._base.text import MIB
+from stormlog._capture.escalation import requests
+from stormlog._capture.escalation.follower import Follower
+from stormlog._capture.escalation.forecast import Forecaster
+from stormlog._capture.escalation.schedule import LEAST_PAUSE_S, Allowance, SearchSchedule
+from stormlog._census import naming
+from stormlog._census.census import Snapshot, Surveyor
+from stormlog._census.search import Searcher
+from stormlog._model import series_names
+from stormlog._model.events import INSPECTOR, Event, PluginFault
+from stormlog._model.growth import Growth
+from stormlog._model.inspectors import Inspector
+from stormlog._model.interfaces import Readings
+from stormlog._model.observations import Census, DeviceContents, Search
+from stormlog._model.records import HOST
+from stormlog._plugins.discovery import Plugin
+from stormlog._process.host.headroom import Headroom
+from stormlog._process.originals import os, time
+from stormlog._process.threads import Flag, spawn
+from stormlog._sampling.host_figures import Notes
+from stormlog._sampling.sampler import Sampler
+
+_LEAST_NEW_HIGH_BYTES = 48 * MIB
+# A job may have dozens of workers, each with all of its parent's objects to count.
+_LEAST_NEW_HIGH_IN_A_FORK_BYTES = 256 * MIB
+_LEAST_FILLED_BYTES = 4 * MIB
+_PAUSE_AFTER_A_FAULT_S = 75.0
+
+# `record()` under `stormlog run` makes two escalators, which must not both hold the job up.
+_working = [allocate_lock()]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _working.__setitem__(0, allocate_lock()))
+
+
+@contextmanager
+def only_census(timeout_s: float) -> Iterator[None]:
+    lock = _working[0]
+    if not lock.acquire(timeout=max(timeout_s, 0)):
+        raise StoppedError("another census was running")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def inspectors_of(plugins: Sequence[Plugin]) -> dict[Inspector, str]:
+    """Each inspector, with its plugin's name."""
+    return {i: p.name for p in plugins for i in p.gather("stormlog_inspectors", Inspector)}
+
+
+def levels_in(readings: Readings, host_series: Sequence[str]) -> dict[str, float]:
+    """This process's use of each device. For the host, the first of `host_series` that was read."""
+    own = {(s.device, s.name): v for s, v in readings.items() if s.pid is None and v is not None}
+    levels = {device: v for (device, name), v in own.items() if name == series_names.ALLOCATED}
+    levels.pop(HOST, None)
+    for name in reversed(host_series):
+        if (HOST, name) in own:
+            levels[HOST] = own[HOST, name]
+    return levels
+
+
+class Escalator:
+    def __init__(
+        self, sampler: Sampler, inspectors: Mapping[Inspector, str], folder: Path, *, forked: bool
+    ) -> None:
+        self._sampler, self._plugins = sampler, inspectors
+        self._least_rise = _LEAST_NEW_HIGH_IN_A_FORK_BYTES if forked else _LEAST_NEW_HIGH_BYTES
+        self._surveyor = Surveyor(inspectors=list(inspectors), failed=self._inspector_failed)
+        self._for_peaks = Allowance(initial_s=5.0, share=0.005, least_cost_s=0.25)
+        self._notes = Notes(folder, sampler.uuids)
+        forecaster = Forecaster(sampler.emit, sampler.capacities, Headroom(), self._notes)
+        self._follower = Follower(forecaster)
+        self._modules: float | None = None
+        self._imported_s = 0.0
+        # The last search could not be made.
+        self._is_stopped = False
+        self._searcher: Searcher | None = None
+        self._schedule = SearchSchedule(self._follower)
+        self._peak_due_s = 0.0
+        self._counted_levels: dict[str, float] = {}
+        self._futile_censuses = 0
+        # The host's level at a census that found its largest array still in a library's hands.
+        self._filling_level = 0.0
+        self._said: set[object] = set()
+        self._ended: Flag | None = None
+
+    def observe(self, now_s: float, readings: Readings, *, steps: int, modules: int) -> None:
+        """Runs with each sample, so it only keeps count and starts work on another thread."""
+        importing, self._modules = modules != self._modules, modules
+        if not self._counted_levels:
+            self._counted_levels[HOST] = levels_in(readings, (series_names.RSS,)).get(HOST, 0)
+        if importing:
+            self._imported_s = now_s
+        follower, was_warm = self._follower, self._follower.is_warm
+        own = levels_in(readings, (series_names.ANONYMOUS, series_names.RSS))
+        growing = follower.observe(now_s, readings, own, steps=steps, importing=importing)
+        if follower.is_warm and not was_warm:
+            self._begin_anew(now_s)
+        elif self._schedule.has_quickened(now_s, growing):
+            self._schedule.hasten()
+        # It widened for the earlier growth, and each wide census takes many times as long.
+        if self._schedule.is_hastened and self._searcher and self._searcher.is_wide:
+            self._begin_anew(now_s)
+        if growing:
+            self._sampler.pace.hurry(now_s)
+        follower.forecast(now_s, readings, growing, self._searcher, is_stopped=self._is_stopped)
+
+        if self._ended and not self._ended.is_set:
+            return
+        if growing and self._schedule.is_due(now_s):
+            self._searcher = self._searcher or Searcher(self._surveyor, self._rest, self._emit)
+            self._start(partial(self._search, self._searcher, growing))
+        elif not growing and self._searcher and self._schedule.expire(now_s):
+            self._searcher = None
+        elif now_s >= max(self._peak_due_s, self._imported_s + LEAST_PAUSE_S) and not growing:
+            levels = levels_in(readings, (series_names.RSS,))
+            if self._is_new_high(levels):
+                self._start(self._count_peak)
+
+    def serve(self) -> None:
+        """Answer `stormlog inspect`, if it is waiting, and exchange the forecast's notes."""
+        self._notes.sync()
+        if (not self._ended or self._ended.is_set) and (request := requests.pending()):
+            self._start(lambda: self._answer(request))
+
+    def at_failure(
+        self, unwound: Sequence[FrameType], longest_s: float
+    ) -> tuple[DeviceContents, ...]:
+        """A census while the thread that failed stands by."""
+        levels, surveyor = self._levels(), attrs.evolve(self._surveyor, job_waits=True)
+        snapshot = surveyor.take(time.sleep, unwound=unwound, longest_s=longest_s)
+        return self._store(snapshot, levels).devices
+
+    def wait(self, timeout_s: float) -> None:
+        if self._ended:
+            self._ended.wait(timeout_s)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        lock = _working[0]
+
+        def run() -> None:
+            try:
+                work()
+            finally:
+                lock.release()
+
+        if lock.acquire(blocking=False):
+            try:
+                self._ended = spawn(run, self._failed)
+            except RuntimeError:  # no thread to spare
+                lock.release()
+
+    def _rest(self, seconds: float) -> None:
+        if self._sampler.stopping.wait(seconds):
+            raise StoppedError("the job ended")
+
+    def _begin_anew(self, now_s: float) -> None:
+        if self._searcher:
+            self._searcher.is_abandoned = True
+        self._searcher = None
+        self._schedule.restart(now_s)
+
+    def _search(self, searcher: Searcher, growing: Mapping[str, Growth]) -> None:
+        last_s = self._schedule.began_s
+        self._schedule.begin(self._sampler.now_s(), growing)
+        try:
+            levels = self._levels()
+            rises = {d: self._follower.rise(d, growth, last_s) for d, growth in growing.items()}
+            snapshot = searcher.advance(rises, interval_s=self._schedule.usual_pause_s)
+            if self._is_new_high(levels):
+                self._store_high(snapshot, levels)
+            self._is_stopped = False
+        except StoppedError as error:
+            self._is_stopped = not searcher.is_abandoned
+            for device in growing if self._is_stopped else ():
+                if (device, str(error)) not in self._said and not self._sampler.stopping.is_set:
+                    self._said.add((device, str(error)))
+                    self._emit(Search(device=device, stopped=str(error)))
+        finally:
+            self._schedule.end(self._sampler.now_s(), searcher)
+
+    def _levels(self) -> dict[str, float]:
+        return levels_in(self._sampler.read_inline(), (series_names.RSS,))
+
+    def _is_new_high(self, levels: Mapping[str, float]) -> bool:
+        counted = self._counted_levels
+        return any(
+            level > max(1.05 * counted.get(device, 0), counted.get(device, 0) + self._least_rise)
+            for device, level in levels.items()
+        )
+
+    def _count_peak(self) -> None:
+        started_s = time.monotonic()
+        # Just before the copy is made and just after, since the job may move on at any moment.
+        readings = [self._levels()]
+
+        def rest(seconds: float) -> None:
+            if len(readings) == 1:
+                readings.append(self._levels())
+            self._rest(seconds)
+
+        try:
+            self._futile_censuses += 1
+            snapshot = self._surveyor.take(rest)
+            rest(0)
+            levels = {d: min(level, readings[0].get(d, 0)) for d, level in readings[1].items()}
+            if self._is_new_high(levels):
+                self._futile_censuses = 0
+                self._store_high(snapshot, levels)
+        except StoppedError:
+            pass
+        finally:
+            pause_s = LEAST_PAUSE_S * 2 ** min(self._futile_censuses, 16)
+            pause_s = max(pause_s, self._for_peaks.pause_after(time.monotonic() - started_s))
+            self._peak_due_s = self._sampler.now_s() + pause_s
+
+    def _store_high(self, snapshot: Snapshot, levels: dict[str, float]) -> None:
+        """An array that a library is filling has not reached its holder, so it is counted again."""
+        counted, level = self._counted_levels.get(HOST, 0), levels.get(HOST, 0)
+        largest = self._store(snapshot, levels).devices[-1].holders[:1]
+        has_risen = level > self._filling_level + _LEAST_FILLED_BYTES
+        if has_risen and not all(holder.is_users for holder in largest):
+            self._counted_levels[HOST], self._filling_level = counted, level
+
+    def _store(self, snapshot: Snapshot, levels: dict[str, float]) -> Census:
+        for device, level in levels.items():
+            self._counted_levels[device] = max(level, self._counted_levels.get(device, 0))
+        census = Census(devices=naming.contents(snapshot, levels))
+        self._emit(census)
+        return census
+
+    def _emit(self, event: Event) -> None:
+        self._follower.note(event)
+        self._sampler.emit(event)
+
+    def _answer(self, request: requests.Request) -> None:
+        request.accept()
+        try:
+            levels = self._levels()
+            request.answer(self._store(self._surveyor.take(self._rest, is_wide=True), levels))
+        except StoppedError as error:
+            request.answer(str(error))
+
+    def _inspector_failed(self, inspector: Inspector, reason: str) -> None:
+        if inspector not in self._said:
+            self._said.add(inspector)
+            fault = PluginFault(reason=reason, collector=INSPECTOR)
+            self._sampler.emit(fault, self._plugins[inspector])
+
+    def _failed(self, error: BaseException) -> None:
+        self._searcher, due_s = None, self._sampler.now_s() + _PAUSE_AFTER_A_FAULT_S
+        self._peak_due_s = due_s
+        self._schedule.postpone(due_s)
+        self._sampler.own_fault(error)

@@ -1,0 +1,148 @@
+"""Follow each device's memory while the job runs, and say which of them keep growing."""
+
+from collections.abc import Mapping
+
+from stormlog._capture.escalation.forecast import Forecaster, Trend
+from stormlog._capture.escalation.history import History
+from stormlog._census.search import Rise, Searcher
+from stormlog._model import series_names
+from stormlog._model.events import Event
+from stormlog._model.growth import (
+    STEPS_OF_A_TREND,
+    WARM_UP_STEPS,
+    Growth,
+    allocates_nothing,
+    left_to_fill,
+)
+from stormlog._model.interfaces import Readings
+from stormlog._model.observations import Census, Gain, Search, key_value_caches
+from stormlog._model.records import HOST
+
+_TRENDS = (series_names.HEAP_FREE, series_names.HEAP_USED, series_names.WRITABLE)
+# A share of the growth.
+_EXPLAINED = 0.3
+
+
+class Follower:
+    def __init__(self, forecaster: Forecaster) -> None:
+        self._forecaster = forecaster
+        self._histories: dict[str, History] = {}
+        self._trends = {name: History(finds_growth=False) for name in _TRENDS}
+        self._latest: dict[str, float] = {}
+        self._levels: dict[str, float] = {}
+        self._searches: dict[str, Search] = {}
+        self._array_bytes = 0
+        self._steps = 0
+        self._stepped_s = 0.0
+        # How long the last step took.
+        self.step_s = 0.0
+        self.is_warm = False
+
+    def observe(
+        self,
+        now_s: float,
+        readings: Readings,
+        levels: Mapping[str, float],
+        *,
+        steps: int,
+        importing: bool,
+    ) -> dict[str, Growth]:
+        """Returns the growth of each device that has any."""
+        if steps != self._steps:
+            if self._steps:
+                self.step_s = (now_s - self._stepped_s) / abs(steps - self._steps)
+            self._steps, self._stepped_s = steps, now_s
+        if steps >= WARM_UP_STEPS and not self.is_warm:
+            # Gradients and the optimizer's state have just appeared.
+            self.is_warm = True
+            self._histories.clear()
+        growing: dict[str, Growth] = {}
+        if any(value for series, value in readings.items() if series.name == series_names.PASS_AGE):
+            levels = {d: min(level, self._levels.get(d, level)) for d, level in levels.items()}
+        self._levels = dict(levels)
+        for device, level in levels.items():
+            history = self._histories.get(device) or self._histories.setdefault(device, History())
+            history.add(now_s, level, excused=importing and device == HOST)
+            if growth := history.growth(now_s):
+                growing[device] = growth
+            else:
+                self._searches.pop(device, None)
+        for series, value in readings.items():
+            if series.name in self._trends and series.pid is None and value is not None:
+                self._trends[series.name].add(now_s, value)
+                self._latest[series.name] = value
+        return growing
+
+    def forecast(
+        self,
+        now_s: float,
+        readings: Readings,
+        growing: Mapping[str, Growth],
+        searcher: Searcher | None,
+        *,
+        is_stopped: bool,
+    ) -> None:
+        """`is_stopped` says that the last search could not be made."""
+        trends = {}
+        for device, growth in growing.items():
+            if growth.duration_s <= STEPS_OF_A_TREND * self.step_s:
+                continue
+            if is_stopped or searcher is None:
+                is_early = not is_stopped
+            else:
+                rate = growth.bytes_per_s
+                is_early = searcher.may_be_start_up(device, rate, has_stepped=self.is_warm)
+            trends[device] = Trend(growth, self._most_bytes(device, growth), is_early)
+        self._forecaster.observe(now_s, readings, trends, self._steps)
+
+    def note(self, event: Event) -> None:
+        """Take in what a census or a search has found."""
+        if isinstance(event, Search) and not event.stopped:
+            self._searches[event.device] = event
+        elif isinstance(event, Census):
+            self._array_bytes = event.host_array_bytes
+
+    def _gains(self, device: str, growth: Growth) -> tuple[Gain, ...]:
+        """Those of the last search, if they account for a good part of the growth."""
+        search = self._searches.get(device)
+        if search is None:
+            return ()
+        least = _EXPLAINED * growth.bytes_per_s * search.span_s
+        return search.gains if sum(gain.bytes for gain in search.gains) > least else ()
+
+    def _most_bytes(self, device: str, growth: Growth) -> float | None:
+        if not (gains := self._gains(device, growth)):
+            return self._left_to_fill(growth) if device == HOST else None
+        first = gains[0]
+        is_unnamed = first.holder.name is None and not first.holder.garbage
+        is_loading = is_unnamed and first.items > 0 and not self.is_warm
+        # A sequence ends, as does a comprehension that loads the data. Nobody can say when, so
+        # they are taken to be half done.
+        return growth.bytes if is_loading or first in key_value_caches(gains) else first.most_bytes
+
+    def rate_since(self, device: str, start_s: float) -> float:
+        history = self._histories.get(device)
+        return history.rate(start_s) if history else 0.0
+
+    def rise(self, device: str, growth: Growth, last_census_s: float) -> Rise:
+        rate, recent = growth.bytes_per_s, self.rate_since(device, last_census_s)
+        if device != HOST:
+            return Rise(bytes_per_s=rate, recent_per_s=recent)
+        retained = max(self._trends[series_names.HEAP_FREE].rate(growth.start_s), 0)
+        fills = self._left_to_fill(growth) is not None and not self._gains(device, growth)
+        return Rise(
+            bytes_per_s=rate, ownerless_per_s=rate if fills else retained, recent_per_s=recent
+        )
+
+    def _left_to_fill(self, growth: Growth) -> float | None:
+        writable, heap = (
+            self._trends[name].rate(growth.start_s + growth.duration_s / 4)
+            if name in self._latest
+            else None
+            for name in (series_names.WRITABLE, series_names.HEAP_USED)
+        )
+        if not allocates_nothing(growth.bytes_per_s, writable, heap):
+            return None
+        return left_to_fill(
+            growth, max(self._latest.get(series_names.HEAP_USED, 0), self._array_bytes)
+        )

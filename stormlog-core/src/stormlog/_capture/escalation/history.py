@@ -1,0 +1,98 @@
+"""A reading's recent past at several scales, in constant memory."""
+
+from collections import deque
+
+from stormlog._base.text import MIB
+from stormlog._model.growth import Growth, find_growth
+
+_FINEST_S = 0.1
+_SCALES = 8
+_ZOOM = 4
+_WINDOWS = 64
+# Keener than the analyzer: to look costs little, and there may be no later chance.
+_LEAST_S = 0.9
+_LEAST_BYTES = 12 * MIB
+
+
+class _Scale:
+    def __init__(self, width_s: float) -> None:
+        self.width_s = width_s
+        self.times_s: deque[float] = deque(maxlen=_WINDOWS)
+        self.lows: deque[float] = deque(maxlen=_WINDOWS)
+        self.excused: deque[bool] = deque(maxlen=_WINDOWS)
+        self.growth: Growth | None = None
+        self._open: tuple[float, float, bool] | None = None
+
+    def add(self, time_s: float, value: float, excused: bool) -> tuple[float, bool] | None:
+        """Returns the low of the window that this reading has closed, if it has."""
+        started_s, low, was_excused = self._open or (time_s, value, False)
+        # A little early, so that the sampler's jitter does not make every other window double.
+        if time_s - started_s < 0.8 * self.width_s:
+            self._open = started_s, min(low, value), was_excused or excused
+            return None
+        self._open = time_s, value, excused
+        self.times_s.append(started_s)
+        self.lows.append(low)
+        self.excused.append(was_excused)
+        return low, was_excused
+
+    def look(self) -> None:
+        self.growth = None
+        if self.lows[-1] - min(self.lows) >= _LEAST_BYTES:
+            # A rise shows in the lows one window after it happened.
+            marks = list(self.excused)
+            self.growth = find_growth(
+                list(self.times_s),
+                list(self.lows),
+                excused=[
+                    now or before for now, before in zip(marks, [False, *marks], strict=False)
+                ],
+                least_s=_LEAST_S,
+                least_bytes=_LEAST_BYTES,
+            )
+
+
+class History:
+    def __init__(self, *, finds_growth: bool = True) -> None:
+        # Each is made when it is first reached, which in a brief recording most never are.
+        self._scales: list[_Scale] = []
+        self._finds_growth, self._has_growth = finds_growth, False
+
+    def add(self, time_s: float, value: float, *, excused: bool = False) -> None:
+        """`excused` says that memory rose for a known, passing reason since the last reading."""
+        for index in range(_SCALES):
+            if index == len(self._scales):
+                self._scales.append(_Scale(_FINEST_S * _ZOOM**index))
+            scale = self._scales[index]
+            if (closed := scale.add(time_s, value, excused)) is None:
+                break
+            value, excused = closed
+            if self._finds_growth:
+                scale.look()
+                self._has_growth = scale.growth is not None or (
+                    self._has_growth and any(other.growth for other in self._scales)
+                )
+
+    def growth(self, now_s: float) -> Growth | None:
+        """The longest steady rise that is still going on."""
+        if not self._has_growth:
+            return None
+        found = [
+            growth
+            for scale in self._scales
+            if (growth := scale.growth)
+            and now_s - growth.end_s <= max(0.3 * growth.duration_s, 3 * scale.width_s)
+        ]
+        return max(found, key=lambda growth: growth.duration_s, default=None)
+
+    def rate(self, start_s: float) -> float:
+        """How far the lows have moved in a second, since then."""
+        for scale in self._scales:
+            if scale.lows and (len(scale.lows) < _WINDOWS or scale.times_s[0] <= start_s):
+                since = [p for p in zip(scale.lows, scale.times_s, strict=True) if p[1] >= start_s]
+                if len(since) < 2:
+                    break
+                edge = max(len(since) // 4, 1)
+                (first, first_s), (last, last_s) = min(since[:edge]), min(since[-edge:])
+                return (last - first) / (last_s - first_s)
+        return 0.0

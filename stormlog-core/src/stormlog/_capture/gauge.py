@@ -1,0 +1,31 @@
+"""Read this process's memory on the calling thread, whether or not it is being recorded."""
+
+import functools
+import os
+
+from stormlog._capture.recorder import active
+from stormlog._model.interfaces import Collector, Readings
+from stormlog._plugins.discovery import discover, extra_plugins
+from stormlog._sampling.null_writer import Nowhere
+from stormlog._sampling.sampler import Sampler
+
+
+def read_now() -> Readings:
+    """The levels and high-water marks that are quick to read. No device is started or awaited."""
+    return active[0].sampler.read_inline() if active else read_unrecorded()
+
+
+def read_unrecorded() -> Readings:
+    """The same from every plugin, whichever a recording has, and without making it keep samples."""
+    return _idle_sampler(os.getpid(), *map(id, extra_plugins.values())).read_inline()
+
+
+@functools.lru_cache(maxsize=1)
+def _idle_sampler(*identity: int) -> Sampler:
+    """It is never started, so it has no thread. A fork, or another plugin, makes a new one."""
+    sampler = Sampler(Nowhere())
+    for plugin in discover():
+        for collector in plugin.gather("stormlog_collectors", Collector):
+            if collector.inline and collector.runs_in == "job":
+                sampler.add(plugin.name, collector)
+    return sampler

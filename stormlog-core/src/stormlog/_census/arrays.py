@@ -1,0 +1,132 @@
+"""Count arrays and autograd graphs into a tree, each buffer once."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import attrs
+
+from stormlog._census.layouts import Layout, Layouts, module_of
+from stormlog._census.tree import Tree
+from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
+from stormlog._model.records import HOST
+from stormlog._model.redaction.errors import harmless_description
+
+_LONGEST_BASE_CHAIN = 8
+_NOTHING = Contents(referents={})
+
+
+class Arrays:
+    def __init__(self, tree: Tree, layouts: Layouts, seen: set[int]) -> None:
+        """`seen` has the ids of the objects that the walk has counted."""
+        self._tree, self._layouts, self._seen = tree, layouts, seen
+        self._sizes: dict[str, dict[Hashable, int]] = {}
+        self._roles: dict[str, dict[Hashable, Role]] = {}
+        self.graph_orders: set[int] = set()
+        # The first error of each inspector that raised one, by its id.
+        self.faults: dict[int, str] = {}
+
+    def read(self, obj: object, layout: Layout) -> Contents:
+        try:
+            return layout.read(obj) if layout.read else _NOTHING
+        except Exception as error:  # noqa: BLE001 - a plugin's code
+            self.faults.setdefault(id(layout.inspector), harmless_description(error))
+            return _NOTHING
+
+    def graph_node(self, inspector: Inspector, node: object) -> GraphNode:
+        try:
+            return inspector.graph_node(node)
+        except Exception as error:  # noqa: BLE001 - a plugin's code
+            self.faults.setdefault(id(inspector), harmless_description(error))
+            return GraphNode(order=None)
+
+    def count(self, contents: Contents, layout: Layout, node: int) -> list[object]:
+        """Returns its parts, unless they came with a buffer that has been counted before."""
+        tree, is_new = self._tree, not contents.buffers
+        role = tree.roles[node] or layout.role
+        for buffer in contents.buffers if contents.base is None else self._borrowed(contents):
+            visible = buffer.size_bytes if buffer.visible_bytes is None else buffer.visible_bytes
+            tree.count(node, buffer.device, "arrays")
+            tree.count(node, buffer.device, "visible_bytes", min(visible, buffer.size_bytes))
+            is_new |= self._claim(buffer, node, "array_bytes", buffer.role or role)
+        parts = list(contents.parts) if is_new else []
+        if parts or contents.buffers:
+            # The first is the outermost, such as a frame of NumPy's and Arrow's arrays.
+            notes = tree.note(node)
+            notes.array_package = notes.array_package or module_of(layout.cls).partition(".")[0]
+        if contents.native:
+            tree.note(node).native = contents.native
+        return parts
+
+    def _borrowed(self, contents: Contents) -> Sequence[Buffer]:
+        own = buffers = contents.buffers
+        for _ in range(_LONGEST_BASE_CHAIN):
+            if contents.base is None or not (layout := self._layouts.of(contents.base)).read:
+                break
+            contents = self.read(contents.base, layout)
+            buffers = contents.buffers
+        if type(contents.base) is bytes or type(contents.base) is bytearray:
+            buffers = [self._whole(contents.base)]
+        shown = sum(b.size_bytes if b.visible_bytes is None else b.visible_bytes for b in own)
+        return [attrs.evolve(buffer, visible_bytes=shown) for buffer in buffers]
+
+    def _whole(self, owner: bytes | bytearray) -> Buffer:
+        """It counts once, by itself or through a view, whichever the walk meets first."""
+        if id(owner) in self._seen:
+            self._sizes.setdefault(HOST, {}).setdefault(id(owner), len(owner))
+        self._seen.add(id(owner))
+        return Buffer(device=HOST, address=id(owner), size_bytes=len(owner))
+
+    def _claim(self, buffer: Buffer, node: int, field: str, role: Role | None) -> bool:
+        device, tree = buffer.device, self._tree
+        sizes = self._sizes.setdefault(device, {})
+        if is_new := buffer.address not in sizes:
+            sizes[buffer.address] = buffer.size_bytes
+            tree.count(node, device, "bytes", buffer.size_bytes)
+            tree.count(node, device, field, buffer.size_bytes)
+            if buffer.may_be_shared:
+                tree.count(node, device, "possible_aliases")
+            if role in ("parameters", "gradients"):
+                tree.count(node, device, "model_bytes", buffer.size_bytes)
+            if role:
+                self._roles.setdefault(device, {})[buffer.address] = role
+        # A weight that was first met through an alias is still a weight.
+        elif buffer.role in ("parameters", "gradients"):
+            self._roles.setdefault(device, {})[buffer.address] = buffer.role
+        return is_new
+
+    def count_graph(
+        self, inspector: Inspector, root: object, node: int, is_over: Callable[[], bool]
+    ) -> None:
+        """Count the part of a graph that nothing has claimed yet, newest nodes first."""
+        tree, orders = self._tree, self.graph_orders
+        # A running total is a chain of nodes of one class, each with one step's graph beside it.
+        queue, link = [(root, True)], type(root)
+        while queue:
+            if is_over():
+                tree.unfinished.setdefault(node, {})
+                return
+            current, on_chain = queue.pop()
+            found = self.graph_node(inspector, current)
+            if found.order in orders:
+                continue
+            for buffer in found.buffers:
+                self._claim(buffer, node, "saved_bytes", buffer.role or "activations")
+            if found.order is None:
+                continue
+            orders.add(found.order)
+            tree.count(node, HOST, "graph_nodes")
+            if on_chain:
+                tree.count(node, HOST, "graphs")
+            for source in found.inputs:
+                continues = on_chain and type(source) is link
+                on_chain &= not continues
+                queue.append((source, continues))
+
+    def by_role(self) -> dict[str, dict[str, int]]:
+        """Each device's bytes in arrays."""
+        totals: dict[str, dict[str, int]] = {}
+        for device, sizes in self._sizes.items():
+            roles, total = self._roles.get(device, {}), totals.setdefault(device, {})
+            for address, size in sizes.items():
+                role = roles.get(address, "other")
+                total[role] = total.get(role, 0) + size
+        return totals

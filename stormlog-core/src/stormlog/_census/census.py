@@ -1,0 +1,202 @@
+"""Take a census: one walk over the job's objects, as they were at one moment."""
+
+import heapq
+import sys
+import types
+from array import array
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import count, takewhile
+
+import attrs
+
+from stormlog._base.errors import StoppedError
+from stormlog._census import unreachable
+from stormlog._census.layouts import Kind, Step, Variable, unnamed
+from stormlog._census.looking import LONGEST_S, Rest, Sight, look
+from stormlog._census.roots import Roots
+from stormlog._census.tree import TOP, Node
+from stormlog._census.walk import Walk
+from stormlog._model.inspectors import Inspector
+from stormlog._model.redaction.errors import harmless_description
+from stormlog._process.originals import time
+
+GARBAGE = Variable("", "garbage")
+UNNAMED = Variable("", "unnamed")
+
+_MOST_GROWN = 64
+_MOST_LENGTHS = 200_000
+_NAMES_IN_LIBRARIES = 1_000_000
+
+
+@attrs.frozen(kw_only=True)
+class Lengths:
+    """Of the containers that the user's names do not reach.
+
+    To name all that the libraries hold takes seconds. To compare their lengths does not.
+    """
+
+    ids: "array[int]" = attrs.field(factory=lambda: array("Q"))
+    lengths: "array[int]" = attrs.field(factory=lambda: array("Q"))
+    # The ids of those that have got longer at some time.
+    grown: tuple[int, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Clues:
+    """What earlier censuses leave for the next."""
+
+    # The steps to arrays whose earlier autograd graph turned up inside a later one.
+    carriers: Collection[tuple[Step, ...]] = ()
+    graph_orders: Collection[int] = ()
+    lengths: Lengths = attrs.field(factory=Lengths)
+
+
+@attrs.frozen(kw_only=True)
+class Snapshot:
+    time_s: float
+    # Each after its parent.
+    nodes: list[Node]
+    roles: dict[str, dict[str, int]]
+    # Those of the clues' autograd nodes that it met.
+    graph_orders: Collection[int]
+    # Only if it covered garbage and the containers that no name of the user's leads to.
+    lengths: Lengths | None
+    # Something was not measured.
+    is_cut: bool
+    no_copy: str | None
+    python_blocks: int
+    # The first error of each inspector that raised one, by its id.
+    faults: dict[int, str]
+
+
+@attrs.frozen(kw_only=True)
+class Surveyor:
+    inspectors: Sequence[Inspector]
+    failed: Callable[[Inspector, str], None]
+    # A thread of the job's has asked, and stands by.
+    job_waits: bool = False
+    # Not where the collector has just run.
+    seeks_garbage: bool = True
+
+    def shield(self, code: types.CodeType) -> None:
+        for inspector in self.inspectors:
+            try:
+                inspector.shield(code)
+            except Exception as error:  # noqa: BLE001 - a plugin's code
+                self.failed(inspector, harmless_description(error))
+                raise StoppedError("its tracer could not be kept from a compiler") from None
+
+    def native_advice(self) -> Iterator[str]:
+        return filter(None, (inspector.native_advice() for inspector in self.inspectors))
+
+    def take(
+        self,
+        rest: Rest,
+        clues: Clues | None = None,
+        *,
+        is_wide: bool = False,
+        unwound: Sequence[types.FrameType] = (),
+        longest_s: float = LONGEST_S,
+    ) -> Snapshot:
+        """From the user's globals, and from the locals of every running function."""
+
+        def work(sight: Sight) -> Snapshot:
+            wide = is_wide and sight.lists_all
+            return _take(Roots(unwound), self, sight, clues or Clues(), is_wide=wide)
+
+        snapshot = look(work, rest, job_waits=self.job_waits, longest_s=longest_s)
+        for inspector in self.inspectors:
+            if reason := snapshot.faults.get(id(inspector)):
+                self.failed(inspector, reason)
+        return snapshot
+
+    def path_in_libraries(self, rest: Rest, identity: int) -> Sequence[Step]:
+        """The shortest way to an object from any module's globals, if there is one."""
+
+        def work(sight: Sight) -> Sequence[Step]:
+            roots = Roots()
+            walk = Walk(roots, self.inspectors, attrs.evolve(sight, names=_NAMES_IN_LIBRARIES))
+            walk.enters_libraries = True
+            walk.start_at(roots.of_library_modules())
+            for _ in takewhile(lambda _: identity not in walk.seen, walk.expand()):
+                pass
+            ids = list(map(id, walk.tree.objects))
+            return walk.tree.path(ids.index(identity)) if identity in ids else ()
+
+        return look(work, rest, job_waits=self.job_waits)
+
+
+def _take(
+    roots: Roots, surveyor: Surveyor, sight: Sight, clues: Clues, *, is_wide: bool
+) -> Snapshot:
+    time_s, blocks = time.monotonic(), sys.getallocatedblocks()
+    walk = Walk(roots, surveyor.inspectors, sight, is_wide=is_wide)
+    for group in (roots.of_the_user, roots.of_library_frames):
+        walk.start_at(group())
+        walk.finish(clues.carriers)
+    lengths = None
+    if is_wide and not walk.is_over():
+        lengths = _from_elsewhere(walk, clues.lengths, seeks_garbage=surveyor.seeks_garbage)
+    unread = any(layout.inspector and not layout.read for layout in walk.layouts.values())
+    nodes = walk.tree.summary()
+    # If the walk has met anything of ours, this would be part of a cycle that kept the job's.
+    walk.tree.objects.clear()
+    return Snapshot(
+        time_s=time_s,
+        nodes=nodes,
+        roles=walk.arrays.by_role(),
+        graph_orders=walk.arrays.graph_orders.intersection(clues.graph_orders),
+        lengths=lengths,
+        is_cut=unread or bool(walk.tree.unfinished),
+        no_copy=sight.no_copy,
+        python_blocks=blocks,
+        faults=walk.arrays.faults,
+    )
+
+
+def _from_elsewhere(walk: Walk, earlier: Lengths, *, seeks_garbage: bool) -> Lengths:
+    """Garbage, generators, containers that get longer, and arrays that nothing else leads to."""
+    others = unreachable.all_but(walk.seen)
+    garbage = unreachable.garbage(others) if seeks_garbage else []
+    generators, containers = unreachable.keepers(others)
+    classes = dict(zip(map(id, map(type, others)), others, strict=True))
+    of_arrays = {key for key, one in classes.items() if walk.layouts.of(one).kind is Kind.MEASURED}
+    arrays = list(unreachable.of_types(others, of_arrays))
+    # An inspector may let other threads run, and they crash if we hold a tuple that they build.
+    others.clear()
+    classes.clear()
+
+    _count_garbage(walk, garbage)
+    parts = [vars(part) for part in (walk, walk.tree, walk.arrays, walk.layouts)]
+    own = {id(value) for part in parts for value in (part, *part.values())}
+    by_id = {id(c): c for c in containers if id(c) not in walk.seen and id(c) not in own}
+    lengths = _compared(dict(zip(by_id, map(len, by_id.values()), strict=True)), earlier)
+    grown = filter(unreachable.is_whole, map(by_id.__getitem__, lengths.grown))
+    walk.meet((unnamed, count(), [*generators, *grown]), TOP)
+    walk.finish()
+    walk.absorb(arrays, walk.tree.grow(TOP, Variable._make, UNNAMED))
+    return lengths
+
+
+def _compared(now: dict[int, int], earlier: Lengths) -> Lengths:
+    pairs = zip(earlier.ids, earlier.lengths, strict=True)
+    gains = {key: gain for key, length in pairs if (gain := now.get(key, 0) - length) > 0}
+    # Those that grow again come first, since they have been measured before.
+    candidates = {*gains, *filter(now.__contains__, earlier.grown)}
+    grown = heapq.nlargest(
+        _MOST_GROWN, candidates, lambda key: (key in gains, key in earlier.grown, gains.get(key, 0))
+    )
+    ids = array("Q", sorted(now, key=now.__getitem__)[-_MOST_LENGTHS:])
+    return Lengths(ids=ids, lengths=array("Q", map(now.__getitem__, ids)), grown=tuple(grown))
+
+
+def _count_garbage(walk: Walk, garbage: list[object]) -> None:
+    tree = walk.tree
+    node = tree.grow(TOP, Variable._make, GARBAGE)
+    layouts = Counter(map(walk.layouts.of, garbage))
+    notes = tree.note(node)
+    for layout in sorted(layouts, key=lambda layout: (layout.is_users, layouts[layout]))[-1:]:
+        notes.item_type, tree.lengths[node] = layout.name, layouts[layout]
+        notes.garbage_class = (id(layout.cls), id(type(layout.cls))) if layout.is_users else None
+    walk.absorb(garbage, node)

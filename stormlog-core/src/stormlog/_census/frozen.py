@@ -1,0 +1,127 @@
+"""Do work in a frozen copy of this process, where it can neither disturb the job nor race with it.
+
+A raw `clone` runs no at-fork handler. Where the watcher is this process's parent, it becomes the
+copy's too. Otherwise the copy is a child that sends no SIGCHLD, and that `wait` does not see.
+"""
+
+import signal
+import sys
+from _thread import get_native_id
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from ctypes import c_char
+from itertools import chain, compress, starmap
+from operator import not_
+from typing import TypeVar
+
+from stormlog._census import copy_process, gil
+from stormlog._census.copy_process import Keeper
+from stormlog._census.copy_safety import NoCopyError, check_the_system, room_check
+from stormlog._census.mailbox import Mailbox, SpoiltError
+from stormlog._process.host.holding_gil import libc, read_holding_gil
+from stormlog._process.host.process import CENSUS_NAME
+from stormlog._process.originals import os, time
+
+T = TypeVar("T")
+
+_AS_A_SIBLING, _WAIT_FOR_CLONES = 0x8000, 0x40000000
+_SET_NAME, _GET_NAME = 15, 16
+_Name = c_char * 16
+_ATTEMPTS = 6
+# To copy a large job's page tables takes seconds.
+_LONGEST_CLONE_S, _LONGEST_START_S = 60, 2
+_LEAST_POLL_S, _MOST_POLL_S = 0.004, 0.1
+
+# Under `stormlog run`, the process that reaps the copies that it is given.
+watcher_pid: int | None = None
+
+
+def in_a_copy(work: Callable[[], T], rest: Callable[[float], object], longest_s: float) -> T:
+    """Return what `work` gives there. `rest(seconds)` waits, and may raise StoppedError."""
+    if sys.platform != "linux" or os.uname().machine not in copy_process.CLONE_CALLS:
+        raise NoCopyError("this system cannot copy a process unnoticed")
+    deadline_s = time.monotonic() + longest_s
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(SpoiltError):
+            return _attempt(work, rest, deadline_s)
+    return _attempt(work, rest, deadline_s)
+
+
+def _attempt(work: Callable[[], T], rest: Callable[[float], object], deadline_s: float) -> T:
+    try:
+        check_the_system()
+        check_room = room_check()
+        with closing(Mailbox()) as mailbox, _named_as_a_census():
+            plan = Keeper(
+                work=work,
+                mailbox=mailbox,
+                check_room=check_room,
+                deadline_s=deadline_s,
+                asker=get_native_id(),
+            )
+            pid = _freeze(plan)
+            try:
+                _await(pid, rest)
+            except BaseException:
+                mailbox.give_up()
+                _await(pid, time.sleep)
+                raise
+            result: T = mailbox.result()
+            return result
+    except OSError as error:
+        raise NoCopyError.of(error) from None
+
+
+@contextmanager
+def _named_as_a_census() -> Iterator[None]:
+    """The copy has this thread's name from its first moment, and the watcher knows both by it."""
+    prctl, usual = libc().prctl, _Name()
+    prctl(_GET_NAME, usual)
+    prctl(_SET_NAME, CENSUS_NAME)
+    try:
+        yield
+    finally:
+        prctl(_SET_NAME, usual)
+
+
+def _freeze(plan: Keeper) -> int:
+    """Make the keeper, and return its id once it has let go of the job's files."""
+    job = os.getpid()
+    pids: list[int] = []
+    # Lazy and all C, since in the keeper any bytecode could let the GIL go for good.
+    clone = starmap(copy_process.clone(_AS_A_SIBLING if os.getppid() == watcher_pid else 0), [()])
+    first = [starmap(call, compress([()], map(not_, pids))) for call in copy_process.first_calls()]
+    steps = chain(map(pids.append, clone), *first)
+    # The job expects a pipe or a lock to be released as soon as it closes it.
+    with gil.held(_LONGEST_CLONE_S):
+        try:
+            deque(steps, maxlen=0)
+            if pids == [0]:
+                plan.run()
+        finally:
+            # Whatever went wrong, a copy must not go on as if it were the job.
+            if os.getpid() != job:
+                os._exit(0)
+        pid, until_s = copy_process.checked(pids[0]), time.monotonic() + _LONGEST_START_S
+        while not (plan.mailbox.is_released_within(_LEAST_POLL_S) or _has_ended(pid)):
+            if time.monotonic() > until_s:
+                libc().kill(pid, signal.SIGKILL)
+                break
+    return pid
+
+
+def _await(pid: int, rest: Callable[[float], object]) -> None:
+    started_s = time.monotonic()
+    while not _has_ended(pid):
+        # Each look takes the GIL from the job.
+        rest(min(max((time.monotonic() - started_s) / 8, _LEAST_POLL_S), _MOST_POLL_S))
+    with suppress(ChildProcessError):
+        os.waitpid(pid, _WAIT_FOR_CLONES)
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return read_holding_gil(f"/proc/{pid}/stat").rpartition(b") ")[2][:1] in b"ZX"
+    except OSError:  # it has been reaped, or the job has no descriptor to spare
+        return bool(libc().kill(pid, 0))

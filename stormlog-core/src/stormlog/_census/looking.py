@@ -1,0 +1,142 @@
+"""Look at the job's objects without ever holding one while the job runs.
+
+The look is made in a frozen copy of the process. Where there can be none, it is made in the job
+itself, within one hold of the GIL, and sees less.
+"""
+
+import sys
+from _thread import get_ident
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import TypeVar
+
+import attrs
+
+from stormlog._base.errors import StoppedError
+from stormlog._base.text import MIB
+from stormlog._census import frozen, gil
+from stormlog._census.copy_safety import NoCopyError
+from stormlog._model.redaction.errors import harmless_description
+from stormlog._model.source import is_own_file, is_user_file
+from stormlog._process.host.headroom import Headroom
+from stormlog._process.originals import time
+from stormlog._process.stacks import current_frames
+from stormlog._process.threads import Flag, own_threads, spawn
+
+T = TypeVar("T")
+# It waits for that many seconds, and may raise StoppedError.
+Rest = Callable[[float], object]
+
+LONGEST_S = 600.0
+MOST_OBJECTS = 50_000_000
+_MOST_NAMES = 300_000
+# The rest of the time is for a busy machine, and to sum up.
+_WALKING_SHARE = 0.4
+
+# Beside a running job. With the summing up, it is paused for less than 0.05 s.
+_GLANCE_S, _NAMES_IN_A_GLANCE = 0.025, 2_500
+_LONGEST_HOLD_S = 20.0
+# Past the address space's limit a request merely fails. Past a shared one the kernel kills.
+_LEAST_FREE_BYTES, _LEAST_FREE_BESIDE_THE_JOB_BYTES = 16 * MIB, 64 * MIB
+# Several times what an object costs a walk, so that most of what is free stays so.
+_BYTES_PER_OBJECT, _LEAST_OBJECTS = 1024, 20_000
+_POLL_S = 0.02
+
+
+@attrs.frozen(kw_only=True)
+class Sight:
+    """How far a look may go."""
+
+    seconds: float
+    # In the job itself only CPU time counts, or on a busy machine a glance would see nothing.
+    clock: Callable[[], float] = time.thread_time
+    objects: int = MOST_OBJECTS
+    # Past this many, objects are still measured, but get no names of their own.
+    names: int = _MOST_NAMES
+    # No other thread can be freeing what a framework keeps in native code.
+    reads_native: bool = True
+    # There is time and room to list all that the garbage collector knows.
+    lists_all: bool = True
+    # Why it is made in the job itself.
+    no_copy: str | None = None
+
+
+def look(
+    work: Callable[[Sight], T], rest: Rest, *, job_waits: bool, longest_s: float = LONGEST_S
+) -> T:
+    """`work` returns plain data. With `job_waits`, one of the job's threads stands by for it."""
+    sight = Sight(seconds=_WALKING_SHARE * longest_s)
+    work_there = partial(work, attrs.evolve(sight, clock=time.monotonic))
+    try:
+        return _from_our_thread(lambda wait: frozen.in_a_copy(work_there, wait, longest_s), rest)
+    except NoCopyError as error:
+        sight = attrs.evolve(sight, no_copy=str(error))
+    return _in_place(work, _narrowed(sight, job_waits=job_waits))
+
+
+def _from_our_thread(work: Callable[[Rest], T], rest: Rest) -> T:
+    if get_ident() in own_threads:
+        return work(rest)
+    results: list[T] = []
+    errors: list[BaseException] = []
+    given_up = Flag()
+
+    def wait(seconds: float) -> None:
+        if given_up.wait(seconds):
+            raise StoppedError("nobody waits for it")
+
+    try:
+        ended = spawn(lambda: results.append(work(wait)), errors.append)
+    except RuntimeError:
+        raise NoCopyError("no thread could be started to copy the process") from None
+    try:
+        while not ended.wait(_POLL_S):
+            rest(0)
+    finally:
+        given_up.set()
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+def _narrowed(sight: Sight, *, job_waits: bool) -> Sight:
+    headroom = Headroom()
+    limit = headroom.shared() if job_waits else headroom.on_host()
+    least_bytes = _LEAST_FREE_BYTES if job_waits else _LEAST_FREE_BESIDE_THE_JOB_BYTES
+    if limit and limit.free_bytes < least_bytes:
+        raise StoppedError(f"too little was left of {limit.name}")
+    if not job_waits:
+        return attrs.evolve(
+            sight, seconds=_GLANCE_S, names=_NAMES_IN_A_GLANCE, reads_native=False, lists_all=False
+        )
+    limit = headroom.on_host()
+    objects = max(limit.free_bytes // _BYTES_PER_OBJECT, _LEAST_OBJECTS) if limit else MOST_OBJECTS
+    return attrs.evolve(
+        sight,
+        seconds=min(sight.seconds, _LONGEST_HOLD_S),
+        objects=min(objects, sight.objects),
+        names=min(objects // 2, sight.names),
+        lists_all=sys.getallocatedblocks() < 2 * objects,
+    )
+
+
+def _in_place(work: Callable[[Sight], T], sight: Sight) -> T:
+    with gil.held(sight.seconds / _WALKING_SHARE):
+        try:
+            if sight.reads_native and any(map(_runs_users_code, current_frames().values())):
+                sight = attrs.evolve(sight, reads_native=False)
+            return work(sight)
+        except MemoryError:
+            fault: Exception = StoppedError("memory ran out")
+        except Exception as error:  # noqa: BLE001 - its traceback would keep the job's objects
+            fault = RuntimeError(harmless_description(error))
+    raise fault
+
+
+def _runs_users_code(innermost: FrameType) -> bool:
+    """A thread that is inside our own code is this one, or waits for it."""
+    frame = None if is_own_file(innermost.f_code.co_filename) else innermost
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None

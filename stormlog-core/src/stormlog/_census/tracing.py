@@ -1,0 +1,141 @@
+"""Have the job's running threads report their lines to a LineWatch, until it is over."""
+
+import ctypes
+import sys
+from _thread import get_ident
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FrameType
+
+from stormlog._census.gil import c_api, held
+from stormlog._census.lines import LineWatch
+from stormlog._census.resizing import ResizingLines
+from stormlog._model.source import is_user_file
+from stormlog._process.stacks import current_frames
+from stormlog._process.threads import own_threads
+
+Shield = Callable[[CodeType], object]
+
+if sys.version_info >= (3, 12):
+    # The ids that no debugger, coverage tool, profiler or optimizer has a claim on.
+    _TOOL_IDS = (4, 3)
+
+    @contextmanager
+    def tracing(watch: LineWatch, shield: Shield) -> Iterator[None]:
+        monitoring, events = sys.monitoring, sys.monitoring.events
+        tool = next((tool for tool in _TOOL_IDS if monitoring.get_tool(tool) is None), None)
+        if tool is None:
+            watch.close()
+            yield
+            return
+
+        def report(is_leaving: bool) -> None:
+            # In a forked child nobody else would switch this off.
+            if watch.is_over:
+                with suppress(ValueError):
+                    monitoring.set_events(tool, 0)
+            elif get_ident() not in own_threads:
+                watch.see(sys._getframe(2), is_leaving)
+
+        def on_line(code: CodeType, line: int) -> object:
+            return report(False) if is_user_file(code.co_filename) else monitoring.DISABLE
+
+        def on_start(code: CodeType, offset: int) -> None:
+            report(False)
+
+        def on_leaving(code: CodeType, offset: int, value: object) -> None:
+            report(True)
+
+        callbacks: dict[int, Callable[..., object]] = {
+            events.LINE: on_line,
+            events.PY_START: on_start,
+            events.PY_RETURN: on_leaving,
+            events.PY_YIELD: on_leaving,
+        }
+        monitoring.use_tool_id(tool, "stormlog")
+        try:
+            for event, callback in callbacks.items():
+                shield(callback.__code__)
+                monitoring.register_callback(tool, event, callback)
+            monitoring.set_events(tool, sum(callbacks))
+            yield
+        finally:
+            watch.close()
+            monitoring.set_events(tool, 0)
+            for event in callbacks:
+                monitoring.register_callback(tool, event, None)
+            monitoring.free_tool_id(tool)
+
+else:
+    # Where a thread's state keeps its trace function and its id, in words.
+    _TRACE_FUNCTION, _THREAD_ID = (9, 19) if sys.version_info >= (3, 11) else (8, 22)
+    _SETTING_S = 0.05
+
+    class _Tracer:
+        """`sys.settrace` reaches one thread only, and makes every frame keep copies of its locals.
+
+        So the trace function is set through the C API. It is `PySequence_Contains`, which calls
+        `__contains__` with the frame. Unlike a ctypes callback, that lets a KeyboardInterrupt by.
+        """
+
+        def __init__(self, watch: LineWatch) -> None:
+            self._watch, self.resizing = watch, ResizingLines()
+
+        def __contains__(self, frame: FrameType) -> bool:
+            is_wanted = not (self._watch.is_over or get_ident() in own_threads)
+            if is_wanted:
+                self._watch.see(frame)
+            # The names first, which spares nearly every line a call.
+            if not is_wanted or ("resize" in frame.f_code.co_names and frame in self.resizing):
+                sys.settrace(None)
+            return False
+
+        def __call__(self, *event: object) -> None:
+            """The job saved `sys.gettrace()`, and has put it back with `sys.settrace`."""
+            sys.settrace(None)
+
+    def _word(state: int, index: int) -> int:
+        return ctypes.c_size_t.from_address(state + index * ctypes.sizeof(ctypes.c_size_t)).value
+
+    def _free_states(resizing: ResizingLines) -> Iterator[int]:
+        """A debugger's or coverage tool's threads are left alone.
+
+        So are ours, where a trace function could start the job's garbage collection as they wake.
+        """
+        spared = {get_ident(), *own_threads}
+        for thread, innermost in current_frames().items():
+            frame = None if thread in spared else innermost
+            while frame is not None and frame not in resizing:
+                frame = frame.f_back
+            if frame is not None:
+                spared.add(thread)
+        del innermost
+        word = ctypes.c_size_t
+        state = c_api("PyInterpreterState_ThreadHead", word)(c_api("PyInterpreterState_Get")())
+        while state:
+            if not (_word(state, _TRACE_FUNCTION) or _word(state, _THREAD_ID) in spared):
+                yield state
+            state = c_api("PyThreadState_Next", word)(state)
+
+    @contextmanager
+    def tracing(watch: LineWatch, shield: Shield) -> Iterator[None]:
+        shield(_Tracer.__contains__.__code__)
+        shield(_Tracer.__call__.__code__)
+        set_trace = c_api("_PyEval_SetTrace", ctypes.c_size_t, ctypes.c_size_t, ctypes.py_object)
+        contains = ctypes.cast(ctypes.pythonapi.PySequence_Contains, ctypes.c_void_p).value
+        # On this thread first, to see that the build keeps the function where it is expected.
+        own = c_api("PyThreadState_Get")()
+        set_trace(own, contains, ())
+        found = _word(own, _TRACE_FUNCTION), _word(own, _THREAD_ID)
+        sys.settrace(None)
+        try:
+            if found == (contains, get_ident()):
+                tracer = _Tracer(watch)
+                # No thread may end, or move on to another line, between being chosen and traced.
+                with held(_SETTING_S):
+                    for state in _free_states(tracer.resizing):
+                        set_trace(state, contains, tracer)
+            yield
+        finally:
+            # Each thread takes its trace function off itself, at its next line.
+            watch.close()

@@ -1,1 +1,0 @@
-"""What every framework's estimate shares, and the search behind `stormlog fit`."""

@@ -1,1 +1,0 @@
-"""What of the job's text is known to be harmless. The rest is hidden, as it may be a secret."""

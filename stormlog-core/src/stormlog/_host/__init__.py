@@ -1,1 +1,0 @@
-"""The host's memory: processes, cgroups, shared memory and the C heap."""

@@ -1,0 +1,1 @@
+"""Stormlog inside other tools: pytest, notebooks and training libraries."""

@@ -1,0 +1,1 @@
+"""What is measured and concluded: series, events, findings and the recording in memory."""

@@ -1,0 +1,107 @@
+"""The classes that plugins hand to Stormlog, and the one that Stormlog hands to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import attrs
+
+from stormlog._model.events import Event
+from stormlog._model.records import Series
+
+if TYPE_CHECKING:
+    from stormlog._model.recording import Recording
+    from stormlog._storage.foreign.input import Input
+
+Readings = Mapping[Series, float | None]
+
+
+class Sink(Protocol):
+    """A collector's way into the recording. Any thread may use it, and it never blocks."""
+
+    def emit(self, event: Event) -> None:
+        """Store an event."""
+
+    def declare(self, event: Event) -> None:
+        """Store a standing fact, such as a device, unless this process has already done so."""
+
+    def step(self, source: Hashable) -> None:
+        """Count a step of `source`. Two optimizers in one loop make one step, not two."""
+
+    def pids(self) -> Collection[int]:
+        """The job's live processes. In the job, that may be this process alone."""
+
+    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        """Call back, guarded, on the job's thread once it has imported `name`, or if it has."""
+
+    def watch_errors(self, cls: type[BaseException]) -> None:
+        """Have out-of-memory errors of this class recorded, even if the job catches them."""
+
+    def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
+        """Wrap a callback that the job will call, so that its errors are recorded, not raised.
+
+        The wrapper returns None, and does nothing once the recording is over.
+        """
+
+
+class Collector:
+    """Samples and events from one source. Override what you need.
+
+    If `start` or `sample` raises or hangs, the collector is set aside and retried with back-off.
+    """
+
+    # A "job" collector runs in each of the job's Python processes. A "watcher" collector runs
+    # once, outside the job, or in the calling process under `stormlog.record()`.
+    runs_in: Literal["watcher", "job"] = "job"
+    # Whether `sample` is quick and thread-safe enough to be called where a phase starts and ends.
+    inline: bool = False
+    # The least time between two samples, for figures that are costly or change slowly.
+    every_s: float = 0.0
+
+    sink: Sink
+
+    def start(self) -> None:
+        """Get ready. `self.sink` is set by now. Never import a framework or open a device here."""
+
+    def sample(self) -> Readings:
+        """Read the current figures. Leave out, or give None for, what was not measured."""
+        return {}
+
+    def forked(self) -> None:
+        """Called in the child after a fork, before its first sample."""
+
+    def failed(self, error: BaseException) -> None:
+        """Called with an exception that the job did not catch."""
+
+    def out_of_memory(self, folder: Path) -> Path | None:
+        """A request has failed. Return a file that you wrote in `folder`, or None. Be quick."""
+        return None
+
+    def stop(self) -> None:
+        """Undo what `start` did. The process may live on."""
+
+
+@attrs.frozen(kw_only=True)
+class Exporter:
+    """A format for `stormlog export --to NAME`. `write` is given the recording and a file."""
+
+    name: str
+    write: Callable[[Recording, Path], Any]
+
+
+@attrs.frozen(kw_only=True)
+class Reader:
+    """A kind of file or folder that `analyze`, `export` and `load` accept beside recordings.
+
+    `recognises` judges by content, from the input's `head`. `read` fills a `Draft` and finishes
+    it, or raises StormlogError if nothing at all can be read.
+    """
+
+    name: str
+    recognises: Callable[[Input], bool]
+    read: Callable[[Input], Recording]
+    # It takes nearly anything, so it is asked after the others.
+    last_resort: bool = False

@@ -1,0 +1,1 @@
+"""What is known of a failed request for memory."""

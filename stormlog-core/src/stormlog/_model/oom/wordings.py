@@ -1,0 +1,308 @@
+"""How each library words an out-of-memory error, and where the figures stand in it.
+
+A terminal may break a line anywhere, so messages are matched with all white space taken out. The
+spaces in these patterns are only for the reader. `<name>` stands for the size that is `name`.
+"""
+
+import re
+from functools import cache
+
+import attrs
+
+from stormlog._model.records import HOST
+
+# It is not tried again at each of its digits, which would take quadratic time.
+_NUMBER = r"(?<!\d)\d+(?:,\d{3})*(?:\.\d*)?(?:e\+\d\d)?"
+_UNIT = r"(?:[Bb]ytes|[kKMGTPE]i?[Bb]|[KMGT]i?|B)"
+SIZE = re.compile(rf"({_NUMBER})({_UNIT})?")
+
+
+@cache
+def compiled(pattern: str) -> re.Pattern[str]:
+    sized = re.sub(r"(?<!\?P)<(\w+)>", lambda m: f"(?P<{m[1]}>{_NUMBER}{_UNIT})", pattern)
+    return re.compile(sized.replace(" ", ""))
+
+
+@attrs.frozen
+class Wording:
+    """A message starts with `head`. Each of `details` may follow, before the next message does."""
+
+    framework: str | None
+    head: str
+    details: tuple[str, ...] = ()
+    device: str | None = None
+    shared_memory: bool = False
+    killed: bool = False
+    compiled_program: bool = False
+    # The unit of a number that has none.
+    unit: str = "B"
+    # A setting that must be on for the message to be worded so.
+    setting: str | None = None
+    # A report comes in several messages, far apart. This one "opens" or "joins" it.
+    report: str | None = None
+    # It also accompanies better messages, and counts only where there is none.
+    vague: bool = False
+    # Lack of memory is only the usual reason for it.
+    suspected: bool = False
+
+
+_TORCH_DETAILS = (
+    r"[GN]PU (?P<index>\d+)",
+    r"total capaci?ty of <capacity>",
+    r"<capacity> total capacity",
+    r"<free> (?:is )?free",
+    r"<allowed> allowed",
+    r"<allocated> (?:is allocated by|already allocated)",
+    r"<reserved> reserved in total",
+    r"<cached> (?:is reserved by|cached)",
+    r"this process has <own>",
+)
+_TF_DEVICE = r"(?:device:|task:\d+/)(?P<device>(?:GPU|CPU|gpu|cpu):\d{1,2})"
+_STAT = rf"{_NUMBER}(?:[KMGT]iB)?"
+_DTYPE = r"(?:q?u?int|b?float|complex|datetime|timedelta)(?:8|16|32|64|128)|float|half|double|bool"
+_XLA_PLAN = (r"preallocated temp allocation: <temp>",)
+
+WORDINGS = (
+    Wording(
+        "torch",
+        r"(?:(?P<backend>CUDA|HIP|XPU|NPU|MLU|MUSA) )?out of memory\. Tried to allocate"
+        r" <requested>",
+        _TORCH_DETAILS,
+    ),
+    Wording("torch", r"(?:CUDA |HIP )?out of memory\. Tried to allocate more than <requested>"),
+    # A paste that begins in the middle.
+    Wording(
+        "torch",
+        r"Tried to allocate <requested>(?=\.? \(?GPU \d)",
+        _TORCH_DETAILS,
+    ),
+    Wording(
+        "torch",
+        r"Allocation on device (?P<index>\d+) would exceed allowed memory",
+        (
+            r"Currently allocated : <allocated>",
+            r"Requested : <requested>",
+            r"Device limit : <capacity>",
+            r"according to CUDA\) : <free>",
+            r"memory fraction\) : <allowed>",
+        ),
+        setting="cudaMallocAsync",
+    ),
+    Wording(
+        "torch",
+        r"MPS backend out of memory",
+        (
+            r"MPS allocated: <allocated>",
+            r"other allocations: <outside>",
+            r"max allowed: <capacity>",
+            r"Tried to allocate <requested>",
+        ),
+        device="mps:0",
+    ),
+    Wording("torch", r"Invalid buffer size: <requested>", device="mps:0"),
+    Wording(
+        "torch",
+        r"(?:DefaultCPUAllocator|Torch): (?:can\W{0,2}t allocate|not enough) memory",
+        (r"tried to allocate <requested>",),
+        device=HOST,
+    ),
+    Wording("torch", r"unable to mmap <requested>.{0,300}?Cannot allocate memory", device=HOST),
+    Wording(
+        "torch",
+        r"(?<!run)out of shared memory|insufficient shared memory"
+        r"|unable to (?:write to file </torch_|allocate shared memory).{0,200}?No space left",
+        device=HOST,
+        shared_memory=True,
+    ),
+    Wording(
+        "torch",
+        r"unable to write to file </torch_",
+        device=HOST,
+        shared_memory=True,
+        vague=True,
+    ),
+    Wording(
+        "torch",
+        r"DataLoader worker \(pid (?P<pid>\d+)\) is killed by signal: (?:Killed|Bus error)",
+        vague=True,
+        suspected=True,
+    ),
+    Wording(
+        "tensorflow",
+        r"Allocator \((?P<allocator>\w+)\) ran out of memory trying to allocate <requested>"
+        r"(?!.{0,40}The caller indicates)",
+        (r"^.{0,100}?\(rounded to (?P<requested>\d+)\)",),
+        report="opens",
+    ),
+    Wording(
+        "tensorflow",
+        r"cuMemAllocAsync failed to allocate <requested>",
+        (r"Free memory/Total memory: (?P<free>\d+)/",),
+        setting="TF_GPU_ALLOCATOR",
+        report="opens",
+    ),
+    Wording(
+        "tensorflow",
+        r"(?:total_region_allocated_bytes_|Total bytes in pool): (?P<reserved>\d+)",
+        report="joins",
+    ),
+    Wording(
+        "tensorflow",
+        rf"Limit: (?P<capacity>{_STAT}) InUse: (?P<allocated>{_STAT})",
+        report="joins",
+    ),
+    Wording(
+        "tensorflow",
+        r"OOM when allocating",
+        (
+            rf"^.{{0,60}}?shape \[(?P<shape>[\d,]*)\] and type (?P<dtype>{_DTYPE})",
+            rf"^.{{0,200}}?{_TF_DEVICE}",
+            r"^.{0,200}?by allocator (?P<allocator>(?:mkl)?cpu|(?:gpu|cuda)_host_bfc)",
+        ),
+        report="joins",
+    ),
+    Wording(
+        "tensorflow",
+        rf"(?:{_TF_DEVICE}\}}\}} |(?:EXHAUSTED|xhausted(?:Error)?):)failed to allocate memory",
+        report="joins",
+        vague=True,
+    ),
+    Wording(
+        "tensorflow", r"Dst tensor is not initialized", report="joins", vague=True, suspected=True
+    ),
+    Wording(
+        "jax",
+        r"Out of memory while trying to allocate <requested>",
+        (*_XLA_PLAN, r"^.{0,200}?with allocator (?P<allocator>GPU_\d+_bfc)"),
+        report="joins",
+    ),
+    Wording(
+        "jax",
+        r"Failed to allocate request for [\d.]+\w+ \(<requested>\)",
+        _XLA_PLAN,
+        report="joins",
+    ),
+    Wording(
+        "jax",
+        r"Ran out of memory (?:in memory space|on HBM)",
+        (
+            r"Used <requested> of <capacity>",
+            r"temporaries \(<requested>\) exceeds available HBM \(<capacity>\)",
+            r"allocation with size <requested> and limit <capacity>",
+        ),
+        compiled_program=True,
+    ),
+    Wording(
+        "jax",
+        r"Attempting to reserve <requested> at the bottom of memory",
+        (r"There are <free> free", r"HBM capacity <capacity>", r"Currently allocated: <allocated>"),
+        compiled_program=True,
+    ),
+    Wording(
+        "jax", r"Attempting to allocate <requested>\. That was not", (r"There are <free> free",)
+    ),
+    Wording(
+        "jax",
+        r"Allocation \(size=(?P<requested>\d+)\) would exceed memory \(size=(?P<capacity>\d+)\)",
+    ),
+    Wording(
+        "cupy",
+        r"Out of memory allocating <requested> \(allocated so far: <allocated>",
+        (r"limit set to: <allowed>",),
+    ),
+    Wording("cupy", r"out of memory to allocate <requested> \(total"),
+    # XLA's CPU client.
+    Wording("jax", r"Out of memory allocating <requested>", device=HOST),
+    Wording(
+        "numpy",
+        r"Unable to allocate (?:<requested> for an )?array with shape \((?P<shape>[\d,]*)\)",
+        (rf"and data type (?P<dtype>{_DTYPE})",),
+        device=HOST,
+    ),
+    Wording(
+        "nccl",
+        r"failed to extend /dev/shm/[\w-]+? to <requested>"
+        r"|(?:posix_fallocate failed|creating shared memory segment.{0,80}?) : No space left",
+        device=HOST,
+        shared_memory=True,
+    ),
+    Wording("nccl", r"Failed to CUDA (?:calloc|malloc)(?: async)? <requested>"),
+    Wording("nccl", r"Cuda failure \d* 'out of memory'", vague=True),
+    Wording(
+        "system",
+        r"memory: usage \d+kB, limit <allowed>, failcnt",
+        device=HOST,
+        killed=True,
+        report="opens",
+    ),
+    Wording(
+        "system",
+        r"(?:[Oo]ut of memory(?: \(\w+\))?: Kill(?:ed)?|Killed(?=.{0,80}total-vm))"
+        r" process (?P<pid>\d+)",
+        (r"^.{0,150}?anon-rss:<allocated>",),
+        device=HOST,
+        killed=True,
+        report="joins",
+    ),
+    Wording(
+        "system",
+        r"exceeded memory limit \((?P<allocated>\d+) > (?P<allowed>\d+)\)",
+        device=HOST,
+        killed=True,
+        unit="kB",
+    ),
+    Wording(
+        "system", r"job killed: v?mem <allocated> exceeded limit <allowed>", (), HOST, killed=True
+    ),
+    Wording(
+        "system",
+        r"Detected [1-9]\d* oom[-_]kill event|oom-kill:constraint|invoked oom-killer"
+        r"|task \d+: Out Of Memory|tasks [\d,-]+: Out Of Memory|(?:State[:=]|\|)OUT_OF_MEMORY"
+        r"|Exceeded (?:job|step) memory limit|TERM_MEMLIMIT|(?<![Nn]o)OOMKilled(?!\W{0,3}[Ff]alse)"
+        r"|low on resource: memory|killed due to the node running low on memory"
+        r"|killed by the OOM killer|result\W{1,3}oom-kill",
+        device=HOST,
+        killed=True,
+        vague=True,
+    ),
+    # TensorFlow and XLA then try again with less.
+    Wording(
+        "tensorflow",
+        r"failed to allocate [\d.]+\w+ \(<requested>\) from device",
+        vague=True,
+    ),
+    Wording(
+        "torch",
+        r":(?:CUDA|HIP|XPU|NPU) out of memory|(?:CUDA|HIP) (?:driver )?error: out of memory"
+        r"|cuda runtime error \(2\) : out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
+        r"|(?:CUDA|HIP|cuDNN|cusolver) error: [A-Z]+_STATUS_ALLOC_FAILED",
+        vague=True,
+    ),
+    Wording(
+        "tensorflow", r"create cu(?:dnn|blas) handle: CU[A-Z]+_STATUS_ALLOC_FAILED", vague=True
+    ),
+    Wording(
+        None,
+        r"_STATUS_ALLOC_FAILED|(?:CUDA|HIP|ROCM)_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+        r"|hipErrorOutOfMemory|[Ee]rror(?: \[CUDA\])?: out of memory|bad_alloc: out_of_memory"
+        r"|cudaMalloc failed: out of memory|Failed to allocate memory for requested buffer"
+        r"|(?:RESOURCE_EXHAUSTED|ResourceExhaustedError|INTERNAL):.{0,200}?"
+        r"(?:[Oo]ut of memory|[Ff]ailed to allocate|Error allocating)",
+        vague=True,
+    ),
+    Wording(
+        None,
+        r"std::bad_alloc|Cannot allocate memory|The paging file is too small",
+        device=HOST,
+        vague=True,
+    ),
+    Wording(None, r"No space left on device: '/dev/shm", (), HOST, shared_memory=True, vague=True),
+)
+
+# These are matched against whole lines, as they are, since only their place tells an error that
+# was raised from talk about one.
+RAISED = (
+    Wording("torch", r"(?:^|:\s)torch\.(?:cuda\.)?OutOfMemoryError(?::|$)", vague=True),
+    Wording(None, r"(?:^|:\s)[\w.]*OutOfMemoryError(?::|$)|^CUDA\sout\sof\smemory\b", vague=True),
+    Wording("python", r"(?:^|:\s)[\w.]*MemoryError(?::|$)", device=HOST, vague=True),
+)

@@ -1,1 +1,0 @@
-"""Read out-of-memory messages, and say why the request failed."""

@@ -1,0 +1,1 @@
+"""The hooks, and finding and calling the plugins that implement them."""

@@ -1,0 +1,1 @@
+"""Parts that plugins share. `stormlog.plugin` makes them public."""

@@ -1,0 +1,1 @@
+"""Living in someone else's process: threads, the garbage collector, signals and /proc."""

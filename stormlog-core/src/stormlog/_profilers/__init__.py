@@ -1,0 +1,1 @@
+"""The profiler classes, their files and the `*memprof` commands."""

@@ -1,0 +1,184 @@
+"""Give the engine a 0.4 file as a recording."""
+
+import os
+from bisect import bisect_left, bisect_right
+from contextlib import ExitStack
+from pathlib import Path
+
+import attrs
+
+from stormlog._analysis.oom_text.message import parse_oom
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import counted
+from stormlog._model import series_names
+from stormlog._model.events import DeviceSeen, Event, Failure, PhasePeak, PhaseRuns, Raised
+from stormlog._model.recording import Recording
+from stormlog._model.records import HOST, Device, Series
+from stormlog._profilers.formats.events import TelemetryEventV4
+from stormlog._profilers.formats.loading import choose, sessions_of_events
+from stormlog._profilers.formats.markers import is_oom
+from stormlog._profilers.formats.phases import spans_of
+from stormlog._profilers.formats.recognition import FORMAT_NAME
+from stormlog._profilers.formats.samples import Stream, measured, streams_of
+from stormlog._profilers.formats.saved import Saved, open_saved, stated_in
+from stormlog._profilers.formats.sessions import LoadedTelemetrySession
+from stormlog._storage.foreign.input import Input
+from stormlog._storage.read.draft import Draft
+
+_ALLOCATED = "allocator_allocated_bytes"
+_ENDINGS = ("completed", "failed", "oom", "killed", "interrupted")
+_OF_PROCESS = {
+    "allocator_reserved_bytes": series_names.RESERVED,
+    "allocator_inactive_bytes": series_names.INACTIVE_SPLIT,
+}
+
+
+def read(source: Input) -> Recording:
+    try:
+        saved = open_saved(source)
+    except ValueError as error:
+        raise StormlogError(str(error)) from None
+    return recording_of(source, saved, job_of(saved))
+
+
+def job_of(saved: Saved, session_id: str | None = None) -> list[LoadedTelemetrySession]:
+    """The chosen session, and then those of the job's other ranks that ran at the same time."""
+    chosen = choose(saved.sessions, session_id)
+    if chosen is None:
+        return []
+    ranks = {chosen.summary.rank: chosen}
+    for other in saved.sessions if chosen.events and session_id is None else ():
+        job = chosen.summary.job_id, chosen.summary.world_size
+        if other.events and (other.summary.job_id, other.summary.world_size) == job:
+            began_ns = max(one.events[0].timestamp_ns for one in (chosen, other))
+            if began_ns <= min(one.events[-1].timestamp_ns for one in (chosen, other)):
+                ranks.setdefault(other.summary.rank, other)
+    return list(ranks.values())
+
+
+def recording_of(source: Input, saved: Saved, sessions: list[LoadedTelemetrySession]) -> Recording:
+    events = [event for session in sessions for event in session.events]
+    draft, streams = Draft(source, f"{FORMAT_NAME} {saved.kind}"), streams_of(events)
+    builder = _Builder(draft, min((event.timestamp_ns for event in events), default=0))
+    for stream in streams:
+        builder.add_samples(stream)
+        builder.add_phases(stream, events)
+    builder.add_failure(saved.failure, events)
+
+    draft.figures = {"events": len(events), "samples": sum(len(s.samples) for s in streams)}
+    for session in sessions:
+        for warning in session.warnings:
+            draft.partial(warning)
+    stated = stated_in(saved, sessions)
+    if stated.get("job_status") in _ENDINGS:
+        draft.status = stated["job_status"]
+    elif sessions:
+        draft.status = sessions[0].summary.status
+    if others := [one.summary for one in saved.sessions if all(one is not s for s in sessions)]:
+        draft.note(
+            f"This is session {sessions[0].summary.session_id}. For the {len(others):,} more here,"
+            f" such as {others[0].session_id}, use `gpumemprof analyze --session-id`."
+        )
+    if not streams:
+        draft.note("It holds no measurement of memory: any zeros in it are placeholders.")
+    if failures := [e for e in events if e.event_type == "collector_degraded"]:
+        reason = failures[-1].metadata.get("collector_last_error") or failures[-1].context
+        draft.note(f"The collector was degraded {counted(len(failures), 'time')}: {reason}")
+    if path := stated.get("recording"):
+        draft.note(f"This was taken from a full recording, which says more: {path}")
+    for note in saved.notes:
+        draft.note(note)
+    return draft.finish()
+
+
+class _Builder:
+    def __init__(self, draft: Draft, started_ns: int) -> None:
+        self._draft, self._started_ns = draft, started_ns
+        self._pids: dict[tuple[str, int, int], int] = {}
+        draft.started_unix_s = started_ns / 1e9
+
+    def _time_s(self, time_ns: int) -> float:
+        return (time_ns - self._started_ns) / 1e9
+
+    def _pid(self, event: TelemetryEventV4) -> int:
+        """Ranks stay apart even where a file gives them no process ids, or all the same one."""
+        key = event.host, event.pid, event.rank
+        if key not in self._pids:
+            is_free = event.pid > 0 and all(key[:2] != other[:2] for other in self._pids)
+            pid = self._pids[key] = event.pid if is_free else -len(self._pids)
+            rank = event.rank if event.world_size > 1 else None
+            self._draft.process(pid, host=event.host, rank=rank)
+        return self._pids[key]
+
+    def _add(self, event: Event, origin: TelemetryEventV4) -> None:
+        self._draft.event(event, pid=self._pid(origin), host=origin.host)
+
+    def _series(self, series: Series, events: list[TelemetryEventV4], counter: str) -> None:
+        times_s = [self._time_s(event.timestamp_ns) for event in events]
+        values = [measured(event, counter) for event in events]
+        for origin in events[:1]:
+            self._draft.samples(series, times_s, values, pid=self._pid(origin), host=origin.host)  # type: ignore[arg-type]
+
+    def add_samples(self, stream: Stream) -> None:
+        device, samples = stream.device, stream.samples
+        if device == HOST:
+            self._series(Series(series_names.RSS), samples, _ALLOCATED)
+            self._series(Series(series_names.RSS_PEAK, kind="peak"), stream.peaks, _ALLOCATED)
+            return
+        capacity = max(filter(None, stream.counter("device_total_bytes")), default=None)
+        self._add(DeviceSeen(device=Device(name=device, capacity_bytes=capacity)), samples[0])
+        self._series(Series(series_names.ALLOCATED, device), samples, _ALLOCATED)
+        self._series(
+            Series(series_names.ALLOCATED_PEAK, device, kind="peak"), stream.peaks, _ALLOCATED
+        )
+        # Where 0.4 could not read a counter, it copied the one before.
+        allocated, used = stream.counter(_ALLOCATED), stream.counter("device_used_bytes")
+        has_driver = used not in (allocated, stream.counter("allocator_reserved_bytes"))
+        for counter, name in _OF_PROCESS.items():
+            if has_driver or stream.counter(counter) != allocated:
+                self._series(Series(name, device), samples, counter)
+        if has_driver:
+            self._series(Series(series_names.DRIVER, device), samples, "device_used_bytes")
+            self._series(
+                Series(series_names.FREE, device, scope="device"), samples, "device_free_bytes"
+            )
+
+    def add_phases(self, stream: Stream, events: list[TelemetryEventV4]) -> None:
+        first, levels = stream.samples[0], stream.levels
+        times_ns = [event.timestamp_ns for event in stream.samples]
+        own = (e for e in events if (e.session_id, e.rank) == (first.session_id, first.rank))
+        for span in spans_of(own):
+            start_ns = span.entered.timestamp_ns
+            inside = levels[bisect_left(times_ns, start_ns) : bisect_right(times_ns, span.end_ns)]
+            peak = max(filter(None, inside), default=None)
+            runs = PhaseRuns(
+                time_s=self._time_s(span.end_ns),
+                path=span.path,
+                count=int(span.left),
+                duration_s=(span.end_ns - start_ns) / 1e9,
+                peaks=(PhasePeak(device=stream.device, peak_bytes=peak, exact=False),)
+                if peak
+                else (),
+            )
+            self._add(runs, first)
+
+    def add_failure(self, raised: Raised | None, events: list[TelemetryEventV4]) -> None:
+        last = next(filter(is_oom, reversed(events)), None)
+        if last and not raised:
+            raised = Raised(type="OutOfMemoryError", message=last.context or "")
+        if raised is None:
+            return
+        # 0.4 has already judged it to be one, whatever its words.
+        if not parse_oom(f"{raised.type}: {raised.message}"):
+            raised = attrs.evolve(raised, type="OutOfMemoryError")
+        if origin := last or next(reversed(events), None):
+            self._add(Failure(time_s=self._time_s(origin.timestamp_ns), chain=(raised,)), origin)
+        else:
+            self._draft.event(Failure(chain=(raised,)))
+
+
+def recording_of_events(events: list[TelemetryEventV4]) -> Recording:
+    with ExitStack() as stack:
+        source = Input(Path(os.devnull), stack)
+        saved = Saved("events", sessions_of_events(events, source.path))
+        return recording_of(source, saved, job_of(saved))

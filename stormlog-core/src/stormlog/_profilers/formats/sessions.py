@@ -1,0 +1,70 @@
+"""A session: one tracker's run, from its start to its stop."""
+
+import os
+import time
+import uuid
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from stormlog._profilers.formats.events import TelemetryEventV4
+from stormlog._storage.write.identity import host_name
+
+# In the order in which a reader prefers them.
+STATUSES = ("completed", "interrupted", "incomplete", "running")
+
+
+@dataclass(frozen=True)
+class SessionSummary:
+    """Who tracked, when, and whether it is running, completed, interrupted or incomplete."""
+
+    session_id: str
+    status: str
+    started_at_ns: int
+    ended_at_ns: int | None = None
+    host: str = "unknown"
+    pid: int = -1
+    job_id: str | None = None
+    rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+    source: str = "unknown"
+
+    def ended(self, status: str = "completed") -> "SessionSummary":
+        return replace(self, status=status, ended_at_ns=time.time_ns())
+
+
+@dataclass
+class LoadedTelemetrySession:
+    """A session's events in time order, the files that held them, and what was wrong with those."""
+
+    summary: SessionSummary
+    events: list[TelemetryEventV4]
+    sources_loaded: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def new_session(source: str, **identity: Any) -> SessionSummary:
+    """A running session of this process. `identity` is from `resolve_distributed_identity`."""
+    fields = {"host": host_name(), "pid": os.getpid(), "source": source, **identity}
+    return SessionSummary(str(uuid.uuid4()), "running", time.time_ns(), **fields)
+
+
+def session_fields(session: SessionSummary | None) -> dict[str, Any]:
+    """The three keys with which a file or a report names its session."""
+    return {
+        "session_id": session and session.session_id,
+        "session_status": session and session.status,
+        "session": session and dict(vars(session)),
+    }
+
+
+def session_from(stored: Any) -> SessionSummary | None:
+    """What a manifest says of a session, unless that is damaged."""
+    if not isinstance(stored, dict):
+        return None
+    named = isinstance(stored.get("session_id"), str) and stored.get("status") in STATUSES
+    known = {name: stored[name] for name in SessionSummary.__match_args__ if name in stored}
+    is_flat = not any(isinstance(value, list | dict) for value in known.values())
+    if not (named and is_flat and isinstance(stored.get("started_at_ns"), int)):
+        return None
+    return SessionSummary(**known)

@@ -1,0 +1,1 @@
+"""The single file that `stormlog diagnose` writes for a bug report."""

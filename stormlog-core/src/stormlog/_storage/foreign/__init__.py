@@ -1,0 +1,1 @@
+"""Open and decode files that Stormlog did not write."""

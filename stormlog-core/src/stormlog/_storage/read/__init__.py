@@ -1,0 +1,1 @@
+"""Read a recording, or build one in memory."""

@@ -1,0 +1,1 @@
+"""How a job's processes agree on one recording folder."""

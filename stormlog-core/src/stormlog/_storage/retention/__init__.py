@@ -1,0 +1,1 @@
+"""Keep recordings under their size caps, and prune old ones."""

@@ -1,0 +1,203 @@
+"""List the recordings in a folder without loading them, and remove them and nothing else."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import attrs
+import psutil
+
+from stormlog._base.errors import StormlogError
+from stormlog._model.events import Ended
+from stormlog._model.format import (
+    EVENTS,
+    FORECAST_FILE,
+    MANIFEST_FILE,
+    NO_RECORDER_FILE,
+    NOTE,
+    NOTES_FOLDER,
+    RETRIES_FILE,
+    RUN_FILE,
+    Closed,
+    Header,
+    Manifest,
+    read_header,
+)
+from stormlog._storage.rendezvous.claims import MEMBERS_FOLDER
+from stormlog._storage.write import files
+from stormlog._storage.write.identity import birth_of, boot_id, host_name
+
+# Of a writer on another host, we know only when it last wrote.
+_SILENT_ELSEWHERE_S = 900.0
+# One here may be in a container that we cannot see into.
+_SILENT_HERE_S = 3.0
+_SEAT = re.compile(r"seat-\d+-(?:\d+|x[0-9a-f]+)(?:-\d+)*|summary-\d+")
+_WRITER_END = re.compile(r"-\d+-[0-9a-f]{6}$")
+_RUNNING = re.compile(r"running-\d+")
+
+
+@attrs.frozen(kw_only=True)
+class Shelved:
+    path: Path
+    # "unreadable" is a newer format, or damage. Whose files those are is then unknown.
+    state: Literal["running", "ended", "incomplete", "unreadable"]
+    started_unix_s: float
+    written_unix_s: float
+    bytes: int
+    exit_code: int | None = None
+    command: str | None = None
+
+
+def recordings_in(root: Path) -> list[Shelved]:
+    """Oldest first. Links are not followed."""
+    try:
+        if (root / RUN_FILE).exists():
+            raise StormlogError(f"{root} is a recording. Name the folder that holds it.")
+        marked = [path for path in _folders(root) if os.path.isfile(path / RUN_FILE)]
+    except OSError as error:
+        raise StormlogError(f"Cannot read {root}: {error.strerror}.") from None
+    found = []
+    for path in marked:
+        with suppress(FileNotFoundError):
+            found.append(_shelved(path))
+    return sorted(found, key=lambda shelved: (shelved.started_unix_s, shelved.path))
+
+
+def latest_in(root: Path) -> Path | None:
+    """The recording that started last."""
+    shelf = recordings_in(root) if root.exists() else []
+    readable = [shelved for shelved in shelf if shelved.state != "unreadable"] or shelf
+    return readable[-1].path if readable else None
+
+
+def _folders(root: Path) -> list[Path]:
+    with os.scandir(root) as entries:
+        return [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+
+def _writers(path: Path, header: Header) -> Iterator[tuple[Path, Manifest]]:
+    for folder in _folders(path):
+        if files.is_writer_name(folder.name) and files.is_plain(folder / MANIFEST_FILE):
+            with suppress(FileNotFoundError, ValueError):
+                manifest = read_header(folder / MANIFEST_FILE, Manifest)
+                # Under another name it is somebody's copy.
+                is_original = re.search(rf"-{manifest.pid}-[0-9a-f]{{6}}$|^\w+-\d+$", folder.name)
+                if manifest.launch_name == header.launch_name and is_original:
+                    yield folder, manifest
+
+
+def _shelved(path: Path) -> Shelved:
+    marked_s = (path / RUN_FILE).lstat().st_mtime
+    shelved = Shelved(
+        path=path, state="unreadable", started_unix_s=marked_s, written_unix_s=marked_s, bytes=0
+    )
+    with suppress(OSError, ValueError, StormlogError):
+        if files.is_plain(path / RUN_FILE):
+            return _described(shelved, read_header(path / RUN_FILE, Header))
+    return shelved
+
+
+def _described(shelved: Shelved, header: Header) -> Shelved:
+    manifests, written_s, codes = [], [], []
+    total, is_running = files.disk_bytes(shelved.path / RUN_FILE), False
+    for folder, manifest in _writers(shelved.path, header):
+        manifests.append(manifest)
+        try:
+            plain = list(filter(files.is_plain, folder.iterdir()))
+            total += sum(map(files.disk_bytes, plain))
+            written_s.append(max(path.stat().st_mtime for path in plain))
+            latest = [path for path in files.segments(folder, EVENTS)[-2:] if path in plain]
+            last = {fields["kind"]: fields for fields in files.events(latest)}
+        except FileNotFoundError:  # its keeper is at work
+            is_running = True
+            continue
+        if Ended.kind in last:
+            codes.append(last[Ended.kind].get("exit_code"))
+        is_running |= Closed.kind not in last and _may_write(manifest, written_s[-1])
+    first = min(manifests, key=lambda m: (m.writer == "recorder", m.started_unix_s), default=None)
+    # With no writer yet, the job is starting or never did.
+    is_running |= not first and time.time() - shelved.written_unix_s < _SILENT_ELSEWHERE_S
+    known = [code for code in codes if isinstance(code, int)]
+    return attrs.evolve(
+        shelved,
+        state="running" if is_running else "ended" if codes else "incomplete",
+        started_unix_s=first.started_unix_s if first else shelved.started_unix_s,
+        written_unix_s=max(written_s, default=shelved.written_unix_s),
+        bytes=total,
+        exit_code=None if is_running else max(known, key=abs, default=None),
+        command=first.command if first else None,
+    )
+
+
+def _may_write(manifest: Manifest, written_s: float) -> bool:
+    silent_s = time.time() - written_s - manifest.interval_s
+    if (manifest.host, manifest.boot_id) != (host_name(), boot_id()):
+        return silent_s < _SILENT_ELSEWHERE_S
+    # Some sandboxes give every process a birth of 0.
+    if manifest.birth:
+        return silent_s < _SILENT_HERE_S or manifest.birth in _live_births()
+    with suppress(psutil.Error):
+        process = psutil.Process(manifest.pid)
+        # A process that started after the last write has only been given the same id.
+        if process.create_time() < written_s + _SILENT_HERE_S:
+            return process.status() != psutil.STATUS_ZOMBIE
+    return silent_s < _SILENT_HERE_S
+
+
+@cache
+def _live_births() -> set[int | None]:
+    """Unlike its id, a process's birth is the same inside its container and outside."""
+    processes = psutil.process_iter(["status"])
+    return {birth_of(p.pid) for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE}
+
+
+def chosen(
+    shelf: list[Shelved], *, keep: int | None, older_than_s: float | None, most_bytes: int | None
+) -> list[Shelved]:
+    """Those that any of the limits rules out. Running ones count, but are never chosen."""
+    readable = [shelved for shelved in shelf if shelved.state != "unreadable"]
+    unwanted, total = [], sum(shelved.bytes for shelved in readable)
+    for index, shelved in enumerate(readable):
+        if shelved.state != "running" and (
+            (keep is not None and index < len(readable) - keep)
+            or (older_than_s is not None and time.time() - shelved.written_unix_s > older_than_s)
+            or (most_bytes is not None and total > most_bytes)
+        ):
+            unwanted.append(shelved)
+            total -= shelved.bytes
+    return unwanted
+
+
+def remove(path: Path) -> None:
+    """File by file, and the header last, so that a removal that fails can be tried again."""
+    for folder, _ in list(_writers(path, read_header(path / RUN_FILE, Header))):
+        files.remove_writer(folder)
+    for folder in filter(_is_unwritten, _folders(path)):
+        files.remove_writer(folder)
+    if (members := path / MEMBERS_FOLDER) in _folders(path):
+        running = [folder for folder in _folders(members) if _RUNNING.fullmatch(folder.name)]
+        for folder in (*running, members):
+            files.remove_files(seat for seat in folder.iterdir() if _SEAT.fullmatch(seat.name))
+            files.remove_if_empty(folder)
+    if (notes := path / NOTES_FOLDER) in _folders(path):
+        files.remove_files(note for note in notes.iterdir() if NOTE.fullmatch(note.name))
+        files.remove_if_empty(notes)
+    names = (FORECAST_FILE, RETRIES_FILE, NO_RECORDER_FILE, RUN_FILE)
+    files.remove_files(path / name for name in names)
+    files.remove_if_empty(path)
+
+
+def _is_unwritten(folder: Path) -> bool:
+    """Whether it is of a process that was killed, or met a full disk, before its first byte."""
+    return (
+        files.is_writer_name(folder.name)
+        and bool(_WRITER_END.search(folder.name))
+        and all(
+            file.name == MANIFEST_FILE and not file.lstat().st_size for file in folder.iterdir()
+        )
+    )

@@ -1,0 +1,244 @@
+"""Make old samples and events smaller. What is kept was measured, and keeps its own time.
+
+This is plain Python, since it runs in the watcher, which loads no numpy while the job runs.
+"""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from stormlog._model.events import (
+    Collective,
+    DeviceSeen,
+    Ended,
+    Failure,
+    Joined,
+    PhaseRuns,
+    PluginFault,
+    ProcessGone,
+    ProcessSeen,
+    RankEnded,
+)
+from stormlog._model.format import Closed, Dropped, Pooled, RolledUp, SeriesDeclared
+from stormlog._model.observations import Census, Forecast, NewHigh, OutOfMemory, Search
+from stormlog._storage.write import files
+
+# Time, series, value, and the line as it was written.
+Row = tuple[float, int, float, bytes]
+Fields = dict[str, Any]
+
+_MOST_WINDOWS = 2048
+_NARROWEST_S = 0.25
+# Its declaration and its few rows take about a quarter of this.
+_BYTES_PER_ENDED_SERIES = 1200
+_FEWEST_ENDED_SERIES = 64
+
+# Other records mean nothing without these.
+_STRUCTURE = {cls.kind for cls in (SeriesDeclared, ProcessSeen, DeviceSeen, Joined, Ended, Closed)}
+EVIDENCE = {
+    *(cls.kind for cls in (Failure, OutOfMemory, RankEnded, ProcessGone, PluginFault)),
+    *(cls.kind for cls in (Search, Census, Forecast, NewHigh, Collective)),
+}
+# So many of a kind stay whatever their size: the first and the last, and as many more of evidence.
+_FEWEST_EVENTS = 2
+_FEWEST_EVIDENCE = 8
+
+
+def rows(paths: Iterable[Path]) -> Iterator[Row]:
+    return _parsed(line for path in paths for line in files.lines(path))
+
+
+def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:
+    for line in lines:
+        try:
+            time_s, series, value = line.split(b",")
+            yield float(time_s), int(series), float(value), line
+        except ValueError:  # the header, or damage
+            continue
+
+
+@attrs.frozen(kw_only=True)
+class Samples:
+    # As text, which takes a tenth of the memory of rows.
+    kept: bytes
+    dropped: int
+    window_s: float
+    # The series of which nothing is left.
+    given_up: set[int]
+
+
+def roll_samples(source: Iterable[Row], end_s: float, room: float, forget_s: float) -> Samples:
+    """The windows are as narrow as `room` bytes allow. After `forget_s` a silent series is over."""
+    # Powers of two nest, so a roll-up can be rolled up again with no loss of lows or peaks.
+    window_s = 2.0 ** math.ceil(math.log2(max(end_s / _MOST_WINDOWS, _NARROWEST_S)))
+    kept, count = _extremes(source, window_s)
+    # Other jobs' processes come and go without end, and each is a series.
+    ended = _ended_series(kept, end_s - 3 * forget_s)
+    given_up = set(ended[max(int(room // _BYTES_PER_ENDED_SERIES), _FEWEST_ENDED_SERIES) :])
+    if given_up:
+        kept = _text(row for row in _parsed(BytesIO(kept)) if row[1] not in given_up)
+    while len(kept) > room and window_s < end_s:
+        window_s *= 2
+        kept, _ = _extremes(_parsed(BytesIO(kept)), window_s)
+    dropped = count - kept.count(b"\n")
+    return Samples(kept=kept, dropped=dropped, window_s=window_s, given_up=given_up)
+
+
+def _text(source: Iterable[Row]) -> bytes:
+    text = BytesIO()
+    text.writelines(row[3] for row in source)
+    return text.getvalue()
+
+
+def _extremes(source: Iterable[Row], window_s: float) -> tuple[bytes, int]:
+    """Each series' first row, and each window's low, peak and last. Also how many there were.
+
+    A value holds until the next, so the row after a peak stays too. So does every series' value at
+    the moment of another's highest peak, for the figures at the peak to add up.
+    """
+    kept = BytesIO()
+    windows: dict[int, list[Row]] = {}  # low, peak, after the peak, last
+    current: dict[int, Row] = {}
+    highest: dict[int, float] = {}
+    firsts: list[Row] = []
+    at_highest: dict[int, tuple[Row, ...]] = {}
+    rising: list[int] = []
+    count, ends_s, risen_s = 0, -math.inf, 0.0
+    for count, row in enumerate(source, 1):  # noqa: B007 - returned
+        time_s, series, value, _ = row
+        if rising and time_s != risen_s:
+            at_highest.update(dict.fromkeys(rising, tuple(current.values())))
+            rising.clear()
+        if time_s >= ends_s:
+            kept.write(_text(_in_order(windows.values())))
+            current = {number: window[3] for number, window in windows.items()}
+            windows, ends_s = {}, (time_s // window_s + 1) * window_s
+        current[series] = row
+        window = windows.get(series)
+        if window is None:
+            windows[series] = [row, row, row, row]
+        else:
+            if value < window[0][2]:
+                window[0] = row
+            if value > window[1][2]:
+                window[1] = window[2] = row
+            elif window[2] is window[1]:
+                window[2] = row
+            window[3] = row
+        if series not in highest:
+            highest[series] = value
+            firsts.append(row)
+        elif value > highest[series]:
+            highest[series], risen_s = value, time_s
+            rising.append(series)
+    kept.write(_text(_in_order(windows.values())))
+    kept.seek(0)
+    merged = heapq.merge(_parsed(kept), _in_order((firsts, *at_highest.values())))
+    return _text(row for row, _ in groupby(merged)), count
+
+
+def _in_order(groups: Iterable[Iterable[Row]]) -> list[Row]:
+    return sorted({row for group in groups for row in group})
+
+
+def _ended_series(kept: bytes, by_s: float) -> list[int]:
+    """Largest first."""
+    last_s, peaks = {}, defaultdict[int, float](float)
+    for time_s, series, value, _ in _parsed(BytesIO(kept)):
+        last_s[series], peaks[series] = time_s, max(peaks[series], value)
+    return sorted((s for s in last_s if last_s[s] < by_s), key=lambda series: -peaks[series])
+
+
+def roll_events(source: Iterable[Fields], room_bytes: float) -> tuple[list[bytes], Counter[str]]:
+    """Add up the events that are totals, and then drop the middles of the bulkiest kinds."""
+    groups: dict[tuple[str, str], list[tuple[Fields, bytes]]] = defaultdict(list)
+    for fields in added_up(source):
+        groups[fields["kind"], str(fields.get("plugin"))].append((fields, files.encoded(fields)))
+    sizes = {key: sum(len(line) for _, line in group) for key, group in groups.items()}
+    open_to_it = {key for key in groups if key[0] not in _STRUCTURE | _TOTALS.keys()}
+    dropped: Counter[str] = Counter()
+    while open_to_it and sum(sizes[key] for key in open_to_it) > room_bytes:
+        # Evidence yields only when the rest is small beside it.
+        key = max(open_to_it, key=lambda key: sizes[key] / (16 if key[0] in EVIDENCE else 1))
+        group = _without_middle(groups[key], key[0])
+        if len(group) == len(groups[key]):
+            open_to_it.remove(key)
+            continue
+        dropped[key[0]] += len(groups[key]) - len(group)
+        groups[key], sizes[key] = group, sum(len(line) for _, line in group)
+    everything = (pair for group in groups.values() for pair in group)
+    return [line for _, line in sorted(everything, key=lambda pair: pair[0]["time_s"])], dropped
+
+
+def _without_middle(group: list[tuple[Fields, bytes]], kind: str) -> list[tuple[Fields, bytes]]:
+    edge = max(len(group) // 4, (_FEWEST_EVIDENCE if kind in EVIDENCE else _FEWEST_EVENTS) // 2)
+    chosen = {*range(edge), *range(len(group) - edge, len(group))}
+    if kind == Census.kind:
+        fullest = {
+            contents["device"]: index
+            for _, index, contents in sorted(
+                (
+                    (contents["used_bytes"] or sum(contents["roles"].values()), index, contents)
+                    for index, (fields, _) in enumerate(group)
+                    for contents in fields["devices"]
+                ),
+                key=lambda entry: entry[:2],
+            )
+        }
+        chosen.update(fullest.values())
+    return [pair for index, pair in enumerate(group) if index in chosen]
+
+
+def _add_phases(total: Fields, more: Fields) -> Fields:
+    peaks = sorted((*total["peaks"], *more["peaks"]), key=lambda p: (p["peak_bytes"], p["exact"]))
+    duration_s = round(total["duration_s"] + more["duration_s"], 6)
+    highest = list({peak["device"]: peak for peak in peaks}.values())
+    return {"duration_s": duration_s, "peaks": highest, "began_ago_s": None, "ended_ago_s": None}
+
+
+def _add_pools(total: Fields, more: Fields) -> Fields:
+    return {
+        "peak_bytes": max(filter(None, (total["peak_bytes"], more["peak_bytes"])), default=None)
+    }
+
+
+def _add_rollups(total: Fields, more: Fields) -> Fields:
+    return {
+        "events": dict(Counter(total["events"]) + Counter(more["events"])),
+        **{name: max(total[name], more[name]) for name in ("window_s", "until_s")},
+    }
+
+
+# A kind with a `count`: the field that tells its totals apart, and how its other fields add up.
+_TOTALS = {
+    PhaseRuns.kind: ("path", _add_phases),
+    Pooled.kind: ("rank", _add_pools),
+    RolledUp.kind: ("", _add_rollups),
+    Dropped.kind: ("", lambda total, more: {}),
+}
+# A job that names each step's phase after the step has no totals worth the name.
+_MOST_TOTALS = 256
+_OTHER_PHASES = ["other phases"]
+
+
+def added_up(source: Iterable[Fields]) -> Iterator[Fields]:
+    totals: dict[tuple[str, str], Fields] = {}
+    for fields in source:
+        if fields["kind"] not in _TOTALS:
+            yield fields
+            continue
+        name, add = _TOTALS[fields["kind"]]
+        key = fields["kind"], str(fields.get(name))
+        if name == "path" and key not in totals and len(totals) >= _MOST_TOTALS:
+            fields, key = fields | {name: _OTHER_PHASES}, (key[0], str(_OTHER_PHASES))
+        if total := totals.get(key):
+            fields = fields | add(total, fields) | {"count": total["count"] + fields["count"]}
+        totals[key] = fields
+    yield from totals.values()

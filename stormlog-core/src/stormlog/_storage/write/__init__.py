@@ -1,0 +1,1 @@
+"""Write a recording, and the files that users ask for."""

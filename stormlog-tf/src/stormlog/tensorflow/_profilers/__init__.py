@@ -1,0 +1,1 @@
+"""TensorFlow's profiler classes."""
