@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from stormlog._builtin.host.limits import device_of, read_limits
 from stormlog._capture.tree import ProcessTree
 from stormlog._process.host.listing import parent_of
 from stormlog._process.host.machine import Machine
@@ -166,7 +167,7 @@ def test_shared_memory_is_read_from_its_file_system():
 
 
 def read(machine):
-    return {series.name: value for series, value in machine.read().items()}
+    return {series.name: value for series, value in read_limits(machine).items()}
 
 
 def machine_with(root, files):
@@ -248,7 +249,7 @@ def in_cgroup(root, membership, mounts, files):
 @pytest.mark.parametrize("layout", LIMITED)
 def test_the_binding_cgroup_limit_is_the_hosts_capacity(tmp_path, layout):
     machine = in_cgroup(tmp_path, *LIMITED[layout])
-    assert (machine.device.capacity_bytes, machine.device.model) == (GIB, "cgroup limit")
+    assert (device_of(machine).capacity_bytes, device_of(machine).model) == (GIB, "cgroup limit")
     assert read(machine) == {
         "free_bytes": 8 * GIB,
         "cgroup_used_bytes": 600 * MIB,
@@ -259,12 +260,12 @@ def test_the_binding_cgroup_limit_is_the_hosts_capacity(tmp_path, layout):
 
 @pytest.mark.parametrize("layout", UNLIMITED)
 def test_without_a_lower_limit_the_capacity_is_the_ram(tmp_path, layout):
-    device = in_cgroup(tmp_path, *UNLIMITED[layout]).device
+    device = device_of(in_cgroup(tmp_path, *UNLIMITED[layout]))
     assert (device.capacity_bytes, device.model) == (16 * GIB, "RAM")
 
 
 def test_what_the_kernel_does_not_show_is_unknown(tmp_path):
     assert read(machine_with(tmp_path / "root", {}))["oom_kills"] == 77
     bare = Machine(7, tmp_path / "empty")
-    assert bare.device.capacity_bytes is None
+    assert device_of(bare).capacity_bytes is None
     assert set(read(bare).values()) == {None}

@@ -12,6 +12,7 @@ with _isolation.own_imports():
 
     # The originals are taken now, since the rest loads on first use, which may be under a patch.
     from stormlog._base import lazy as _lazy
+    from stormlog._base.display import Displayed as _Displayed
     from stormlog._process import originals as _originals  # noqa: F401
 
 # The framework distributions add their sub-packages from other folders.
@@ -180,6 +181,15 @@ _HOMES = {
 # Programs choose between the GPU's classes and the CPU's by whether these can be imported.
 _NEED_PYTORCH = ("GPUMemoryProfiler", "profile_context", "profile_function")
 _load_name = _lazy.loader(__name__, _HOMES)
+
+
+def _notebook_display() -> Any:
+    from stormlog._integrations.notebook import display
+
+    return display
+
+
+_Displayed._renderer = _notebook_display
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -16,13 +16,14 @@ from stormlog._model.events import (
     Unmeasured,
 )
 from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
-from stormlog._model.interfaces import Collector, Exporter, Reader, Readings, Sink
+from stormlog._model.interfaces import Collector, Exporter, Readings, Sink
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
 from stormlog._model.source import is_user_file, user_location
 from stormlog._plugins.hookspecs import hookimpl
 from stormlog._process.stacks import current_frames
 from stormlog._storage.foreign.input import Input
+from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
 
 if TYPE_CHECKING:

@@ -28,12 +28,13 @@ from stormlog._analysis.retention import (
     worker_pools,
 )
 from stormlog._analysis.status import Status, ending_of
+from stormlog._base.display import Displayed
 from stormlog._base.text import counted
 from stormlog._model import series_names
 from stormlog._model.events import Ended, Imported, Unmeasured
 from stormlog._model.format import Dropped, converter
 from stormlog._model.recording import Recording
-from stormlog._model.records import SEVERITIES, Displayed, Finding
+from stormlog._model.records import SEVERITIES, Finding
 from stormlog._plugins.discovery import Plugin, discover
 from stormlog._plugins.load import load
 

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import psutil
 
+from stormlog._base.display import Displayed
 from stormlog._base.errors import StoppedError, StormlogError
 from stormlog._capture.escalation.escalator import inspectors_of, levels_in
 from stormlog._capture.escalation.leftovers import leftover_notes
@@ -21,7 +22,7 @@ from stormlog._model import series_names
 from stormlog._model.format import converter
 from stormlog._model.inventory import table_lines
 from stormlog._model.observations import Census, DeviceContents
-from stormlog._model.records import HOST, Displayed
+from stormlog._model.records import HOST
 from stormlog._model.source import ipython
 from stormlog._plugins.discovery import discover
 from stormlog._process.host.process import read_memory

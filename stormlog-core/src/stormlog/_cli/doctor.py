@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stormlog._base.text import size
+from stormlog._builtin.host.limits import read_limits
 from stormlog._cli.options import Format, FormatOption
 from stormlog._cli.plugins import describe_plugin
 from stormlog._cli.progress import progress
@@ -63,7 +64,7 @@ def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
         examined = list(pool.map(lambda plugin: diagnosis.examine(plugin, check=check), asked))
 
     machine = Machine(os.getpid())
-    readings = {series.name: value for series, value in machine.read().items()}
+    readings = {series.name: value for series, value in read_limits(machine).items()}
     limits = (
         readings[series_names.FREE],
         machine.cgroup and machine.cgroup.limit_bytes,

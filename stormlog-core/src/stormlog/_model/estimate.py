@@ -5,8 +5,9 @@ from typing import Any
 
 import attrs
 
+from stormlog._base.display import Displayed
 from stormlog._base.text import printable, size
-from stormlog._model.records import Displayed, Location
+from stormlog._model.records import Location
 
 _ROWS_SHOWN = 12
 

@@ -5,26 +5,12 @@ from typing import Any, Literal, get_args
 
 import attrs
 
+from stormlog._base.display import Displayed
+
 HOST = "host"
 
 Severity = Literal["info", "low", "medium", "high", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-
-
-class Displayed:
-    """A result that a notebook shows as people read it."""
-
-    __slots__ = ()
-
-    def _repr_html_(self) -> str:
-        from stormlog._integrations.notebook.display import as_html
-
-        return as_html(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        from stormlog._integrations.notebook.display import as_text
-
-        printer.text(as_text(self))
 
 
 @attrs.frozen(cache_hash=True)

@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-import stormlog
 from stormlog._base.lazy import loaded
 from stormlog._model.records import Location
 from stormlog._model.redaction.text import quoted
 from stormlog._process.originals import os
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OURS = tuple(folder + os.sep for folder in stormlog.__path__)
+_OURS = tuple(folder + os.sep for folder in sys.modules["stormlog"].__path__)
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _GENERATED = ("__autograph_generated_", f"{os.sep}torchinductor_")
 _TYPED_IN = ("<stdin>", "<ipython-input-", "<python-input-")

@@ -11,9 +11,10 @@ import pluggy
 if TYPE_CHECKING:
     from stormlog._model.estimator import Estimator
     from stormlog._model.inspectors import Inspector
-    from stormlog._model.interfaces import Collector, Exporter, Reader
+    from stormlog._model.interfaces import Collector, Exporter
     from stormlog._model.recording import Recording
     from stormlog._model.records import Device, Finding
+    from stormlog._storage.foreign.reader import Reader
 
 hookspec = pluggy.HookspecMarker("stormlog")
 hookimpl = pluggy.HookimplMarker("stormlog")

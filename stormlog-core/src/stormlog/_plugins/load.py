@@ -7,10 +7,10 @@ from pathlib import Path
 
 from stormlog._base.errors import StormlogError, describe
 from stormlog._model.format import MANIFEST_FILE, RUN_FILE
-from stormlog._model.interfaces import Reader
 from stormlog._model.recording import Recording
 from stormlog._plugins.discovery import Plugin, discover
 from stormlog._storage.foreign.input import Input
+from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.reader import read_folder
 
 

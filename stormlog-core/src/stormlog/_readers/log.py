@@ -16,7 +16,6 @@ from stormlog._base.errors import StormlogError
 from stormlog._base.text import counted
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
-from stormlog._model.interfaces import Reader
 from stormlog._model.oom.figures import Figures
 from stormlog._model.recording import Recording
 from stormlog._model.records import HOST, Device, Series
@@ -26,6 +25,7 @@ from stormlog._readers.screen import is_screen, screens
 from stormlog._readers.smi_drawn import FORMAT_NAME, Tables
 from stormlog._readers.tracebacks import user_line
 from stormlog._storage.foreign.input import Input
+from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
 
 _BLOCK_CHARACTERS = 2**16

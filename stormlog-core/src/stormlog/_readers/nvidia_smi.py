@@ -14,13 +14,13 @@ from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._base.errors import StormlogError
 from stormlog._base.text import counted
 from stormlog._model import series_names
-from stormlog._model.interfaces import Reader
 from stormlog._model.recording import Recording
 from stormlog._model.records import Device
 from stormlog._readers import smi_table
 from stormlog._readers.smi_gpus import Gpu, add_gpus, filled_in
 from stormlog._readers.smi_table import FREE, RESERVED, TOTAL, USED
 from stormlog._storage.foreign.input import Input
+from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.foreign.table import (
     DELIMITERS,
     MOST_TITLE_LINES,

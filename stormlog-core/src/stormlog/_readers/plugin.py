@@ -1,10 +1,10 @@
 """The entry point. Every job loads it, so the readers are imported only when they are asked for."""
 
 from stormlog._model.events import Imported
-from stormlog._model.interfaces import Reader
 from stormlog._model.recording import Recording
 from stormlog._model.records import Finding
 from stormlog._plugins.hookspecs import hookimpl
+from stormlog._storage.foreign.reader import Reader
 
 
 @hookimpl

@@ -9,12 +9,12 @@ import attrs
 
 from stormlog._base.errors import StormlogError
 from stormlog._model import series_names
-from stormlog._model.interfaces import Reader
 from stormlog._model.recording import Recording
 from stormlog._model.records import Location, Series
 from stormlog._readers.frames import blamed
 from stormlog._readers.holdings import holdings
 from stormlog._storage.foreign.input import Input
+from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
 
 # The field numbers of a Profile.

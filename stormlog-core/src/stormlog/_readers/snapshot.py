@@ -12,7 +12,6 @@ from stormlog._base.errors import StormlogError, describe
 from stormlog._base.text import counted
 from stormlog._model import series_names
 from stormlog._model.file_events import OomReported
-from stormlog._model.interfaces import Reader
 from stormlog._model.oom.figures import Figures, settings_on
 from stormlog._model.recording import Recording
 from stormlog._model.records import Location, Series
@@ -22,6 +21,7 @@ from stormlog._readers.plain_pickle import NotPlainError, load_plain
 from stormlog._readers.replay import MOST_BYTES, Block, Replay, replay
 from stormlog._storage.foreign.input import Input, decoded
 from stormlog._storage.foreign.parsing import TooDeepError, parse_json, uncollected
+from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p0\n|[}\]]q\0|c[\w.]+\n[\w.]+\n[(pq]")

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Set
 from contextlib import nullcontext
 
+from stormlog._builtin.host.limits import device_of, read_limits
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen, ProcessGone, Unmeasured
 from stormlog._model.interfaces import Collector, Readings
@@ -192,7 +193,7 @@ class HostLimits(Collector):
 
     def start(self) -> None:
         self._machine = Machine(next(iter(self.sink.pids()), os.getpid()))
-        self.sink.declare(DeviceSeen(device=self._machine.device))
+        self.sink.declare(DeviceSeen(device=device_of(self._machine)))
 
     def sample(self) -> Readings:
-        return self._machine.read()
+        return read_limits(self._machine)

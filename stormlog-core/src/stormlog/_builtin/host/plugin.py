@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from stormlog._builtin.host.collectors import CHeap, HostLimits, OwnMemory, TreeMemory
+from stormlog._builtin.host.limits import device_of
 from stormlog._model.interfaces import Collector
 from stormlog._model.records import Device
 from stormlog._plugins.hookspecs import hookimpl
@@ -20,7 +21,7 @@ def stormlog_collectors() -> list[Collector]:
 
 @hookimpl
 def stormlog_devices() -> list[Device]:
-    return [Machine(os.getpid()).device]
+    return [device_of(Machine(os.getpid()))]
 
 
 @hookimpl

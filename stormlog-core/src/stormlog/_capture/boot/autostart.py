@@ -9,16 +9,13 @@ import site
 import sys
 from contextlib import suppress
 
-from stormlog._isolation import claim_process
-
 VARIABLE = "STORMLOG_RECORD"
 _OFF = ("", "0", "false", "no", "off")
-_ON = ("1", "true", "yes", "on")
 _NO_JOBS = {"stormlog", "gpumemprof", "jaxmemprof", "tfmemprof", "pip", "pip3"}
 # The working directory is the job's, and may hold a `stormlog` of its own.
 _WATCHER = (
     "import sys; sys.path[:] = filter(None, sys.path); "
-    "import stormlog._capture.boot.autostart as stormlog; stormlog.watch()"
+    "import stormlog.__main__ as stormlog; stormlog.autorun()"
 )
 
 
@@ -43,19 +40,3 @@ def _program() -> str:
         return word.partition("m")[2] if word.startswith("-") else word
     name = os.path.basename(sys.argv[0])
     return "" if name.endswith(".py") else name
-
-
-def watch() -> None:
-    value, command = sys.argv[1], [sys.executable, *sys.argv[2:]]
-    os.environ[VARIABLE] = value
-    claim_process()
-    try:
-        from stormlog._cli.autorun import prepare
-
-        run = prepare(command, None if value.lower() in _ON else value)
-    except Exception as error:  # noqa: BLE001 - whatever is wrong with us, the job must run
-        with suppress(OSError):
-            os.write(2, f"Stormlog: not recording. {ascii(str(error))[1:-1]}\n".encode())
-        del os.environ[VARIABLE]
-        os.execv(sys.executable, command)
-    run()

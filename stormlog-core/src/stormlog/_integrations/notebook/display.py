@@ -8,6 +8,7 @@ from pathlib import Path
 import attrs
 
 from stormlog._analysis.report import Report
+from stormlog._base.display import Displayed
 from stormlog._base.text import counted, size
 from stormlog._capture.inspection import Inventory
 from stormlog._integrations.notebook.blocks import (
@@ -29,7 +30,7 @@ from stormlog._model.inventory import (
     role_bytes,
 )
 from stormlog._model.observations import DeviceContents
-from stormlog._model.records import HOST, Displayed, Finding, Location
+from stormlog._model.records import HOST, Finding, Location
 from stormlog._reports import words
 
 _MOST_FINDINGS, _MOST_DEVICES, _MOST_PHASES = 12, 9, 40

@@ -4,12 +4,12 @@ Every job loads this module, so the rest is imported only when there is such a f
 """
 
 from stormlog._model.events import Imported
-from stormlog._model.interfaces import Reader
 from stormlog._model.recording import Recording
 from stormlog._model.records import Finding
 from stormlog._plugins.hookspecs import hookimpl
 from stormlog._profilers.formats.recognition import FORMAT_NAME, recognises
 from stormlog._storage.foreign.input import Input
+from stormlog._storage.foreign.reader import Reader
 
 
 @hookimpl

@@ -12,10 +12,10 @@ import attrs
 from stormlog._base.errors import StormlogError
 from stormlog._model.events import Imported
 from stormlog._model.format import RUN_FILE, converter
-from stormlog._model.interfaces import Reader
 from stormlog._model.recording import Recording
 from stormlog._storage.foreign.input import Input, decoded, too_large
 from stormlog._storage.foreign.parsing import parse_json
+from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
 from stormlog._storage.read.reader import read_folder
 from stormlog._storage.read.segments import LARGEST_SEGMENT_BYTES
