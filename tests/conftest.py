@@ -1,18 +1,28 @@
+import json
+import os
 import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
 
 import pytest
 
+from support import write_job
+
 # Started last, one of these would leave the other workers idle for minutes.
 LONGEST_FILES = (
-    "tests/test_examples.py",
-    "tests/escalation/test_cases.py",
-    "tests/test_install.py",
-    "tests/legacy_files/test_commands.py",
+    "tests/project/test_examples.py",
+    "tests/capture/test_cases.py",
+    "tests/project/test_install.py",
+    "tests/profilers/files/test_commands.py",
     "tests/hardening/",
-    "tests/ledger/test_flight.py",
-    "tests/callbacks/",
-    "tests/jax_plugin/test_compilations.py",
-    "tests/estimates/",
+    "tests/capture/test_flight.py",
+    "tests/integrations/callbacks/",
+    "tests/stormlog_jax/test_compilations.py",
+    "tests/stormlog_jax/test_estimates.py",
+    "tests/stormlog_torch/test_estimates.py",
+    "tests/stormlog_tf/test_estimates.py",
 )
 
 
@@ -28,3 +38,79 @@ def signals_as_in_a_terminal():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not item.nodeid.startswith(name) for name in LONGEST_FILES])
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a command in a process group of its own, which ends with the test."""
+    started = []
+
+    def end_all():
+        for process in started:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    # Tests block on these processes' output, and must fail rather than wait for ever.
+    watchdog = threading.Timer(60, end_all)
+    watchdog.start()
+
+    def start(*command, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=tmp_path,
+            text=True,
+            start_new_session=True,
+            **pipes | options,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    watchdog.cancel()
+    end_all()
+    for process in started:
+        with suppress(BrokenPipeError), process:
+            pass
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Install a distribution, with a plugin if there is source, for the commands that tests run."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(site))
+
+    def install(name, source=None, *, plugin=None):
+        info = site / f"{name.replace('-', '_')}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.2\n")
+        if source is not None:
+            (info / "entry_points.txt").write_text(f"[stormlog]\n{plugin or name} = {name}_hooks\n")
+            path = write_job(site, source, f"{name}_hooks.py")
+            path.write_text(
+                f"import os, sys, time\nfrom stormlog.plugin import *\n{path.read_text()}"
+            )
+
+    return install
+
+
+@pytest.fixture(scope="module")
+def outcomes_of(tmp_path_factory, request):
+    """Importing a framework takes seconds, so one script works out what a whole file checks."""
+
+    def run(script):
+        folder = tmp_path_factory.mktemp("outcomes")
+        child = subprocess.run(
+            [sys.executable, request.path.with_name(script)],
+            cwd=folder,
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"},
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+        assert child.returncode == 0, child.stderr
+        return json.loads(child.stdout.splitlines()[-1])
+
+    return run

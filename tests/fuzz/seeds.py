@@ -8,8 +8,8 @@ import pickle
 import tempfile
 from pathlib import Path
 
-from ledger import scenes
-from legacy_files import made
+from analysis.ledger import scenes
+from profilers.files import made
 
 import stormlog
 from stormlog._readers.bundles.write import write_bundle

@@ -1,7 +1,7 @@
 import torch
 import torch._dynamo
 from hardening.missing import counts_steps, held
-from pytorch.hardware import MIB, Accelerator
+from stormlog_torch.hardware import MIB, Accelerator
 from torch.distributed.elastic.multiprocessing import api
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
