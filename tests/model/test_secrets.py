@@ -11,9 +11,9 @@ from fuzz import seeds
 import stormlog
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._census.layouts import attribute, item
+from stormlog._model.error_text import harmless_description
 from stormlog._model.redaction import values
 from stormlog._model.redaction.commands import command_line
-from stormlog._model.redaction.errors import harmless_description
 from stormlog._model.redaction.text import message, quoted
 from stormlog._plugins.kit.calls import CallHistory
 from stormlog._storage.write.secrets import hide_secrets

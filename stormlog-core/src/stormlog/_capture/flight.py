@@ -16,11 +16,11 @@ from stormlog._base.errors import describe, message_of
 from stormlog._base.text import MIB
 from stormlog._capture.escalation.escalator import Escalator
 from stormlog._model import series_names
+from stormlog._model.error_text import harmless_message
 from stormlog._model.events import Raised
 from stormlog._model.interfaces import Readings
 from stormlog._model.observations import NewHigh, OutOfMemory
 from stormlog._model.records import Location, Series
-from stormlog._model.redaction.errors import harmless_message
 from stormlog._model.redaction.text import MAY_BE_OOM
 from stormlog._model.source import first_of_the_users, is_user_file, locate, raised_at
 from stormlog._process import caught_errors

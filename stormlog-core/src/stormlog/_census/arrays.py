@@ -6,9 +6,9 @@ import attrs
 
 from stormlog._census.layouts import Layout, Layouts, module_of
 from stormlog._census.tree import Tree
+from stormlog._model.error_text import harmless_description
 from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
 from stormlog._model.records import HOST
-from stormlog._model.redaction.errors import harmless_description
 
 _LONGEST_BASE_CHAIN = 8
 _NOTHING = Contents(referents={})

@@ -17,8 +17,8 @@ from stormlog._census.looking import LONGEST_S, Rest, Sight, look
 from stormlog._census.roots import Roots
 from stormlog._census.tree import TOP, Node
 from stormlog._census.walk import Walk
+from stormlog._model.error_text import harmless_description
 from stormlog._model.inspectors import Inspector
-from stormlog._model.redaction.errors import harmless_description
 from stormlog._process.originals import time
 
 GARBAGE = Variable("", "garbage")

@@ -17,7 +17,7 @@ from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
 from stormlog._census import frozen, gil
 from stormlog._census.copy_safety import NoCopyError
-from stormlog._model.redaction.errors import harmless_description
+from stormlog._model.error_text import harmless_description
 from stormlog._model.source import is_own_file, is_user_file
 from stormlog._process.host.headroom import Headroom
 from stormlog._process.originals import time

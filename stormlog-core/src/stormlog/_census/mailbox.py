@@ -14,7 +14,7 @@ from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
 from stormlog._census.copy_safety import NoCopyError
 from stormlog._isolation import own_imports
-from stormlog._model.redaction.errors import harmless_description
+from stormlog._model.error_text import harmless_description
 from stormlog._process.host.holding_gil import libc
 from stormlog._process.originals import time
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-import stormlog
+from stormlog._analysis.report import analyze as analyze_recording
 from stormlog._cli.options import (
     AcceptOption,
     ColumnsOption,
@@ -18,6 +18,7 @@ from stormlog._cli.options import (
 )
 from stormlog._cli.progress import progress
 from stormlog._model.records import SEVERITIES
+from stormlog._plugins.load import load
 
 Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # type: ignore[misc]
 
@@ -35,11 +36,11 @@ def analyze(
 ) -> None:
     """Say what a recording, a log, a memory snapshot or a profile shows."""
     with progress(f"Reading {path}") as show:
-        recording = stormlog.load(path, *(more or ()), columns=columns)
+        recording = load(path, *(more or ()), columns=columns)
         # It stays until the end, so the collector need not scan its millions of objects.
         gc.freeze()
         show(f"Analysing {path}")
-        report = stormlog.analyze(recording, accept=accept or ())
+        report = analyze_recording(recording, accept=accept or ())
     if output_format is Format.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

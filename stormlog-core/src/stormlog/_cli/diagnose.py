@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-import stormlog
 from stormlog._base.text import printable, size
 from stormlog._cli.doctor import survey
 from stormlog._cli.options import ColumnsOption
 from stormlog._cli.progress import progress
 from stormlog._model.redaction.commands import value_of
+from stormlog._plugins.load import load
 
 # The environment is not included, but for the settings that decide how memory is used.
 _SETTINGS = ("PYTORCH_", "XLA_", "TF_GPU_", "TF_FORCE_", "JAX_PLATFORM", "MALLOC_", "STORMLOG_")
@@ -41,7 +41,7 @@ def diagnose(
     from stormlog._storage.write.user_files import unused
 
     with progress(f"Reading {path}"):
-        recording = None if path is None else stormlog.load(path, columns=columns)
+        recording = None if path is None else load(path, columns=columns)
     settings = {
         name: value if name.endswith(_ALLOCATOR_SETTINGS) else value_of(name, value)
         for name, value in sorted(os.environ.items())

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-import stormlog
+from stormlog._analysis.report import analyze as analyze_recording
 from stormlog._base.errors import StormlogError
 from stormlog._cli.options import AcceptOption, ColumnsOption
 from stormlog._cli.progress import progress
+from stormlog._plugins.load import load
 
 
 class DiffFormat(str, Enum):
@@ -56,8 +57,8 @@ def diff(
     runs = []
     for path in (before, after):
         with progress(f"Reading {path}"):
-            recording = stormlog.load(path, columns=columns)
-            report = stormlog.analyze(recording, accept=accept or ())
+            recording = load(path, columns=columns)
+            report = analyze_recording(recording, accept=accept or ())
         runs.append(Run(path=str(path), recording=recording, report=report))
     result = compare(runs[0], runs[1], limit)
     if output_format is DiffFormat.json:

@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-import stormlog
 from stormlog._base.text import printable
 from stormlog._cli.options import ColumnsOption, MoreRecordings, RecordingArgument
 from stormlog._cli.progress import progress
+from stormlog._plugins.export import export as export_recording
+from stormlog._plugins.load import load
 
 
 def _or_stdout(path: Path | None) -> Path | None:
@@ -43,9 +44,9 @@ def export(
     """Write a recording as one file, for other tools."""
     ending = "perfetto.json" if to == "perfetto" else to
     with destination(output, path, ending) as target, progress(f"Reading {path}") as show:
-        recording = stormlog.load(path, *(more or ()), columns=columns)
+        recording = load(path, *(more or ()), columns=columns)
         show(f"Writing {target}")
-        stormlog.export(recording, target, to=to)
+        export_recording(recording, target, to=to)
     if output is None:
         say_written(target)
 

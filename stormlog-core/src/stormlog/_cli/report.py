@@ -2,10 +2,11 @@
 
 from functools import partial
 
-import stormlog
+from stormlog._analysis.report import analyze as analyze_recording
 from stormlog._cli.export import OutputOption, destination, say_written
 from stormlog._cli.options import AcceptOption, ColumnsOption, MoreRecordings, RecordingArgument
 from stormlog._cli.progress import progress
+from stormlog._plugins.load import load
 
 
 def report(
@@ -21,9 +22,9 @@ def report(
 
     check_needs("html")
     with destination(output, path, "html") as target, progress(f"Reading {path}") as show:
-        recording = stormlog.load(path, *(more or ()), columns=columns)
+        recording = load(path, *(more or ()), columns=columns)
         show(f"Analysing {path}")
-        found = stormlog.analyze(recording, accept=accept or ())
+        found = analyze_recording(recording, accept=accept or ())
         show(f"Writing {target}")
         write_safely(recording, target, partial(write_view, "html", report=found), "The report")
     say_written(target)

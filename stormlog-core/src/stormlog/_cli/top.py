@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-import stormlog
 from stormlog._base.errors import StormlogError
 from stormlog._base.lazy import check_installed
 from stormlog._cli.options import AcceptOption, ColumnsOption, MoreRecordings, RecordingArgument
 from stormlog._cli.progress import progress
+from stormlog._plugins.load import load as load_recording
 
 _ON_SCREEN_S = 1.0
 _IN_LINES_S = 5.0
@@ -50,7 +50,7 @@ def top(
     from stormlog._analysis.report import build_report
     from stormlog._plugins.discovery import discover
 
-    load = partial(stormlog.load, path, *(more or ()), columns=columns)
+    load = partial(load_recording, path, *(more or ()), columns=columns)
     analyze = partial(build_report, plugins=discover(), accepted=rules(accept or ()))
     with progress(f"Reading {path}"):
         follower = Follower([path, *(more or ())], load, analyze)

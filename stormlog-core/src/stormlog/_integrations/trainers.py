@@ -18,8 +18,8 @@ from stormlog._capture.api import phase
 from stormlog._capture.gauge import read_now
 from stormlog._capture.recorder import active
 from stormlog._model import series_names
+from stormlog._model.error_text import harmless_description
 from stormlog._model.records import HOST
-from stormlog._model.redaction.errors import harmless_description
 from stormlog._plugins.kit.resets import before_each_reset
 from stormlog._process.notices import notice
 from stormlog._process.signal_handlers import contained, is_from_signal_handler

@@ -15,7 +15,7 @@ import pluggy
 
 from stormlog._base.errors import describe
 from stormlog._isolation import own_imports
-from stormlog._model.redaction.errors import harmless_description
+from stormlog._model.error_text import harmless_description
 from stormlog._plugins import hookspecs
 from stormlog._process.threads import within
 

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Protocol
 
 from stormlog._base.errors import StormlogError
+from stormlog._model.error_text import harmless_description
 from stormlog._model.events import DeviceSeen, Event, PluginFault
 from stormlog._model.format import Closed, Manifest
 from stormlog._model.interfaces import Collector, Readings
 from stormlog._model.records import Series
-from stormlog._model.redaction.errors import harmless_description
 from stormlog._plugins.discovery import Plugin
 from stormlog._plugins.kit.resets import before_each_reset
 from stormlog._process import import_hooks

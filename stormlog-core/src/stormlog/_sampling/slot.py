@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Hashable
 from types import ModuleType
 from typing import Any, Protocol
 
+from stormlog._model.error_text import harmless_description
 from stormlog._model.events import Event, PluginFault, ProcessSeen
 from stormlog._model.interfaces import Collector, Readings
-from stormlog._model.redaction.errors import harmless_description
 from stormlog._process import import_hooks
 from stormlog._process.originals import os
 from stormlog._process.signal_handlers import is_from_signal_handler

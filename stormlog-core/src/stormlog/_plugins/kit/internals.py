@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any, NamedTuple, ParamSpec
 
 from stormlog._base.lazy import loaded
+from stormlog._model.error_text import harmless_description
 from stormlog._model.events import Unmeasured
 from stormlog._model.interfaces import Collector, Sink
-from stormlog._model.redaction.errors import harmless_description
 from stormlog._plugins.kit.resets import read_marks
 from stormlog._process.signal_handlers import is_from_signal_handler
 

@@ -15,7 +15,7 @@ from typing import Any
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._base.errors import message_of
 from stormlog._base.text import MIB
-from stormlog._model.redaction.errors import harmless_message
+from stormlog._model.error_text import harmless_message
 from stormlog._process.threads import fork_safe_lock
 from stormlog._profilers.formats.files import system_info, write_json
 from stormlog._profilers.formats.sessions import SessionSummary, session_fields

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from stormlog._base.errors import message_of
+from stormlog._model.error_text import harmless_message
 from stormlog._model.events import Event, PluginFault
 from stormlog._model.interfaces import Collector, Readings
-from stormlog._model.redaction.errors import harmless_message
 from stormlog._profilers.profiling.listener import Listener, log
 
 T = TypeVar("T")
