@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stormlog._base.version import __version__
+from stormlog._builtin.host.limits import device_of
 from stormlog._model.redaction.commands import command_line
 from stormlog._process.host.machine import Machine
 from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice
@@ -141,7 +142,7 @@ def _summary(capture: Capture, options: Namespace) -> dict[str, Any]:
         top.allocator_inactive_bytes,
     )
     total = top.device_total_bytes or (
-        Machine(os.getpid()).device.capacity_bytes if on_host else None
+        device_of(Machine(os.getpid())).capacity_bytes if on_host else None
     )
     used = max(capture.peak_bytes or allocated, top.device_used_bytes or 0)
     figures = {
