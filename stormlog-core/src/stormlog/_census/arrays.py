@@ -6,12 +6,10 @@ import attrs
 
 from stormlog._census.layouts import Layout, Layouts, module_of
 from stormlog._census.tree import Tree
-from stormlog._model.error_text import harmless_description
 from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
 from stormlog._model.records import HOST
 
 _LONGEST_BASE_CHAIN = 8
-_NOTHING = Contents(referents={})
 
 
 class Arrays:
@@ -21,22 +19,10 @@ class Arrays:
         self._sizes: dict[str, dict[Hashable, int]] = {}
         self._roles: dict[str, dict[Hashable, Role]] = {}
         self.graph_orders: set[int] = set()
-        # The first error of each inspector that raised one, by its id.
-        self.faults: dict[int, str] = {}
-
-    def read(self, obj: object, layout: Layout) -> Contents:
-        try:
-            return layout.read(obj) if layout.read else _NOTHING
-        except Exception as error:  # noqa: BLE001 - a plugin's code
-            self.faults.setdefault(id(layout.inspector), harmless_description(error))
-            return _NOTHING
 
     def graph_node(self, inspector: Inspector, node: object) -> GraphNode:
-        try:
-            return inspector.graph_node(node)
-        except Exception as error:  # noqa: BLE001 - a plugin's code
-            self.faults.setdefault(id(inspector), harmless_description(error))
-            return GraphNode(order=None)
+        found = self._layouts.faults.ask(inspector, GraphNode, inspector.graph_node, node)
+        return found or GraphNode(order=None)
 
     def count(self, contents: Contents, layout: Layout, node: int) -> list[object]:
         """Returns its parts, unless they came with a buffer that has been counted before."""
@@ -47,7 +33,9 @@ class Arrays:
             tree.count(node, buffer.device, "arrays")
             tree.count(node, buffer.device, "visible_bytes", min(visible, buffer.size_bytes))
             is_new |= self._claim(buffer, node, "array_bytes", buffer.role or role)
-        parts = list(contents.parts) if is_new else []
+        parts: list[object] = []
+        if is_new:
+            parts = self._layouts.faults.ask(layout.inspector, list, list, contents.parts) or []
         if parts or contents.buffers:
             # The first is the outermost, such as a frame of NumPy's and Arrow's arrays.
             notes = tree.note(node)
@@ -61,7 +49,7 @@ class Arrays:
         for _ in range(_LONGEST_BASE_CHAIN):
             if contents.base is None or not (layout := self._layouts.of(contents.base)).read:
                 break
-            contents = self.read(contents.base, layout)
+            contents = layout.contents(contents.base)
             buffers = contents.buffers
         if type(contents.base) is bytes or type(contents.base) is bytearray:
             buffers = [self._whole(contents.base)]

@@ -12,6 +12,7 @@ import attrs
 
 from stormlog._base.errors import StoppedError
 from stormlog._census import unreachable
+from stormlog._census.inspector_faults import Faults
 from stormlog._census.layouts import Kind, Step, Variable, unnamed
 from stormlog._census.looking import LONGEST_S, Rest, Sight, look
 from stormlog._census.roots import Roots
@@ -88,7 +89,12 @@ class Surveyor:
                 raise StoppedError("its tracer could not be kept from a compiler") from None
 
     def native_advice(self) -> Iterator[str]:
-        return filter(None, (inspector.native_advice() for inspector in self.inspectors))
+        for inspector in self.inspectors:
+            faults = Faults()
+            if advice := faults.ask(inspector, str, inspector.native_advice):
+                yield advice
+            for reason in faults.values():
+                self.failed(inspector, reason)
 
     def take(
         self,
@@ -151,7 +157,7 @@ def _take(
         is_cut=unread or bool(walk.tree.unfinished),
         no_copy=sight.no_copy,
         python_blocks=blocks,
-        faults=walk.arrays.faults,
+        faults=dict(walk.layouts.faults),
     )
 
 

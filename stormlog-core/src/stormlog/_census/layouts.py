@@ -19,6 +19,7 @@ from itertools import chain, count, repeat, takewhile
 from typing import Any, NamedTuple, cast
 
 from stormlog._census import frames
+from stormlog._census.inspector_faults import Faults
 from stormlog._census.raw_memory import BODY, WORD, read_words
 from stormlog._model.inspectors import Contents, Inspector, Role
 from stormlog._model.redaction.values import HIDDEN, is_given, is_harmless_key, is_value
@@ -38,6 +39,7 @@ _NEVER_MEASURED = (
     *(types.ModuleType, types.CodeType, types.NoneType, bool, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
 )
+_NOTHING = Contents(referents={})
 _LRU_CACHE: type = type(functools.lru_cache(len))
 _cache_info = vars(_LRU_CACHE)["cache_info"]
 _PLAIN_NAMES = {
@@ -118,8 +120,9 @@ class Layout:
         inspectors: Sequence[Inspector],
         user_modules: Collection[str],
         reads_native: bool,
+        faults: Faults,
     ) -> None:
-        self.cls, self.name = cls, name_of(cls)
+        self.cls, self.name, self._faults = cls, name_of(cls), faults
         module, bases = module_of(cls), mro_of(cls)
         self.is_users = module in user_modules
         self.container: Any = next((c for c in _CONTAINERS if issubclass(cls, c)), None)
@@ -141,11 +144,12 @@ class Layout:
         self.read: Callable[[object], Contents] | None = None
         self.role: Role | None = None
         self.attribute_tables: list[str] = []
+        ask: Any = faults.ask
         for inspector in inspectors:
-            if not self.read and (read := inspector.reader(cls)):
+            if not self.read and (read := ask(inspector, Callable, inspector.reader, cls)):
                 self.inspector, self.read = inspector, read
-            self.role = self.role or inspector.role(cls)
-            self.attribute_tables += inspector.attribute_tables
+            self.role = self.role or ask(inspector, str, inspector.role, cls)
+            self.attribute_tables += ask(inspector, list, list, inspector.attribute_tables) or ()
 
         self.kind = self._kind(module)
         package = module.partition(".")[0]
@@ -171,6 +175,12 @@ class Layout:
         if cls is types.FunctionType:
             return Kind.FUNCTION
         return Kind.OBJECT if _flags_of(cls) & _HAS_GC else Kind.LEAF
+
+    def contents(self, obj: object) -> Contents:
+        """What the class's inspector says that this instance holds."""
+        return (
+            self.read and self._faults.ask(self.inspector, Contents, self.read, obj)
+        ) or _NOTHING
 
     def bytes_of(self, objects: Iterable[object]) -> int:
         """Of these instances themselves, each rounded up as Python's allocator does."""
@@ -281,7 +291,8 @@ class Layouts(dict[int, Layout]):
     def __init__(
         self, inspectors: Sequence[Inspector], user_modules: Collection[str], reads_native: bool
     ) -> None:
-        self._arguments = inspectors, user_modules, reads_native
+        self.faults = Faults()
+        self._arguments = inspectors, user_modules, reads_native, self.faults
 
     def of(self, obj: object) -> Layout:
         if (layout := self.get(id(type(obj)))) is None:

@@ -122,7 +122,7 @@ class _Placer:
             probe.guard = next(((at, code) for at in _slots_with(code, [frames.span(frame)])), None)
         layout = self._layout_of(obj)
         # `total += loss` keeps the tensor but gives it a new graph.
-        if layout.read and (graph := layout.read(obj).graph) is not None:
+        if (graph := layout.contents(obj).graph) is not None:
             probe.inside = _way_to(graph, obj) or probe.inside
         return probe
 

@@ -157,7 +157,7 @@ class Walk:
             self.tree.note(node).opaque_type = layout.name
 
     def _measure_named(self, obj: object, layout: Layout, node: int) -> None:
-        contents = self.arrays.read(obj, layout)
+        contents = layout.contents(obj)
         parts = self.arrays.count(contents, layout, node)
         if contents.graph is not None and layout.inspector:
             order = self.arrays.graph_node(layout.inspector, contents.graph).order
@@ -242,7 +242,7 @@ class Walk:
         return found
 
     def _measure(self, obj: object, layout: Layout, node: int) -> list[object]:
-        contents = self.arrays.read(obj, layout)
+        contents = layout.contents(obj)
         found = self.arrays.count(contents, layout, node)
         self.tree.python_bytes[node] += object.__sizeof__(obj)
         if contents.graph is not None and layout.inspector:

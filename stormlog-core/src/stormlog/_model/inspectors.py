@@ -23,6 +23,12 @@ class Buffer:
     # The address only tells arrays apart, so another may have the same memory.
     may_be_shared: bool = False
 
+    def __attrs_post_init__(self) -> None:
+        # A bad value must fail here, in its own plugin's call, and not in the middle of a census.
+        hash((self.device, self.address))
+        self.size_bytes = int(self.size_bytes)
+        self.visible_bytes = self.visible_bytes and int(self.visible_bytes)
+
 
 @attrs.define(kw_only=True)
 class Contents:
