@@ -11,14 +11,13 @@ import psutil
 
 from stormlog._base.display import Displayed
 from stormlog._base.errors import StoppedError, StormlogError
-from stormlog._capture.escalation.escalator import inspectors_of, levels_in
+from stormlog._capture.escalation.escalator import inspectors_of
 from stormlog._capture.escalation.leftovers import leftover_notes
 from stormlog._capture.escalation.requests import Request
 from stormlog._capture.gauge import read_now
 from stormlog._capture.recorder import active
 from stormlog._census import naming
 from stormlog._census.census import Surveyor
-from stormlog._model import series_names
 from stormlog._model.format import converter
 from stormlog._model.inventory import table_lines
 from stormlog._model.observations import Census, DeviceContents
@@ -26,6 +25,7 @@ from stormlog._model.records import HOST
 from stormlog._model.source import ipython
 from stormlog._plugins.discovery import discover
 from stormlog._process.host.process import read_memory
+from stormlog._sampling.levels import levels_in
 
 _ACCEPT_TIMEOUT_S = 3.0
 _POLL_S = 0.05
@@ -56,7 +56,7 @@ def inspect() -> Inventory:
     def failed(inspector: Any, reason: str) -> None:
         faults[inspectors[inspector]] = reason
 
-    levels = levels_in(read_now(), (series_names.RSS,))
+    levels = levels_in(read_now())
     if memory := read_memory(os.getpid()):
         levels[HOST] = memory.rss_bytes
     surveyor = Surveyor(inspectors=list(inspectors), failed=failed, job_waits=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from stormlog._capture.escalation.escalator import Escalator, inspectors_of, levels_in
+from stormlog._capture.escalation.escalator import Escalator, inspectors_of
 from stormlog._capture.flight import FlightRecorder, chain_of, raised
 from stormlog._capture.retries import RetryWarning
 from stormlog._model import series_names
@@ -18,6 +18,7 @@ from stormlog._plugins.discovery import ESCALATION, disabled_names, discover
 from stormlog._process.fork_warning import excuse_own_threads
 from stormlog._process.notices import recording_stopped
 from stormlog._sampling.host_figures import answer_for_devices
+from stormlog._sampling.levels import levels_in
 from stormlog._sampling.passes import Passes
 from stormlog._sampling.phases import Phases
 from stormlog._sampling.sampler import Sampler
@@ -88,7 +89,7 @@ class Recorder:
         self._judge_at_s = 0.0
         self._passes, self._is_in_slow_pass = Passes(), False
         self._last_error_id = id(getattr(sys, "last_value", None))
-        self.phases = Phases(partial(self.sampler.read_inline, True), self.sampler.emit)
+        self.phases = Phases(partial(self.sampler.read_now, True), self.sampler.emit)
 
     def _new_escalator(self, *, forked: bool) -> Escalator | None:
         if self._inspectors is None:
@@ -138,7 +139,7 @@ class Recorder:
         if time_s >= self._judge_at_s:
             self._judge_at_s = time_s + _JUDGE_EVERY_S
             self._retries.observe(readings, steps)
-            levels = levels_in(readings, (series_names.ANONYMOUS, series_names.RSS))
+            levels = levels_in(readings, series_names.ANONYMOUS)
             age_s = self._passes.age_s(time_s, sum(levels.values()), steps)
             if self._is_in_slow_pass or age_s >= _SLOW_PASS_S:
                 self._is_in_slow_pass = age_s >= _SLOW_PASS_S

@@ -69,6 +69,10 @@ class Collector:
         """Read the current figures. Leave out, or give None for, what was not measured."""
         return {}
 
+    def quick_sample(self) -> Readings:
+        """What a phase needs of an `inline` collector: levels and marks, if they cost less."""
+        return self.sample()
+
     def forked(self) -> None:
         """Called in the child after a fork, before its first sample."""
 

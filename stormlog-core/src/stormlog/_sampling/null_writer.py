@@ -10,7 +10,7 @@ from stormlog._model.interfaces import Readings
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S
 
 
-class Nowhere:
+class NullWriter:
     folder = Path(os.devnull)
 
     def __init__(self, interval_s: float = DEFAULT_INTERVAL_S) -> None:

@@ -163,7 +163,7 @@ class Sampler:
 
     def start(self, *, delay_s: float = 0.0) -> None:
         if self.writer.manifest.writer == "block":
-            self._marks = Marks(self.read_inline())
+            self._marks = Marks(self.read_now())
         before_each_reset(self._keep_marks)
         with suppress(OSError):
             self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
@@ -172,7 +172,7 @@ class Sampler:
 
     def _keep_marks(self) -> None:
         if not self.stopping.is_set:
-            self._marks.keep(self.read_inline())
+            self._marks.keep(self.read_now())
 
     def settle(self) -> None:
         """Wait briefly for the first sample and write, so that neither meets the job's first lines.
@@ -251,17 +251,18 @@ class Sampler:
             self._own_faults.add(reason)
             self.emit(PluginFault(reason=reason))
 
-    def read_inline(self, briefly: bool = False) -> dict[Series, float | None]:
-        """Sample the quick collectors on the calling thread, and store nothing.
+    def read_now(self, quick: bool = False) -> dict[Series, float | None]:
+        """Sample the inline collectors on the calling thread, and store nothing.
 
-        `briefly` is enough for a peak. Its marks must not be compared with those of a full reading.
+        `quick` is enough for a peak. Its marks must not be compared with those of a full reading.
         """
         self._worth_keeping = True
         readings: dict[Series, float | None] = {}
         for slot in self._slots:
-            if slot.collector.inline and slot.started and not (slot.failures or slot.hung):
+            collector = slot.collector
+            if collector.inline and slot.started and not (slot.failures or slot.hung):
                 try:
-                    readings.update(((briefly and slot.glance) or slot.collector.sample)())
+                    readings.update(collector.quick_sample() if quick else collector.sample())
                 except Exception as error:
                     # If it keeps failing, the sampling thread will say so.
                     if is_from_signal_handler(error):

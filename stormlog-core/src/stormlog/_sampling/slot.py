@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from stormlog._model.error_text import harmless_description
 from stormlog._model.events import Event, PluginFault, ProcessSeen
-from stormlog._model.interfaces import Collector, Readings
+from stormlog._model.interfaces import Collector
 from stormlog._process import import_hooks
 from stormlog._process.originals import os
 from stormlog._process.signal_handlers import is_from_signal_handler
@@ -43,7 +43,6 @@ class Slot:
         self._sampler, self.plugin, self.collector = sampler, plugin, collector
         # Many collectors only listen for events.
         self.samples = getattr(collector.sample, "__func__", None) is not Collector.sample
-        self.glance: Callable[[], Readings] | None = getattr(collector, "_glance", None)
         self.started = False
         self.hung = False
         self.failures = 0

@@ -57,8 +57,7 @@ class OwnMemory(Collector):
         self._levels = OwnLevels()
         self.latest: Memory | None = None
 
-    def _glance(self) -> Readings:
-        """As much of `sample` as a phase needs."""
+    def quick_sample(self) -> Readings:
         levels = self._levels.read()
         return {_RSS: levels[0], _RSS_PEAK: levels[1]} if levels else {}
 

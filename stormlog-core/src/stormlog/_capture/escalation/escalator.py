@@ -30,6 +30,7 @@ from stormlog._process.host.headroom import Headroom
 from stormlog._process.originals import os, time
 from stormlog._process.threads import Flag, spawn
 from stormlog._sampling.host_figures import Notes
+from stormlog._sampling.levels import levels_in
 from stormlog._sampling.sampler import Sampler
 
 _LEAST_NEW_HIGH_BYTES = 48 * MIB
@@ -58,17 +59,6 @@ def only_census(timeout_s: float) -> Iterator[None]:
 def inspectors_of(plugins: Sequence[Plugin]) -> dict[Inspector, str]:
     """Each inspector, with its plugin's name."""
     return {i: p.name for p in plugins for i in p.gather("stormlog_inspectors", Inspector)}
-
-
-def levels_in(readings: Readings, host_series: Sequence[str]) -> dict[str, float]:
-    """This process's use of each device. For the host, the first of `host_series` that was read."""
-    own = {(s.device, s.name): v for s, v in readings.items() if s.pid is None and v is not None}
-    levels = {device: v for (device, name), v in own.items() if name == series_names.ALLOCATED}
-    levels.pop(HOST, None)
-    for name in reversed(host_series):
-        if (HOST, name) in own:
-            levels[HOST] = own[HOST, name]
-    return levels
 
 
 class Escalator:
@@ -100,11 +90,11 @@ class Escalator:
         """Runs with each sample, so it only keeps count and starts work on another thread."""
         importing, self._modules = modules != self._modules, modules
         if not self._counted_levels:
-            self._counted_levels[HOST] = levels_in(readings, (series_names.RSS,)).get(HOST, 0)
+            self._counted_levels[HOST] = levels_in(readings).get(HOST, 0)
         if importing:
             self._imported_s = now_s
         follower, was_warm = self._follower, self._follower.is_warm
-        own = levels_in(readings, (series_names.ANONYMOUS, series_names.RSS))
+        own = levels_in(readings, series_names.ANONYMOUS)
         growing = follower.observe(now_s, readings, own, steps=steps, importing=importing)
         if follower.is_warm and not was_warm:
             self._begin_anew(now_s)
@@ -125,7 +115,7 @@ class Escalator:
         elif not growing and self._searcher and self._schedule.expire(now_s):
             self._searcher = None
         elif now_s >= max(self._peak_due_s, self._imported_s + LEAST_PAUSE_S) and not growing:
-            levels = levels_in(readings, (series_names.RSS,))
+            levels = levels_in(readings)
             if self._is_new_high(levels):
                 self._start(self._count_peak)
 
@@ -192,7 +182,7 @@ class Escalator:
             self._schedule.end(self._sampler.now_s(), searcher)
 
     def _levels(self) -> dict[str, float]:
-        return levels_in(self._sampler.read_inline(), (series_names.RSS,))
+        return levels_in(self._sampler.read_now())
 
     def _is_new_high(self, levels: Mapping[str, float]) -> bool:
         counted = self._counted_levels

@@ -4,11 +4,10 @@ from functools import partial
 
 from stormlog._base.text import MIB
 from stormlog._capture.api import record
-from stormlog._capture.escalation.escalator import levels_in
 from stormlog._capture.gauge import read_now
 from stormlog._capture.inspection import inspect
-from stormlog._model import series_names
 from stormlog._process.signal_handlers import contained
+from stormlog._sampling.levels import levels_in
 from stormlog._sampling.phases import Phases
 
 _LEAST_KEPT_BYTES = 32 * MIB
@@ -16,7 +15,7 @@ _LEAST_SPIKE_BYTES = MIB
 
 
 def levels() -> dict[str, float]:
-    return levels_in(read_now(), (series_names.RSS,))
+    return levels_in(read_now())
 
 
 class CellRecording(record):
@@ -29,7 +28,7 @@ class CellRecording(record):
         assert self._recorder
         sampler = self._recorder.sampler
         # A cell that is run again sets no new high-water mark, so it is sampled as a phase is.
-        self._phases = Phases(partial(sampler.read_inline, True), sampler.emit)
+        self._phases = Phases(partial(sampler.read_now, True), sampler.emit)
         self._whole = self._phases.enter(("cell",))
 
     def end(self, error: BaseException | None) -> None:

@@ -20,14 +20,15 @@ from stormlog._base.errors import StormlogError
 from stormlog._base.sizes import parse_size
 from stormlog._base.text import MIB, counted, printable, size
 from stormlog._base.wrapping import is_not_yet_run
-from stormlog._capture.escalation.escalator import levels_in, only_census
+from stormlog._capture.escalation.escalator import only_census
 from stormlog._integrations.pytest.holders import Grower, HolderSearch
 from stormlog._integrations.pytest.readings import read, release_free_heap
 from stormlog._model import series_names
 from stormlog._model.growth import LEAST_BYTES, allocates_nothing, find_growth
-from stormlog._model.records import HOST
+from stormlog._model.records import HOST, Series
 from stormlog._process.host.headroom import Headroom
 from stormlog._process.host.heap import read_heap
+from stormlog._sampling.levels import levels_in
 
 _LEAST_CALLS = 10
 # A test must fail, and not be killed, however fast the leak.
@@ -131,13 +132,13 @@ class _Trial:
 
     def _levels(self) -> _Levels:
         readings = read()
-        found = levels_in(readings, (series_names.ANONYMOUS, series_names.RSS))
+        found = levels_in(readings, series_names.ANONYMOUS)
         levels = {
             (d, series_names.RSS if d == HOST else series_names.ALLOCATED): v
             for d, v in found.items()
         }
         levels[HOST, _BLOCKS] = sys.getallocatedblocks() * _LARGEST_BLOCK_BYTES
-        if writable := levels_in(readings, (series_names.WRITABLE,)).get(HOST):
+        if writable := readings.get(Series(series_names.WRITABLE)):
             levels[HOST, series_names.WRITABLE] = writable
         if heap := read_heap():
             levels[HOST, series_names.HEAP_USED] = heap.used_bytes

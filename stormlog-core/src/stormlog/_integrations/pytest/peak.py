@@ -2,7 +2,6 @@
 
 import attrs
 
-from stormlog._capture.escalation.escalator import levels_in
 from stormlog._integrations.pytest.outside_sampler import Lookout
 from stormlog._integrations.pytest.readings import read, release_free_heap
 from stormlog._model import series_names
@@ -10,6 +9,7 @@ from stormlog._model.interfaces import Readings
 from stormlog._model.records import HOST, Series
 from stormlog._plugins.kit.resets import before_each_reset
 from stormlog._process.fork_warning import excuse_own_threads
+from stormlog._sampling.levels import levels_in
 from stormlog._sampling.phases import Phases
 
 excuse_own_threads()
@@ -70,7 +70,7 @@ class Rises:
         self._is_open = False
         self._phases.close()
         from_outside = _lookout.end()
-        starts = levels_in(self._phase.at_entry, (series_names.RSS,))
+        starts = levels_in(self._phase.at_entry)
         for device, (peak, exact) in self._phase.peaks.items():
             most = self._marks.get(device)
             if most and device not in starts:

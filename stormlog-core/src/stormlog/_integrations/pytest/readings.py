@@ -4,7 +4,7 @@ import ctypes
 import sys
 
 from stormlog._base.lazy import loaded
-from stormlog._capture.gauge import read_unrecorded
+from stormlog._capture.gauge import read_now
 from stormlog._model import series_names
 from stormlog._model.interfaces import Readings
 from stormlog._model.records import HOST
@@ -14,7 +14,7 @@ _ALLOCATORS = (series_names.ALLOCATED, series_names.ALLOCATED_PEAK)
 
 def read() -> Readings:
     """The host's figures, and those of each accelerator that the process has started."""
-    readings = read_unrecorded()
+    readings = read_now(every_plugin=True)
     # TensorFlow can count its part of the host, which is in the process's figure already.
     return {s: v for s, v in readings.items() if s.device != HOST or s.name not in _ALLOCATORS}
 

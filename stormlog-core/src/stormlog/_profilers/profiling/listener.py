@@ -3,13 +3,13 @@
 import logging
 
 from stormlog._model.interfaces import Collector
-from stormlog._sampling.null_writer import Nowhere
+from stormlog._sampling.null_writer import NullWriter
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, Sampler
 
 log = logging.getLogger("stormlog")
 
 
-class Listener(Nowhere):
+class Listener(NullWriter):
     """A sampler of one collector, and its destination. Subclasses hear the events."""
 
     def __init__(self, collector: Collector, interval_s: float = DEFAULT_INTERVAL_S) -> None:
