@@ -145,7 +145,7 @@ def test_a_kill_during_a_roll_up_counts_nothing_twice(rolled, tmp_path):
     copy = shutil.copytree(recording.path, tmp_path / "copy")
     (folder,) = copy.glob("block-*")
     (folder / "samples-000001.csv").write_text("time_s,series,value\n0.5,1,7\n")
-    (folder / "draft.tmp").write_text("time_s,series,value\n0.6,1,")
+    (folder / "samples-000009-rollup.csv.part").write_text("time_s,series,value\n0.6,1,")
     again = stormlog.load(copy)
     assert again.timeline("a").values.tolist() == recording.timeline("a").values.tolist()
     assert again.skipped_records == 0

@@ -25,6 +25,7 @@ from stormlog._process.stacks import current_frames
 from stormlog._storage.foreign.input import Input
 from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
+from stormlog._storage.write.atomic import write_atomically
 
 if TYPE_CHECKING:
     from stormlog._model.estimate import Estimate, Part
@@ -83,4 +84,5 @@ __all__ = [
     "hookimpl",
     "is_user_file",
     "user_location",
+    "write_atomically",
 ]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stormlog._plugins.kit.internals import needed_for
-from stormlog.plugin import Collector
+from stormlog.plugin import Collector, write_atomically
 from stormlog.torch._custom_allocators import custom_allocators
 
 _FILE = "allocator-snapshot.pickle"
@@ -42,10 +42,8 @@ class Snapshots(Collector):
             return None
         import pickle  # not at the top: every job loads this module as it starts
 
-        # One that is half written must not replace the last.
-        draft = folder / f"{_FILE}.part"
-        draft.write_bytes(pickle.dumps(_bounded(snapshot), protocol=4))
-        return draft.replace(folder / _FILE)
+        write_atomically(folder / _FILE, pickle.dumps(_bounded(snapshot), protocol=4))
+        return folder / _FILE
 
 
 def _take(torch: Any) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 from stormlog._model.format import converter
 from stormlog._model.observations import Census
 from stormlog._process.originals import os
+from stormlog._storage.write.atomic import write_atomically
 from stormlog._storage.write.secrets import hide_secrets
 
 # Not TMPDIR, which a scheduler sets differently for the job and for a shell beside it.
@@ -47,11 +48,10 @@ class Request:
 
     def answer(self, census: Census | str) -> None:
         """Give a census, or the reason why there is none."""
-        partial = self._answer.with_suffix(".part")
+        text = json.dumps(hide_secrets(converter.unstructure(census)))
         # The command may have given up and gone.
         with suppress(OSError):
-            partial.write_text(json.dumps(hide_secrets(converter.unstructure(census))))
-            partial.rename(self._answer)
+            write_atomically(self._answer, text.encode())
 
     def result(self) -> Census | str | None:
         if not self._answer.exists():

@@ -10,9 +10,9 @@ import attrs
 from stormlog._model.format import converter
 from stormlog._model.interfaces import Readings
 from stormlog._model.records import Series
-from stormlog._process.descriptors import open_aside
-from stormlog._process.originals import open, os
+from stormlog._process.originals import os
 from stormlog._sampling.sampler import Sampler
+from stormlog._storage.write.atomic import write_atomically
 
 _POST_EVERY_S = 1.0
 # A figure that is no longer read is unknown. The costliest are read about once a minute.
@@ -69,9 +69,8 @@ class Poster:
             path = os.path.join(self._board, str(self._pid))
             # On another host, or after the watcher's end, there is no board.
             with suppress(OSError):
-                with open(f"{path}.draft", "wb", 0, opener=open_aside) as file:
-                    file.write(dumps(converter.unstructure(self._latest.figures())).encode())
-                os.replace(f"{path}.draft", path)
+                figures = dumps(converter.unstructure(self._latest.figures()))
+                write_atomically(path, figures.encode())
 
 
 def posted(board: Path) -> dict[int, Figures]:

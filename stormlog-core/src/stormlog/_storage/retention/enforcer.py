@@ -234,7 +234,7 @@ class Keeper:
                 self._roll_samples(folder, paths, rooms[key], now_s)
             else:
                 kept, dropped = rollup.roll_events(files.events(paths), rooms[key])
-                files.replace_with_rollup(paths, EVENTS, kept)
+                files.replace_with_rollup(paths, EVENTS, b"".join(kept))
                 if dropped:
                     self._note(now_s, 0, dict(dropped))
             folder.measure()
@@ -244,7 +244,7 @@ class Keeper:
     def _roll_samples(self, folder: _Folder, paths: list[Path], room: float, now_s: float) -> None:
         end_s = max((row[0] for row in rollup.rows(paths[-1:])), default=folder.span_s(now_s))
         rolled = rollup.roll_samples(rollup.rows(paths), end_s, room, self._writer.forget_s)
-        files.replace_with_rollup(paths, SAMPLES, [SAMPLES_HEADER.encode(), rolled.kept])
+        files.replace_with_rollup(paths, SAMPLES, SAMPLES_HEADER.encode() + rolled.kept)
         if rolled.given_up:
             forget_events(folder.closed(EVENTS), rolled.given_up)
         until_s = round(folder.started_s + end_s, 3)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import chain, filterfalse
+from itertools import filterfalse
 from pathlib import Path
 
 import attrs
@@ -21,6 +21,7 @@ from stormlog._model.format import (
 from stormlog._model.observations import Forecast, OutOfMemory, Search
 from stormlog._storage.retention import rollup
 from stormlog._storage.write import files
+from stormlog._storage.write.atomic import write_atomically
 
 _TROUBLE = {cls.kind for cls in (Failure, OutOfMemory, Search, Forecast)}
 _ON_HOST = (series_names.RSS, series_names.RSS_PEAK)
@@ -171,7 +172,7 @@ class Pool:
         for path in _since(self._folder, SAMPLES, since_s):
             if any(row[1] in series for row in rollup.rows([path])):
                 kept = (row[3] for row in rollup.rows([path]) if row[1] not in series)
-                files.replace(path, chain([SAMPLES_HEADER.encode()], kept))
+                write_atomically(path, SAMPLES_HEADER.encode() + files.joined(kept))
         forget_events(
             _since(self._folder, EVENTS, since_s),
             series,
@@ -194,7 +195,8 @@ def forget_events(
 
     for path in paths:
         if any(map(is_unwanted, files.events([path]))):
-            files.replace(path, map(files.encoded, filterfalse(is_unwanted, files.events([path]))))
+            kept = filterfalse(is_unwanted, files.events([path]))
+            write_atomically(path, files.joined(map(files.encoded, kept)))
 
 
 def _by_pid(members: list[Member]) -> dict[object, list[Member]]:

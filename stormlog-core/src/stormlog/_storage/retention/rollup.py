@@ -92,9 +92,7 @@ def roll_samples(source: Iterable[Row], end_s: float, room: float, forget_s: flo
 
 
 def _text(source: Iterable[Row]) -> bytes:
-    text = BytesIO()
-    text.writelines(row[3] for row in source)
-    return text.getvalue()
+    return files.joined(row[3] for row in source)
 
 
 def _extremes(source: Iterable[Row], window_s: float) -> tuple[bytes, int]:

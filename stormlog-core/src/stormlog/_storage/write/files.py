@@ -11,18 +11,18 @@ from typing import Any
 from stormlog._model.format import EVENTS, INBOX, MANIFEST_FILE, SAMPLES
 from stormlog._model.observations import OutOfMemory
 from stormlog._process.originals import open, os
+from stormlog._storage.write.atomic import DRAFT_SUFFIX, write_atomically
 
 _ROLLUP = "-rollup"
-_DRAFT = "draft.tmp"
 _BLOCK_BYTES = 4096
-_OWN = re.compile(
+_SEGMENT = re.compile(
     "|".join(
         re.escape(pattern).replace(r"\{\}", rf"\d{{6,}}(?:{_ROLLUP}|-\d{{6}})?")
-        for pattern in (SAMPLES, EVENTS, _DRAFT)
+        for pattern in (SAMPLES, EVENTS)
     )
 )
-# PyTorch's. A kill can come before the event that names it.
-_SNAPSHOTS = ("allocator-snapshot.pickle", "allocator-snapshot.pickle.part")
+# A kill can come before the event that names a snapshot. Earlier releases left the draft.
+_OTHER_FILES = ("allocator-snapshot.pickle", "draft.tmp")
 _WRITER_FOLDER = re.compile(r"(?:watcher|recorder|block)-[\w.-]+")
 
 
@@ -35,7 +35,7 @@ def segments(folder: Path, pattern: str) -> list[Path]:
 
 def _listed(folder: Path, pattern: str) -> list[Path]:
     start, _, end = pattern.partition("{}")
-    names = [name for name in os.listdir(folder) if _OWN.fullmatch(name)]
+    names = [name for name in os.listdir(folder) if _SEGMENT.fullmatch(name)]
     paths = [folder / name for name in names if name.startswith(start) and name.endswith(end)]
     return sorted(paths, key=lambda path: (_number(path), is_rollup(path), path.name))
 
@@ -71,27 +71,18 @@ def encoded(fields: dict[str, Any]) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
-def replace(path: Path, content: Iterable[bytes], *, sync: bool = False) -> None:
-    """A reader sees the old file or the new one, whenever we are killed."""
-    draft = path.with_name(_DRAFT)
+def joined(lines: Iterable[bytes]) -> bytes:
+    """Unlike `bytes.join`, it does not hold each line as an object, at ten times the memory."""
     text = BytesIO()
-    text.writelines(content)
-    # Unbuffered, since a fork would copy a buffer and write it again.
-    with open(draft, "wb", 0) as file:
-        data = text.getbuffer()
-        while data:
-            data = data[file.write(data) :]
-        if sync:
-            with suppress(OSError):  # not every file system can
-                os.fsync(file.fileno())
-    draft.replace(path)
+    text.writelines(lines)
+    return text.getvalue()
 
 
-def replace_with_rollup(paths: list[Path], pattern: str, content: Iterable[bytes]) -> None:
+def replace_with_rollup(paths: list[Path], pattern: str, content: bytes) -> None:
     """`paths` are a folder's first segments."""
     rollup = paths[-1].with_name(pattern.format(f"{_number(paths[-1]):06}{_ROLLUP}"))
     # It holds the whole run so far, which a host that goes down must not take with it.
-    replace(rollup, content, sync=True)
+    write_atomically(rollup, content, sync=True)
     listed = _listed(rollup.parent, pattern)
     for path in listed[: listed.index(rollup)]:
         path.unlink(missing_ok=True)
@@ -117,7 +108,8 @@ def remove_writer(folder: Path) -> None:
     evidence = {name for fields in failures for name in fields.get("files") or ()}
     paths = list(folder.iterdir())
     remove_files(path for path in paths if f"{folder.name}/{path.name}" in evidence)
-    remove_files(path for path in paths if _OWN.fullmatch(path.name) or path.name in _SNAPSHOTS)
+    names = {path: path.name.removesuffix(DRAFT_SUFFIX) for path in paths}
+    remove_files(p for p, name in names.items() if _SEGMENT.fullmatch(name) or name in _OTHER_FILES)
     remove_files([folder / MANIFEST_FILE])
     remove_if_empty(folder)
 

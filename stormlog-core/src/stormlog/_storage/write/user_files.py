@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from stormlog._storage.write.atomic import replacing
+
 _STANDARD = {"/dev/stdout": 1, "/dev/stderr": 2}
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/(\d+)(?:/task/\d+)?)/fd/(\d{1,9})")
 _MOST_LINKS = 40
@@ -32,14 +34,10 @@ def drafted(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     # A writer may choose its format by the ending.
     draft = target.with_name(f".{os.getpid()}-{threading.get_ident()}.{target.name[-40:]}")
-    try:
+    with replacing(target, draft):
         yield draft
         with suppress(OSError):
             shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def stream_at(path: str | os.PathLike[str]) -> int | Path | None:

@@ -22,9 +22,9 @@ from stormlog._model.format import (
 )
 from stormlog._model.interfaces import Readings
 from stormlog._model.records import Series
-from stormlog._process.descriptors import open_aside
 from stormlog._process.originals import os
 from stormlog._process.threads import with_room
+from stormlog._storage.write.atomic import write_all
 from stormlog._storage.write.secrets import hide_secrets
 
 SEGMENT_BYTES = 8 * 2**20
@@ -35,17 +35,6 @@ _MOST_QUEUED_EVENTS = 5_000
 # Series that have been silent for this long are forgotten, since workers come and go.
 _FORGET_S = 120.0
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
-def _write_all(path: str, flags: int, unwritten: bytearray) -> None:
-    """After an error, `unwritten` holds what is left."""
-    # No descriptor is kept, as a job may close them all. No buffer either, which a fork would copy.
-    descriptor = open_aside(path, os.O_WRONLY | os.O_CREAT | flags)
-    try:
-        while unwritten:
-            del unwritten[: os.write(descriptor, unwritten)]
-    finally:
-        os.close(descriptor)
 
 
 class _Segments:
@@ -63,7 +52,7 @@ class _Segments:
 
     def write(self) -> None:
         if self._unwritten:
-            _write_all(self._path, os.O_APPEND, self._unwritten)
+            write_all(self._path, os.O_APPEND, self._unwritten)
 
 
 class Writer:
@@ -147,7 +136,7 @@ class Writer:
             with suppress(FileExistsError):
                 os.mkdir(self.folder)
             manifest = _encode(hide_secrets(_unstructured(self.manifest)))
-            _write_all(str(self.folder / MANIFEST_FILE), os.O_TRUNC, bytearray(manifest.encode()))
+            write_all(str(self.folder / MANIFEST_FILE), os.O_TRUNC, bytearray(manifest.encode()))
             self._opened = True
         self._write()
         if self._dropped:
