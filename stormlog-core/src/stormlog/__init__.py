@@ -123,64 +123,10 @@ __all__ = [
     "validate_telemetry_record",
 ]
 
-# Names load on first use, so that `import stormlog` costs a library next to nothing.
-_HOMES = {
-    "Finding": "_model.records",
-    "Inventory": "_capture.inspection",
-    "Recording": "_model.recording",
-    "Report": "_analysis.report",
-    "StormlogError": "_base.errors",
-    "analyze": "_analysis.report",
-    "export": "_plugins.export",
-    "inspect": "_capture.inspection",
-    "load": "_plugins.load",
-    "phase": "_capture.api",
-    "record": "_capture.api",
-    "step": "_capture.api",
-    # Stormlog 0.4's names.
-    "CPUMemoryProfiler": "cpu_profiler",
-    "CPUMemoryTracker": "cpu_profiler",
-    "DeviceMemoryCapabilities": "device_collectors",
-    "DeviceMemoryCollector": "device_collectors",
-    "DeviceMemorySample": "device_collectors",
-    "GPUMemoryProfiler": "profiler",
-    "GapFinding": "analyzer",
-    "MemoryAnalyzer": "analyzer",
-    "MemorySnapshot": "profiler",
-    "MemoryTracker": "tracker",
-    "MemoryVisualizer": "visualizer",
-    "OOMExceptionClassification": "oom_flight_recorder",
-    "OOMFlightRecorder": "oom_flight_recorder",
-    "OOMFlightRecorderConfig": "oom_flight_recorder",
-    "ProfileResult": "profiler",
-    "ProjectedTelemetryRecord": "telemetry",
-    "TelemetryEventV2": "telemetry",
-    "TelemetryEventV3": "telemetry",
-    "TelemetryEventV4": "telemetry",
-    "TimelineMarker": "timeline_markers",
-    "TrackingEvent": "tracker",
-    "build_device_memory_collector": "device_collectors",
-    "classify_oom_exception": "oom_flight_recorder",
-    "convert_bytes": "utils",
-    "derive_session_timeline_markers": "timeline_markers",
-    "derive_timeline_markers": "timeline_markers",
-    "detect_torch_runtime_backend": "device_collectors",
-    "format_bytes": "utils",
-    "get_gpu_info": "utils",
-    "load_telemetry_events": "telemetry",
-    "profile_context": "context_profiler",
-    "profile_function": "context_profiler",
-    "project_telemetry_event": "telemetry",
-    "project_telemetry_events": "telemetry",
-    "resolve_distributed_identity": "telemetry",
-    "telemetry_event_from_record": "telemetry",
-    "telemetry_event_to_dict": "telemetry",
-    "timeline_marker_to_dict": "timeline_markers",
-    "validate_telemetry_record": "telemetry",
-}
 # Programs choose between the GPU's classes and the CPU's by whether these can be imported.
-_NEED_PYTORCH = ("GPUMemoryProfiler", "profile_context", "profile_function")
-_load_name = _lazy.loader(__name__, _HOMES)
+_NEEDS = dict.fromkeys(("GPUMemoryProfiler", "profile_context", "profile_function"), "torch")
+# Names load on first use, so that `import stormlog` costs a library next to nothing.
+_load_name, __dir__ = _lazy.lazy_imports(globals(), needs=_NEEDS)
 
 
 def _notebook_display() -> Any:
@@ -207,15 +153,8 @@ def unload_ipython_extension(shell: Any) -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _NEED_PYTORCH:
-        _lazy.check_installed("torch")
-    if _HOMES.get(name) == "_capture.api":
+    if name in ("phase", "record", "step"):
         # attrs imports as it makes the recorder's classes.
         with _isolation.own_imports():
             return _load_name(name)
     return _load_name(name)
-
-
-def __dir__() -> list[str]:
-    has_pytorch = _lazy.is_installed("stormlog.torch") and _lazy.is_installed("torch")
-    return _lazy.listed([name for name in __all__ if has_pytorch or name not in _NEED_PYTORCH])

@@ -1,9 +1,9 @@
 """Everything that a plugin needs. Importing it loads no framework and no numpy."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from stormlog._base.errors import StormlogError
+from stormlog._base.lazy import lazy_imports
 from stormlog._model.events import (
     Accumulation,
     AllocatorSeen,
@@ -32,18 +32,7 @@ if TYPE_CHECKING:
     from stormlog._model.estimator import Estimator, cannot_estimate
 else:
     # Each of the job's processes imports this module at its start, and needs none of these.
-    _HOMES = {
-        "Estimate": "_model.estimate",
-        "Estimator": "_model.estimator",
-        "Part": "_model.estimate",
-        "cannot_estimate": "_model.estimator",
-    }
-
-    def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"stormlog.{_HOMES[name]}"), name)
-
+    __getattr__, __dir__ = lazy_imports(globals())
 
 __all__ = [
     "HOST",
@@ -83,6 +72,7 @@ __all__ = [
     "current_frames",
     "hookimpl",
     "is_user_file",
+    "lazy_imports",
     "user_location",
     "write_atomically",
 ]

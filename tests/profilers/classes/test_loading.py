@@ -54,7 +54,6 @@ def test_the_packages_load_no_facade_and_their_names_no_framework(tmp_path):
         import sys, stormlog, stormlog.jax, stormlog.tensorflow
         assert "stormlog._profilers" not in sys.modules
         for package in (stormlog, stormlog.jax, stormlog.tensorflow):
-            assert set(package._HOMES) == set(package.__all__) - {"__version__"}
             [getattr(package, name) for name in package.__all__ if name != "estimate"]
         print(*sys.modules)
     """

@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
+from itertools import pairwise
+from types import CodeType
 from typing import Any
 
 # A package: what people call it, and the extra that brings it.
@@ -86,31 +88,69 @@ def require(module: str) -> Any:
     return importlib.import_module(module)
 
 
-def loader(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A `__getattr__` for `package`. A name's home is "module" or "module:name", in `package`."""
+def lazy_imports(
+    namespace: dict[str, Any], *, needs: Mapping[str, str] | None = None
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Make each `from ... import` under `if TYPE_CHECKING:` happen when its name is first used.
 
-    def load(name: str) -> Any:
-        if name not in homes:
-            # 0.4's modules import each other, so programs reach some that they never imported.
-            if name.isidentifier() and name[0] != "_" and is_installed(f"{package}.{name}"):
-                return importlib.import_module(f"{package}.{name}")
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module, _, original = homes[name].partition(":")
-        value = getattr(importlib.import_module(f"{package}.{module}"), original or name)
-        setattr(sys.modules[package], name, value)
-        return value
+    Write `__getattr__, __dir__ = lazy_imports(globals())` at the top level of a module that has an
+    `__all__`. `needs` gives, for a name, the framework without which it cannot be imported.
+    """
+    code, module, needs = sys._getframe(1).f_code, namespace["__name__"], needs or {}
 
-    return load
+    def __getattr__(name: str) -> Any:
+        is_public = name.isidentifier() and not name.startswith("_")
+        if is_public and (origin := _imports_in(code).get(name)):
+            if name in needs:
+                check_installed(needs[name])
+            return namespace.setdefault(name, _imported(*origin))
+        # So that `import stormlog` is enough for `stormlog.jax.estimate`.
+        if is_public and "__path__" in namespace and is_installed(f"{module}.{name}"):
+            return importlib.import_module(f"{module}.{name}")
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        if _reads_every_module(sys._getframe(1).f_globals):
+            return [name for name in namespace["__all__"] if name in namespace]
+        return [
+            name
+            for name in namespace["__all__"]
+            if name not in needs or all(map(is_installed, (needs[name], f"stormlog.{needs[name]}")))
+        ]
+
+    return __getattr__, __dir__
 
 
-def listed(names: list[str]) -> list[str]:
-    """For a package's `__dir__`. Code that reads all of every module would load each framework."""
-    package, asker = sys._getframe(1).f_globals, sys._getframe(1).f_back
-    known = asker.f_globals if asker else {}
-    is_sweep = str(known.get("__name__")).startswith("freezegun") or (
-        is_guest and "stormlog" not in known and "IPython" not in sys.modules
-    )
-    return [name for name in names if name in package] if is_sweep else names
+def _imports_in(code: CodeType) -> dict[str, tuple[str, str]]:
+    """For each name that a module's `from ... import` binds: which name of which module it is."""
+    import dis
+
+    found, module = {}, ""
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for step, following in pairwise(steps):
+        if step.opname == "IMPORT_NAME":
+            module = step.argval
+        elif step.opname == "IMPORT_FROM":
+            found[following.argval] = module, step.argval
+    return found
+
+
+def _imported(module: str, name: str) -> Any:
+    plugin = ".".join(module.split(".")[:2])
+    if plugin not in _PLUGINS or is_installed(plugin):
+        return getattr(importlib.import_module(module), name)
+
+    # A program may import more names than it uses, so only a call fails.
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise _missing(plugin)
+
+    return type(name, (), {"__new__": refuse})
+
+
+def _reads_every_module(caller: Mapping[str, Any]) -> bool:
+    """Whether `dir` was called by code that would go on to load every name, and each framework."""
+    is_unaware = is_guest and "stormlog" not in caller and "IPython" not in sys.modules
+    return is_unaware or str(caller.get("__name__")).startswith("freezegun")
 
 
 def loaded(module: str, name: str) -> Any:

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from stormlog._base import lazy as _lazy
-from stormlog._base.version import __version__
+from stormlog import __version__
+from stormlog.plugin import lazy_imports
 
 if TYPE_CHECKING:
     from stormlog.jax._estimate import estimate
@@ -39,25 +39,4 @@ __all__ = [
 ]
 
 # Every recorded job imports this package, so its names load on first use.
-_HOMES = {
-    "JAXMemoryProfiler": "profiler",
-    "JAXProfiler": "context_profiler",
-    "MemoryAnalyzer": "analyzer",
-    "MemorySnapshot": "profiler",
-    "MemoryTracker": "tracker",
-    "MemoryVisualizer": "visualizer",
-    "MemoryWatchdog": "tracker",
-    "ProfileResult": "profiler",
-    "ProfiledFunction": "context_profiler",
-    "TrackingResult": "tracker",
-    "estimate": "_estimate",
-    "get_device_info": "utils",
-    "get_system_info": "utils",
-    "profile_context": "context_profiler",
-    "profile_function": "context_profiler",
-}
-__getattr__ = _lazy.loader(__name__, _HOMES)
-
-
-def __dir__() -> list[str]:
-    return _lazy.listed(__all__)
+__getattr__, __dir__ = lazy_imports(globals())

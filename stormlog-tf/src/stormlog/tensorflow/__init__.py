@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from stormlog._base import lazy as _lazy
-from stormlog._base.version import __version__
+from stormlog import __version__
+from stormlog.plugin import lazy_imports
 
 if TYPE_CHECKING:
     from stormlog.tensorflow._callback import KerasCallback as KerasCallback
@@ -30,18 +30,4 @@ __all__ = [
 ]
 
 # Names load on first use, so that importing this package does not import TensorFlow.
-_HOMES = {
-    "TFMemoryProfiler": "profiler",
-    "TensorFlowAnalyzer": "analyzer:MemoryAnalyzer",
-    "TensorFlowGapFinding": "analyzer:GapFinding",
-    "TensorFlowMemoryTracker": "tracker:MemoryTracker",
-    "TensorFlowProfiler": "context_profiler",
-    "TensorFlowVisualizer": "visualizer:MemoryVisualizer",
-    "estimate": "_estimate",
-    "get_system_info": "utils",
-}
-__getattr__ = _lazy.loader(__name__, _HOMES | {"KerasCallback": "_callback"})
-
-
-def __dir__() -> list[str]:
-    return _lazy.listed(__all__)
+__getattr__, __dir__ = lazy_imports(globals())

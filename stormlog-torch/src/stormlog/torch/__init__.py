@@ -1,7 +1,8 @@
 """Stormlog's PyTorch plugin."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from stormlog.plugin import lazy_imports
 
 if TYPE_CHECKING:
     from stormlog.torch._estimate import estimate
@@ -9,19 +10,7 @@ if TYPE_CHECKING:
     from stormlog.torch._lightning import LightningCallback as LightningCallback
 
 # Without the callbacks, since `import *` would then need their libraries.
-__all__ = [
-    "estimate",
-]
+__all__ = ["estimate"]
 
 # Names load on first use, so that importing this package does not import PyTorch.
-_HOMES = {
-    "HuggingFaceCallback": "_hugging_face",
-    "LightningCallback": "_lightning",
-    "estimate": "_estimate",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__ = lazy_imports(globals())
