@@ -431,11 +431,11 @@ def test_a_leak_that_outruns_the_start_up_before_it_is_found_without_widening():
 def test_what_stopped_growing_before_a_leak_began_is_not_reported_beside_it():
     searches, loaded, kept = [], [], []
     searcher = Searcher(Censuses().surveyor, time.sleep, searches.append)
-    add = searcher._comparison.add
+    add = searcher.comparison.add
     for time_s, growing in ((0, [loaded]), (10, [loaded]), (20, [loaded, kept]), (21, [kept])):
         for each in growing:
             each.extend(block() for _ in range(20))
-        searcher._comparison.add = lambda new, now=time_s: add(attrs.evolve(new, time_s=now))
+        searcher.comparison.add = lambda new, now=time_s: add(attrs.evolve(new, time_s=now))
         searcher.advance(
             {"host": Rise(bytes_per_s=MIB / 2 if time_s < 21 else 2 * MIB)}, interval_s=0
         )

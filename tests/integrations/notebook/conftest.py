@@ -105,7 +105,7 @@ def notebook(kernel):
         """
         import asyncio, gc, sys, time, weakref
         import numpy as np, stormlog
-        from stormlog._integrations.pytest.readings import release_free_heap
+        from stormlog._process.host.heap import release_free_heap
 
         # What earlier tests left must not be freed or reused while this one measures.
         gc.collect()

@@ -1,8 +1,13 @@
-"""The search for what holds memory that keeps growing: censuses, wider if need be, and a trace."""
+"""The search for what holds memory that keeps growing: censuses, wider if need be, and a trace.
+
+A recorder calls `advance`, which decides what to do next. `assert_no_leak` takes the steps itself.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from itertools import starmap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import repeat, starmap
 
 import attrs
 
@@ -21,6 +26,7 @@ from stormlog._model.events import Event
 from stormlog._model.observations import Gain, Search
 from stormlog._model.records import HOST, Location
 from stormlog._process.originals import time
+from stormlog._process.threads import within
 
 # A share of a device's growth.
 _EXPLAINED = 0.5
@@ -32,7 +38,7 @@ _MOST_TRACES = 3
 _TO_SETTLE = 5
 # One census to note the lengths, and two to measure the containers that got longer.
 _WIDE_TO_SETTLE = 3
-_LONGEST_TRACE_S = 0.5
+_TRACE_COST_S = 0.5
 _LONGEST_WAIT_S = 60.0
 _TRACE_POLL_S = 0.05
 
@@ -58,8 +64,8 @@ class _Known:
 
 class Searcher:
     def __init__(self, surveyor: Surveyor, rest: Rest, emit: Callable[[Event], None]) -> None:
-        self._surveyor, self._wait, self._emit = surveyor, rest, emit
-        self._comparison = Comparison()
+        self.surveyor, self._wait, self._emit = surveyor, rest, emit
+        self.comparison = Comparison()
         self.is_wide = False
         # Another thread sets it, and the work under way then ends.
         self.is_abandoned = False
@@ -72,8 +78,6 @@ class Searcher:
         self.is_settled = False
         # Something large is new, and only another census can tell if it goes on.
         self.is_curious = False
-        # For devices whose growth is in a container of limited length, its size when full.
-        self.most_bytes: dict[str, float] = {}
 
     def advance(self, rises: Mapping[str, Rise], *, interval_s: float) -> Snapshot:
         """Take the next census, report what it shows, and return it.
@@ -81,7 +85,7 @@ class Searcher:
         Each result is reported as soon as it is known, since the job may die at any moment.
         """
         self.waited_s = 0.0
-        snapshot = self._take()
+        snapshot = self.take()
         if self._censuses == 1:
             return snapshot
         # Not twice running, since a step's temporaries are new each time.
@@ -94,59 +98,62 @@ class Searcher:
             for group in found[:_MOST_TRACED]
             if _is_notable(group, device, rises[device], is_first=group is found[0])
         ]
-        if self._trace([g for g in notable if not self._known[g.key].location], interval_s):
+        polls = repeat(partial(self._rest, _TRACE_POLL_S))
+        if self.find_lines(notable, polls, _TRACE_COST_S, min(3 * interval_s, _LONGEST_WAIT_S)):
             self._report(groups, snapshot)
         for group in notable:
-            if self._name_in_libraries(group):
+            if self.find_name(group):
                 self._report(groups, snapshot)
 
         self.is_settled = self._censuses >= (_WIDE_TO_SETTLE if self.is_wide else _TO_SETTLE)
         explained = all(self._may_explain(d, rise, self.is_settled) for d, rise in rises.items())
         if not (explained or self.is_curious or self.is_wide or snapshot.no_copy):
             self.is_wide, self._censuses, self.is_settled = True, 0, False
-            self._take()
+            self.take()
         return snapshot
 
     def may_be_start_up(self, device: str, bytes_per_s: float, *, has_stepped: bool) -> bool:
         """Loading a model and its first step are steady growth too, for minutes if it is large."""
-        model_bytes_per_s = self._comparison.model_bytes_per_s.get(device, 0)
+        model_bytes_per_s = self.comparison.model_bytes_per_s.get(device, 0)
         if not has_stepped and model_bytes_per_s >= _WORTH_TRACING * bytes_per_s:
             return True
         return not (self.is_settled or has_stepped)
 
     def _has_newcomer(self, device: str, rise: Rise) -> bool:
-        least = _WORTH_TRACING * rise.bytes_per_s * self._comparison.span_s
-        return any(weight(node.tally, device) >= least for node in self._comparison.newcomers)
+        least = _WORTH_TRACING * rise.bytes_per_s * self.comparison.span_s
+        return any(weight(node.tally, device) >= least for node in self.comparison.newcomers)
 
     def _rest(self, seconds: float) -> None:
         if self.is_abandoned:
             raise StoppedError("another growth began")
         self._wait(seconds)
 
-    def _take(self) -> Snapshot:
-        snapshot = self._surveyor.take(self._rest, self._comparison.clues, is_wide=self.is_wide)
-        self._comparison.add(snapshot)
+    def take(self, clock: float | None = None) -> Snapshot:
+        """With a `clock`, such as a count of calls, every rate is for its unit and not a second."""
+        snapshot = self.surveyor.take(self._rest, self.comparison.clues, is_wide=self.is_wide)
+        self.comparison.add(snapshot if clock is None else attrs.evolve(snapshot, time_s=clock))
         self._censuses += 1
         return snapshot
 
-    def _name_in_libraries(self, group: Group) -> bool:
+    def find_name(self, group: Group) -> bool:
+        """A container that none of the user's names reaches may be a library's global."""
         known, is_container = self._known[group.key], not group.name and not group.steps[0]
         if not is_container or known.library_path is not None:
             return False
         # It is tried once, even if it is stopped.
         known.library_path = ()
-        path = self._surveyor.path_in_libraries(self._rest, group.node.path[0].identity)
+        path = self.surveyor.path_in_libraries(self._rest, group.node.path[0].identity)
         known.library_path = [*path, *group.steps[1:]] if path else ()
         return bool(path)
 
     def _groups(self, device: str, rise: Rise, *, confirmed: bool = True) -> list[Group]:
-        latest = self._comparison.latest
+        latest = self.comparison.latest
         if device != HOST and latest and latest.no_copy:
             # No array of a framework's was read, so whatever gains such objects is a candidate.
             return list(filter(_hides_its_size, self._groups(HOST, rise, confirmed=confirmed)))
         suspects = [
             suspect
-            for suspect in self._comparison.suspects(device)
+            for suspect in self.comparison.suspects(device)
             if (suspect.is_confirmed or not confirmed) and not _is_too_fast(suspect, device, rise)
         ]
         if suspects:
@@ -159,32 +166,48 @@ class Searcher:
         groups = self._groups(device, rise, confirmed=only_confirmed)
         found = sum(group.rate(device) for group in groups) + rise.ownerless_per_s
         # A model that is being loaded, or takes its first step, grows under ever new names.
-        found += max(self._comparison.model_bytes_per_s.get(device, 0), 0)
+        found += max(self.comparison.model_bytes_per_s.get(device, 0), 0)
         return found >= _EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
 
-    def _trace(self, groups: list[Group], interval_s: float) -> bool:
-        groups = [group for group in groups if self._known[group.key].traces < _MOST_TRACES]
+    def find_lines(
+        self,
+        groups: Sequence[Group],
+        turns: Iterable[Callable[[], object]],
+        cost_s: float,
+        longest_s: float,
+    ) -> bool:
+        """Trace the job, which runs during each of `turns`, and take at most `cost_s` from it."""
+        unplaced = (group for group in groups if not self._known[group.key].location)
+        groups = [group for group in unplaced if self._known[group.key].traces < _MOST_TRACES]
         if not groups:
             return False
         for group in groups:
             self._known[group.key].traces += 1
-        placed = probes_for(groups, self._comparison.is_lasting, self._surveyor, self._rest)
+        placed = probes_for(groups, self.comparison.is_lasting, self.surveyor, self._rest)
         probes = {group.key: probe for group, probe in zip(groups, placed, strict=True) if probe}
         if not probes:
             return False
-        longest_s = min(3 * interval_s, _LONGEST_WAIT_S)
-        watch = LineWatch(list(probes.values()), allowance_s=_LONGEST_TRACE_S, longest_s=longest_s)
+        watch = LineWatch(list(probes.values()), allowance_s=cost_s, longest_s=longest_s)
         started_s = time.monotonic()
-        with tracing(watch, self._surveyor.shield):
-            while not watch.is_over and time.monotonic() < started_s + longest_s:
-                self._rest(_TRACE_POLL_S)
+        with ExitStack() as stack:
+            start = partial(stack.enter_context, tracing(watch, self.surveyor.shield))
+            # Before Python 3.12, it traces every thread but the one that starts it.
+            if self.surveyor.job_waits:
+                within(longest_s, start)
+            else:
+                start()
+            for turn in turns:
+                if watch.is_over or time.monotonic() >= started_s + longest_s:
+                    break
+                turn()
         self.waited_s = max(time.monotonic() - started_s - watch.spent_s, 0)
         found = {key: line for key, line in zip(probes, watch.locations(), strict=True) if line}
         for key, line in found.items():
             self._known[key].location = line
         return bool(found)
 
-    def _gain(self, group: Group, device: str, span_s: float) -> Gain:
+    def gain(self, group: Group, device: str, span_s: float) -> Gain:
+        """With the name and the line that have been found for it."""
         gain = group.gain(device, span_s)
         holder, known = gain.holder, self._known[group.key]
         if path := known.library_path:
@@ -199,22 +222,18 @@ class Searcher:
         natives = [naming.holder(node, HOST) for node in snapshot.nodes if node.notes.native]
         is_wide = snapshot.lengths is not None and self._censuses >= _WIDE_TO_SETTLE
         for device, found in groups.items():
-            span_s = found[0].span_s if found else self._comparison.span_s
-            gains = tuple(self._gain(group, device, span_s) for group in found)
-            self.most_bytes.pop(device, None)
-            if gains and gains[0].most_bytes is not None:
-                self.most_bytes[device] = gains[0].most_bytes
+            span_s = found[0].span_s if found else self.comparison.span_s
             self._emit(
                 Search(
                     device=device,
                     span_s=round(span_s, 3),
-                    gains=gains,
+                    gains=tuple(self.gain(group, device, span_s) for group in found),
                     natives=tuple(natives[:_MOST_GAINS]) if device == HOST else (),
                     is_wide=is_wide,
                     is_complete=not snapshot.is_cut,
                     no_copy=snapshot.no_copy,
-                    python_blocks_per_s=round(self._comparison.python_blocks_per_s),
-                    native_advice=tuple(self._surveyor.native_advice()),
+                    python_blocks_per_s=round(self.comparison.python_blocks_per_s),
+                    native_advice=tuple(self.surveyor.native_advice()),
                 )
             )
 

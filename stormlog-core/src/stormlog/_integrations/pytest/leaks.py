@@ -10,9 +10,8 @@ import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
-
-import attrs
 
 from stormlog._analysis.leak import explanations
 from stormlog._analysis.leak.explanations import Explanation
@@ -21,13 +20,20 @@ from stormlog._base.sizes import parse_size
 from stormlog._base.text import MIB, counted, printable, size
 from stormlog._base.wrapping import is_not_yet_run
 from stormlog._capture.escalation.escalator import only_census
-from stormlog._integrations.pytest.holders import Grower, HolderSearch
-from stormlog._integrations.pytest.readings import read, release_free_heap
+from stormlog._capture.gauge import read_now
+from stormlog._census.naming import Group
+from stormlog._census.search import Searcher
+from stormlog._integrations.pytest.holders import (
+    growing_holders,
+    is_sure,
+    new_searcher,
+    without_holder,
+)
 from stormlog._model import series_names
 from stormlog._model.growth import LEAST_BYTES, allocates_nothing, find_growth
 from stormlog._model.records import HOST, Series
 from stormlog._process.host.headroom import Headroom
-from stormlog._process.host.heap import read_heap
+from stormlog._process.host.heap import read_heap, release_free_heap
 from stormlog._sampling.levels import levels_in
 
 _LEAST_CALLS = 10
@@ -40,6 +46,7 @@ _LEAST_OWNERLESS_BYTES = MIB
 # Python's own allocator only counts its blocks, each of which has at most this size.
 _BLOCKS, _LARGEST_BLOCK_BYTES = "python_blocks", 512
 _CENSUS_TIMEOUT_S = 120.0
+_TRACE_COST_S, _LONGEST_TRACE_S = 2.0, 600.0
 _MOST_POINTS = 200
 
 # By device and series.
@@ -88,7 +95,7 @@ class _Trial:
         self._function, self._tolerance = function, tolerance
         self.calls = 0
         # The first reading loads the plugins. Their garbage would hide a small leak when it goes.
-        read()
+        read_now(every_plugin=True)
         room = Headroom().on_host()
         self._most_bytes = min(_MOST_GROWTH_BYTES, room.free_bytes // 4 if room else sys.maxsize)
 
@@ -109,10 +116,10 @@ class _Trial:
                 break
             batch = max(count // (2 * _ROUNDS), 1)
             with only_census(_CENSUS_TIMEOUT_S):
-                search = HolderSearch()
-                rates = self._count_rounds(search, batch)
+                searcher = new_searcher()
+                rates = self._count_rounds(searcher, batch)
                 steady = {d: _steady_rate(d, rising, rates, is_cut=is_cut) for d in devices}
-                leaks = self._blame(search, steady, batch)
+                leaks = self._blame(searcher, steady, batch)
             if leaks or max(steady.values()) * count > self._most_bytes / 2:
                 return leaks
         return []
@@ -131,7 +138,7 @@ class _Trial:
             )
 
     def _levels(self) -> _Levels:
-        readings = read()
+        readings = read_now(every_plugin=True)
         found = levels_in(readings, series_names.ANONYMOUS)
         levels = {
             (d, series_names.RSS if d == HOST else series_names.ALLOCATED): v
@@ -167,10 +174,10 @@ class _Trial:
                 series[key].append(level)
         return dict(series), is_cut
 
-    def _count_rounds(self, search: HolderSearch, batch: int) -> _Levels:
+    def _count_rounds(self, searcher: Searcher, batch: int) -> _Levels:
         """Take a census after each of a few batches of calls, and return what a call added."""
         __tracebackhide__ = True
-        search.count(self.calls)
+        searcher.take(clock=self.calls)
         rates: _Levels = defaultdict(float)
         for _ in range(_ROUNDS):
             # Each round is read by itself, since a census takes memory too.
@@ -179,36 +186,41 @@ class _Trial:
                 self._call()
             for key, level in self._settled_levels().items():
                 rates[key] += (level - before.get(key, level)) / (batch * _ROUNDS)
-            search.count(self.calls)
+            searcher.take(clock=self.calls)
         return rates
 
-    def _blame(self, search: HolderSearch, steady: dict[str, float], batch: int) -> list[_Leak]:
+    def _blame(self, searcher: Searcher, steady: dict[str, float], batch: int) -> list[_Leak]:
         __tracebackhide__ = True
         least_ownerless = max(self._tolerance, _LEAST_OWNERLESS_BYTES / (2 * _ROUNDS * batch))
-        blamed: dict[object, tuple[str, Grower]] = {}
+        blamed: dict[object, tuple[str, Group]] = {}
         leaks = []
         # The host is last, where the objects that stand for an accelerator's arrays grow too.
         for device in sorted(steady, key=lambda name: (name == HOST, name)):
-            growers = list(search.growers(device))
-            guilty = [grower for grower in growers if not grower.is_excused]
-            if _weight(guilty) > self._tolerance:
-                named = map(search.named, guilty[:_MOST_TOLD])
-                guilty = [g for g in named if g.is_sure or g.weight_per_call > least_ownerless]
-            if _weight(guilty) > self._tolerance:
-                for grower in guilty:
-                    if grower.weight_per_call >= 0.1 * _weight(guilty):
-                        blamed.setdefault(grower.group.key, (device, grower))
-            elif not blamed and steady[device] - 2 * _weight(growers) > least_ownerless:
-                leaks.append(_Leak(device, steady[device], search.in_vain(device)))
-        lines = search.lines([grower for _, grower in blamed.values()], self._call, 2 * batch)
-        for (device, grower), line in zip(blamed.values(), lines, strict=True):
-            found = explanations.of_gain(attrs.evolve(grower.gain, location=line))
-            leaks.append(_Leak(device, grower.gain.bytes / grower.group.span_s, found))
+            leaking, harmless = growing_holders(searcher, device)
+            unexplained = steady[device] - 2 * _rate(leaking + harmless, device)
+            if _rate(leaking, device) > self._tolerance:
+                leaking = [
+                    group
+                    for group in leaking[:_MOST_TOLD]
+                    if is_sure(searcher, group, device) or group.rate(device) > least_ownerless
+                ]
+            if (rate := _rate(leaking, device)) > self._tolerance:
+                for group in leaking:
+                    if group.rate(device) >= 0.1 * rate:
+                        blamed.setdefault(group.key, (device, group))
+            elif not blamed and unexplained > least_ownerless:
+                leaks.append(_Leak(device, steady[device], without_holder(searcher, device)))
+        groups = [group for _, group in blamed.values()]
+        searcher.find_lines(groups, repeat(self._call, 2 * batch), _TRACE_COST_S, _LONGEST_TRACE_S)
+        for device, group in blamed.values():
+            gain = searcher.gain(group, device, group.span_s)
+            leaks.append(_Leak(device, gain.bytes / group.span_s, explanations.of_gain(gain)))
         return leaks
 
 
-def _weight(growers: list[Grower]) -> float:
-    return sum(grower.weight_per_call for grower in growers)
+def _rate(groups: list[Group], device: str) -> float:
+    """With an estimate for what a framework keeps beside each array. It is not for telling."""
+    return sum(group.rate(device) for group in groups)
 
 
 def _keeps_rising(levels: Sequence[float]) -> bool:

@@ -2,19 +2,21 @@
 
 import attrs
 
+from stormlog._capture.gauge import read_now
 from stormlog._integrations.pytest.outside_sampler import Lookout
-from stormlog._integrations.pytest.readings import read, release_free_heap
 from stormlog._model import series_names
 from stormlog._model.interfaces import Readings
 from stormlog._model.records import HOST, Series
 from stormlog._plugins.kit.resets import before_each_reset
 from stormlog._process.fork_warning import excuse_own_threads
+from stormlog._process.host.heap import release_free_heap
 from stormlog._sampling.levels import levels_in
 from stormlog._sampling.phases import Phases
 
 excuse_own_threads()
 
 _MARKS = (series_names.RSS_PEAK, series_names.ALLOCATED_PEAK)
+_ALLOCATORS = (series_names.ALLOCATED, series_names.ALLOCATED_PEAK)
 # A framework's pool on the host keeps its pages, so their reuse shows only in its own counters.
 _POOL = "pool"
 _AS_A_DEVICE = {
@@ -27,7 +29,12 @@ _lookout = Lookout()
 
 
 def _read() -> Readings:
-    return {_AS_A_DEVICE.get(series, series): value for series, value in read().items()}
+    return {
+        _AS_A_DEVICE.get(series, series): value
+        for series, value in read_now(every_plugin=True).items()
+        # TensorFlow can count its part of the host, which is in the process's figure already.
+        if series.device != HOST or series.name not in _ALLOCATORS
+    }
 
 
 @attrs.frozen(kw_only=True)
@@ -52,7 +59,7 @@ class Rises:
 
     def __enter__(self) -> None:
         # The first reading loads the plugins, and leaves free pages of its own.
-        read()
+        _read()
         release_free_heap()
         _lookout.begin()
         self._phase = self._phases.enter(())

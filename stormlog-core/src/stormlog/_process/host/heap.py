@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
+
+from stormlog._base.lazy import loaded
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -25,7 +28,7 @@ def _mallinfo2() -> Callable[[], _Mallinfo2] | str:
         function = glibc.mallinfo2
     except (OSError, AttributeError):
         return "it needs glibc 2.33 or later"
-    # Not `malloc`, for which Debian's and Ubuntu's Python has a stub at an address of its own.
+    # Not `malloc`, for which Debian's Python has a stub at an address of its own.
     in_use = (library.posix_memalign for library in (glibc, ctypes.CDLL(None)))
     if len({ctypes.cast(each, ctypes.c_void_p).value for each in in_use}) > 1:
         return "another allocator, such as jemalloc or tcmalloc, replaces glibc's"
@@ -45,3 +48,11 @@ def read_heap() -> Heap | None:
         return None
     info = function()
     return Heap(info.uordblks + info.hblkhd, info.fordblks)
+
+
+def release_free_heap() -> None:
+    """Allocators keep freed pages resident, and whoever reuses them would seem to take nothing."""
+    if arrow_pool := loaded("pyarrow", "default_memory_pool"):
+        arrow_pool().release_unused()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
