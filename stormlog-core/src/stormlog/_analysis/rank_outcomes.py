@@ -7,10 +7,10 @@ from typing import Literal
 
 import attrs
 
-from stormlog._analysis.liveness import is_writing
 from stormlog._model.events import Ended, Failure, ProcessGone, ProcessSeen, Raised, RankEnded
 from stormlog._model.recording import Recording, Source, grouped
 from stormlog._model.records import Process
+from stormlog._storage.liveness import is_writing
 
 # "peer_error" is an error about another rank, and "stopped" is the work of a launcher or a user.
 How = Literal["error", "signal", "exit", "vanished", "peer_error", "stopped", "ended", "running"]

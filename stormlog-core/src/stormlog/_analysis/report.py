@@ -9,13 +9,13 @@ import attrs
 
 from stormlog._analysis.accept import Rule, applied, rules
 from stormlog._analysis.compilation.programs import ProgramUse, program_uses
-from stormlog._analysis.files import FileRead, devices_in_file, file_read, status_in_file
+from stormlog._analysis.imported import FileRead, devices_in_file, file_read, status_in_file
 from stormlog._analysis.ledger.accounts import Account, accounts_of, knows_the_jobs_share
 from stormlog._analysis.oom.after_growth import told_as_one
 from stormlog._analysis.peak.contents import PeakContents, peak_contents
 from stormlog._analysis.peak.devices import DeviceUse, device_uses
 from stormlog._analysis.peak.phases import PhaseUse, phase_uses
-from stormlog._analysis.rank_presence import Roster, roster_notes, roster_of
+from stormlog._analysis.ranks.presence import Roster, roster_notes, roster_of
 from stormlog._analysis.ranks.shared import once_for_all_ranks
 from stormlog._analysis.retention import (
     HealthChange,

@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from stormlog._analysis.hardware import hardware_of
+from stormlog._analysis.timelines.hardware import hardware_of
 from stormlog._base.text import counted, duration, size
 from stormlog._model import series_names
 from stormlog._model.events import INSPECTOR, PluginFault

@@ -5,7 +5,6 @@ from typing import Literal
 
 import attrs
 
-from stormlog._analysis.liveness import is_writing
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._analysis.rank_outcomes import Fate, collapses, is_of_many_ranks
 from stormlog._model import series_names
@@ -13,6 +12,7 @@ from stormlog._model.events import Ended, Failure, Imported, Raised
 from stormlog._model.observations import OutOfMemory
 from stormlog._model.oom.figures import Figures
 from stormlog._model.recording import Recording, Source
+from stormlog._storage.liveness import is_writing
 
 Status = Literal["completed", "failed", "oom", "killed", "interrupted", "running", "incomplete"]
 

@@ -6,13 +6,13 @@ from typing import Literal
 import attrs
 import numpy as np
 
-from stormlog._analysis.hardware import Hardware, hardware_of
 from stormlog._analysis.ledger.accounts import labels_of
 from stormlog._analysis.ledger.ledger import Entry, Ledger, ledgers_of
-from stormlog._analysis.levels import Floats, held, moments
 from stormlog._analysis.peak.devices import DeviceUse, device_use
-from stormlog._analysis.rank_names import ranks_named
+from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.report import Report
+from stormlog._analysis.timelines.hardware import Hardware, hardware_of
+from stormlog._analysis.timelines.levels import Floats, held, moments
 from stormlog._base.text import counted, duration, size
 from stormlog._model import series_names
 from stormlog._model.events import Compilation, PhaseRuns

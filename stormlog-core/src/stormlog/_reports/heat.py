@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from stormlog._analysis.levels import Floats, highs
 from stormlog._analysis.ranks.imbalance import accelerator_level, host_level
+from stormlog._analysis.timelines.levels import Floats, highs
 from stormlog._model.recording import Recording, Timeline, grouped
 
 # A row thinner than a pixel would not show, and it may be the one that matters.

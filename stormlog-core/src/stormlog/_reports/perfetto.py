@@ -11,8 +11,8 @@ import attrs
 import numpy as np
 
 from stormlog._analysis.ledger.accounts import labels_of
-from stormlog._analysis.levels import Floats
 from stormlog._analysis.report import Report
+from stormlog._analysis.timelines.levels import Floats
 from stormlog._base.text import printable
 from stormlog._model.events import Compilation, PhaseRuns
 from stormlog._model.format import Closed, SeriesDeclared

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from stormlog._analysis.levels import Floats, stretches
+from stormlog._analysis.timelines.levels import Floats, stretches
 
 # A reading this far above those around it is a spike.
 SPIKE_FACTOR = 1.05

@@ -8,7 +8,7 @@ from stormlog._analysis.compilation.programs import ProgramUse
 from stormlog._analysis.peak.contents import PeakContents
 from stormlog._analysis.peak.devices import DeviceUse
 from stormlog._analysis.peak.phases import PhaseUse
-from stormlog._analysis.rank_names import ranks_named
+from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.report import Report
 from stormlog._analysis.retention import WorkerPool
 from stormlog._base.text import counted, duration, size

@@ -7,8 +7,8 @@ import numpy as np
 
 from stormlog._analysis.ledger.ledger import Ledger
 from stormlog._analysis.ledger.process_usage import Allocator
-from stormlog._analysis.levels import Floats, held
 from stormlog._analysis.oom_advice import advice_for
+from stormlog._analysis.timelines.levels import Floats, held
 from stormlog._base.text import counted, duration, size
 from stormlog._model import series_names
 from stormlog._model.growth import ALARMING_RETRIES, WARM_UP_STEPS

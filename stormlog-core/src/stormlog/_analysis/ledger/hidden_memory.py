@@ -10,7 +10,7 @@ from stormlog._analysis.leak.analyzer import warm_ups
 from stormlog._analysis.leak.trend import growth_of
 from stormlog._analysis.ledger.ledger import Ledger
 from stormlog._analysis.ledger.process_usage import Tenant
-from stormlog._analysis.levels import cut, held, stretches
+from stormlog._analysis.timelines.levels import cut, held, stretches
 from stormlog._base.text import MIB, duration, size
 from stormlog._model import series_names
 from stormlog._model.growth import WARM_UP_STEPS

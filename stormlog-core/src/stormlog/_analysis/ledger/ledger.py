@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stormlog._analysis.hardware import Hardware, hardware_of
 from stormlog._analysis.ledger.process_usage import Allocator, Tenant, tenants_of
-from stormlog._analysis.levels import Floats, held, moments, released, remainder
+from stormlog._analysis.timelines.hardware import Hardware, hardware_of
+from stormlog._analysis.timelines.levels import Floats, held, moments, released, remainder
 from stormlog._model import series_names
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST

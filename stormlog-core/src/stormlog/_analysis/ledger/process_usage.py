@@ -5,8 +5,8 @@ from collections import defaultdict
 import attrs
 import numpy as np
 
-from stormlog._analysis.hardware import Hardware
-from stormlog._analysis.levels import cut, held, remainder
+from stormlog._analysis.timelines.hardware import Hardware
+from stormlog._analysis.timelines.levels import cut, held, remainder
 from stormlog._base.text import MIB
 from stormlog._model import series_names
 from stormlog._model.events import AllocatorSeen

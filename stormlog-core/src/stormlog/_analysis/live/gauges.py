@@ -6,8 +6,8 @@ from typing import Literal
 import attrs
 import numpy as np
 
-from stormlog._analysis.hardware import Hardware, hardware_of
 from stormlog._analysis.peak.devices import DeviceUse
+from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._model import series_names
 from stormlog._model.events import Imported
 from stormlog._model.recording import Recording, Timeline, grouped

@@ -25,11 +25,11 @@ from stormlog._model.format import (
 )
 from stormlog._model.observations import Forecast, OutOfMemory, Search
 from stormlog._model.recording import Recording, Timeline
+from stormlog._storage import segments as files
 from stormlog._storage.read.gather import recordings_in
+from stormlog._storage.read.part import Part
 from stormlog._storage.read.reader import assemble
 from stormlog._storage.read.sample_rows import Floats, parse_samples
-from stormlog._storage.read.segments import Part
-from stormlog._storage.write import files
 
 _KEPT = {cls.kind for cls in (DeviceSeen, Ended, Joined, ProcessSeen, Closed)}
 _NEWS = {cls.kind for cls in (Search, Forecast, OutOfMemory, Failure, RankEnded)}

@@ -6,8 +6,8 @@ import attrs
 
 from stormlog._analysis.ledger.ledger import Ledger, ledgers_of
 from stormlog._analysis.ledger.process_usage import Allocator
-from stormlog._analysis.levels import cut
 from stormlog._analysis.oom.verdict import verdict
+from stormlog._analysis.timelines.levels import cut
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
 from stormlog._model.observations import OutOfMemory

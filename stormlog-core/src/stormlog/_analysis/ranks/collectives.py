@@ -8,9 +8,7 @@ import numpy as np
 from stormlog._analysis.ledger.hidden_memory import settled_s
 from stormlog._analysis.ledger.ledger import Ledger, ledgers_of
 from stormlog._analysis.ledger.process_usage import Tenant
-from stormlog._analysis.levels import held, stretches
 from stormlog._analysis.peak.phase_totals import phase_totals
-from stormlog._analysis.rank_names import ranks_named
 from stormlog._analysis.ranks.attribution import (
     COLLECTIVE_NAME,
     LEAST_JUMP_BYTES,
@@ -19,6 +17,8 @@ from stormlog._analysis.ranks.attribution import (
     grade,
     synchrony_of,
 )
+from stormlog._analysis.ranks.names import ranks_named
+from stormlog._analysis.timelines.levels import held, stretches
 from stormlog._base.text import duration, size
 from stormlog._model.events import Collective, PhaseRuns
 from stormlog._model.recording import Recording, grouped

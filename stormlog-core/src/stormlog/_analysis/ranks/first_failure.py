@@ -4,8 +4,8 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from stormlog._analysis.rank_names import ranks_named
 from stormlog._analysis.rank_outcomes import Collapse, Fate, How, collapses
+from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.status import ending_of, oom_in, oom_kills_at
 from stormlog._base.text import duration, size
 from stormlog._model import series_names

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import attrs
 
-from stormlog._analysis.hardware import Hardware, hardware_of
-from stormlog._analysis.rank_names import ranks_named
+from stormlog._analysis.ranks.names import ranks_named
+from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._base.text import MIB, counted, size
 from stormlog._model import series_names
 from stormlog._model.recording import Recording, grouped

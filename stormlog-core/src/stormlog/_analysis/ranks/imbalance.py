@@ -6,8 +6,8 @@ import attrs
 import numpy as np
 
 from stormlog._analysis.compilation.compilations import active_until_s
-from stormlog._analysis.levels import Floats, highs
-from stormlog._analysis.rank_names import ranks_named
+from stormlog._analysis.ranks.names import ranks_named
+from stormlog._analysis.timelines.levels import Floats, highs
 from stormlog._base.text import MIB, duration, size
 from stormlog._model import series_names
 from stormlog._model.recording import Recording, Timeline, grouped

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stormlog._analysis.levels import stretches
 from stormlog._analysis.ranks.attribution import (
     COLLECTIVE_NAME,
     LEAST_JUMP_BYTES,
@@ -15,6 +14,7 @@ from stormlog._analysis.ranks.attribution import (
     grade,
     synchrony_of,
 )
+from stormlog._analysis.timelines.levels import stretches
 from stormlog._base.text import MIB
 from stormlog._profilers.analysis.attribution import PhaseAttribution, Phases
 from stormlog._profilers.analysis.gaps import Gap, gaps_of

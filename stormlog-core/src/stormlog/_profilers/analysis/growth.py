@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stormlog._analysis import ledger_plugin
 from stormlog._analysis.leak import analyzer
+from stormlog._analysis.ledger import analyzer as ledger_plugin
 from stormlog._analysis.ledger.hidden_memory import ADVICE
 from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._base.text import duration, size

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from stormlog._analysis.rank_presence import LARGEST_WORLD
+from stormlog._analysis.ranks.presence import LARGEST_WORLD
 from stormlog._base.text import MIB
 from stormlog._profilers.analysis.attribution import Phases
 from stormlog._profilers.formats.events import TelemetryEventV4

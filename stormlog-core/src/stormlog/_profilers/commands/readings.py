@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stormlog._analysis.hardware import hardware_of
-from stormlog._analysis.levels import Floats, held
 from stormlog._analysis.peak.devices import DeviceUse, device_uses
+from stormlog._analysis.timelines.hardware import hardware_of
+from stormlog._analysis.timelines.levels import Floats, held
 from stormlog._model import series_names
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST

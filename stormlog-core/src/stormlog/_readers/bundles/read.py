@@ -17,8 +17,8 @@ from stormlog._storage.foreign.input import Input, decoded, too_large
 from stormlog._storage.foreign.parsing import parse_json
 from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
+from stormlog._storage.read.part import LARGEST_SEGMENT_BYTES
 from stormlog._storage.read.reader import read_folder
-from stormlog._storage.read.segments import LARGEST_SEGMENT_BYTES
 
 # The first member, by which a bundle is known.
 MACHINE_FILE = "stormlog-machine.json"

@@ -9,8 +9,8 @@ import numpy as np
 
 from stormlog._model import series_names
 from stormlog._model.events import Joined
+from stormlog._storage.read.part import Part
 from stormlog._storage.read.sample_rows import Floats
-from stormlog._storage.read.segments import Part
 
 # Ranks in step are this close, as samples show them. A smaller skew is left as it is.
 _LEAST_SKEW_S = 2.0

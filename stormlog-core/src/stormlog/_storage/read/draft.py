@@ -15,7 +15,7 @@ from stormlog._storage.foreign.input import Input
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from stormlog._storage.read.segments import Part
+    from stormlog._storage.read.part import Part
 
 
 class Draft:
@@ -85,7 +85,7 @@ class Draft:
         return assemble(self._source.path, list(self._parts.values()))
 
     def _part(self, host: str, pid: int, rank: int | None = None) -> Part:
-        from stormlog._storage.read.segments import Part
+        from stormlog._storage.read.part import Part
 
         if (host, pid) not in self._parts:
             manifest = Manifest(

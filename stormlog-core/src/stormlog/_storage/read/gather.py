@@ -6,8 +6,8 @@ import attrs
 
 from stormlog._base.errors import StormlogError
 from stormlog._model.format import MANIFEST_FILE, RUN_FILE, Header, Manifest, read_header
+from stormlog._storage.read.part import Part, read_part
 from stormlog._storage.read.process_roles import Lineage
-from stormlog._storage.read.segments import Part, read_part
 from stormlog._storage.rendezvous.claims import seats_in
 
 # As in HOST/stormlog-runs/NAME, when each host's working directory was copied.

@@ -11,7 +11,7 @@ import cattrs
 from stormlog._model.events import Failure, Joined, ProcessSeen
 from stormlog._model.format import Closed, Placement, converter
 from stormlog._model.records import Process
-from stormlog._storage.read.segments import Part
+from stormlog._storage.read.part import Part
 
 # Hosts' clocks agree no better than this.
 _OVERLAP_S = 2.0

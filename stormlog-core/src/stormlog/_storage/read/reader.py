@@ -15,9 +15,9 @@ from stormlog._model.records import Process, Series
 from stormlog._storage.foreign.parsing import uncollected
 from stormlog._storage.read.clocks import starts_unix_s
 from stormlog._storage.read.gather import gather
+from stormlog._storage.read.part import Part
 from stormlog._storage.read.process_roles import Lineage
 from stormlog._storage.read.sample_rows import Floats
-from stormlog._storage.read.segments import Part
 
 _Piece = tuple[Floats, Floats]
 

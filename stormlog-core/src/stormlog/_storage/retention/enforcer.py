@@ -24,9 +24,9 @@ from stormlog._model.format import (
 )
 from stormlog._process.host.listing import exists
 from stormlog._process.originals import os
+from stormlog._storage import segments as files
 from stormlog._storage.retention import rollup
 from stormlog._storage.retention.pool import Member, Pool, forget_events
-from stormlog._storage.write import files
 from stormlog._storage.write.writer import Writer
 
 # Shares of the cap. The rest is for what is written before the keeper's next look.

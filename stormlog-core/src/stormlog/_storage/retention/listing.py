@@ -28,8 +28,8 @@ from stormlog._model.format import (
     Manifest,
     read_header,
 )
+from stormlog._storage import segments as files
 from stormlog._storage.rendezvous.claims import MEMBERS_FOLDER
-from stormlog._storage.write import files
 from stormlog._storage.write.identity import birth_of, boot_id, host_name
 
 # Of a writer on another host, we know only when it last wrote.

@@ -19,8 +19,8 @@ from stormlog._model.format import (
     converter,
 )
 from stormlog._model.observations import Forecast, OutOfMemory, Search
+from stormlog._storage import segments as files
 from stormlog._storage.retention import rollup
-from stormlog._storage.write import files
 from stormlog._storage.write.atomic import write_atomically
 
 _TROUBLE = {cls.kind for cls in (Failure, OutOfMemory, Search, Forecast)}

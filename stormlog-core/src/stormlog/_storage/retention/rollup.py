@@ -28,7 +28,7 @@ from stormlog._model.events import (
 )
 from stormlog._model.format import Closed, Dropped, Pooled, RolledUp, SeriesDeclared
 from stormlog._model.observations import Census, Forecast, NewHigh, OutOfMemory, Search
-from stormlog._storage.write import files
+from stormlog._storage import segments as files
 
 # Time, series, value, and the line as it was written.
 Row = tuple[float, int, float, bytes]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import attrs
 
-from stormlog._analysis.rank_names import ranks_named
 from stormlog._analysis.rank_outcomes import is_of_many_ranks
+from stormlog._analysis.ranks.names import ranks_named
 from stormlog._base.text import counted, duration
 from stormlog._model.events import Imported
 from stormlog._model.recording import Recording

@@ -4,9 +4,9 @@ from typing import cast
 
 import attrs
 
-from stormlog._analysis.hardware import Hardware, hardware_of
 from stormlog._analysis.peak.devices import DeviceUse, device_use
 from stormlog._analysis.status import Status
+from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._model import series_names
 from stormlog._model.events import Imported
 from stormlog._model.recording import Recording

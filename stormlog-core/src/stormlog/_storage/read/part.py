@@ -14,7 +14,7 @@ from stormlog._model.format import EVENTS, LONGEST_S, SAMPLES, Manifest, SeriesD
 from stormlog._storage.foreign.input import decoded, too_large
 from stormlog._storage.foreign.parsing import parse_json
 from stormlog._storage.read.sample_rows import Floats, parse_samples
-from stormlog._storage.write.files import segments
+from stormlog._storage.segments import segments
 
 LARGEST_SEGMENT_BYTES = 2**30
 _ATTEMPTS = 5
