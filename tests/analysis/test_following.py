@@ -16,9 +16,9 @@ from stormlog._model.events import DeviceSeen, Ended, ProcessSeen
 from stormlog._model.format import Closed, Manifest, Placement
 from stormlog._model.observations import Forecast
 from stormlog._model.records import Device, Series
+from stormlog._process.host.identity import boot_id, host_name
 from stormlog._storage.rendezvous.folder import claim
 from stormlog._storage.retention.cap import Capped
-from stormlog._storage.write.identity import boot_id, host_name
 from stormlog._storage.write.writer import Writer
 from support import MIB
 

@@ -13,9 +13,9 @@ import pytest
 
 from stormlog._builtin.host.limits import device_of, read_limits
 from stormlog._capture.tree import ProcessTree
+from stormlog._process.host.identity import birth_of
 from stormlog._process.host.listing import parent_of
 from stormlog._process.host.machine import Machine
-from stormlog._storage.write.identity import birth_of
 from support import MIB, run_job, wait_until, write_job
 
 GIB = 2**30

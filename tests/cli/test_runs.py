@@ -11,7 +11,7 @@ import pytest
 
 from stormlog._model.events import Raised
 from stormlog._model.observations import OutOfMemory
-from stormlog._storage.write.identity import birth_of, boot_id, host_name
+from stormlog._process.host.identity import birth_of, boot_id, host_name
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from support import STORMLOG, cli, wait_until

@@ -16,6 +16,7 @@ from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._analysis.peak.phases import phase_uses
 from stormlog._model.events import PhasePeak, PhaseRuns
 from stormlog._model.format import converter
+from stormlog._storage import segments
 from stormlog._storage.retention import rollup
 from stormlog.plugin import AllocatorSeen, Device, DeviceSeen, Series, Unmeasured
 from stormlog.testing import RecordingBuilder
@@ -111,7 +112,7 @@ def extremes(rows, window_s):
 
 def rolled(rows, room):
     samples = rollup.roll_samples(rows, rows[-1][0], room, forget_s=120)
-    return samples, list(rollup._parsed(samples.kept.splitlines(keepends=True)))
+    return samples, list(segments.parse_rows(samples.kept.splitlines(keepends=True)))
 
 
 @seeded

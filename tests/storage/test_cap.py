@@ -16,9 +16,9 @@ from stormlog._model.events import Compilation, Ended, Failure, ProcessSeen, Rai
 from stormlog._model.format import Closed, Manifest
 from stormlog._model.observations import Census, DeviceContents, Forecast, Search
 from stormlog._model.records import Series
-from stormlog._storage import segments as files
 from stormlog._storage.read.part import read_part
 from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.retention import files
 from stormlog._storage.retention.cap import Capped
 from stormlog._storage.write.writer import Writer
 from stormlog.testing import RecordingBuilder

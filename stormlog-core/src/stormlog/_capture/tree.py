@@ -7,11 +7,12 @@ from itertools import filterfalse
 from stormlog._model.events import ProcessSeen
 from stormlog._model.redaction.commands import command_line
 from stormlog._process.budget import Budget
+from stormlog._process.host.identity import birth_of
 from stormlog._process.host.listing import all_pids, arguments_of, environment_of, parent_of
 from stormlog._process.host.process import is_census, read_file
 from stormlog._process.originals import os, time
 from stormlog._storage.rendezvous.launch import scheduled_as
-from stormlog._storage.write.identity import RUN_VARIABLE, birth_of
+from stormlog._storage.write.identity import RUN_VARIABLE
 
 # A child may still show its parent's command when it is found, so it is read again.
 _SETTLED_S = 1.0

@@ -30,7 +30,7 @@ NOTE = re.compile(r"(?P<key>\d+-\d+)-(?P<pid>\d+)-(?P<figure>\d+)-(?P<until>\d+)
 MANIFEST_FILE = "manifest.json"
 SAMPLES = "samples-{}.csv"
 EVENTS = "events-{}.jsonl"
-# In a keeper's folder while it runs: an empty file for each writer that has begun a segment.
+# While a writer enforces the cap: an empty file for each other one that has begun a segment.
 INBOX = "inbox"
 SAMPLES_HEADER = "time_s,series,value\n"
 
@@ -107,6 +107,11 @@ class Manifest(Header):
     boot_id: str | None = None
     # How far this host's clock was ahead of the one that dates the recording's files.
     ahead_of_disk_s: float | None = None
+
+    @property
+    def order(self) -> tuple[bool, float]:
+        """The first writer by this key is the one whose command is the run's."""
+        return self.writer == "recorder", self.started_unix_s
 
 
 @attrs.frozen(kw_only=True)

@@ -95,6 +95,7 @@ class Recording:
     _sources_of: dict[Process | None, list[Source]] = attrs.field(init=False)
     _events_of: dict[type, dict[Process | None, list[Any]]] = attrs.field(init=False, factory=dict)
     _by_class: dict[type, list[tuple[Any, Source]]] = attrs.field(init=False, factory=dict)
+    _computed: dict[str, Any] = attrs.field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
         self._by_kind = grouped(self._events, lambda pair: pair[0]["kind"])
@@ -144,3 +145,15 @@ class Recording:
                 self.skipped_records += 1
             else:
                 yield attrs.evolve(event, process=source.process), source
+
+
+def per_recording(compute: Callable[[Recording], T]) -> Callable[[Recording], T]:
+    """Compute once for each recording, which several analyzers then share."""
+
+    def cached(recording: Recording) -> T:
+        # By name, so that a recording can still be pickled.
+        if (name := compute.__qualname__) not in recording._computed:
+            recording._computed[name] = compute(recording)
+        return recording._computed[name]  # type: ignore[no-any-return]
+
+    return cached

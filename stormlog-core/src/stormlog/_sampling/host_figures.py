@@ -13,9 +13,9 @@ from stormlog._model import series_names
 from stormlog._model.format import NOTE, NOTES_FOLDER
 from stormlog._model.interfaces import Readings
 from stormlog._process.descriptors import open_aside
+from stormlog._process.host.identity import host_name
 from stormlog._process.originals import os, time
 from stormlog._sampling.sampler import Sampler
-from stormlog._storage.write.identity import host_name
 
 # Topics, each followed by a cgroup's folder or a device's uuid.
 RATE, ASKS, FREE = "rate ", "asks ", "free "

@@ -1,4 +1,8 @@
-"""The files of one writer's folder: find, replace and remove them, and no others."""
+"""Find and parse the files in which a writer's samples and events are.
+
+This is plain Python, since it also runs in the job and the watcher, which load no NumPy.
+read/sample_rows.py parses samples in bulk, for the analysis.
+"""
 
 import json
 import re
@@ -8,35 +12,36 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from stormlog._model.format import EVENTS, INBOX, MANIFEST_FILE, SAMPLES
-from stormlog._model.observations import OutOfMemory
+from stormlog._model.format import EVENTS, LONGEST_S, SAMPLES
 from stormlog._process.originals import open, os
-from stormlog._storage.write.atomic import DRAFT_SUFFIX, write_atomically
+from stormlog._storage.foreign.parsing import parse_json
+
+# Time, series, value, and the line as it was written.
+Row = tuple[float, int, float, bytes]
+# An event, as JSON has it.
+Fields = dict[str, Any]
 
 _ROLLUP = "-rollup"
-_BLOCK_BYTES = 4096
-_SEGMENT = re.compile(
+NAME = re.compile(
     "|".join(
         re.escape(pattern).replace(r"\{\}", rf"\d{{6,}}(?:{_ROLLUP}|-\d{{6}})?")
         for pattern in (SAMPLES, EVENTS)
     )
 )
-# A kill can come before the event that names a snapshot. Earlier releases left the draft.
-_OTHER_FILES = ("allocator-snapshot.pickle", "draft.tmp")
-_WRITER_FOLDER = re.compile(r"(?:watcher|recorder|block)-[\w.-]+")
+_BATCH_BYTES = 8192
 
 
-def segments(folder: Path, pattern: str) -> list[Path]:
+def current(folder: Path, pattern: str) -> list[Path]:
     """In order. A roll-up stands for all the segments up to its number, even if they linger."""
-    paths = _listed(folder, pattern)
+    paths = on_disk(folder, pattern)
     start = max((index for index, path in enumerate(paths) if is_rollup(path)), default=0)
     return paths[start:]
 
 
-def _listed(folder: Path, pattern: str) -> list[Path]:
-    start, _, end = pattern.partition("{}")
-    names = [name for name in os.listdir(folder) if _SEGMENT.fullmatch(name)]
-    paths = [folder / name for name in names if name.startswith(start) and name.endswith(end)]
+def on_disk(folder: Path, pattern: str) -> list[Path]:
+    start = pattern.partition("{}")[0]
+    names = filter(NAME.fullmatch, os.listdir(folder))
+    paths = [folder / name for name in names if name.startswith(start)]
     return sorted(paths, key=lambda path: (_number(path), is_rollup(path), path.name))
 
 
@@ -48,26 +53,63 @@ def is_rollup(path: Path) -> bool:
     return path.stem.endswith(_ROLLUP)
 
 
-def lines(path: Path) -> Iterator[bytes]:
-    """Its whole lines."""
-    with open(path, "rb") as file:
-        yield from (line for line in file if line.endswith(b"\n"))
+def rollup_up_to(path: Path) -> Path:
+    """The name of the roll-up that stands for this segment and all before it."""
+    return path.with_stem(f"{path.stem.partition('-')[0]}-{_number(path):06}{_ROLLUP}")
 
 
-def events(paths: Iterable[Path]) -> Iterator[dict[str, Any]]:
-    return decoded(line for path in paths for line in lines(path))
+def rows(paths: Iterable[Path]) -> Iterator[Row]:
+    for path in paths:
+        with open(path, "rb") as file:
+            yield from parse_rows(line for line in file if line.endswith(b"\n"))
 
 
-def decoded(records: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """The events that are undamaged."""
-    for line in records:
-        with suppress(ValueError, KeyError, TypeError):
-            fields = json.loads(line)
-            if isinstance(fields["kind"], str) and isinstance(fields["time_s"], int | float):
-                yield fields
+def parse_rows(lines: Iterable[bytes]) -> Iterator[Row]:
+    for line in lines:
+        try:
+            time_s, series, value = line.split(b",")
+            yield float(time_s), int(series), float(value), line
+        except ValueError:  # the header, or damage
+            continue
 
 
-def encoded(fields: dict[str, Any]) -> bytes:
+def events(paths: Iterable[Path]) -> Iterator[Fields]:
+    """Those that are whole, a few at a time."""
+    for path in paths:
+        with open(path, "rb") as file:
+            while lines := file.readlines(_BATCH_BYTES):
+                yield from parse_events(b"".join(lines).decode(errors="replace"))[0]
+
+
+def parse_events(text: str) -> tuple[list[Fields], int]:
+    """The events that are whole, and how many others there are."""
+    *lines, torn = text.split("\n")
+    records = _parse_lines(list(filter(str.strip, lines)))
+    whole = list(filter(_is_event, records))
+    return whole, len(records) - len(whole) + bool(torn)
+
+
+def _parse_lines(lines: list[str]) -> list[Any]:
+    """None for a damaged line. As one array they share their keys, which halves time and memory."""
+    with suppress(ValueError):
+        if len(records := parse_json(f"[{','.join(lines)}]")) == len(lines):
+            return list(records)
+    return list(map(_parse_line, lines))
+
+
+def _parse_line(line: str) -> Any:
+    with suppress(ValueError):
+        return parse_json(line)
+
+
+def _is_event(fields: Any) -> bool:
+    try:
+        return isinstance(fields["kind"], str) and abs(fields["time_s"]) < LONGEST_S
+    except (KeyError, TypeError):
+        return False
+
+
+def encoded(fields: Fields) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
@@ -76,54 +118,3 @@ def joined(lines: Iterable[bytes]) -> bytes:
     text = BytesIO()
     text.writelines(lines)
     return text.getvalue()
-
-
-def replace_with_rollup(paths: list[Path], pattern: str, content: bytes) -> None:
-    """`paths` are a folder's first segments."""
-    rollup = paths[-1].with_name(pattern.format(f"{_number(paths[-1]):06}{_ROLLUP}"))
-    # It holds the whole run so far, which a host that goes down must not take with it.
-    write_atomically(rollup, content, sync=True)
-    listed = _listed(rollup.parent, pattern)
-    for path in listed[: listed.index(rollup)]:
-        path.unlink(missing_ok=True)
-
-
-def disk_bytes(path: Path) -> int:
-    """As `du` counts it on most file systems."""
-    return -(-path.lstat().st_size // _BLOCK_BYTES) * _BLOCK_BYTES
-
-
-def is_writer_name(name: str) -> bool:
-    return bool(_WRITER_FOLDER.fullmatch(name))
-
-
-def remove_writer(folder: Path) -> None:
-    """Remove what a writer put in its folder, and then the folder if nothing else is in it."""
-    inbox = folder / INBOX
-    if inbox.is_dir() and not inbox.is_symlink():
-        remove_files(note for note in inbox.iterdir() if is_writer_name(note.name))
-        remove_if_empty(inbox)
-    plain = [path for path in _listed(folder, EVENTS) if is_plain(path)]
-    failures = (fields for fields in events(plain) if fields["kind"] == OutOfMemory.kind)
-    evidence = {name for fields in failures for name in fields.get("files") or ()}
-    paths = list(folder.iterdir())
-    remove_files(path for path in paths if f"{folder.name}/{path.name}" in evidence)
-    names = {path: path.name.removesuffix(DRAFT_SUFFIX) for path in paths}
-    remove_files(p for p, name in names.items() if _SEGMENT.fullmatch(name) or name in _OTHER_FILES)
-    remove_files([folder / MANIFEST_FILE])
-    remove_if_empty(folder)
-
-
-def is_plain(path: Path) -> bool:
-    """We make no links, so a link is somebody else's, whatever its name."""
-    return path.is_file() and not path.is_symlink()
-
-
-def remove_files(paths: Iterable[Path]) -> None:
-    for path in list(filter(is_plain, paths)):
-        path.unlink(missing_ok=True)
-
-
-def remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from stormlog._analysis.compilation.compilations import storms
 from stormlog._analysis.leak import explanations
 from stormlog._analysis.leak.explanations import Explanation
-from stormlog._analysis.leak.trend import rise_of
+from stormlog._analysis.leak.trend import is_kept, rise_of
 from stormlog._model import series_names
 from stormlog._model.events import Accumulation, Imported
 from stormlog._model.growth import LEAST_BYTES, Growth, allocates_nothing, left_to_fill
@@ -61,11 +61,17 @@ class _Inquiry:
 
     def _stayed(self, search: Search) -> bool:
         """What an evaluation gathers also grows for a while, but it is then given back."""
-        edges_s = search.time_s - search.span_s, search.time_s, self._growth.end_s
-        first, last, end = self._timeline.times_s.searchsorted(edges_s)
-        during, later = self._timeline.values[first:last], self._timeline.values[last:end]
-        gained = sum(gain.bytes for gain in search.gains)
-        return not (during.size and later.size) or bool(later.min() - during.min() > gained / 2)
+        start_s, end_s = search.time_s - search.span_s, self._growth.end_s
+        first, last = self._timeline.times_s.searchsorted([start_s, search.time_s])
+        if first == last or end_s <= search.time_s:
+            return True
+        seen = Growth(
+            start_s=start_s,
+            end_s=search.time_s,
+            start_bytes=self._timeline.values[first:last].min(),
+            bytes=sum(gain.bytes for gain in search.gains),
+        )
+        return is_kept(self._timeline, seen, search.time_s, end_s, throughout=True)
 
     def _share(self, search: Search, *gains: Gain) -> float:
         expected = (search.span_s or 1) * self._growth.bytes_per_s

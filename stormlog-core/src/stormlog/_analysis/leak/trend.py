@@ -92,10 +92,12 @@ def jitter_of(timeline: Timeline, growth: Growth) -> float:
     return float(np.median(np.abs(changes - growth.bytes / len(changes)))) if len(changes) else 0.0
 
 
-def is_kept(timeline: Timeline, growth: Growth, start_s: float, end_s: float) -> bool:
+def is_kept(
+    timeline: Timeline, growth: Growth, start_s: float, end_s: float, *, throughout: bool = False
+) -> bool:
     """Whether half of it stays for nine tenths of a span. A job may free all on its way out."""
-    usual_low = np.quantile(_lows(timeline, start_s, end_s)[1], 0.1)
-    return bool(usual_low > growth.start_bytes + growth.bytes / 2)
+    low = np.quantile(_lows(timeline, start_s, end_s)[1], 0 if throughout else 0.1)
+    return bool(low > growth.start_bytes + growth.bytes / 2)
 
 
 def _lows(timeline: Timeline, start_s: float, end_s: float) -> tuple[list[float], list[float]]:

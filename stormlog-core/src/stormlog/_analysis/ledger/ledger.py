@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from weakref import WeakKeyDictionary
 
 import attrs
 import numpy as np
@@ -12,7 +11,7 @@ from stormlog._analysis.ledger.process_usage import Allocator, Tenant, tenants_o
 from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._analysis.timelines.levels import Floats, held, moments, released, remainder
 from stormlog._model import series_names
-from stormlog._model.recording import Recording, Timeline
+from stormlog._model.recording import Recording, Timeline, per_recording
 from stormlog._model.records import HOST
 
 LABELS = {
@@ -124,14 +123,10 @@ class Ledger:
         return entry
 
 
-_made: WeakKeyDictionary[Recording, list[Ledger]] = WeakKeyDictionary()
-
-
+@per_recording
 def ledgers_of(recording: Recording) -> list[Ledger]:
     """One for each accelerator that the job opened, and one for each host."""
-    if recording not in _made:
-        _made[recording] = list(_ledgers(recording))
-    return _made[recording]
+    return list(_ledgers(recording))
 
 
 def _ledgers(recording: Recording) -> Iterator[Ledger]:

@@ -12,7 +12,6 @@ from threading import Event
 import attrs
 
 from stormlog._analysis.live.gauges import (
-    LAG_S,
     SERIES,
     DeviceGauge,
     ProcessGauge,
@@ -24,7 +23,7 @@ from stormlog._analysis.report import Report
 from stormlog._analysis.status import ending_of
 from stormlog._model.events import Imported
 from stormlog._model.recording import Recording
-from stormlog._storage.write.identity import host_name
+from stormlog._storage.liveness import SILENCE_TO_STOP_FOLLOWING_S, is_recent, is_writing
 
 # Of one core. They leave room under 3% for a screen that waits for keys.
 _FIGURES_SHARE = 0.013
@@ -74,13 +73,8 @@ def _may_grow(recording: Recording) -> bool:
         return status == "running"
     if not recording._sources:  # its job may be starting, or it has been removed
         with suppress(OSError):
-            return time.time() - recording.path.stat().st_mtime < LAG_S
-    return any(
-        not source.closed
-        and source.manifest.host != host_name()
-        and time.time() - recording.started_unix_s - source.end_s < LAG_S
-        for source in recording._sources
-    )
+            return is_recent(recording.path.stat().st_mtime, SILENCE_TO_STOP_FOLLOWING_S)
+    return any(is_writing(recording, s, SILENCE_TO_STOP_FOLLOWING_S) for s in recording._sources)
 
 
 class Follower:

@@ -12,6 +12,7 @@ from stormlog._model import series_names
 from stormlog._model.events import Imported
 from stormlog._model.recording import Recording, Timeline, grouped
 from stormlog._model.records import HOST, Process
+from stormlog._storage.liveness import SILENCE_TO_REPORT_S, SILENCE_TO_STOP_FOLLOWING_S
 
 # For each, the first that was measured is shown.
 _OF_HOST = (series_names.JOB, series_names.RSS)
@@ -21,11 +22,6 @@ _MARKS = {
     series_names.ALLOCATED: series_names.ALLOCATED_PEAK,
 }
 SERIES = {*_OF_HOST, *_OF_ACCELERATOR, *_MARKS.values(), series_names.USED, series_names.STEPS}
-
-# A series that is still read has a row each second, and reaches the disk within another.
-_SILENT_S = 3.0
-# Another host's writes can take this long to show.
-LAG_S = 30.0
 
 # "ended" is no longer read, though its host still records. "silent" is of a host that does not.
 State = Literal["", "ended", "silent"]
@@ -73,7 +69,7 @@ class _Clock:
         by_host = grouped(recording._sources, lambda source: source.manifest.host)
         self._ends_s = {host: max(s.end_s for s in own) for host, own in by_host.items()}
         intervals_s = (source.manifest.interval_s for source in recording._sources)
-        self.silent_s = _SILENT_S + 2 * max(intervals_s, default=0)
+        self.silent_s = SILENCE_TO_REPORT_S + 2 * max(intervals_s, default=0)
         self._end_s, self._is_file = recording.duration_s, bool(recording.events(Imported))
 
     def state(self, host: str, read_s: float) -> State:
@@ -81,7 +77,8 @@ class _Clock:
             return ""
         if read_s < self._ends_s[host] - self.silent_s:
             return "ended"
-        return "silent" if read_s < self._end_s - self.silent_s - LAG_S else ""
+        lag_s = self._end_s - read_s - self.silent_s
+        return "silent" if lag_s > SILENCE_TO_STOP_FOLLOWING_S else ""
 
 
 @attrs.frozen(kw_only=True)

@@ -5,10 +5,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import attrs
-import cattrs
 import numpy as np
 
 from stormlog._model.events import DeviceSeen, Ended, Failure, Joined, ProcessSeen, RankEnded
@@ -20,16 +18,15 @@ from stormlog._model.format import (
     Closed,
     Manifest,
     SeriesDeclared,
-    converter,
     read_header,
 )
 from stormlog._model.observations import Forecast, OutOfMemory, Search
 from stormlog._model.recording import Recording, Timeline
-from stormlog._storage import segments as files
+from stormlog._storage import segments
 from stormlog._storage.read.gather import recordings_in
-from stormlog._storage.read.part import Part
+from stormlog._storage.read.part import Part, read_events
 from stormlog._storage.read.reader import assemble
-from stormlog._storage.read.sample_rows import Floats, parse_samples
+from stormlog._storage.read.sample_rows import Floats, by_series, parse_samples
 
 _KEPT = {cls.kind for cls in (DeviceSeen, Ended, Joined, ProcessSeen, Closed)}
 _NEWS = {cls.kind for cls in (Search, Forecast, OutOfMemory, Failure, RankEnded)}
@@ -68,10 +65,10 @@ class Tail:
     def read(self) -> Recording:
         parts = []
         for writer in self._relisted():
-            with suppress(OSError, ValueError):  # its keeper is at work, or it is damaged
+            with suppress(OSError, ValueError):  # it is being rolled up, or it is damaged
                 writer.advance()
             parts.append(writer.part())
-        parts.sort(key=lambda p: (p.manifest.writer == "recorder", p.manifest.started_unix_s))
+        parts.sort(key=lambda part: part.manifest.order)
         recent = assemble(self._paths[0], parts)
         present = {None, *recent.processes}
         timelines = {key: past for key, past in self._past.items() if past.process in present}
@@ -125,14 +122,14 @@ class _Bookmark:
 
     def relist(self, folder: Path) -> bool:
         """False if its segment has been rolled up."""
-        listed = files.segments(folder, self.pattern)
+        listed = segments.current(folder, self.pattern)
         if self.segments and self.segments[0] not in listed:
             return False
         self.segments = listed[listed.index(self.segments[0]) :] if self.segments else listed
         return True
 
     def skip(self, folder: Path) -> None:
-        for path in files.segments(folder, self.pattern)[-1:]:
+        for path in segments.current(folder, self.pattern)[-1:]:
             with open(path, "rb") as file:
                 if start := max(path.stat().st_size - _LOOK_BACK_BYTES, 0):
                     file.seek(start)
@@ -162,7 +159,7 @@ class _WriterTail:
     def _start_over(self) -> None:
         self._listing: list[str] = []
         self._in_events, self._in_samples = _Bookmark(EVENTS), _Bookmark(SAMPLES)
-        self._events: list[dict[str, Any]] = []
+        self._events: list[segments.Fields] = []
         self._declared: dict[float, SeriesDeclared] = {}
         self._samples: dict[float, tuple[Floats, Floats]] = {}
         self._is_whole = False
@@ -196,20 +193,15 @@ class _WriterTail:
         self._is_whole = was_closed
 
     def _add_events(self, text: bytes) -> None:
-        for event in files.decoded(filter(_WANTED.search, text.splitlines())):
-            if event["kind"] == SeriesDeclared.kind:
-                with suppress(cattrs.BaseValidationError):
-                    declared = converter.structure(event, SeriesDeclared)
-                    self._declared[declared.id] = declared
-            elif event["kind"] in _KEPT:
-                self._events.append(event)
-            self.news += event["kind"] in _NEWS
+        wanted = b"".join(filter(_WANTED.search, text.splitlines(keepends=True)))
+        events, _ = read_events(wanted.decode(errors="replace"), self._declared)
+        self._events += (event for event in events if event["kind"] in _KEPT)
+        self.news += sum(event["kind"] in _NEWS for event in events)
 
     def _add_samples(self, text: bytes) -> None:
         rows, _ = parse_samples(SAMPLES_HEADER.encode() + text)
-        for number in set(rows[:, 1].tolist()):
+        for number, times_s, values in by_series(rows):
             if self._is_wanted(number):
-                times_s, _, values = rows[rows[:, 1] == number].T
                 if old := self._samples.get(number):
                     times_s, values = np.append(old[0], times_s), np.append(old[1], values)
                 self._samples[number] = _thinned(times_s, values)

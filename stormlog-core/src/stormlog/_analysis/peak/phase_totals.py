@@ -1,41 +1,32 @@
 """Each process's runs of each phase, added up. A long recording has millions of such events."""
 
 from collections.abc import Iterator
-from operator import itemgetter
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import attrs
 import cattrs
 
 from stormlog._model.events import PhaseRuns
 from stormlog._model.format import converter
-from stormlog._model.recording import Recording, Source
+from stormlog._model.recording import Recording, Source, grouped, per_recording
+from stormlog._storage.segments import Fields
+from stormlog._storage.totals import total_of
 
-_made: WeakKeyDictionary[Recording, list[PhaseRuns]] = WeakKeyDictionary()
 
-
+@per_recording
 def phase_totals(recording: Recording) -> list[PhaseRuns]:
     """In order of appearance, each at the time of its last run. A phase may have several."""
-    if recording not in _made:
-        try:
-            _made[recording] = list(_totals(recording))
-        except (KeyError, TypeError, ArithmeticError, cattrs.BaseValidationError):
-            # One by one, the damaged events are left out and counted.
-            _made[recording] = recording.events(PhaseRuns)
-    return _made[recording]
+    try:
+        return list(_totals(recording))
+    except (KeyError, TypeError, ArithmeticError, cattrs.BaseValidationError):
+        # One by one, the damaged events are left out and counted.
+        return recording.events(PhaseRuns)
 
 
 def _totals(recording: Recording) -> Iterator[PhaseRuns]:
-    groups: dict[object, tuple[Source, list[dict[str, Any]]]] = {}
-    for fields, source in recording._by_kind.get(PhaseRuns.kind, ()):
-        key = id(source), tuple(fields["path"]), *[peak["device"] for peak in fields["peaks"]]
-        groups.setdefault(key, (source, []))[1].append(fields)
-    for source, group in groups.values():
-        by_device = zip(*(fields["peaks"] for fields in group), strict=True)
-        total = group[-1] | {
-            "count": sum(fields["count"] for fields in group),
-            "duration_s": sum(fields["duration_s"] for fields in group),
-            "peaks": [max(peaks, key=itemgetter("peak_bytes", "exact")) for peaks in by_device],
-        }
-        yield attrs.evolve(converter.structure(total, PhaseRuns), process=source.process)
+    def key(pair: tuple[Fields, Source]) -> object:
+        fields, source = pair
+        return id(source), tuple(fields["path"]), *[peak["device"] for peak in fields["peaks"]]
+
+    for group in grouped(recording._by_kind.get(PhaseRuns.kind, ()), key).values():
+        total = converter.structure(total_of([fields for fields, _ in group]), PhaseRuns)
+        yield attrs.evolve(total, process=group[0][1].process)

@@ -5,8 +5,9 @@ import attrs
 from stormlog._analysis.peak.phase_totals import phase_totals
 from stormlog._base.text import size
 from stormlog._model import series_names
-from stormlog._model.recording import Recording
-from stormlog._model.records import HOST, Finding, Process
+from stormlog._model.events import PhaseRuns
+from stormlog._model.recording import Recording, grouped
+from stormlog._model.records import HOST, Finding
 
 # A process's mark creeps up by a few pages as it runs.
 _MARK_TOLERANCE = 1.01
@@ -27,39 +28,40 @@ class PhaseUse:
 
 
 def phase_uses(recording: Recording) -> list[PhaseUse]:
-    uses: dict[tuple[tuple[str, ...], str], PhaseUse] = {}
-    last_runs_s: dict[tuple[str, ...], dict[Process | None, float]] = {}
-    for runs in phase_totals(recording):
-        last_s = last_runs_s.setdefault(runs.path, {})
-        last_s[runs.process] = max(runs.time_s, last_s.get(runs.process, runs.time_s))
-        for peak in runs.peaks:
-            key, highest = (runs.path, peak.device), (peak.peak_bytes, peak.exact)
-            earlier = uses.get(key)
-            if earlier:
-                highest = max(highest, (earlier.peak_bytes, earlier.exact))
-            uses[key] = PhaseUse(
-                path=runs.path,
-                device=peak.device,
-                peak_bytes=highest[0],
-                exact=highest[1],
-                count=runs.count + (earlier.count if earlier else 0),
-                duration_s=round(runs.duration_s + (earlier.duration_s if earlier else 0), 6),
-            )
-    for key, use in uses.items():
-        # A run that set no new high may still have gone as high as the mark of its time.
-        if use.exact and use.count > 1:
-            ceiling = _highest_mark(recording, use.device, last_runs_s[use.path])
-            uses[key] = attrs.evolve(use, exact=ceiling <= use.peak_bytes * _MARK_TOLERANCE)
+    uses = [
+        _use(recording, runs, device)
+        for runs in grouped(phase_totals(recording), lambda runs: runs.path).values()
+        for device in dict.fromkeys(peak.device for each in runs for peak in each.peaks)
+    ]
     # In order of appearance, with each phase's inner phases below it.
     order: dict[tuple[str, ...], int] = {}
 
     def position(use: PhaseUse) -> list[int]:
         return [order.setdefault(use.path[: n + 1], len(order)) for n in range(len(use.path))]
 
-    return sorted(uses.values(), key=position)
+    return sorted(uses, key=position)
 
 
-def _highest_mark(recording: Recording, device: str, until_s: dict[Process | None, float]) -> float:
+def _use(recording: Recording, runs: list[PhaseRuns], device: str) -> PhaseUse:
+    """Of one phase's totals, in all processes."""
+    there = [(each, peak) for each in runs for peak in each.peaks if peak.device == device]
+    peak_bytes, exact = max((peak.peak_bytes, peak.exact) for _, peak in there)
+    count = sum(each.count for each, _ in there)
+    # A run that set no new high may still have gone as high as the mark of its time.
+    if exact and count > 1:
+        exact = _highest_mark(recording, device, runs) <= peak_bytes * _MARK_TOLERANCE
+    return PhaseUse(
+        path=runs[0].path,
+        device=device,
+        peak_bytes=peak_bytes,
+        exact=exact,
+        count=count,
+        duration_s=round(sum(each.duration_s for each, _ in there), 6),
+    )
+
+
+def _highest_mark(recording: Recording, device: str, runs: list[PhaseRuns]) -> float:
+    until_s = {each.process: each.time_s for each in sorted(runs, key=lambda each: each.time_s)}
     name = series_names.RSS_PEAK if device == HOST else series_names.ALLOCATED_PEAK
     marks = (
         mark.values[: mark.times_s.searchsorted(until_s[mark.process], side="right") + 1].max()

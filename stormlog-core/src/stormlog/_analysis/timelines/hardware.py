@@ -8,7 +8,7 @@ from stormlog._base.text import MIB
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
 from stormlog._model.format import RolledUp
-from stormlog._model.recording import Recording, Timeline
+from stormlog._model.recording import Recording, Timeline, per_recording
 from stormlog._model.records import HOST, Device
 
 # A level reading is stored about once a second, and a kill loses the last second.
@@ -42,6 +42,7 @@ class Hardware:
         return next(filter(None, (d.capacity_bytes for d in self.described_by(*names))), None)
 
 
+@per_recording
 def hardware_of(recording: Recording) -> list[Hardware]:
     devices = _devices(recording)
     # The driver's list of a host's devices, and the ones on which it has seen each process.

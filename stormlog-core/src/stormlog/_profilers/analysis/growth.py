@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stormlog._analysis.leak import analyzer
-from stormlog._analysis.ledger import analyzer as ledger_plugin
+from stormlog._analysis.ledger import analyzer as ledger_analyzer
 from stormlog._analysis.ledger.hidden_memory import ADVICE
 from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._base.text import duration, size
@@ -54,7 +54,7 @@ def in_brief_session(recording: Recording) -> Iterator[Finding]:
     """The leaks and drifts in a session that is too short for the engine's analyzers."""
     if recording.duration_s > _BRIEF_S:
         return
-    engine = (*analyzer.findings_in(recording), *ledger_plugin.stormlog_analyze(recording))
+    engine = (*analyzer.findings_in(recording), *ledger_analyzer.findings_in(recording))
     told = {(finding.kind, finding.process, finding.device) for finding in engine}
     candidates = [
         ("leak", timeline, float(LEAST_BYTES))

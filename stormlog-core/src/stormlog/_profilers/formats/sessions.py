@@ -6,8 +6,8 @@ import uuid
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stormlog._process.host.identity import host_name
 from stormlog._profilers.formats.events import TelemetryEventV4
-from stormlog._storage.write.identity import host_name
 
 # In the order in which a reader prefers them.
 STATUSES = ("completed", "interrupted", "incomplete", "running")

@@ -10,11 +10,11 @@ from typing import Any
 from stormlog._analysis.report import analyze
 from stormlog._base.errors import StormlogError
 from stormlog._model.recording import Recording
+from stormlog._process.host.identity import host_name
 from stormlog._readers.bundles.anonymous import Anonymiser
 from stormlog._readers.bundles.read import MACHINE_FILE
 from stormlog._readers.bundles.saving import documents, encoded, sample_files
 from stormlog._readers.plain_pickle import NotPlainError, load_plain
-from stormlog._storage.write.identity import host_name
 
 
 def write_bundle(output: Path, machine: dict[str, Any], recording: Recording | None) -> None:

@@ -59,11 +59,8 @@ def gather(paths: list[Path]) -> tuple[list[Part], list[str]]:
         known.update(folder.manifests.values())
     if len(folders) > 1 and not _fit_together(folders, parts):
         raise _not_one(paths, [folder.path for folder in folders])
-
-    def order(part: Part) -> tuple[bool, float]:
-        return part.manifest.writer == "recorder", part.manifest.started_unix_s
-
-    return sorted(parts.values(), key=order), [name for f in folders for name in f.unread]
+    in_order = sorted(parts.values(), key=lambda part: part.manifest.order)
+    return in_order, [name for folder in folders for name in folder.unread]
 
 
 def _folder(path: Path) -> _Folder:

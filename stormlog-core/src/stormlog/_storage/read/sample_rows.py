@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -41,6 +41,14 @@ def parse_samples(content: bytes, unbounded: Sequence[float] = ()) -> tuple[Floa
     is_sound = within.all(axis=1)
     skipped = len(rows) - int(is_sound.sum())
     return rows[is_sound] if skipped else rows, skipped + bool(torn)
+
+
+def by_series(rows: Floats) -> Iterator[tuple[float, Floats, Floats]]:
+    """Each series' number, times and values."""
+    order = np.argsort(rows[:, 1], kind="stable")
+    numbers, starts = np.unique(rows[order, 1], return_index=True)
+    for number, chosen in zip(numbers, np.split(order, starts[1:]), strict=False):
+        yield number, rows[chosen, 0], rows[chosen, 2]
 
 
 def _as_written(text: bytes) -> Floats | None:

@@ -8,17 +8,17 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import attrs
 
 from stormlog._model.format import SAMPLES
+from stormlog._storage.liveness import SILENCE_TO_START_ANEW_S, is_recent
 from stormlog._storage.rendezvous.launch import Launch
 
 MEMBERS_FOLDER = "members"
 
-# A live watcher writes every second, but a killed one never says that it has left.
-_SILENT_S = 300.0
 # Hosts start a job at about the same time, and a brief one can end before another has begun.
 _GATHERING_S = 3.0
 _OTHERS_END_S = 2.0
@@ -118,12 +118,10 @@ def is_over(folder: Path, launch: Launch) -> bool:
         return False
     if (members / "summary-0").exists() and not _running(members, launch).exists():
         return True
-    recent_s = time.time() - _SILENT_S
-    samples = folder.glob(f"*/{SAMPLES.format('*')}")
+    # A watcher that was killed never says that it has left.
+    paths = chain([members], folder.glob(f"*/{SAMPLES.format('*')}"))
     with suppress(OSError):
-        return members.stat().st_mtime < recent_s and all(
-            file.stat().st_mtime < recent_s for file in samples
-        )
+        return not any(is_recent(path.stat().st_mtime, SILENCE_TO_START_ANEW_S) for path in paths)
     return False
 
 

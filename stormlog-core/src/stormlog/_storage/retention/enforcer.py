@@ -24,9 +24,10 @@ from stormlog._model.format import (
 )
 from stormlog._process.host.listing import exists
 from stormlog._process.originals import os
-from stormlog._storage import segments as files
-from stormlog._storage.retention import rollup
+from stormlog._storage import segments
+from stormlog._storage.retention import files, rollup
 from stormlog._storage.retention.pool import Member, Pool, forget_events
+from stormlog._storage.write.atomic import write_atomically
 from stormlog._storage.write.writer import Writer
 
 # Shares of the cap. The rest is for what is written before the keeper's next look.
@@ -60,7 +61,7 @@ class _Folder:
         with suppress(FileNotFoundError):
             self.other_bytes = sum(map(files.disk_bytes, (self.path, self.path / MANIFEST_FILE)))
             for pattern in _ROLLUP_SHARES:
-                paths = files.segments(self.path, pattern)
+                paths = segments.current(self.path, pattern)
                 self.sizes[pattern] = {path: files.disk_bytes(path) for path in paths}
 
     @property
@@ -222,7 +223,7 @@ class Keeper:
 
         def excess(key: tuple[Path, str]) -> float:
             closed = self._folders[key[0]].closed(key[1])
-            rolled = sum(size for path, size in closed.items() if files.is_rollup(path))
+            rolled = sum(size for path, size in closed.items() if segments.is_rollup(path))
             # Rounded up to whole blocks, a roll-up that fits may seem not to.
             return sum(closed.values()) - min(rolled, rooms[key] + _LEAST_ROLLUP_BYTES + 96)
 
@@ -233,8 +234,8 @@ class Keeper:
             if pattern == SAMPLES:
                 self._roll_samples(folder, paths, rooms[key], now_s)
             else:
-                kept, dropped = rollup.roll_events(files.events(paths), rooms[key])
-                files.replace_with_rollup(paths, EVENTS, b"".join(kept))
+                kept, dropped = rollup.roll_events(segments.events(paths), rooms[key])
+                _replace_with_rollup(paths, EVENTS, b"".join(kept))
                 if dropped:
                     self._note(now_s, 0, dict(dropped))
             folder.measure()
@@ -242,18 +243,27 @@ class Keeper:
                 del rooms[key]
 
     def _roll_samples(self, folder: _Folder, paths: list[Path], room: float, now_s: float) -> None:
-        end_s = max((row[0] for row in rollup.rows(paths[-1:])), default=folder.span_s(now_s))
-        rolled = rollup.roll_samples(rollup.rows(paths), end_s, room, self._writer.forget_s)
-        files.replace_with_rollup(paths, SAMPLES, SAMPLES_HEADER.encode() + rolled.kept)
+        end_s = max((row[0] for row in segments.rows(paths[-1:])), default=folder.span_s(now_s))
+        rolled = rollup.roll_samples(segments.rows(paths), end_s, room, self._writer.forget_s)
+        _replace_with_rollup(paths, SAMPLES, SAMPLES_HEADER.encode() + rolled.kept)
         if rolled.given_up:
             forget_events(folder.closed(EVENTS), rolled.given_up)
         until_s = round(folder.started_s + end_s, 3)
         self._note(now_s, rolled.dropped, {}, window_s=rolled.window_s, until_s=until_s)
 
 
+def _replace_with_rollup(paths: list[Path], pattern: str, content: bytes) -> None:
+    """`paths` are a folder's first segments."""
+    rolled = segments.rollup_up_to(paths[-1])
+    # It holds the whole run so far, which a host that goes down must not take with it.
+    write_atomically(rolled, content, sync=True)
+    listed = segments.on_disk(rolled.parent, pattern)
+    files.remove_files(listed[: listed.index(rolled)])
+
+
 def _oldest(closed: dict[Path, int]) -> list[Path]:
     """The roll-up so far, and the older half of the rest or a batch of it."""
-    raw = {path: size for path, size in closed.items() if not files.is_rollup(path)}
+    raw = {path: size for path, size in closed.items() if not segments.is_rollup(path)}
     chosen, left = (
         [path for path in closed if path not in raw],
         min(sum(raw.values()) / 2, _BATCH_BYTES),

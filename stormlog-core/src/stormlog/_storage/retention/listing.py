@@ -5,12 +5,10 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
 import attrs
-import psutil
 
 from stormlog._base.errors import StormlogError
 from stormlog._model.events import Ended
@@ -28,14 +26,11 @@ from stormlog._model.format import (
     Manifest,
     read_header,
 )
-from stormlog._storage import segments as files
+from stormlog._storage import segments
+from stormlog._storage.liveness import SILENCE_TO_DELETE_S, is_recent, may_be_writing
 from stormlog._storage.rendezvous.claims import MEMBERS_FOLDER
-from stormlog._storage.write.identity import birth_of, boot_id, host_name
+from stormlog._storage.retention import files
 
-# Of a writer on another host, we know only when it last wrote.
-_SILENT_ELSEWHERE_S = 900.0
-# One here may be in a container that we cannot see into.
-_SILENT_HERE_S = 3.0
 _SEAT = re.compile(r"seat-\d+-(?:\d+|x[0-9a-f]+)(?:-\d+)*|summary-\d+")
 _WRITER_END = re.compile(r"-\d+-[0-9a-f]{6}$")
 _RUNNING = re.compile(r"running-\d+")
@@ -111,17 +106,17 @@ def _described(shelved: Shelved, header: Header) -> Shelved:
             plain = list(filter(files.is_plain, folder.iterdir()))
             total += sum(map(files.disk_bytes, plain))
             written_s.append(max(path.stat().st_mtime for path in plain))
-            latest = [path for path in files.segments(folder, EVENTS)[-2:] if path in plain]
-            last = {fields["kind"]: fields for fields in files.events(latest)}
+            latest = [path for path in segments.current(folder, EVENTS)[-2:] if path in plain]
+            last = {fields["kind"]: fields for fields in segments.events(latest)}
         except FileNotFoundError:  # its keeper is at work
             is_running = True
             continue
         if Ended.kind in last:
             codes.append(last[Ended.kind].get("exit_code"))
-        is_running |= Closed.kind not in last and _may_write(manifest, written_s[-1])
-    first = min(manifests, key=lambda m: (m.writer == "recorder", m.started_unix_s), default=None)
+        is_running |= Closed.kind not in last and may_be_writing(manifest, written_s[-1])
+    first = min(manifests, key=lambda manifest: manifest.order, default=None)
     # With no writer yet, the job is starting or never did.
-    is_running |= not first and time.time() - shelved.written_unix_s < _SILENT_ELSEWHERE_S
+    is_running |= not first and is_recent(shelved.written_unix_s, SILENCE_TO_DELETE_S)
     known = [code for code in codes if isinstance(code, int)]
     return attrs.evolve(
         shelved,
@@ -132,28 +127,6 @@ def _described(shelved: Shelved, header: Header) -> Shelved:
         exit_code=None if is_running else max(known, key=abs, default=None),
         command=first.command if first else None,
     )
-
-
-def _may_write(manifest: Manifest, written_s: float) -> bool:
-    silent_s = time.time() - written_s - manifest.interval_s
-    if (manifest.host, manifest.boot_id) != (host_name(), boot_id()):
-        return silent_s < _SILENT_ELSEWHERE_S
-    # Some sandboxes give every process a birth of 0.
-    if manifest.birth:
-        return silent_s < _SILENT_HERE_S or manifest.birth in _live_births()
-    with suppress(psutil.Error):
-        process = psutil.Process(manifest.pid)
-        # A process that started after the last write has only been given the same id.
-        if process.create_time() < written_s + _SILENT_HERE_S:
-            return process.status() != psutil.STATUS_ZOMBIE
-    return silent_s < _SILENT_HERE_S
-
-
-@cache
-def _live_births() -> set[int | None]:
-    """Unlike its id, a process's birth is the same inside its container and outside."""
-    processes = psutil.process_iter(["status"])
-    return {birth_of(p.pid) for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE}
 
 
 def chosen(

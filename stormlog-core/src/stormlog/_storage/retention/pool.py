@@ -19,8 +19,8 @@ from stormlog._model.format import (
     converter,
 )
 from stormlog._model.observations import Forecast, OutOfMemory, Search
-from stormlog._storage import segments as files
-from stormlog._storage.retention import rollup
+from stormlog._storage import segments, totals
+from stormlog._storage.retention import files
 from stormlog._storage.write.atomic import write_atomically
 
 _TROUBLE = {cls.kind for cls in (Failure, OutOfMemory, Search, Forecast)}
@@ -130,7 +130,7 @@ class Pool:
         self, folder: Path, since_s: float, owner: Callable[[float, object], Member | None]
     ) -> None:
         declared: dict[int, tuple[Member, tuple[str, str]]] = {}
-        for fields in files.events(_since(folder, EVENTS, since_s)):
+        for fields in segments.events(_since(folder, EVENTS, since_s)):
             series = fields["series"] if fields["kind"] == SeriesDeclared.kind else None
             if not (member := owner(fields["time_s"], (series or fields).get("pid"))):
                 continue
@@ -142,7 +142,7 @@ class Pool:
                 member.kinds[fields["kind"]] += 1
             if fields["kind"] == Joined.kind:
                 member.rank, member.is_worker = fields["rank"], False
-        for _, number, value, _ in rollup.rows(_since(folder, SAMPLES, since_s)):
+        for _, number, value, _ in segments.rows(_since(folder, SAMPLES, since_s)):
             if number in declared:
                 member, level = declared[number]
                 member.readings += 1
@@ -159,8 +159,10 @@ class Pool:
             peak = max(peaks, default=None)
             yield Pooled(rank=rank, count=len(alike), peak_bytes=int(peak) if peak else None)
         folders = [f for m in members if m.kinds[PhaseRuns.kind] for f in m.folders if f.exists()]
-        events = (fields for f in folders for fields in files.events(files.segments(f, EVENTS)))
-        for fields in rollup.added_up(e for e in events if e["kind"] == PhaseRuns.kind):
+        events = (
+            fields for f in folders for fields in segments.events(segments.current(f, EVENTS))
+        )
+        for fields in totals.added_up(e for e in events if e["kind"] == PhaseRuns.kind):
             yield converter.structure(fields, PhaseRuns)
 
     def remove(self, members: list[Member]) -> None:
@@ -170,9 +172,9 @@ class Pool:
         since_s = min(member.first_s for member in members) - _EARLY_S
         # Rows go before their declarations, so that a reader never meets one without.
         for path in _since(self._folder, SAMPLES, since_s):
-            if any(row[1] in series for row in rollup.rows([path])):
-                kept = (row[3] for row in rollup.rows([path]) if row[1] not in series)
-                write_atomically(path, SAMPLES_HEADER.encode() + files.joined(kept))
+            if any(row[1] in series for row in segments.rows([path])):
+                kept = (row[3] for row in segments.rows([path]) if row[1] not in series)
+                write_atomically(path, SAMPLES_HEADER.encode() + segments.joined(kept))
         forget_events(
             _since(self._folder, EVENTS, since_s),
             series,
@@ -186,17 +188,17 @@ class Pool:
 def forget_events(
     paths: Iterable[Path],
     series: Collection[int],
-    also: Callable[[rollup.Fields], bool] = lambda fields: False,
+    also: Callable[[segments.Fields], bool] = lambda fields: False,
 ) -> None:
     """Rewrite segments without the declarations of these series."""
 
-    def is_unwanted(fields: rollup.Fields) -> bool:
+    def is_unwanted(fields: segments.Fields) -> bool:
         return (fields["kind"] == SeriesDeclared.kind and fields["id"] in series) or also(fields)
 
     for path in paths:
-        if any(map(is_unwanted, files.events([path]))):
-            kept = filterfalse(is_unwanted, files.events([path]))
-            write_atomically(path, files.joined(map(files.encoded, kept)))
+        if any(map(is_unwanted, segments.events([path]))):
+            kept = filterfalse(is_unwanted, segments.events([path]))
+            write_atomically(path, segments.joined(map(segments.encoded, kept)))
 
 
 def _by_pid(members: list[Member]) -> dict[object, list[Member]]:
@@ -214,13 +216,13 @@ def _owner(by_pid: dict[object, list[Member]], time_s: float, pid: object) -> Me
 
 def _since(folder: Path, pattern: str, since_s: float) -> list[Path]:
     """The segments that may hold records from that time on."""
-    paths = files.segments(folder, pattern)
+    paths = segments.current(folder, pattern)
     for index in reversed(range(len(paths))):
         path = [paths[index]]
         if pattern == SAMPLES:
-            times_s = (row[0] for row in rollup.rows(path))
+            times_s = (row[0] for row in segments.rows(path))
         else:
-            times_s = (fields["time_s"] for fields in files.events(path))
+            times_s = (fields["time_s"] for fields in segments.events(path))
         if next(times_s, since_s) < since_s:
             return paths[index:]
     return paths

@@ -1,16 +1,11 @@
-"""Make old samples and events smaller. What is kept was measured, and keeps its own time.
-
-This is plain Python, since it runs in the watcher, which loads no numpy while the job runs.
-"""
+"""Make old samples and events smaller. What is kept was measured, and keeps its own time."""
 
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from io import BytesIO
 from itertools import groupby
-from pathlib import Path
-from typing import Any
 
 import attrs
 
@@ -20,19 +15,15 @@ from stormlog._model.events import (
     Ended,
     Failure,
     Joined,
-    PhaseRuns,
     PluginFault,
     ProcessGone,
     ProcessSeen,
     RankEnded,
 )
-from stormlog._model.format import Closed, Dropped, Pooled, RolledUp, SeriesDeclared
+from stormlog._model.format import Closed, SeriesDeclared
 from stormlog._model.observations import Census, Forecast, NewHigh, OutOfMemory, Search
-from stormlog._storage import segments as files
-
-# Time, series, value, and the line as it was written.
-Row = tuple[float, int, float, bytes]
-Fields = dict[str, Any]
+from stormlog._storage import segments, totals
+from stormlog._storage.segments import Fields, Row, parse_rows
 
 _MOST_WINDOWS = 2048
 _NARROWEST_S = 0.25
@@ -49,19 +40,6 @@ EVIDENCE = {
 # So many of a kind stay whatever their size: the first and the last, and as many more of evidence.
 _FEWEST_EVENTS = 2
 _FEWEST_EVIDENCE = 8
-
-
-def rows(paths: Iterable[Path]) -> Iterator[Row]:
-    return _parsed(line for path in paths for line in files.lines(path))
-
-
-def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:
-    for line in lines:
-        try:
-            time_s, series, value = line.split(b",")
-            yield float(time_s), int(series), float(value), line
-        except ValueError:  # the header, or damage
-            continue
 
 
 @attrs.frozen(kw_only=True)
@@ -83,16 +61,16 @@ def roll_samples(source: Iterable[Row], end_s: float, room: float, forget_s: flo
     ended = _ended_series(kept, end_s - 3 * forget_s)
     given_up = set(ended[max(int(room // _BYTES_PER_ENDED_SERIES), _FEWEST_ENDED_SERIES) :])
     if given_up:
-        kept = _text(row for row in _parsed(BytesIO(kept)) if row[1] not in given_up)
+        kept = _text(row for row in parse_rows(BytesIO(kept)) if row[1] not in given_up)
     while len(kept) > room and window_s < end_s:
         window_s *= 2
-        kept, _ = _extremes(_parsed(BytesIO(kept)), window_s)
+        kept, _ = _extremes(parse_rows(BytesIO(kept)), window_s)
     dropped = count - kept.count(b"\n")
     return Samples(kept=kept, dropped=dropped, window_s=window_s, given_up=given_up)
 
 
 def _text(source: Iterable[Row]) -> bytes:
-    return files.joined(row[3] for row in source)
+    return segments.joined(row[3] for row in source)
 
 
 def _extremes(source: Iterable[Row], window_s: float) -> tuple[bytes, int]:
@@ -138,7 +116,7 @@ def _extremes(source: Iterable[Row], window_s: float) -> tuple[bytes, int]:
             rising.append(series)
     kept.write(_text(_in_order(windows.values())))
     kept.seek(0)
-    merged = heapq.merge(_parsed(kept), _in_order((firsts, *at_highest.values())))
+    merged = heapq.merge(parse_rows(kept), _in_order((firsts, *at_highest.values())))
     return _text(row for row, _ in groupby(merged)), count
 
 
@@ -149,7 +127,7 @@ def _in_order(groups: Iterable[Iterable[Row]]) -> list[Row]:
 def _ended_series(kept: bytes, by_s: float) -> list[int]:
     """Largest first."""
     last_s, peaks = {}, defaultdict[int, float](float)
-    for time_s, series, value, _ in _parsed(BytesIO(kept)):
+    for time_s, series, value, _ in parse_rows(BytesIO(kept)):
         last_s[series], peaks[series] = time_s, max(peaks[series], value)
     return sorted((s for s in last_s if last_s[s] < by_s), key=lambda series: -peaks[series])
 
@@ -157,10 +135,10 @@ def _ended_series(kept: bytes, by_s: float) -> list[int]:
 def roll_events(source: Iterable[Fields], room_bytes: float) -> tuple[list[bytes], Counter[str]]:
     """Add up the events that are totals, and then drop the middles of the bulkiest kinds."""
     groups: dict[tuple[str, str], list[tuple[Fields, bytes]]] = defaultdict(list)
-    for fields in added_up(source):
-        groups[fields["kind"], str(fields.get("plugin"))].append((fields, files.encoded(fields)))
+    for fields in totals.added_up(source):
+        groups[fields["kind"], str(fields.get("plugin"))].append((fields, segments.encoded(fields)))
     sizes = {key: sum(len(line) for _, line in group) for key, group in groups.items()}
-    open_to_it = {key for key in groups if key[0] not in _STRUCTURE | _TOTALS.keys()}
+    open_to_it = {key for key in groups if key[0] not in _STRUCTURE | totals.KINDS.keys()}
     dropped: Counter[str] = Counter()
     while open_to_it and sum(sizes[key] for key in open_to_it) > room_bytes:
         # Evidence yields only when the rest is small beside it.
@@ -192,51 +170,3 @@ def _without_middle(group: list[tuple[Fields, bytes]], kind: str) -> list[tuple[
         }
         chosen.update(fullest.values())
     return [pair for index, pair in enumerate(group) if index in chosen]
-
-
-def _add_phases(total: Fields, more: Fields) -> Fields:
-    peaks = sorted((*total["peaks"], *more["peaks"]), key=lambda p: (p["peak_bytes"], p["exact"]))
-    duration_s = round(total["duration_s"] + more["duration_s"], 6)
-    highest = list({peak["device"]: peak for peak in peaks}.values())
-    return {"duration_s": duration_s, "peaks": highest, "began_ago_s": None, "ended_ago_s": None}
-
-
-def _add_pools(total: Fields, more: Fields) -> Fields:
-    return {
-        "peak_bytes": max(filter(None, (total["peak_bytes"], more["peak_bytes"])), default=None)
-    }
-
-
-def _add_rollups(total: Fields, more: Fields) -> Fields:
-    return {
-        "events": dict(Counter(total["events"]) + Counter(more["events"])),
-        **{name: max(total[name], more[name]) for name in ("window_s", "until_s")},
-    }
-
-
-# A kind with a `count`: the field that tells its totals apart, and how its other fields add up.
-_TOTALS = {
-    PhaseRuns.kind: ("path", _add_phases),
-    Pooled.kind: ("rank", _add_pools),
-    RolledUp.kind: ("", _add_rollups),
-    Dropped.kind: ("", lambda total, more: {}),
-}
-# A job that names each step's phase after the step has no totals worth the name.
-_MOST_TOTALS = 256
-_OTHER_PHASES = ["other phases"]
-
-
-def added_up(source: Iterable[Fields]) -> Iterator[Fields]:
-    totals: dict[tuple[str, str], Fields] = {}
-    for fields in source:
-        if fields["kind"] not in _TOTALS:
-            yield fields
-            continue
-        name, add = _TOTALS[fields["kind"]]
-        key = fields["kind"], str(fields.get(name))
-        if name == "path" and key not in totals and len(totals) >= _MOST_TOTALS:
-            fields, key = fields | {name: _OTHER_PHASES}, (key[0], str(_OTHER_PHASES))
-        if total := totals.get(key):
-            fields = fields | add(total, fields) | {"count": total["count"] + fields["count"]}
-        totals[key] = fields
-    yield from totals.values()

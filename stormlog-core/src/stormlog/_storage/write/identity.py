@@ -1,14 +1,13 @@
 """Who is writing, and what a job's processes inherit from `stormlog run`."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from stormlog._model.format import Manifest
 from stormlog._model.redaction.commands import command_line
-from stormlog._process.host.process import stat_fields
-from stormlog._process.originals import open, os, time
+from stormlog._process.host.identity import birth_of, boot_id, host_name
+from stormlog._process.originals import os, time
 from stormlog._storage.rendezvous.folder import RunFolder
 from stormlog._storage.rendezvous.launch import placement
 from stormlog._storage.write.writer import Writer
@@ -43,20 +42,3 @@ def new_writer(
         ahead_of_disk_s=round(seat.taken_unix_s - seat.disk_unix_s, 3) if seat else None,
     )
     return Writer(folder.path, manifest)
-
-
-def host_name() -> str:
-    return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
-
-
-def birth_of(pid: int) -> int | None:
-    """The kernel's tick at which a process was forked, which exec does not change."""
-    with suppress(OSError, ValueError, IndexError):
-        return int(stat_fields(pid)[19])
-    return None
-
-
-def boot_id() -> str | None:
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return None
