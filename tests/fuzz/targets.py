@@ -14,7 +14,7 @@ from stormlog._analysis.oom.verdict import oom_finding
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._base.sizes import parse_size
 from stormlog._readers.plain_pickle import NotPlainError, load_plain
-from stormlog._reports.terminal.report import print_report
+from stormlog._reports.layout import print_report
 
 _FILE_NAME = re.compile(rb"(?:[\w-]{1,60}/)?[\w-]{1,60}\.\w{1,6}")
 

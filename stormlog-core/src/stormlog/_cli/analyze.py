@@ -44,7 +44,7 @@ def analyze(
     if output_format is Format.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
-        from stormlog._reports.terminal.report import print_report
+        from stormlog._reports.layout import print_report
 
         print_report(report)
     failing = SEVERITIES[SEVERITIES.index(fail_on.value) :] if fail_on else ()

@@ -47,9 +47,9 @@ def diff(
     from stormlog._analysis.diff.comparison import compare
     from stormlog._analysis.diff.gate import parse_limit
     from stormlog._analysis.diff.run import Run
-    from stormlog._reports.diff.markdown import markdown
-    from stormlog._reports.diff.text import print_diff
-    from stormlog._reports.terminal.console import console
+    from stormlog._reports.diff_text import print_diff
+    from stormlog._reports.markdown import markdown
+    from stormlog._reports.terminal import console
 
     limit = None if max_increase is None else parse_limit(max_increase)
     if str(before) == str(after) == "-":

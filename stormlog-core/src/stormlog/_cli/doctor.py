@@ -82,7 +82,7 @@ def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
 
 
 def _print(result: dict[str, Any], examined: list["Examination"]) -> None:
-    from stormlog._reports.terminal.console import console, table, text
+    from stormlog._reports.terminal import console, table, text
 
     devices: list[tuple[str, ...]] = []
     unmeasured: list[tuple[str, str]] = []

@@ -135,7 +135,7 @@ def _print_json(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Tri
 
 
 def _print_text(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> None:
-    from stormlog._reports.terminal.console import console, table, text
+    from stormlog._reports.terminal import console, table, text
 
     rows = [
         (

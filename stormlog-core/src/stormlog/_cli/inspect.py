@@ -19,7 +19,7 @@ def inspect(
 ) -> None:
     """Ask a recorded job what fills its memory right now."""
     from stormlog._capture.inspection import ask
-    from stormlog._reports.terminal.console import console, text
+    from stormlog._reports.terminal import console, text
 
     with progress(f"Waiting for process {pid}"):
         inventories = sorted(ask(find_process(pid), timeout), key=lambda inventory: inventory.pid)

@@ -14,7 +14,7 @@ def plugins(output_format: FormatOption = Format.text) -> None:
     if output_format is Format.json:
         print(json.dumps(rows, indent=2))
         return
-    from stormlog._reports.terminal.console import console, table
+    from stormlog._reports.terminal import console, table
 
     cells = [
         (

@@ -19,7 +19,7 @@ def progress(words: str, *, at_once: bool = False) -> Iterator[Callable[[str], o
         return
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from stormlog._reports.terminal.console import console
+    from stormlog._reports.terminal import console
 
     screen = console(stderr=True)
     bar = Progress(

@@ -47,7 +47,7 @@ def _shelf(root: Path) -> "list[Shelved]":
 @runs.command("list")
 def list_runs(root: Root = Path(DEFAULT_ROOT), output_format: FormatOption = Format.text) -> None:
     """List the recordings in a folder, oldest first. This is the default."""
-    from stormlog._reports.terminal.console import console, table, text
+    from stormlog._reports.terminal import console, table, text
 
     shelf = _shelf(root)
     if output_format is Format.json:

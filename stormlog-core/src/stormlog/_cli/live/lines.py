@@ -9,8 +9,8 @@ from stormlog._base.text import size
 from stormlog._cli.live.sheets import device_name, findings, heading, sheets
 from stormlog._cli.pipes import reader_has_left
 from stormlog._model.records import HOST, Finding
-from stormlog._reports.terminal.console import console, text
-from stormlog._reports.terminal.report import finding_rows
+from stormlog._reports.layout import finding_rows
+from stormlog._reports.terminal import console, text
 
 _WIDTH = 100
 _MOST_ROWS = 16

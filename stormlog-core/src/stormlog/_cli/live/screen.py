@@ -20,7 +20,7 @@ from textual.strip import Strip
 from stormlog._analysis.live.follow import Follower, View
 from stormlog._base.text import duration
 from stormlog._cli.live.sheets import Sheet, findings, heading, sheets
-from stormlog._reports.terminal.console import console, text
+from stormlog._reports.terminal import console, text
 
 _SHEETS = ("devices", "ranks", "processes")
 # Findings that are fresher than this need no date.

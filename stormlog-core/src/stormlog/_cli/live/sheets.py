@@ -11,8 +11,8 @@ from rich.text import Text
 from stormlog._analysis.live.follow import View
 from stormlog._analysis.live.gauges import DeviceGauge, Level, ProcessGauge
 from stormlog._base.text import printable, size
-from stormlog._reports.terminal.console import text
-from stormlog._reports.terminal.report import finding_rows
+from stormlog._reports.layout import finding_rows
+from stormlog._reports.terminal import text
 from stormlog._reports.words import headline
 
 # With the full block, neighbouring rows would run together.

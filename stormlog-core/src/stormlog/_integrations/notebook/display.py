@@ -8,10 +8,7 @@ from pathlib import Path
 import attrs
 
 from stormlog._analysis.report import Report
-from stormlog._base.display import Displayed
-from stormlog._base.text import counted, size
-from stormlog._capture.inspection import Inventory
-from stormlog._integrations.notebook.blocks import (
+from stormlog._base.blocks import (
     Bar,
     Block,
     Line,
@@ -21,6 +18,9 @@ from stormlog._integrations.notebook.blocks import (
     to_html,
     to_text,
 )
+from stormlog._base.display import Displayed
+from stormlog._base.text import counted, size
+from stormlog._capture.inspection import Inventory
 from stormlog._model.estimate import Estimate, Part, largest_parts
 from stormlog._model.inventory import (
     bound_sign,

@@ -27,7 +27,7 @@ from stormlog._plugins.discovery import Plugin, discover
 from stormlog._profilers.commands.capture import Capture, on_stop
 from stormlog._profilers.commands.console import USAGE, CommandError, check_writable, say
 from stormlog._profilers.commands.replay import Replay
-from stormlog._reports.terminal.report import render_summary
+from stormlog._reports.layout import render_summary
 from stormlog._storage.read.reader import read_folder
 from stormlog._storage.rendezvous.folder import RunFolder, claim
 

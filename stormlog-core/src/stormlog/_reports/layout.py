@@ -15,8 +15,8 @@ from stormlog._base.text import counted, size
 from stormlog._model.inventory import role_bytes, table_lines
 from stormlog._model.records import HOST, Finding, Location
 from stormlog._reports import words
-from stormlog._reports.terminal.console import console, table, text
-from stormlog._reports.terminal.ledger import ledger_line, ledger_table
+from stormlog._reports.ledger import ledger_line, ledger_table
+from stormlog._reports.terminal import console, table, text
 
 T = TypeVar("T")
 

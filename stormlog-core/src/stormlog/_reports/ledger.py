@@ -5,7 +5,7 @@ from rich.console import RenderableType
 from stormlog._analysis.ledger.accounts import Account, labelled
 from stormlog._analysis.peak.devices import DeviceUse
 from stormlog._base.text import duration, size
-from stormlog._reports.terminal.console import table
+from stormlog._reports.terminal import table
 
 _COLUMNS = 4
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from stormlog._analysis.diff.comparison import Diff
-from stormlog._reports.diff import wording
-from stormlog._reports.terminal.console import console, table, text
+from stormlog._reports import diff as wording
+from stormlog._reports.terminal import console, table, text
 
 _STYLES = {"PASSED": "bold green", "FAILED": "bold red", "UNDECIDED": "bold yellow"}
 

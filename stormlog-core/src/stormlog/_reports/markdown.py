@@ -9,7 +9,7 @@ from itertools import groupby
 
 from stormlog._analysis.diff.comparison import Diff
 from stormlog._base.text import printable
-from stormlog._reports.diff import wording
+from stormlog._reports import diff as wording
 
 # A word or a figure to which no renderer gives a meaning.
 _PLAIN = re.compile(r"\(?(?:[A-Za-z][A-Za-z'-]*|[+-]?\d[\d,.]*%?)\)?[,.:;]?", re.ASCII)

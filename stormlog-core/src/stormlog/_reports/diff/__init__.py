@@ -1,1 +1,0 @@
-"""Show a comparison of two runs."""
