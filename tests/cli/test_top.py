@@ -139,7 +139,7 @@ def test_another_tools_file_is_shown_once_and_in_ascii_where_that_is_all_there_i
     rows = (f"2026/01/01 00:00:{s:02}.000, 0, {100 * s} MiB, 8192 MiB\n" for s in range(1, 11))
     log = "timestamp, index, memory.used [MiB], memory.total [MiB]\n" + "".join(rows)
     result = cli("top", "-", cwd=tmp_path, input=log, env={"PYTHONIOENCODING": "ascii"})
-    (row,) = [line for line in result.stdout.splitlines() if "(all users)" in line]
+    (row,) = [line for line in result.stdout.splitlines() if "(whole device)" in line]
     assert result.returncode == 0
     assert "1,000.0 MiB" in row and "12%" in row and row.endswith("#")
 

@@ -14,7 +14,8 @@ from stormlog._analysis.oom.verdict import oom_finding
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._base.sizes import parse_size
 from stormlog._readers.plain_pickle import NotPlainError, load_plain
-from stormlog._reports.layout import print_report
+from stormlog._reports.layout import report_blocks
+from stormlog._reports.terminal import print_blocks
 
 _FILE_NAME = re.compile(rb"(?:[\w-]{1,60}/)?[\w-]{1,60}\.\w{1,6}")
 
@@ -31,7 +32,7 @@ def _analyse(path):
     assert not [note for note in report.notes if re.match(r"Plugin \w+ failed", note)], report.notes
     json.dumps(report.to_dict(), allow_nan=False)
     with contextlib.redirect_stdout(io.StringIO()):
-        print_report(report)
+        print_blocks(report_blocks(report))
     return True
 
 

@@ -28,7 +28,7 @@ def test_a_leak_is_blamed_on_its_cell_and_line(notebook):
             rounds_left -= is_found()
         """
     )
-    assert "held by   history\n" in cell.text
+    assert "held by    history\n" in cell.text
     assert f"Cell In[{cell.number}]:13   history.append(np.ones(2**20, np.uint8))" in cell.text
     assert "history.append(np.ones(2**20, np.uint8))" in cell.displays[0]["text/html"]
     # The recording has the name too, for `stormlog report` on another day.

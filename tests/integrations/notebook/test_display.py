@@ -61,7 +61,7 @@ def test_both_forms_tell_the_result_and_keep_text_as_text(make, tmp_path):
 
 def test_a_list_of_findings_reads_as_they_do(tmp_path):
     shown, _ = DisplayFormatter().format([a_finding(tmp_path)[0]])
-    assert shown["text/plain"].startswith("[HIGH  A leak\n")
+    assert shown["text/plain"].startswith("[HIGH      A leak\n")
 
 
 def test_an_inventory_shows_without_the_extension(notebook):

@@ -1,102 +1,73 @@
-"""Lines and tables that can be had as HTML or as plain text. Whatever is in them stays text."""
+"""Lines and tables, of which every printed result is made. Whatever is in them stays text.
+
+A result is laid out once, and then written for a terminal, as HTML, as Markdown or as plain text.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from html import escape
 from typing import Literal, NamedTuple
 
-from stormlog._base.text import printable
+from stormlog._base.text import counted, printable, size
 
-Look = Literal["plain", "title", "dim", "code", "figure", "alarm", "warning"]
-
-# Inline, since an untrusted notebook loses its style sheets. Colours come from the notebook's
-# theme, or suit a light and a dark one.
-_BADGE = "color:#fff;font-size:85%;font-weight:600;padding:1px 6px;border-radius:3px;background:"
-_STYLES: dict[Look, str] = {
-    "plain": "",
-    "title": "font-weight:600",
-    "dim": "opacity:.7",
-    "code": "font:92% ui-monospace,Menlo,monospace;white-space:pre-wrap;overflow-wrap:anywhere",
-    "figure": "font-variant-numeric:tabular-nums;white-space:nowrap",
-    "alarm": f"{_BADGE}#c62828",
-    "warning": f"{_BADGE}#a85f00",
-}
-_TABLE = "border-spacing:0;border:0;table-layout:auto;margin:2px 0;font-size:inherit;color:inherit"
-_CELL = "padding:1px 12px 1px 0;border:0;vertical-align:baseline"
-_BAR = "display:inline-block;height:.7em;border-radius:2px;background:#4c8dd8;width:"
-_BAR_PX = 80
+# A "command" is never wrapped, so that it can be copied.
+Look = Literal["plain", "title", "dim", "code", "command", "figure", "alarm", "warning", "success"]
 
 
-class Words(NamedTuple):
+class Cell(NamedTuple):
     text: str
     look: Look = "plain"
+    # Of a whole. HTML shows it as a bar.
+    share: float | None = None
 
 
-class Bar(NamedTuple):
-    """Plain text leaves it out."""
-
-    share: float
-
-
-class Line(NamedTuple):
-    parts: Sequence[Words]
-    starts_paragraph: bool = False
+class Block(NamedTuple):
+    # A line has one cell, and a table's first row has its headings.
+    kind: Literal["line", "list", "table"]
+    rows: list[list[Cell]]
+    indent: int
 
 
-class Table(NamedTuple):
-    rows: Sequence[Sequence[Words | Bar]]
-    has_headings: bool = False
+def line(text: str, look: Look = "plain", indent: int = 0) -> Block:
+    return Block("line", [[Cell(text, look)]], indent)
 
 
-Block = Line | Table
+GAP = line("")
 
 
-def to_html(blocks: Iterable[Block]) -> str:
-    body = "\n".join(_line(b) if isinstance(b, Line) else _table(b) for b in blocks)
-    # Without these classes, MathJax takes what stands between two dollar signs for a formula.
-    classes = "stormlog tex2jax_ignore mathjax_ignore"
-    return f'<div class="{classes}" style="line-height:1.45;max-width:62em">\n{body}\n</div>'
+def listing(rows: Iterable[Iterable[Cell | str]], indent: int = 0) -> Block:
+    cells = [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in rows]
+    return Block("list", cells, indent)
 
 
-def _span(part: Words | Bar) -> str:
-    if isinstance(part, Bar):
-        return f'<span style="{_BAR}{max(min(part.share, 1) * _BAR_PX, 1):.0f}px"></span>'
-    return f'<span style="{_STYLES[part.look]}">{escape(printable(part.text))}</span>'
+def table(headings: Sequence[str], rows: Iterable[Iterable[Cell | str]], indent: int = 0) -> Block:
+    """A heading that starts with ">" is that of a column of figures."""
+    cells = listing([[heading.lstrip(">") for heading in headings], *rows]).rows
+    for row in cells:
+        for column, heading in enumerate(headings):
+            if heading.startswith(">"):
+                row[column] = row[column]._replace(look="figure")
+    return Block("table", cells, indent)
 
 
-def _line(line: Line) -> str:
-    space = "margin-top:.8em" if line.starts_paragraph else ""
-    return f'<div style="{space}">{" ".join(map(_span, line.parts))}</div>'
+def amount(count: int, whole: float, sign: str = "") -> Cell:
+    """As wide as any size, so that lists below each other line up."""
+    return Cell(f"{sign + size(count):>11}", "figure", count / max(whole, 1))
 
 
-def _table(table: Table) -> str:
-    def cell(part: Words | Bar, is_first: bool) -> str:
-        align = "right" if isinstance(part, Words) and part.look == "figure" else "left"
-        wrap = "white-space:pre" if is_first else ""
-        return f'<td style="{_CELL};text-align:{align};{wrap}">{_span(part)}</td>'
-
-    body = ""
-    for number, row in enumerate(table.rows):
-        weight = _STYLES["title"] if table.has_headings and not number else ""
-        cells = "".join(cell(part, not index) for index, part in enumerate(row))
-        body += f'<tr style="background:none;border:0;{weight}">{cells}</tr>'
-    return f'<table style="{_TABLE}">{body}</table>' if body else ""
+def more(things: Sequence[object], shown: int, noun: str, indent: int = 0) -> Iterator[Block]:
+    if len(things) > shown:
+        yield line(f"and {counted(len(things) - shown, noun)}", "dim", indent)
 
 
 def to_text(blocks: Iterable[Block]) -> str:
-    return "\n".join(line.rstrip() for block in blocks for line in _text_lines(block)).strip("\n")
+    return "\n".join(text for block in blocks for text in _lines(block)).strip("\n")
 
 
-def _text_lines(block: Block) -> Iterator[str]:
-    if isinstance(block, Line):
-        yield "\n" * block.starts_paragraph + "  ".join(printable(p.text) for p in block.parts)
-        return
-    rows = [
-        [Words(printable(part.text), part.look) for part in row if isinstance(part, Words)]
-        for row in block.rows
-    ]
-    widths = [max(len(part.text) for part in column) for column in zip(*rows, strict=True)]
+def _lines(block: Block) -> Iterator[str]:
+    rows = [[cell._replace(text=printable(cell.text)) for cell in row] for row in block.rows]
+    widths = [max(len(cell.text) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "".join(
-            "  " + (part.text.rjust if part.look == "figure" else part.text.ljust)(width)
-            for part, width in zip(row, widths, strict=True)
+        cells = (
+            cell.text.rjust(width) if cell.look == "figure" else cell.text.ljust(width)
+            for cell, width in zip(row, widths, strict=True)
         )
+        yield (" " * block.indent + "  ".join(cells)).rstrip()

@@ -34,6 +34,10 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}..."
+
+
 def printable(text: str) -> str:
     """Spell out whatever a terminal would obey rather than show."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import psutil
 
+from stormlog._base.blocks import to_text
 from stormlog._base.display import Displayed
 from stormlog._base.errors import StoppedError, StormlogError
 from stormlog._capture.escalation.escalator import inspectors_of
@@ -19,7 +20,7 @@ from stormlog._capture.recorder import active
 from stormlog._census import naming
 from stormlog._census.census import Surveyor
 from stormlog._model.format import converter
-from stormlog._model.inventory import table_lines
+from stormlog._model.inventory import inventory_blocks
 from stormlog._model.observations import Census, DeviceContents
 from stormlog._model.records import HOST
 from stormlog._model.source import ipython
@@ -41,8 +42,7 @@ class Inventory(Displayed):
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        tables = ["\n".join(table_lines(contents, "now")) for contents in self.devices]
-        return "\n\n".join([*tables, *self.notes])
+        return to_text(inventory_blocks(self.devices, self.notes))
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = converter.unstructure(self)

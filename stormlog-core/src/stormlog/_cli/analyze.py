@@ -1,7 +1,6 @@
 """`stormlog analyze`."""
 
 import gc
-import json
 from enum import Enum
 from typing import Annotated
 
@@ -15,10 +14,12 @@ from stormlog._cli.options import (
     FormatOption,
     MoreRecordings,
     RecordingArgument,
+    print_result,
 )
 from stormlog._cli.progress import progress
 from stormlog._model.records import SEVERITIES
 from stormlog._plugins.load import load
+from stormlog._reports.layout import report_blocks
 
 Threshold = Enum("Threshold", {name: name for name in SEVERITIES}, type=str)  # type: ignore[misc]
 
@@ -41,12 +42,7 @@ def analyze(
         gc.freeze()
         show(f"Analysing {path}")
         report = analyze_recording(recording, accept=accept or ())
-    if output_format is Format.json:
-        print(json.dumps(report.to_dict(), indent=2))
-    else:
-        from stormlog._reports.layout import print_report
-
-        print_report(report)
+    print_result(output_format, report, report_blocks(report))
     failing = SEVERITIES[SEVERITIES.index(fail_on.value) :] if fail_on else ()
     if any(finding.severity in failing and not finding.accepted for finding in report.findings):
         raise typer.Exit(1)

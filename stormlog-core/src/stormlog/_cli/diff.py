@@ -1,17 +1,22 @@
 """`stormlog diff`."""
 
-import json
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from stormlog._analysis.diff.comparison import compare
+from stormlog._analysis.diff.gate import parse_limit
+from stormlog._analysis.diff.run import Run
 from stormlog._analysis.report import analyze as analyze_recording
 from stormlog._base.errors import StormlogError
-from stormlog._cli.options import AcceptOption, ColumnsOption
+from stormlog._cli.options import AcceptOption, ColumnsOption, print_result
 from stormlog._cli.progress import progress
 from stormlog._plugins.load import load
+from stormlog._reports.diff import diff_blocks
+from stormlog._reports.markdown import to_markdown
+from stormlog._reports.terminal import console
 
 
 class DiffFormat(str, Enum):
@@ -24,7 +29,7 @@ def diff(
     before: Annotated[
         Path,
         typer.Argument(
-            metavar="BEFORE", help="A recording, or a file that a reader knows.", readable=False
+            metavar="BEFORE", help="A recording, or any file that `analyze` reads.", readable=False
         ),
     ],
     after: Annotated[
@@ -44,13 +49,6 @@ def diff(
     columns: ColumnsOption = None,
 ) -> None:
     """Say what changed between two runs, and fail if the peak rose too much."""
-    from stormlog._analysis.diff.comparison import compare
-    from stormlog._analysis.diff.gate import parse_limit
-    from stormlog._analysis.diff.run import Run
-    from stormlog._reports.diff_text import print_diff
-    from stormlog._reports.markdown import markdown
-    from stormlog._reports.terminal import console
-
     limit = None if max_increase is None else parse_limit(max_increase)
     if str(before) == str(after) == "-":
         raise StormlogError("Only one of BEFORE and AFTER can be standard input.")
@@ -61,13 +59,11 @@ def diff(
             report = analyze_recording(recording, accept=accept or ())
         runs.append(Run(path=str(path), recording=recording, report=report))
     result = compare(runs[0], runs[1], limit)
-    if output_format is DiffFormat.json:
-        print(json.dumps(result.to_dict(), indent=2))
-    elif output_format is DiffFormat.markdown:
-        console().out(markdown(result))
+    if output_format is DiffFormat.markdown:
+        console().out(to_markdown(diff_blocks(result, verdict_first=True)))
     else:
-        print_diff(result)
+        print_result(output_format, result, diff_blocks(result, verdict_first=False))
     if result.gate and result.gate.result == "undecided":
-        raise StormlogError(f"Cannot hold AFTER to --max-increase. {result.gate.reason}")
+        raise StormlogError(f"Cannot check --max-increase. {result.gate.reason}")
     if result.gate and result.gate.result == "failed":
         raise typer.Exit(1)

@@ -1,23 +1,24 @@
 """`stormlog doctor`."""
 
-import json
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any
 
 import typer
 
+from stormlog._base.blocks import Block, line, listing
 from stormlog._base.text import size
 from stormlog._builtin.host.limits import read_limits
-from stormlog._cli.options import Format, FormatOption
+from stormlog._cli import installation
+from stormlog._cli.diagnosis import Examination, examine
+from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._cli.plugins import describe_plugin
 from stormlog._cli.progress import progress
 from stormlog._model import series_names
 from stormlog._model.format import converter
 from stormlog._plugins.discovery import discover
 from stormlog._process.host.machine import Machine, address_space_limit
-
-if TYPE_CHECKING:
-    from stormlog._cli.diagnosis import Examination
 
 _LIMIT_LABELS = {
     "available_bytes": "RAM available",
@@ -36,21 +37,14 @@ def doctor(
 ) -> None:
     """Show versions, devices and limits, and what cannot be measured here."""
     result, examined = survey(check=check)
-    if output_format is Format.json:
-        print(json.dumps(result, indent=2))
-    else:
-        _print(result, examined)
+    print_result(output_format, result, _blocks(result, examined))
     if check and any(
         e.error or any(c.verdict != "works" for c in e.checks.values()) for e in examined
     ):
         raise typer.Exit(1)
 
 
-def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from stormlog._cli import diagnosis, installation
-
+def survey(*, check: bool) -> tuple[dict[str, Any], list[Examination]]:
     plugins = discover()
     rows = [describe_plugin(plugin) for plugin in plugins]
     asked = [
@@ -61,7 +55,7 @@ def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
     ]
     # Checks take turns, since two frameworks on one GPU would starve each other.
     with progress("Asking each plugin"), ThreadPoolExecutor(1 if check else None) as pool:
-        examined = list(pool.map(lambda plugin: diagnosis.examine(plugin, check=check), asked))
+        examined = list(pool.map(lambda plugin: examine(plugin, check=check), asked))
 
     machine = Machine(os.getpid())
     readings = {series.name: value for series, value in read_limits(machine).items()}
@@ -75,15 +69,13 @@ def survey(*, check: bool) -> tuple[dict[str, Any], list["Examination"]]:
         "versions": installation.versions(plugins),
         "limits": dict(zip(_LIMIT_LABELS, limits, strict=True)),
         "plugins": rows,
-        "examined": converter.unstructure(examined, list[diagnosis.Examination]),
+        "examined": converter.unstructure(examined, list[Examination]),
         "problems": list(installation.install_problems()),
     }
     return result, examined
 
 
-def _print(result: dict[str, Any], examined: list["Examination"]) -> None:
-    from stormlog._reports.terminal import console, table, text
-
+def _blocks(result: dict[str, Any], examined: list[Examination]) -> Iterator[Block]:
     devices: list[tuple[str, ...]] = []
     unmeasured: list[tuple[str, str]] = []
     problems = [("install", problem) for problem in result["problems"]]
@@ -116,8 +108,6 @@ def _print(result: dict[str, Any], examined: list["Examination"]) -> None:
         "Not measured here": unmeasured,
         "Problems": problems,
     }
-    out = console()
     for title, cells in sections.items():
         if cells:
-            out.print(text(title, "bold"))
-            out.print(table([""] * len(cells[0]), cells).indented(2))
+            yield from (line(title, "title"), listing(cells, 2))

@@ -1,30 +1,34 @@
 """`stormlog fit`."""
 
-from __future__ import annotations
-
+import ast
 import contextlib
 import functools
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from stormlog._base.blocks import GAP, Block, line, table
 from stormlog._base.errors import StormlogError
+from stormlog._base.sizes import parse_size
 from stormlog._base.text import printable, size
-from stormlog._cli.options import Format, FormatOption
+from stormlog._cli import fit_target as targets
+from stormlog._cli.fit_search import Trial, search
+from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._cli.progress import progress
-
-if TYPE_CHECKING:
-    from stormlog._cli.fit_search import Trial
-    from stormlog._model.estimate import Estimate
+from stormlog._model.estimate import Estimate, estimate_blocks
+from stormlog._model.estimator import cannot_estimate
 
 
 def fit(
     target: Annotated[
-        str, typer.Argument(metavar="FILE.py:FUNCTION", help="A function of the value to vary.")
+        str,
+        typer.Argument(
+            metavar="FILE.py:FUNCTION",
+            help="A function that takes the batch size, and builds and runs the model.",
+        ),
     ],
     memory: Annotated[
         str, typer.Option(metavar="SIZE", help="What it must fit in, such as 24GiB or '500 MB'.")
@@ -34,7 +38,9 @@ def fit(
     ] = "batch_size",
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="Another argument. Can be repeated."),
+        typer.Option(
+            "--set", metavar="NAME=VALUE", help="Another argument for it. Can be repeated."
+        ),
     ] = None,
     step: Annotated[int, typer.Option(min=1, help="Try only multiples of this.")] = 1,
     most: Annotated[
@@ -46,11 +52,6 @@ def fit(
     output_format: FormatOption = Format.text,
 ) -> None:
     """Find the largest batch size that fits, without running the job. Exit 1 if none does."""
-    from stormlog._base.sizes import parse_size
-    from stormlog._cli import fit_target as targets
-    from stormlog._cli.fit_search import search
-    from stormlog._model.estimator import cannot_estimate
-
     limit_bytes = parse_size(memory)
     file, name = targets.split_target(target)
     arguments = dict(map(_setting, settings or ()))
@@ -82,17 +83,13 @@ def fit(
 
     best = next((trial for trial in reversed(trials) if trial.fits), None)
     shown = best or next(trial for trial in trials if trial.estimate)
-    if output_format is Format.json:
-        _print_json(vary, limit_bytes, trials, shown)
-    else:
-        _print_text(vary, limit_bytes, trials, shown)
+    data = _as_dict(vary, limit_bytes, trials, shown)
+    print_result(output_format, data, _blocks(vary, limit_bytes, trials, shown))
     if best is None:
         raise typer.Exit(1)
 
 
 def _setting(text: str) -> tuple[str, object]:
-    import ast
-
     name, equals, value = text.partition("=")
     if not equals or not name.isidentifier():
         raise StormlogError(f"--set needs NAME=VALUE, and was given {text!r}.")
@@ -115,8 +112,8 @@ def _output_on_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def _print_json(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> None:
-    result = {
+def _as_dict(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> object:
+    return {
         "parameter": vary,
         "memory_bytes": limit_bytes,
         "largest": shown.value if shown.fits else None,
@@ -131,12 +128,10 @@ def _print_json(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Tri
         ],
         "estimate": shown.estimate and shown.estimate.to_dict(),
     }
-    print(json.dumps(result, indent=2))
 
 
-def _print_text(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> None:
-    from stormlog._reports.terminal import console, table, text
-
+def _blocks(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> Iterator[Block]:
+    assert shown.estimate
     rows = [
         (
             f"{trial.value:,}",
@@ -146,12 +141,10 @@ def _print_text(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Tri
         )
         for trial in trials
     ]
-    out = console()
-    out.print(text(_verdict(vary, limit_bytes, trials, shown), "bold"), "", sep="\n")
-    out.print(table((f">{vary}", ">Peak", ">Of memory", ""), rows).indented(2))
-    out.print(text(""), text(f"At {vary}={shown.value}", "bold"), sep="\n")
-    for line in str(shown.estimate).splitlines():
-        out.print(text(line), soft_wrap=True)
+    yield from (line(_verdict(vary, limit_bytes, trials, shown), "title"), GAP)
+    yield from (table((f">{vary}", ">Peak", ">Of memory", ""), rows, 2), GAP)
+    yield line(f"At {vary}={shown.value}", "title")
+    yield from estimate_blocks(shown.estimate)
 
 
 def _verdict(vary: str, limit_bytes: int, trials: Sequence[Trial], shown: Trial) -> str:

@@ -1,13 +1,15 @@
 """`stormlog inspect`."""
 
-import json
 from typing import Annotated
 
 import typer
 
+from stormlog._base.blocks import Block, line
 from stormlog._capture.attached import find_process
-from stormlog._cli.options import Format, FormatOption
+from stormlog._capture.inspection import ask
+from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._cli.progress import progress
+from stormlog._model.inventory import inventory_blocks
 
 
 def inspect(
@@ -17,17 +19,12 @@ def inspect(
         float, typer.Option(metavar="SECONDS", min=1, help="How long to wait for an answer.")
     ] = 60.0,
 ) -> None:
-    """Ask a recorded job what fills its memory right now."""
-    from stormlog._capture.inspection import ask
-    from stormlog._reports.terminal import console, text
-
+    """Show what fills the memory of a job that is being recorded, right now."""
     with progress(f"Waiting for process {pid}"):
         inventories = sorted(ask(find_process(pid), timeout), key=lambda inventory: inventory.pid)
-    if output_format is Format.json:
-        print(json.dumps([inventory.to_dict() for inventory in inventories], indent=2))
-        return
-    target = console()
+    blocks: list[Block] = []
     for inventory in inventories:
-        target.print(text(f"Process {inventory.pid}", "bold"))
-        for line in (*repr(inventory).split("\n"), ""):
-            target.print(text(f"  {line}".rstrip()), soft_wrap=True)
+        blocks.append(line(f"Process {inventory.pid}", "title"))
+        for block in inventory_blocks(inventory.devices, inventory.notes):
+            blocks.append(block._replace(indent=block.indent + 2))
+    print_result(output_format, inventories, blocks)

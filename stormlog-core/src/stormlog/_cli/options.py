@@ -1,14 +1,19 @@
-"""Arguments that several commands share."""
+"""Arguments and options that several commands share."""
 
+import json
 import sys
+from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stormlog._base.errors import StormlogError
 from stormlog._base.text import printable
+
+if TYPE_CHECKING:
+    from stormlog._base.blocks import Block
 
 
 def _or_latest(context: typer.Context, path: Path | None) -> Path | None:
@@ -31,12 +36,26 @@ class Format(str, Enum):
     json = "json"
 
 
+def print_result(output_format: str, data: object, blocks: "Iterable[Block]") -> None:
+    if output_format == "json":
+        print(json.dumps(data, indent=2, default=_as_json))
+    else:
+        from stormlog._reports.terminal import print_blocks
+
+        print_blocks(blocks)
+
+
+def _as_json(result: Any) -> object:
+    return str(result) if isinstance(result, Path) else result.to_dict()
+
+
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 AcceptOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="PATTERN",
-        help="A known finding's holder, kind, cause or subject. Can be repeated.",
+        help="Treat a finding as expected. Name its variable, kind, cause or function, such as"
+        " self.cache or leak. Can be repeated.",
     ),
 ]
 # It may be left out, though the parameter has no default: the command then gets the latest one.
@@ -44,8 +63,8 @@ RecordingArgument = Annotated[
     Path,
     typer.Argument(
         metavar="PATH",
-        help="A recording's folder, a file that a reader knows, or - for standard input."
-        " By default, the latest recording in stormlog-runs.",
+        help="A recording's folder, a log, a memory snapshot or a profile, or - for standard"
+        " input. By default, the latest recording in stormlog-runs.",
         default_factory=lambda: None,
         callback=_or_latest,
         show_default=False,

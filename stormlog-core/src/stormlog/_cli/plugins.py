@@ -1,9 +1,9 @@
 """`stormlog plugins`."""
 
-import json
 from typing import Any
 
-from stormlog._cli.options import Format, FormatOption
+from stormlog._base.blocks import table
+from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._model.interfaces import Collector
 from stormlog._plugins.discovery import DISABLE_VARIABLE, Plugin, discover
 
@@ -11,11 +11,6 @@ from stormlog._plugins.discovery import DISABLE_VARIABLE, Plugin, discover
 def plugins(output_format: FormatOption = Format.text) -> None:
     """List the plugins: what each provides, and why it is idle or has failed."""
     rows = [describe_plugin(plugin) for plugin in discover()]
-    if output_format is Format.json:
-        print(json.dumps(rows, indent=2))
-        return
-    from stormlog._reports.terminal import console, table
-
     cells = [
         (
             row["name"],
@@ -26,7 +21,9 @@ def plugins(output_format: FormatOption = Format.text) -> None:
         )
         for row in rows
     ]
-    console().print(table(("Plugin", "State", "From", "Provides", "Reason"), cells))
+    print_result(
+        output_format, rows, [table(("Plugin", "State", "From", "Provides", "Why"), cells)]
+    )
 
 
 def describe_plugin(plugin: Plugin) -> dict[str, Any]:

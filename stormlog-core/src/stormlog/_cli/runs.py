@@ -1,26 +1,25 @@
 """`stormlog runs` and `stormlog runs prune`."""
 
-import json
 import re
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import attrs
 import typer
 from typer.core import TyperGroup
 
+from stormlog._base.blocks import line, table
 from stormlog._base.errors import StormlogError
-from stormlog._base.text import counted, duration, printable, size
-from stormlog._cli.options import Format, FormatOption
+from stormlog._base.sizes import parse_size
+from stormlog._base.text import counted, duration, printable, shortened, size
+from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._storage.rendezvous.folder import DEFAULT_ROOT
-
-if TYPE_CHECKING:
-    from stormlog._storage.retention.listing import Shelved
+from stormlog._storage.retention.listing import Shelved, chosen, recordings_in, remove
 
 _AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", re.ASCII)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_LONGEST_COMMAND = 60
+_LONGEST_COMMAND = 57
 
 Root = Annotated[
     Path,
@@ -38,40 +37,32 @@ class _ListsByDefault(TyperGroup):
 runs = typer.Typer(cls=_ListsByDefault, help="List recordings, or prune them.")
 
 
-def _shelf(root: Path) -> "list[Shelved]":
-    from stormlog._storage.retention.listing import recordings_in  # `run` has no use for it
-
+def _recordings(root: Path) -> list[Shelved]:
     return [] if root == Path(DEFAULT_ROOT) and not root.exists() else recordings_in(root)
 
 
 @runs.command("list")
 def list_runs(root: Root = Path(DEFAULT_ROOT), output_format: FormatOption = Format.text) -> None:
     """List the recordings in a folder, oldest first. This is the default."""
-    from stormlog._reports.terminal import console, table, text
-
-    shelf = _shelf(root)
-    if output_format is Format.json:
-        print(json.dumps([attrs.asdict(shelved) for shelved in shelf], indent=2, default=str))
-        return
-    if shelf:
-        headers = ("Recording", "Started", ">Length", "State", ">Size", "Command")
-        console().print(table(headers, map(_row, shelf)))
-    total = size(sum(shelved.bytes for shelved in shelf))
-    console().print(text(f"{counted(len(shelf), 'recording')} in {root}, {total} in all"))
+    found = _recordings(root)
+    headings = ("Recording", "Started", ">Length", "State", ">Size", "Command")
+    total = size(sum(run.bytes for run in found))
+    blocks = [table(headings, map(_row, found))] if found else []
+    blocks.append(line(f"{counted(len(found), 'recording')} in {root}, {total} in all"))
+    print_result(output_format, [attrs.asdict(run) for run in found], blocks)
 
 
-def _row(shelved: "Shelved") -> tuple[str, ...]:
-    if shelved.state == "unreadable":
-        return shelved.path.name, "", "", shelved.state, "", ""
-    program, _, arguments = (shelved.command or "").partition(" ")
-    command = f"{Path(program).name} {arguments}"
+def _row(run: Shelved) -> tuple[str, ...]:
+    if run.state == "unreadable":
+        return run.path.name, "", "", run.state, "", ""
+    program, _, arguments = (run.command or "").partition(" ")
     return (
-        shelved.path.name,
-        time.strftime("%Y-%m-%d %H:%M", time.localtime(shelved.started_unix_s)),
-        duration(max(shelved.written_unix_s - shelved.started_unix_s, 0)),
-        shelved.state if shelved.exit_code is None else f"exit {shelved.exit_code}",
-        size(shelved.bytes),
-        command if len(command) <= _LONGEST_COMMAND else f"{command[: _LONGEST_COMMAND - 3]}...",
+        run.path.name,
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started_unix_s)),
+        duration(max(run.written_unix_s - run.started_unix_s, 0)),
+        run.state if run.exit_code is None else f"exit {run.exit_code}",
+        size(run.bytes),
+        shortened(f"{Path(program).name} {arguments}", _LONGEST_COMMAND),
     )
 
 
@@ -82,7 +73,8 @@ def prune(
         int | None, typer.Option(metavar="N", min=0, help="Remove all but the newest N.")
     ] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove those last written before: 12h, 7d.")
+        str | None,
+        typer.Option(metavar="AGE", help="Remove those older than this: 12h, 7d."),
     ] = None,
     max_total: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Remove the oldest until the rest fit.")
@@ -90,30 +82,27 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove old recordings. Running jobs, links and files that are not Stormlog's stay."""
-    from stormlog._base.sizes import parse_size
-    from stormlog._storage.retention.listing import chosen, remove
-
     if keep is None and older_than is None and max_total is None:
         raise StormlogError("Say which to remove, with --keep, --older-than or --max-total.")
     older_than_s = None if older_than is None else _age_s(older_than)
     most_bytes = None if max_total is None else parse_size(max_total)
-    shelf = _shelf(root)
-    unwanted = chosen(shelf, keep=keep, older_than_s=older_than_s, most_bytes=most_bytes)
+    found = _recordings(root)
+    unwanted = chosen(found, keep=keep, older_than_s=older_than_s, most_bytes=most_bytes)
     failures = []
-    for shelved in unwanted:
+    for run in unwanted:
         try:
             if not dry_run:
-                remove(shelved.path)
+                remove(run.path)
         except OSError as error:
-            failures.append(f"Cannot remove {error.filename or shelved.path}: {error.strerror}.")
+            failures.append(f"Cannot remove {error.filename or run.path}: {error.strerror}.")
             continue
-        left = ", but not the other files in it" * (not dry_run and shelved.path.exists())
-        what = f"{shelved.path} ({size(shelved.bytes)}){left}"
+        left = ", but not the other files in it" * (not dry_run and run.path.exists())
+        what = f"{run.path} ({size(run.bytes)}){left}"
         print(printable(f"{'Would remove' if dry_run else 'Removed'} {what}"))
     if failures:
         raise StormlogError(" ".join(failures))
-    running = sum(shelved.state == "running" for shelved in shelf)
-    print(f"{counted(len(shelf) - len(unwanted), 'recording')} kept, {running} still running.")
+    running = sum(run.state == "running" for run in found)
+    print(f"{counted(len(found) - len(unwanted), 'recording')} kept, {running} still running.")
 
 
 def _age_s(text: str) -> float:

@@ -93,7 +93,8 @@ def _summary(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> str:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from stormlog._analysis.report import build_report
     from stormlog._plugins.load import load
-    from stormlog._reports.layout import render_summary
+    from stormlog._reports.layout import summary_blocks
+    from stormlog._reports.terminal import for_stderr
 
     report = build_report(load(path), plugins, _ANALYZER_TIMEOUT_S, accepted=accepted)
-    return render_summary(report, path)
+    return for_stderr(summary_blocks(report, path))

@@ -5,8 +5,10 @@ from typing import Any
 
 import attrs
 
+from stormlog._base.blocks import Block, Cell, amount, line, listing, more, to_text
 from stormlog._base.display import Displayed
-from stormlog._base.text import printable, size
+from stormlog._base.text import size
+from stormlog._model.inventory import with_source
 from stormlog._model.records import Location
 
 _ROWS_SHOWN = 12
@@ -47,32 +49,26 @@ class Estimate(Displayed):
         return attrs.asdict(self)
 
     def __repr__(self) -> str:
-        return "\n".join(map(printable, self._lines()))
-
-    def _headline(self) -> str:
-        return f"Estimated peak: {size(self.peak_bytes)}, for {self.backend}"
-
-    def _lines(self) -> Iterator[str]:
-        yield self._headline()
-        for name, part in self.categories.items():
-            if part:
-                yield f"  {size(part):>11}  {part / max(self.peak_bytes, 1):>4.0%}  {name}"
-        for title, parts in self.sections():
-            if parts:
-                yield title
-                yield from _rows(parts)
-        yield from self.notes
+        return to_text(estimate_blocks(self))
 
 
-def largest_parts(parts: Sequence[Part]) -> list[Part]:
-    """As many as a table shows, in the order given."""
-    by_size = sorted(range(len(parts)), key=lambda index: -abs(parts[index].bytes))
-    return [parts[index] for index in sorted(by_size[:_ROWS_SHOWN])]
-
-
-def _rows(parts: Sequence[Part]) -> Iterator[str]:
-    for part in largest_parts(parts):
-        where = f"   {part.location}   {part.location.source or ''}" if part.location else ""
-        yield f"  {size(part.bytes):>11}  {part.name}{where}".rstrip()
-    if len(parts) > _ROWS_SHOWN:
-        yield f"  {'':>11}  and {len(parts) - _ROWS_SHOWN:,} smaller"
+def estimate_blocks(estimate: Estimate) -> Iterator[Block]:
+    peak = estimate.peak_bytes
+    yield line(f"Estimated peak: {size(peak)}, for {estimate.backend}", "title")
+    categories = (
+        (amount(part, peak), Cell(f"{part / max(peak, 1):>4.0%}", "figure"), name)
+        for name, part in estimate.categories.items()
+        if part
+    )
+    yield listing(categories, 2)
+    for title, parts in estimate.sections():
+        if parts:
+            yield line(title, "title")
+        # The largest, in the order given.
+        by_size = sorted(enumerate(parts), key=lambda each: -abs(each[1].bytes))
+        rows = (
+            (amount(part.bytes, peak), part.name, Cell(with_source(part.location), "code"))
+            for _, part in sorted(by_size[:_ROWS_SHOWN])
+        )
+        yield from (listing(rows, 2), *more(parts, _ROWS_SHOWN, "smaller part", 15))
+    yield from (line(note, "dim") for note in estimate.notes)

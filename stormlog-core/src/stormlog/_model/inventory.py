@@ -1,11 +1,17 @@
 """What fills a device, and what a holder holds, in words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from stormlog._base.text import counted, printable, size
+from stormlog._base.blocks import GAP, Block, Cell, amount, line, listing
+from stormlog._base.text import counted, size
 from stormlog._model.inspectors import ROLES
 from stormlog._model.observations import DeviceContents, Holder
+from stormlog._model.records import Location
+
+
+def with_source(location: Location | None) -> str:
+    return f"{location}   {location.source or ''}".rstrip() if location else ""
 
 
 def holder_name(holder: Holder) -> str:
@@ -36,26 +42,38 @@ def role_bytes(contents: DeviceContents) -> dict[str, int]:
     return parts
 
 
-def table_lines(contents: DeviceContents, when: str) -> Iterator[str]:
+def inventory_blocks(devices: Iterable[DeviceContents], notes: Iterable[str]) -> Iterator[Block]:
+    for contents in devices:
+        yield from (*contents_blocks(contents, "now"), GAP)
+    for note in notes:
+        yield from (line(note), GAP)
+
+
+def contents_blocks(contents: DeviceContents, when: str, indent: int = 0) -> Iterator[Block]:
     used = "" if contents.used_bytes is None else f": {size(contents.used_bytes)}"
-    yield printable(f"{contents.device} {when}{used}")
-    for role, part in role_bytes(contents).items():
-        yield f"  {size(part):>11}  {role}"
+    yield line(f"{contents.device} {when}{used}", "title", indent)
+    roles, indent = role_bytes(contents), indent + 2
+    whole = max([sum(roles.values()), *(holder.bytes for holder in contents.holders)])
+    yield listing(((amount(part, whole), role) for role, part in roles.items()), indent)
     if contents.holders:
-        yield "  Largest holders"
-    for holder in contents.holders:
-        amount = f"{bound_sign(holder)}{size(holder.bytes)}"
-        yield printable(
-            f"  {amount:>11}  {holder_name(holder)}   {holder_summary(holder)}".rstrip()
+        yield line("Largest holders", indent=indent)
+    holders = (
+        (
+            amount(holder.bytes, whole, bound_sign(holder)),
+            Cell(holder_name(holder), "code"),
+            Cell(holder_summary(holder), "dim"),
         )
-    yield from (f"  {caveat}" for caveat in census_caveats(contents))
+        for holder in contents.holders
+    )
+    yield listing(holders, indent)
+    yield from (line(caveat, "dim", indent) for caveat in census_caveats(contents))
 
 
 def census_caveats(contents: DeviceContents) -> Iterator[str]:
     if contents.upper_bound:
         yield "Arrays that share memory cannot all be told apart, so their sizes are upper bounds."
     elif sum(contents.roles.values()) > (contents.used_bytes or math.inf):
-        yield "Arrays count as allocated, though not all of their pages are resident."
+        yield "Arrays count at their full size, though not all of their pages are in RAM."
     if contents.partial:
         yield "Not every object was measured, so the true figures may be higher."
 

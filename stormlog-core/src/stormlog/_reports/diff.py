@@ -1,30 +1,37 @@
-"""A comparison in words and rows, as both the terminal and Markdown show it."""
+"""A comparison of two runs as blocks."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import attrs
 
 from stormlog._analysis.diff.comparison import Diff, Side
 from stormlog._analysis.diff.figures import Change
 from stormlog._analysis.ledger.ledger import LABELS
+from stormlog._base.blocks import GAP, Block, Cell, Look, line, listing, table
 from stormlog._base.text import counted, duration, size
-from stormlog._model.records import HOST, Finding
+from stormlog._model.records import HOST
+from stormlog._reports.layout import finding_blocks
 
 _MOST_ROWS = 10
 _REST = "which --format json lists"
+_VERDICTS: dict[str, Look] = {"passed": "success", "failed": "alarm", "undecided": "warning"}
 
 
-class Table(NamedTuple):
-    # One that starts with ">" is over figures.
-    headers: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    # The names in its first column are the user's own.
-    is_users: bool
-    footnote: str
+def diff_blocks(diff: Diff, *, verdict_first: bool) -> Iterator[Block]:
+    """A comment is read from its top, and a CI log from its end."""
+    yield line(f"Stormlog: {_headline(diff)}", "title")
+    yield from _verdict(diff) if verdict_first else ()
+    yield listing([_side("Before", diff.before), _side("After", diff.after)], 2)
+    if diff.reasons:
+        yield from (GAP, line("Not comparable", "warning", 2), listing(zip(diff.reasons), 4))
+    if diff.notes:
+        yield from (GAP, line("Notes", "title", 2), listing(zip(diff.notes), 4))
+    yield from _findings(diff)
+    yield from _tables(diff)
+    yield from () if verdict_first else _verdict(diff)
 
 
-def headline(diff: Diff) -> str:
+def _headline(diff: Diff) -> str:
     was, now, rise = diff.before, diff.after, diff.peak.change_bytes
     if rise is None:
         return f"the peak was {_peak(was)}, and is {_peak(now)}"
@@ -43,25 +50,25 @@ def _percent(change: Change) -> str:
     return "" if change.change_percent is None else f" ({change.change_percent:+,.1f}%)"
 
 
-def course(side: Side) -> str:
+def _side(label: str, side: Side) -> tuple[Cell | str, ...]:
     parts = (
         side.format,
         "out of memory" if side.status == "oom" else side.status,
         duration(side.duration_s) if side.duration_s else None,
         counted(side.steps, "step") if side.steps else None,
     )
-    return ", ".join(filter(None, parts))
+    course = ", ".join(filter(None, parts))
+    return Cell(label, "dim"), Cell(side.path, "code"), course, Cell(side.command or "", "code")
 
 
-def verdict(diff: Diff) -> tuple[str, str] | None:
-    if not (gate := diff.gate):
-        return None
-    doubt = gate.result == "passed" and not diff.comparable
-    return gate.result.upper(), gate.reason + " But the runs are not comparable." * doubt
+def _verdict(diff: Diff) -> Iterator[Block]:
+    if gate := diff.gate:
+        doubt = gate.result == "passed" and not diff.comparable
+        reason = gate.reason + " But the runs are not comparable." * doubt
+        yield from (GAP, listing([(Cell(gate.result.upper(), _VERDICTS[gate.result]), reason)], 2))
 
 
-def finding_groups(diff: Diff) -> Iterator[tuple[str, list[Finding], str]]:
-    """Each group's title, its most important findings, and a word on the rest."""
+def _findings(diff: Diff) -> Iterator[Block]:
     found = diff.findings
     # A run that stopped early may just not have come to the fault.
     is_whole = diff.after.peak_bytes is not None and diff.after.status in (None, "completed")
@@ -71,53 +78,50 @@ def finding_groups(diff: Diff) -> Iterator[tuple[str, list[Finding], str]]:
         "Remaining findings": found.remaining,
     }
     for title, findings in groups.items():
-        shown, rest = findings[:_MOST_ROWS], findings[_MOST_ROWS:]
-        if shown:
-            yield title, shown, f"And {len(rest):,} more, {_REST}." if rest else ""
+        if findings:
+            yield from (GAP, line(title, "title", 2))
+        without = ["why"] if findings is found.new else ["why", "fix"]
+        for finding in findings[:_MOST_ROWS]:
+            yield from finding_blocks(finding, 4, without=without)
+        if rest := findings[_MOST_ROWS:]:
+            yield line(f"And {len(rest):,} more, {_REST}.", "dim", 4)
+    if not any(groups.values()):
+        yield from (GAP, line("Neither run has a finding.", indent=2))
 
 
-def badge(finding: Finding) -> str:
-    return "ACCEPTED" if finding.accepted else finding.severity.upper()
-
-
-def details(finding: Finding, *, with_advice: bool) -> Iterator[tuple[str, str]]:
-    if finding.holder:
-        yield "held by", finding.holder
-    if place := finding.location:
-        yield "at", f"{place}   {place.source or ''}".rstrip()
-    if with_advice and finding.advice:
-        yield "fix", finding.advice
-
-
-def tables(diff: Diff) -> Iterator[Table]:
+def _tables(diff: Diff) -> Iterator[Block]:
     # On the host, the job's one part is the device's own row.
     ledger = [attrs.evolve(c, name=LABELS[c.name]) for c in diff.ledger if c.device != HOST]
-    sections = (
-        ("Device", diff.devices, "not seen", ""),
-        ("Phase", diff.phases, "not seen", "sampled"),
-        ("Ledger at the peak", ledger, "unknown", ""),
-        ("Category", diff.roles, "not seen", "partly counted"),
-        ("Holder", diff.holders, "not seen", "partly counted"),
-    )
-    for title, changes, absent, doubt in sections:
+    # The title, the look of the names, the rows, and the words for no figure and for a rough one.
+    sections: list[tuple[str, Look, list[Change], str, str]] = [
+        ("Device", "plain", diff.devices, "not seen", ""),
+        ("Phase", "code", diff.phases, "not seen", "sampled"),
+        ("Breakdown at the peak", "plain", ledger, "unknown", ""),
+        ("Category", "plain", diff.roles, "not seen", "partly counted"),
+        ("Held by", "code", diff.holders, "not seen", "partly counted"),
+    ]
+    for title, look, changes, absent, doubt in sections:
         shown, rest = changes[:_MOST_ROWS], changes[_MOST_ROWS:]
         has_device = changes is not diff.devices
+        headings = (title, *["Device"] * has_device, ">Before", ">After", ">Change", "")
         rows = [
-            (c.name, *[c.device or ""] * has_device, *_figures(c, absent), doubt * c.approximate)
+            (Cell(c.name, look), *[c.device or ""] * has_device, *_figures(c, absent, doubt))
             for c in shown
         ]
-        notes = [f"And {counted(len(rest), 'smaller change')}, {_REST}."] if rest else []
-        if changes is diff.holders and any(c.change_bytes is None for c in shown):
-            notes.append("Only a run's largest holders are counted, and in a small run none are.")
         if rows:
-            headers = (title, *["Device"] * has_device, ">Before", ">After", ">Change", "")
-            yield Table(headers, rows, title in ("Phase", "Holder"), " ".join(notes))
+            yield from (GAP, table(headings, rows, 2))
+        if rest:
+            yield line(f"And {counted(len(rest), 'smaller change')}, {_REST}.", "dim", 2)
+    if any(change.change_bytes is None for change in diff.holders[:_MOST_ROWS]):
+        note = "Only a run's largest variables are recorded, and in a small run none are."
+        yield line(note, "dim", 2)
 
 
-def _figures(change: Change, absent: str) -> Iterator[str]:
+def _figures(change: Change, absent: str, doubt: str) -> Iterator[str]:
     for count in (change.before_bytes, change.after_bytes):
         yield absent if count is None else size(count)
     if rise := change.change_bytes:
         yield f"{'+' * (rise > 0)}{size(rise)}{_percent(change)}"
     else:
         yield "" if rise is None else "none"
+    yield doubt * change.approximate

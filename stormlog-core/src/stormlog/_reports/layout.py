@@ -1,81 +1,107 @@
-"""A report as people read it: in full for `analyze`, and in short at the end of `run`."""
+"""A report as blocks: in full for `analyze` and notebooks, and in short at the end of `run`."""
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from rich.console import Group, RenderableType
-
-from stormlog._analysis.peak.contents import PeakContents
+from stormlog._analysis.ledger.accounts import Account, labelled
 from stormlog._analysis.peak.devices import DeviceUse
 from stormlog._analysis.report import Report
-from stormlog._base.text import counted, size
-from stormlog._model.inventory import role_bytes, table_lines
+from stormlog._base.blocks import GAP, Block, Cell, Look, line, listing, more, table
+from stormlog._base.text import counted, duration, size
+from stormlog._model.inventory import contents_blocks, role_bytes, with_source
 from stormlog._model.records import HOST, Finding, Location
 from stormlog._reports import words
-from stormlog._reports.ledger import ledger_line, ledger_table
-from stormlog._reports.terminal import console, table, text
 
 T = TypeVar("T")
 
-_FINDINGS_IN_SUMMARY = 3
-_DEVICES_IN_SUMMARY = 3
-_NOTES_IN_SUMMARY = 4
+_FINDINGS_IN_SUMMARY, _DEVICES_IN_SUMMARY, _NOTES_IN_SUMMARY = 3, 3, 4
+_FINDINGS_IN_BRIEF, _PHASES_IN_BRIEF = 12, 40
 # Of each kind, accelerators and hosts. The JSON has them all.
 _DEVICES_IN_REPORT = 8
-_STYLES = {"critical": "bold red", "high": "bold red", "medium": "bold yellow"}
+_MOMENTS = 4
+# A finding's details stand below its title, which follows the badge.
+_BELOW_TITLE = 10
+_BADGES: dict[str, Look] = {"critical": "alarm", "high": "alarm", "medium": "warning"}
 
 
-def print_report(report: Report) -> None:
-    parts = [_headline(report), text(f"  {report.command}", "dim"), ""]
-    for finding in report.findings:
-        parts += [*finding_rows(finding), ""]
-    shown = _fullest(report.devices, lambda use: use.name, _DEVICES_IN_REPORT)
-    parts += (text(f"  {words.device_line(use, report)}") for use in shown)
-    if more := len(report.devices) - len(shown):
-        parts.append(text(f"  and {counted(more, 'less full device')}, which --format json lists"))
-    parts += (text(f"  {line}") for line in words.other_figures(report))
+def report_blocks(
+    report: Report, subtitles: Iterable[str] | None = None, *, is_brief: bool = False
+) -> Iterator[Block]:
+    """The subtitle is the job's command, unless others are given."""
+    yield headline(report)
+    yield from (
+        line(text, "dim", 2) for text in ([report.command] if subtitles is None else subtitles)
+    )
+    findings = report.findings[: _FINDINGS_IN_BRIEF if is_brief else None]
+    for finding in findings:
+        yield from (GAP, *finding_blocks(finding))
+    yield from (*more(report.findings, len(findings), "more finding", 2), GAP)
+    devices = _fullest(report.devices, lambda use: use.name, _DEVICES_IN_REPORT)
+    yield from (line(words.device_line(use, report), indent=2) for use in devices)
+    if left_out := len(report.devices) - len(devices):
+        yield line(
+            f"and {counted(left_out, 'less full device')}, which --format json lists", indent=2
+        )
+    yield from (line(text, indent=2) for text in words.other_figures(report))
     names = [account.device for account in report.ledger]
-    for account in _fullest(report.ledger, lambda a: a.device, 1 if more else _DEVICES_IN_REPORT):
-        parts += ["", ledger_table(account, is_ambiguous=names.count(account.device) > 1)]
-    for peak in report.at_peak:
-        lines = table_lines(peak.contents, words.census_moment(peak))
-        parts += ["", *(text(f"  {line}") for line in lines)]
-    if report.phases:
-        parts += ["", table(words.PHASE_HEADINGS, map(words.phase_row, report.phases)).indented(2)]
+    most = 0 if is_brief else 1 if left_out else _DEVICES_IN_REPORT
+    for account in _fullest(report.ledger, lambda account: account.device, most):
+        yield from (GAP, _breakdown(account, is_ambiguous=names.count(account.device) > 1))
+    for peak in report.at_peak[: _DEVICES_IN_REPORT + 1 if is_brief else None]:
+        yield from (GAP, *contents_blocks(peak.contents, words.census_moment(peak), 2))
+    if phases := report.phases[: _PHASES_IN_BRIEF if is_brief else None]:
+        yield from (GAP, table(words.PHASE_HEADINGS, map(words.phase_row, phases), 2))
+        yield from more(report.phases, len(phases), "more phase", 2)
     if programs := words.program_rows(report.programs):
-        parts += ["", table(words.PROGRAM_HEADINGS, programs).indented(2)]
+        yield from (GAP, table(words.PROGRAM_HEADINGS, programs, 2))
     if report.notes:
-        parts += ["", _notes(report.notes)]
-    console().print(Group(*parts))
+        yield from (GAP, *(line(note, "dim", 2) for note in report.notes))
 
 
-def render_summary(report: Report, path: Path) -> str:
-    worth_telling = [finding for finding in report.findings if finding.severity != "info"]
-    # The out-of-memory finding tells those.
-    worth_telling = [f for f in worth_telling if not f.evidence.get("led_to_oom")]
-    parts = ["", _headline(report), ""]
-    for finding in worth_telling[:_FINDINGS_IN_SUMMARY]:
-        parts += [*finding_rows(finding), ""]
-    if more := worth_telling[_FINDINGS_IN_SUMMARY:]:
-        parts += [text(f"  and {counted(len(more), 'more finding')}"), ""]
+def summary_blocks(report: Report, folder: Path) -> Iterator[Block]:
+    yield from (GAP, headline(report), GAP)
+    alarms = words.alarms(report)
+    for finding in alarms[:_FINDINGS_IN_SUMMARY]:
+        yield from (*finding_blocks(finding), GAP)
+    for block in more(alarms, _FINDINGS_IN_SUMMARY, "more finding", 2):
+        yield from (block, GAP)
     for use in report.devices[:_DEVICES_IN_SUMMARY]:
-        parts.append(text(f"  {words.device_line(use, report)}"))
-        if use is report.devices[0]:
-            parts += ledger_line(report.ledger, use)
-        parts += [_roles(p) for p in report.at_peak if _is_worth_a_line(p, use)]
-    if report.notes:
-        parts.append(_notes(report.notes[:_NOTES_IN_SUMMARY]))
-    target = console(stderr=True)
-    with target.capture() as captured:
-        target.print(Group(*parts, ""))
-        # Unwrapped, so that they can be copied.
-        folder = shlex.quote(_nearby(str(path)))
-        target.print(text(f"  Full report: stormlog analyze {folder}", "dim"), soft_wrap=True)
-        target.print(text(f"  Next: stormlog report {folder}", "dim"), soft_wrap=True)
-    return captured.get()
+        yield line(words.device_line(use, report), indent=2)
+        yield from (line(text, indent=2 + _BELOW_TITLE) for text in _parts_of(use, report))
+    yield from (line(note, "dim", 2) for note in report.notes[:_NOTES_IN_SUMMARY])
+    yield GAP
+    yield line(f"Full report: stormlog analyze {as_argument(folder)}", "command", 2)
+    yield line(f"Next: stormlog report {as_argument(folder)}", "command", 2)
+
+
+def headline(report: Report) -> Block:
+    return line(f"Stormlog: {words.headline(report)}", "title")
+
+
+def finding_blocks(
+    finding: Finding, indent: int = 2, *, without: Collection[str] = ()
+) -> Iterator[Block]:
+    """`without` has the labels of details to leave out."""
+    badge = Cell(f"{words.badge(finding):<8}", _BADGES.get(finding.severity, "dim"))
+    yield listing([(badge, Cell(finding.title, "title"))], indent)
+    details = (_detail(*each) for each in words.details(finding) if each.label not in without)
+    yield listing(details, indent + _BELOW_TITLE)
+
+
+def _detail(label: str, value: str | Location) -> tuple[Cell, Cell]:
+    if isinstance(value, Location):
+        return Cell(f"{label:<9}", "dim"), Cell(with_source(value), "code")
+    return Cell(f"{label:<9}", "dim"), Cell(value, "code" if label == "held by" else "plain")
+
+
+def as_argument(folder: Path) -> str:
+    with suppress(ValueError, OSError):
+        folder = folder.relative_to(os.getcwd())
+    return shlex.quote(str(folder))
 
 
 def _fullest(ordered: list[T], name: Callable[[T], str], most: int) -> list[T]:
@@ -83,38 +109,35 @@ def _fullest(ordered: list[T], name: Callable[[T], str], most: int) -> list[T]:
     return [*[each for each in ordered if name(each) != HOST][:most], *hosts[:most]]
 
 
-def _nearby(path: str) -> str:
-    try:
-        return str(Path(path).relative_to(os.getcwd()))
-    except (ValueError, OSError):
-        return path
+def _parts_of(use: DeviceUse, report: Report) -> Iterator[str]:
+    """A line for whose the fullest device's memory was, and one for what its arrays were for."""
+
+    def joined(parts: dict[str, int]) -> str:
+        return " | ".join(f"{label} {size(part)}" for label, part in parts.items())
+
+    # Ranks may each call a different GPU "cuda:0".
+    account = min(
+        (account for account in report.ledger if account.device == use.name),
+        key=lambda account: abs(account.at_peak.known("live", "job") - (use.peak_bytes or 0)),
+        default=None,
+    )
+    if account and use is report.devices[0]:
+        total = f", of the device's {size(account.total_bytes)}"
+        is_told = account.total_bytes in (None, use.capacity_bytes)
+        yield joined(labelled(account.at_peak)) + ("" if is_told else total)
+    for peak in report.at_peak:
+        in_arrays = sum(peak.contents.roles.values())
+        if peak.contents.device == use.name and in_arrays >= 0.1 * (use.peak_bytes or 1):
+            yield f"{words.census_moment(peak)}: {joined(role_bytes(peak.contents))}"
 
 
-def _headline(report: Report) -> RenderableType:
-    return text(f"Stormlog: {words.headline(report)}", "bold")
-
-
-def finding_rows(finding: Finding) -> Iterator[RenderableType]:
-    badge = text(f"{words.badge(finding):<8}", _STYLES.get(finding.severity, "dim"))
-    yield table(("", ""), [(badge, text(finding.title, "bold"))]).indented(2)
-    rows = [(text(f"{label:<9}", "dim"), _line(value)) for label, value in words.details(finding)]
-    if rows:
-        yield table(("", ""), rows).indented(12)
-
-
-def _line(value: str | Location) -> str:
-    return f"{value}   {value.source or ''}" if isinstance(value, Location) else value
-
-
-def _is_worth_a_line(peak: PeakContents, use: DeviceUse) -> bool:
-    in_arrays = sum(peak.contents.roles.values())
-    return peak.contents.device == use.name and in_arrays >= 0.1 * (use.peak_bytes or 1)
-
-
-def _roles(peak: PeakContents) -> RenderableType:
-    roles = " | ".join(f"{role} {size(part)}" for role, part in role_bytes(peak.contents).items())
-    return table(("",), [(f"{words.census_moment(peak)}: {roles}",)]).indented(12)
-
-
-def _notes(notes: list[str]) -> RenderableType:
-    return table(("",), [(text(note, "dim"),) for note in notes]).indented(2)
+def _breakdown(account: Account, *, is_ambiguous: bool) -> Block:
+    last = len(account.over_time) - 1
+    indices = sorted({round(last * (column + 1) / _MOMENTS) for column in range(_MOMENTS)})
+    moments = {duration(account.over_time[i].time_s): account.over_time[i] for i in indices if last}
+    columns = [labelled(entry) for entry in (account.at_peak, *moments.values())]
+    rows = [(f"  {label}", *(size(c[label]) for c in columns)) for label in columns[0]]
+    rows.append(("  total", *(size(sum(column.values())) for column in columns)))
+    where = f" ({account.uuid or account.host})" if is_ambiguous else ""
+    times = (f">At {time}" for time in ("the peak", *moments))
+    return table((f"Breakdown of {account.device}{where}", *times), rows, 2)

@@ -1,4 +1,4 @@
-"""A comparison as a pull request's comment, in which the user's text stays text.
+"""Blocks as a pull request's comment, in which the user's text stays text.
 
 Only a code span is safe: outside one, GitHub makes mentions, links and emoji even of escaped text.
 """
@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from stormlog._analysis.diff.comparison import Diff
-from stormlog._base.text import printable
-from stormlog._reports import diff as wording
+from stormlog._base.blocks import Block, Cell
+from stormlog._base.text import printable, shortened
 
 # A word or a figure to which no renderer gives a meaning.
 _PLAIN = re.compile(r"\(?(?:[A-Za-z][A-Za-z'-]*|[+-]?\d[\d,.]*%?)\)?[,.:;]?", re.ASCII)
@@ -17,66 +16,47 @@ _PLAIN = re.compile(r"\(?(?:[A-Za-z][A-Za-z'-]*|[+-]?\d[\d,.]*%?)\)?[,.:;]?", re
 _LONGEST_TEXT = 400
 
 
-def markdown(diff: Diff) -> str:
-    return "\n\n".join(filter(None, _blocks(diff)))
+def to_markdown(blocks: Iterable[Block]) -> str:
+    paragraphs: list[str] = []
+    for kind, run in groupby((block for block in blocks if block.rows), lambda block: block.kind):
+        alike = list(run)
+        paragraphs += ["\n".join(_items(alike))] if kind == "list" else map(_paragraph, alike)
+    return "\n\n".join(filter(None, paragraphs))
 
 
-def _blocks(diff: Diff) -> Iterator[str]:
-    yield f"### Stormlog: {_prose(wording.headline(diff))}"
-    if verdict := wording.verdict(diff):
-        yield f"**{verdict[0]}** {_prose(verdict[1])}"
-    yield _list(
-        f"**{label}** {_code(side.path)}: {_prose(wording.course(side))}"
-        + (f", {_code(side.command)}" if side.command else "")
-        for label, side in (("Before", diff.before), ("After", diff.after))
-    )
-    for title, sentences in (("Not comparable", diff.reasons), ("Notes", diff.notes)):
-        if sentences:
-            yield from (f"#### {title}", _list(map(_prose, sentences)))
-    for title, findings, more in wording.finding_groups(diff):
-        items = []
-        for finding in findings:
-            lines = [f"**{wording.badge(finding)}** {_prose(finding.title)}"]
-            for label, value in wording.details(finding, with_advice=finding in diff.findings.new):
-                lines.append(f"  - {label}: {_prose(value) if label == 'fix' else _code(value)}")
-            items.append("\n".join(lines))
-        yield from (f"#### {title}", _list(items), _prose(more))
-    for table in wording.tables(diff):
-        name = _code if table.is_users else _prose
-        rows = [
-            [header.lstrip(">") for header in table.headers],
-            ["--:" if header.startswith(">") else "---" for header in table.headers],
-            *([name(row[0]), *map(_prose, row[1:])] for row in table.rows),
-        ]
-        yield "\n".join(map(_row, rows))
-        yield _prose(table.footnote)
+def _items(lists: list[Block]) -> Iterator[str]:
+    """A row of several cells starts with its label."""
+    for block in lists:
+        bullet = "  -" if block.indent > lists[0].indent else "-"
+        for first, *rest in block.rows:
+            label = f"**{_cell(first)}**" if rest else _cell(first)
+            yield " ".join(filter(None, (bullet, label, *map(_cell, rest))))
 
 
-def _list(items: Iterable[str]) -> str:
-    return "\n".join(f"- {item}" for item in items)
-
-
-def _row(cells: list[str]) -> str:
+def _paragraph(block: Block) -> str:
+    if block.kind == "line":
+        cell = block.rows[0][0]
+        marks = "#### " if block.indent else "### "
+        return _cell(cell) if cell.look in ("plain", "dim") else marks + _cell(cell)
     # A bar ends a cell even within a code span.
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+    rows = [[_cell(cell).replace("|", "\\|") for cell in row] for row in block.rows]
+    rows.insert(1, ["--:" if cell.look == "figure" else "---" for cell in block.rows[0]])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _short(text: str) -> str:
-    text = printable(text)
-    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
+def _cell(cell: Cell) -> str:
+    """A sentence may quote the user, so whatever is not a plain word becomes code."""
+    text = shortened(printable(cell.text), _LONGEST_TEXT)
+    if cell.look == "code":
+        return text and _code(text)
+    runs = groupby(text.split(), key=lambda word: bool(_PLAIN.fullmatch(word)))
+    return " ".join(" ".join(run) if is_plain else _quoted(" ".join(run)) for is_plain, run in runs)
 
 
 def _code(text: str) -> str:
-    text = _short(text) or " "
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     padding = " " * (len(fence) > 1)
     return f"{fence}{padding}{text}{padding}{fence}"
-
-
-def _prose(text: str) -> str:
-    """A sentence that may quote the user. Whatever is not a plain word becomes code."""
-    runs = groupby(_short(text).split(), key=lambda word: bool(_PLAIN.fullmatch(word)))
-    return " ".join(" ".join(run) if is_plain else _quoted(" ".join(run)) for is_plain, run in runs)
 
 
 def _quoted(words: str) -> str:

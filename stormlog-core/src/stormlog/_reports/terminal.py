@@ -1,17 +1,26 @@
-"""Terminal output in which the user's text stays text."""
+"""Blocks as a terminal shows them: in colour, and wrapped within their columns."""
 
 import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from stormlog._base.blocks import Block, Look
 from stormlog._base.text import printable
 
-_WIDEST = 110
+_WIDEST, _NARROWEST = 110, 20
+_STYLES: dict[Look, str] = {
+    "title": "bold",
+    "dim": "dim",
+    "command": "dim",
+    "alarm": "bold red",
+    "warning": "bold yellow",
+    "success": "bold green",
+}
 
 
 def console(**options: Any) -> Console:
@@ -23,35 +32,45 @@ def console(**options: Any) -> Console:
     return made
 
 
-def text(content: object, style: str = "") -> Text:
-    return Text(printable(str(content)), style=style)
+def text(content: str, look: Look = "plain") -> Text:
+    return Text(printable(content), style=_STYLES.get(look, ""))
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Trimmed":
-    """A header that starts with ">" gets a right-aligned column."""
-    grid = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
-    for header in headers:
-        right = header.startswith(">")
-        grid.add_column(
-            text(header.lstrip(">")), justify="right" if right else "left", overflow="fold"
-        )
-    for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
-    return Trimmed(grid)
+def print_blocks(blocks: Iterable[Block], target: Console | None = None) -> None:
+    target = target or console()
+    if lines := list(wrapped(blocks, target, target.width)):
+        target.print(Text("\n").join(lines), soft_wrap=True)
 
 
-class Trimmed:
-    """A table, indented, without the spaces that pad its last column."""
+def for_stderr(blocks: Iterable[Block]) -> str:
+    """What `print_blocks` would write there."""
+    target = console(stderr=True)
+    with target.capture() as captured:
+        print_blocks(blocks, target)
+    return captured.get()
 
-    def __init__(self, grid: Table, indent: int = 0) -> None:
-        self._grid, self._indent = grid, indent
 
-    def indented(self, indent: int) -> "Trimmed":
-        return Trimmed(self._grid, indent)
-
-    def __rich_console__(self, target: Console, options: Any) -> Iterable[Text]:
-        narrower = options.update_width(max(options.max_width - self._indent, 20))
-        for segments in target.render_lines(self._grid, narrower, pad=False):
-            line = Text.assemble(" " * self._indent, *((s.text, s.style or "") for s in segments))
+def wrapped(blocks: Iterable[Block], target: Console, width: int) -> Iterator[Text]:
+    """Their lines, without the spaces that pad a last column."""
+    for block in blocks:
+        if not block.rows:
+            continue
+        margin, first = " " * block.indent, block.rows[0][0]
+        if block.kind == "line" and (first.look == "command" or not first.text):
+            yield text((margin + first.text).rstrip(), first.look)
+            continue
+        options = target.options.update(width=max(width - block.indent, _NARROWEST), no_wrap=False)
+        for segments in target.render_lines(_grid(block), options, pad=False):
+            line = Text.assemble(margin, *((each.text, each.style or "") for each in segments))
             line.rstrip()
             yield line
+
+
+def _grid(block: Block) -> Table:
+    grid = Table(box=None, pad_edge=False, show_header=False)
+    for cell in block.rows[0]:
+        grid.add_column(justify="right" if cell.look == "figure" else "left", overflow="fold")
+    for number, row in enumerate(block.rows):
+        style = "bold" if block.kind == "table" and not number else None
+        grid.add_row(*(text(cell.text, cell.look) for cell in row), style=style)
+    return grid

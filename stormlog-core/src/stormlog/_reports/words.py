@@ -15,8 +15,8 @@ from stormlog._base.text import counted, duration, size
 from stormlog._model.records import Finding, Location, Process
 
 # A heading that starts with ">" is that of a column of figures.
-PHASE_HEADINGS = ("Phase", "Device", ">Peak", "", ">Runs", ">Time")
-PROGRAM_HEADINGS = ("Compiled program", "", ">Compiled", ">Compile time", ">Temporaries")
+PHASE_HEADINGS = ("Phase", "Device", ">Peak", "Peak is", ">Runs", ">Time")
+PROGRAM_HEADINGS = ("Compiled program", "Defined at", ">Compiled", ">Compile time", ">Temporaries")
 
 ALL_CLEAR = "No memory problem found"
 
@@ -57,7 +57,7 @@ def headline(report: Report) -> str:
         words += f", with exit code {report.exit_code}"
     if report.status == "completed" and all(f.severity == "info" for f in report.findings):
         accepted = sum(finding.accepted for finding in report.findings)
-        words += f". {ALL_CLEAR}{f' but {accepted} accepted' if accepted else ''}"
+        words += f". {ALL_CLEAR}{f', apart from {accepted} that you accepted' if accepted else ''}"
     return words
 
 
@@ -91,7 +91,7 @@ def details(finding: Finding) -> list[Detail]:
         *_lines(finding),
         ("why", finding.why),
         ("fix", finding.advice),
-        ("kept", ", ".join(finding.evidence.get("files", ())) if finding.kind == "oom" else None),
+        ("saved", ", ".join(finding.evidence.get("files", ())) if finding.kind == "oom" else None),
     ]
     return [Detail(label, value) for label, value in rows if value]
 
@@ -150,7 +150,7 @@ def _pools(pools: list[WorkerPool]) -> Iterator[str]:
         peak = max(filter(None, (pool.peak_bytes for pool in pools)), default=None)
         words = f"{workers:,} child processes in {where}, the largest at {size(peak)}"
         pooled = sum(pool.pooled for pool in pools)
-        yield words + f". Of {pooled:,}, only this count is kept" * bool(pooled)
+        yield words + f". {pooled:,} of them were only counted, not recorded singly" * bool(pooled)
 
 
 def _figures(figures: dict[str, int | None]) -> str:
@@ -164,7 +164,8 @@ def _figures(figures: dict[str, int | None]) -> str:
 def census_moment(peak: PeakContents) -> str:
     used = peak.contents.used_bytes
     share = f"at {min(used / peak.peak_bytes, 1):.0%} of" if used and peak.peak_bytes else "near"
-    return f"{share} the peak{f' of {peak.process}' if _is_notable(peak.process) else ''}"
+    whose = f" of {peak.process}" if _is_notable(peak.process) else ""
+    return f"examined {share} the peak{whose}"
 
 
 def phase_row(use: PhaseUse) -> tuple[str, ...]:

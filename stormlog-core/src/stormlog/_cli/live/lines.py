@@ -2,15 +2,14 @@
 
 from datetime import timedelta
 
-from rich.console import Group
-
 from stormlog._analysis.live.follow import Follower, View
+from stormlog._base.blocks import GAP, line
 from stormlog._base.text import size
 from stormlog._cli.live.sheets import device_name, findings, heading, sheets
 from stormlog._cli.pipes import reader_has_left
 from stormlog._model.records import HOST, Finding
-from stormlog._reports.layout import finding_rows
-from stormlog._reports.terminal import console, text
+from stormlog._reports.layout import finding_blocks
+from stormlog._reports.terminal import console, print_blocks, text
 
 _WIDTH = 100
 _MOST_ROWS = 16
@@ -19,7 +18,7 @@ _MOST_ROWS = 16
 def print_view(view: View) -> None:
     target = console()
     width = min(target.width, _WIDTH)
-    target.print(Group(*heading(view)))
+    print_blocks(heading(view))
     for name, sheet in sheets(view).items():
         if sheet:
             target.print()
@@ -28,7 +27,7 @@ def print_view(view: View) -> None:
                 target.print(sheet.line(index, width, ascii_only=target.options.ascii_only))
             if len(sheet) > _MOST_ROWS:
                 target.print(text(f"and {len(sheet) - _MOST_ROWS:,} more {name}", "dim"))
-    target.print(Group("", text("Findings", "bold"), *findings(view), ""))
+    print_blocks([GAP, line("Findings", "title"), *findings(view), GAP])
 
 
 def print_views(follower: Follower, refresh_s: float) -> None:
@@ -44,7 +43,7 @@ def print_views(follower: Follower, refresh_s: float) -> None:
         for finding in view.report.findings:
             if _identity(finding) not in told:
                 told.add(_identity(finding))
-                target.print(Group(*finding_rows(finding)))
+                print_blocks(finding_blocks(finding))
 
 
 def _identity(finding: Finding) -> object:

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from itertools import islice
 from typing import ClassVar
 
-from rich.console import Group, RenderableType
-from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual.app import App, ComposeResult
@@ -20,7 +18,7 @@ from textual.strip import Strip
 from stormlog._analysis.live.follow import Follower, View
 from stormlog._base.text import duration
 from stormlog._cli.live.sheets import Sheet, findings, heading, sheets
-from stormlog._reports.terminal import console, text
+from stormlog._reports.terminal import console, text, wrapped
 
 _SHEETS = ("devices", "ranks", "processes")
 # Findings that are fresher than this need no date.
@@ -32,9 +30,9 @@ _FIXED_LINES = 3
 class _Pane(ScrollView, can_focus=True):
     """A fixed first line, and others that scroll under it."""
 
-    _line: Callable[[int, int], Text | list[Segment]]
+    _line: Callable[[int, int], Text]
 
-    def show(self, count: int, line: Callable[[int, int], Text | list[Segment]]) -> None:
+    def show(self, count: int, line: Callable[[int, int], Text]) -> None:
         """`line` is given a line's number and the width."""
         self._line = line
         if self.virtual_size.height != count:
@@ -47,12 +45,10 @@ class _Pane(ScrollView, can_focus=True):
         if number >= self.virtual_size.height:
             return Strip.blank(width, style)
         line = self._line(number, width)
-        if isinstance(line, Text):
-            style += Style.parse(str(line.style) or "none")
-            line = list(line.render(self.app.console))
+        style += Style.parse(str(line.style) or "none")
         if self.can_focus and not number:
             style += Style(bold=True, reverse=self.has_focus, underline=not self.has_focus)
-        return Strip(line).adjust_cell_length(width).apply_style(style)
+        return Strip(line.render(self.app.console)).adjust_cell_length(width).apply_style(style)
 
 
 class _Update(Message):
@@ -128,7 +124,7 @@ class Top(App[Exception]):
 
     def _draw(self, screen: Size) -> None:
         view, width = self._view, screen.width
-        top = [self._wrapped(part, 1000)[0] for part in heading(view)]
+        top = [next(wrapped([block], self.console, 1000)) for block in heading(view)]
         self._pane("heading").show(len(top), lambda number, width: top[number])
         for name, sheet in sheets(view).items():
             self._draw_sheet(self._pane(name), sheet)
@@ -137,7 +133,7 @@ class Top(App[Exception]):
         shown = view.report.findings, view.report.notes, view.is_live, width
         if shown != self._findings_of:
             self._findings_of = shown
-            self._findings = self._wrapped(Group(*findings(view)), width - 1)
+            self._findings = list(wrapped(findings(view), self.console, width - 1))
         lines, age_s = self._findings, view.report.duration_s - view.analysed_s
         title = f"Findings ({len(view.report.findings)})"
         title += f", as of {duration(age_s)} ago" * (age_s > _FRESH_S)
@@ -157,10 +153,6 @@ class Top(App[Exception]):
 
         pane.display = bool(sheet)
         pane.show(len(sheet) + bool(sheet), line)
-
-    def _wrapped(self, content: RenderableType, width: int) -> list[list[Segment]]:
-        options = self.console.options.update(width=width, no_wrap=False)
-        return self.console.render_lines(content, options, pad=False)
 
 
 def _shared(lines: int, wanted: dict[str, int]) -> dict[str, int]:

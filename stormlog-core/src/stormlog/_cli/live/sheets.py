@@ -5,15 +5,13 @@ from pathlib import Path
 
 import attrs
 from rich.cells import cell_len
-from rich.console import RenderableType
 from rich.text import Text
 
 from stormlog._analysis.live.follow import View
 from stormlog._analysis.live.gauges import DeviceGauge, Level, ProcessGauge
+from stormlog._base.blocks import Block, line
 from stormlog._base.text import printable, size
-from stormlog._reports.layout import finding_rows
-from stormlog._reports.terminal import text
-from stormlog._reports.words import headline
+from stormlog._reports.layout import finding_blocks, headline
 
 # With the full block, neighbouring rows would run together.
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇", "_.-=+*#"
@@ -115,16 +113,16 @@ def _device_row(gauge: DeviceGauge, now: str, has_hosts: bool) -> _Row:
         "Host": printable(gauge.host) * has_hosts,
         "State": gauge.state,
         now: size(gauge.level.last),
-        ">Share": "" if share is None else f"{share:.0%}",
+        ">Full": "" if share is None else f"{share:.0%}",
         ">Peak": size(gauge.peak_bytes),
-        ">All users": "" if gauge.used_bytes is None else size(gauge.used_bytes),
+        ">Whole device": "" if gauge.used_bytes is None else size(gauge.used_bytes),
         ">Capacity": size(gauge.capacity_bytes),
     }
     return _Row(cells, gauge.level, "bold red" if (share or 0) >= _NEARLY_FULL else "")
 
 
 def device_name(gauge: DeviceGauge) -> str:
-    return printable(gauge.name) + " (all users)" * gauge.is_whole
+    return printable(gauge.name) + " (whole device)" * gauge.is_whole
 
 
 def _rank_row(gauge: ProcessGauge, has_hosts: bool) -> _Row:
@@ -155,14 +153,13 @@ def _holder_row(gauge: ProcessGauge, names: dict[str, str], has_hosts: bool) -> 
     return _Row(cells, level, "dim" * bool(gauge.state))
 
 
-def heading(view: View) -> Iterator[RenderableType]:
-    yield text(f"Stormlog: {headline(view.report)}", "bold")
-    yield text(view.report.command, "dim")
+def heading(view: View) -> list[Block]:
+    return [headline(view.report), line(view.report.command, "dim")]
 
 
-def findings(view: View) -> Iterator[RenderableType]:
+def findings(view: View) -> Iterator[Block]:
     for finding in view.report.findings:
-        yield from finding_rows(finding)
+        yield from finding_blocks(finding)
     if not view.report.findings:
-        yield text("  None so far." if view.is_live else "  None.", "dim")
-    yield from (text(f"  {note}", "dim") for note in view.report.notes)
+        yield line("None so far." if view.is_live else "None.", "dim", 2)
+    yield from (line(note, "dim", 2) for note in view.report.notes)

@@ -27,7 +27,8 @@ from stormlog._plugins.discovery import Plugin, discover
 from stormlog._profilers.commands.capture import Capture, on_stop
 from stormlog._profilers.commands.console import USAGE, CommandError, check_writable, say
 from stormlog._profilers.commands.replay import Replay
-from stormlog._reports.layout import render_summary
+from stormlog._reports.layout import summary_blocks
+from stormlog._reports.terminal import for_stderr
 from stormlog._storage.read.reader import read_folder
 from stormlog._storage.rendezvous.folder import RunFolder, claim
 
@@ -63,7 +64,7 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
         recording = read_folder(folder.path)
         report = build_report(recording, discover())
         save(replay.finish(recording, report))
-        say(*render_summary(report, folder.path).splitlines(), stream=sys.stderr)
+        say(*for_stderr(summary_blocks(report, folder.path)).splitlines(), stream=sys.stderr)
         if not is_over:
             say("--duration is over, and the job goes on to its end.", stream=sys.stderr)
 
