@@ -65,7 +65,7 @@ def test_the_table_names_the_lines_that_take_most(outcomes):
     text = outcomes["mlp"]["text"]
     assert "for PyTorch on the CPU" in text
     assert "activations from addmm" in text
-    assert f"parameters   {line_of('nn.GELU()')}" in text
+    assert f"parameters {line_of('nn.GELU()')}" in " ".join(text.split())
 
 
 def test_savings_show(peak):

@@ -21,9 +21,8 @@ def plugins(output_format: FormatOption = Format.text) -> None:
         )
         for row in rows
     ]
-    print_result(
-        output_format, rows, [table(("Plugin", "State", "From", "Provides", "Why"), cells)]
-    )
+    headings = ("Plugin", "State", "From", "Provides", "Reason")
+    print_result(output_format, rows, [table(headings, cells)])
 
 
 def describe_plugin(plugin: Plugin) -> dict[str, Any]:

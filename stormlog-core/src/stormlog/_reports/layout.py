@@ -43,9 +43,8 @@ def report_blocks(
     devices = _fullest(report.devices, lambda use: use.name, _DEVICES_IN_REPORT)
     yield from (line(words.device_line(use, report), indent=2) for use in devices)
     if left_out := len(report.devices) - len(devices):
-        yield line(
-            f"and {counted(left_out, 'less full device')}, which --format json lists", indent=2
-        )
+        rest = counted(left_out, "less full device")
+        yield line(f"and {rest}, which `stormlog analyze --format json` lists", "dim", 2)
     yield from (line(text, indent=2) for text in words.other_figures(report))
     names = [account.device for account in report.ledger]
     most = 0 if is_brief else 1 if left_out else _DEVICES_IN_REPORT
