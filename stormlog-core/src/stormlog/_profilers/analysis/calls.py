@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from stormlog._analysis.leak.by_sample import LEAK_ADVICE, growth_in
 from stormlog._base.text import MIB, counted, duration, size
 from stormlog._model.growth import LEAST_BYTES
 from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice
-from stormlog._profilers.analysis.growth import LEAK_ADVICE, growth_in
 
 _LEAST_CALLS = 3
 _OUTLIER = 3

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from stormlog._analysis.leak.by_sample import LEAST_DRIFT_SAMPLES, NOTABLE_SHARE, growth_in
 from stormlog._analysis.ledger.hidden_memory import ADVICE
 from stormlog._analysis.oom_advice import advice_for
 from stormlog._base.text import counted, size
 from stormlog._model.oom.figures import Figures
 from stormlog._profilers.analysis.attribution import PhaseAttribution, Phases
-from stormlog._profilers.analysis.growth import LEAST_DRIFT_SAMPLES, NOTABLE_SHARE, growth_in
 from stormlog._profilers.formats.events import TelemetryEventV4
 from stormlog._profilers.formats.samples import Stream, streams_of
 

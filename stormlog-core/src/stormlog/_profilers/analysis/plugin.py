@@ -27,6 +27,6 @@ def _read(source: Input) -> Recording:
 def stormlog_analyze(recording: Recording) -> list[Finding]:
     if not any(read.format.startswith(FORMAT_NAME) for read in recording.events(Imported)):
         return []
-    from stormlog._profilers.analysis.growth import in_brief_session
+    from stormlog._analysis.leak.by_sample import in_brief_session
 
     return list(in_brief_session(recording))

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from stormlog._analysis.leak.by_sample import LEAK_ADVICE, LEAST_LEAK_SAMPLES, growth_in, is_large
 from stormlog._base.text import MIB, counted, duration, size
 from stormlog._model.growth import Growth
 from stormlog._profilers.analysis.analyzers import EventAnalyzer
 from stormlog._profilers.analysis.calls import correlation
 from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice
-from stormlog._profilers.analysis.growth import LEAK_ADVICE, LEAST_LEAK_SAMPLES, growth_in, is_large
 from stormlog._profilers.formats.events import AnyEvent
 from stormlog._profilers.formats.upgrade import as_events
 

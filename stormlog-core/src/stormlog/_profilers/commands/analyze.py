@@ -11,13 +11,13 @@ from typing import Any
 
 import cattrs
 
+from stormlog._analysis.leak.by_sample import LEAST_LEAK_SAMPLES
 from stormlog._analysis.report import Report, analyze
 from stormlog._base.lazy import require
 from stormlog._base.text import MIB, printable
 from stormlog._model.format import RUN_FILE, converter
 from stormlog._model.records import HOST, Finding
 from stormlog._profilers.analysis.analyzers import MemoryAnalyzer
-from stormlog._profilers.analysis.growth import LEAST_LEAK_SAMPLES
 from stormlog._profilers.analysis.recordings import job_of, recording_of
 from stormlog._profilers.analysis.report import described
 from stormlog._profilers.analysis.series import SCORE_WITH_LEAK, JAXAnalyzer, TensorFlowAnalyzer
