@@ -7,15 +7,16 @@ import attrs
 import numpy as np
 
 from stormlog._analysis.leak.analyzer import warm_ups
+from stormlog._analysis.leak.by_sample import growth_by_sample, severity_by_sample
 from stormlog._analysis.leak.trend import growth_of
 from stormlog._analysis.ledger.ledger import Ledger
 from stormlog._analysis.ledger.process_usage import Tenant
 from stormlog._analysis.timelines.levels import cut, held, stretches
 from stormlog._base.text import MIB, duration, size
 from stormlog._model import series_names
-from stormlog._model.growth import WARM_UP_STEPS
+from stormlog._model.growth import WARM_UP_STEPS, Growth
 from stormlog._model.recording import Recording, Timeline
-from stormlog._model.records import Finding, Severity
+from stormlog._model.records import Finding, Process, Severity
 
 # Shares of the device. Kernels that load on first use take a few hundred MiB at any time.
 _DRIFT_SHARE, _JUMP_SHARE, _LARGE_SHARE = 0.01, 0.05, 0.2
@@ -25,6 +26,8 @@ _LEAST_DRIFT_S = 2.5
 _START_UP_SHARE = 0.2
 # The allocator's cache can come and go unseen between two of its readings, but not for this long.
 _LEAST_SPIKE_S = 1.2
+# Where the driver and the allocator are read at the same moments, only this share is noise.
+_NOISE_SHARE = 0.005
 
 ADVICE = {
     "drift": (
@@ -50,21 +53,34 @@ class _Change:
     time_s: float
     words: str
     evidence: dict[str, Any] = attrs.field(factory=dict)
+    severity: Severity | None = None
 
 
-def hidden_memory(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
+def hidden_memory(
+    recording: Recording, ledger: Ledger, *, by_sample: bool = False
+) -> Iterator[Finding]:
+    """With `by_sample` every reading counts, however early or brief: a file may have only a few."""
     total = ledger.total_bytes or 0
     for tenant in ledger.tenants:
         outside, process = tenant.rest, tenant.process
         if not (outside and process and tenant.is_itemised):
             continue
-        settled = cut(outside, settled_s(recording, tenant), outside.times_s[-1])
-        least = max(_JUMP_SHARE * total, _LEAST_JUMP_BYTES)
-        lasting = _drift(recording, tenant, outside, total) or _step(settled, least)
-        for change in filter(None, (lasting, _spike(tenant, settled, least))):
+        end_s = outside.times_s[-1]
+        if by_sample:
+            settled, least, least_s = outside, _NOISE_SHARE * total, 0.0
+            growth = growth_by_sample(outside.times_s, outside.values, least)
+        else:
+            settled = cut(outside, settled_s(recording, tenant), end_s)
+            least, least_s = max(_JUMP_SHARE * total, _LEAST_JUMP_BYTES), _LEAST_SPIKE_S
+            growth = _growth(recording, process, outside, total)
+            # A job that ends gives its communicators back before its recorder stops.
+            end_s -= min(0.1 * (end_s - settled.times_s[0]), 5.0)
+        samples = len(outside.values) if by_sample else None
+        lasting = _drift(growth, samples) if growth else _step(settled, end_s, least, least_s)
+        for change in filter(None, (lasting, _spike(tenant, settled, least, least_s))):
             yield Finding(
                 kind="hidden_memory",
-                severity=_severity(change, ledger),
+                severity=change.severity or _severity(change, ledger),
                 title=f"{size(change.bytes)} outside the allocator on {ledger.device}:"
                 f" {change.words}",
                 cause=change.shape,
@@ -89,31 +105,32 @@ def settled_s(recording: Recording, tenant: Tenant) -> float:
     return float(first_use_s + _START_UP_SHARE * (end_s - first_use_s))
 
 
-def _drift(recording: Recording, tenant: Tenant, outside: Timeline, total: int) -> _Change | None:
-    assert tenant.process
-    spans = warm_ups(recording, tenant.process)
+def _growth(recording: Recording, process: Process, outside: Timeline, total: int) -> Growth | None:
+    spans = warm_ups(recording, process)
     growth = growth_of(outside, end_s=outside.times_s[-1], warm_ups=spans, least_s=_LEAST_DRIFT_S)
-    if growth is None or growth.bytes < max(_DRIFT_SHARE * total, _LEAST_DRIFT_BYTES):
-        return None
+    least = max(_DRIFT_SHARE * total, _LEAST_DRIFT_BYTES)
+    return growth if growth and growth.bytes >= least else None
+
+
+def _drift(growth: Growth, samples: int | None) -> _Change:
     words = f"a steady rise over {duration(growth.duration_s)}"
     evidence = {"bytes_per_s": round(growth.bytes_per_s, 1), "end_s": round(growth.end_s, 1)}
-    return _Change("drift", growth.bytes, growth.start_s, words, evidence)
+    evidence |= {"samples": samples} if samples else {}
+    severity = severity_by_sample(growth) if samples else None
+    return _Change("drift", growth.bytes, growth.start_s, words, evidence, severity)
 
 
-def _step(outside: Timeline, least_bytes: float) -> _Change | None:
-    # A job that ends gives its communicators back before its recorder stops.
-    end_s = outside.times_s[-1]
-    last_s = end_s - min(0.1 * (end_s - outside.times_s[0]), 5.0)
+def _step(outside: Timeline, last_s: float, least_bytes: float, least_s: float) -> _Change | None:
     body = cut(outside, outside.times_s[0], last_s)
     floor = np.minimum.accumulate(body.values[::-1])[::-1]
     rise = floor[-1] - body.values[0]
     time_s = float(body.times_s[(floor >= floor[-1] - rise / 2).argmax()])
-    if rise < least_bytes or last_s - time_s < _LEAST_SPIKE_S:
+    if rise < least_bytes or last_s - time_s < least_s:
         return None
     return _Change("step", rise, time_s, f"a step up after {duration(time_s)}")
 
 
-def _spike(tenant: Tenant, outside: Timeline, least_bytes: float) -> _Change | None:
+def _spike(tenant: Tenant, outside: Timeline, least_bytes: float, least_s: float) -> _Change | None:
     values, times_s = outside.values, outside.times_s
     lowest_after = np.minimum.accumulate(values[::-1])[::-1]
     heights = values - np.maximum(np.minimum.accumulate(values), lowest_after)
@@ -126,8 +143,7 @@ def _spike(tenant: Tenant, outside: Timeline, least_bytes: float) -> _Change | N
     spikes = [
         first + int(heights[first:after].argmax())
         for first, after in stretches(heights >= least_bytes)
-        if times_s[after] - times_s[first] >= _LEAST_SPIKE_S
-        or beyond[first:after].max() >= least_bytes
+        if times_s[after] - times_s[first] >= least_s or beyond[first:after].max() >= least_bytes
     ]
     if not spikes:
         return None

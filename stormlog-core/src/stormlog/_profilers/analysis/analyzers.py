@@ -6,7 +6,6 @@ from typing import Any
 
 from stormlog._analysis.report import analyze
 from stormlog._model.records import Finding
-from stormlog._profilers.analysis.attribution import Phases
 from stormlog._profilers.analysis.calls import (
     MemoryPattern,
     PerformanceInsight,
@@ -15,14 +14,15 @@ from stormlog._profilers.analysis.calls import (
 )
 from stormlog._profilers.analysis.collectives import (
     CollectiveAttributionResult,
-    collective_config,
     collective_spikes,
+    thresholds_of,
 )
 from stormlog._profilers.analysis.gaps import GapFinding, gap_findings
 from stormlog._profilers.analysis.ranks import cross_rank_timeline
 from stormlog._profilers.analysis.recordings import recording_of_events
 from stormlog._profilers.analysis.report import as_patterns, optimization_report
 from stormlog._profilers.formats.events import AnyEvent, TelemetryEventV4
+from stormlog._profilers.formats.phases import Phases
 from stormlog._profilers.formats.samples import streams_of
 from stormlog._profilers.formats.upgrade import as_events
 
@@ -31,7 +31,7 @@ class EventAnalyzer:
     _FRAMEWORK = "torch"
 
     def __init__(self, sensitivity: str, overrides: Mapping[str, Any] | None) -> None:
-        self.collective_attribution_config = collective_config(sensitivity, overrides)
+        self.collective_attribution_config = thresholds_of(sensitivity, overrides)
 
     def analyze_memory_gaps(
         self, events: Iterable[AnyEvent], *, phase_resolver: Any = None

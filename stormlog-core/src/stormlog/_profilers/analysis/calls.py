@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stormlog._analysis.leak.by_sample import LEAK_ADVICE, growth_in
+from stormlog._analysis.leak.by_sample import LEAK_ADVICE, growth_by_sample
 from stormlog._base.text import MIB, counted, duration, size
 from stormlog._model.growth import LEAST_BYTES
 from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice
@@ -149,7 +149,7 @@ def insights_in(results: Sequence[Any]) -> Iterator[PerformanceInsight]:
 
     ends = sorted((r.memory_after.timestamp, r.memory_after.allocated_memory) for r in results)
     moments_s, levels = [end[0] for end in ends], [end[1] for end in ends]
-    if growth := growth_in(moments_s, levels, LEAST_BYTES):
+    if growth := growth_by_sample(moments_s, levels, LEAST_BYTES):
         yield PerformanceInsight(
             "temporal",
             "Memory Growth Trend",

@@ -1,24 +1,24 @@
-"""Judge whether a spike outside the allocator is a collective's, from its timing on each rank."""
+"""The engine's jumps outside the allocator as 0.4's results of collective attribution."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
-from stormlog._analysis.ranks.attribution import (
-    COLLECTIVE_NAME,
-    LEAST_JUMP_BYTES,
-    LEAST_SYNCHRONY,
+from stormlog._analysis.ledger.ledger import ledgers_of
+from stormlog._analysis.ranks.collectives import (
+    Jump,
     confidence,
     grade,
+    jumps_of,
+    simultaneous,
     synchrony_of,
 )
-from stormlog._analysis.timelines.levels import stretches
 from stormlog._base.text import MIB
-from stormlog._profilers.analysis.attribution import PhaseAttribution, Phases
 from stormlog._profilers.analysis.gaps import Gap, gaps_of
 from stormlog._profilers.formats.events import TelemetryEventV4
+from stormlog._profilers.formats.phases import PhaseAttribution, Phases
 
 _MS = 10**6
 # The standard deviation of a normal distribution, in median absolute deviations.
@@ -26,7 +26,7 @@ _MAD_SCALE = 1.4826
 
 
 @dataclass(frozen=True)
-class CollectiveAttributionConfig:
+class Thresholds:
     preset: str
     min_samples_per_rank: int
     min_gap_bytes: int
@@ -39,19 +39,9 @@ class CollectiveAttributionConfig:
     min_confidence: float
 
 
-_PRESETS: dict[str, tuple[Any, ...]] = {
+_PRESETS = {
     "low": (8, 256 * MIB, 0.06, 3.0, 120 * _MS, 100 * _MS, 100 * _MS, 0.6, 0.7),
-    "medium": (
-        6,
-        LEAST_JUMP_BYTES,
-        0.04,
-        2.5,
-        150 * _MS,
-        120 * _MS,
-        120 * _MS,
-        LEAST_SYNCHRONY,
-        0.5,
-    ),
+    "medium": (6, 128 * MIB, 0.04, 2.5, 150 * _MS, 120 * _MS, 120 * _MS, 0.5, 0.5),
     "high": (5, 64 * MIB, 0.025, 1.8, 180 * _MS, 160 * _MS, 180 * _MS, 0.34, 0.35),
 }
 
@@ -79,105 +69,82 @@ class CollectiveAttributionResult:
     phase_attribution: PhaseAttribution | None
 
 
-@dataclass(frozen=True)
-class _Spike:
-    start_ns: int
-    end_ns: int
-    top: TelemetryEventV4
-    gap_bytes: int
-    zscore: float
-
-
-def collective_config(
-    preset: str, overrides: Mapping[str, Any] | None
-) -> CollectiveAttributionConfig:
+def thresholds_of(preset: str, overrides: Mapping[str, Any] | None) -> Thresholds:
     if preset not in _PRESETS:
-        raise ValueError(
-            f"Unknown collective attribution preset: {preset!r}. Use low, medium or high."
-        )
-    known = [field.name for field in fields(CollectiveAttributionConfig)]
-    if unknown := set(overrides or ()).difference(known):
-        raise ValueError(
-            f"Unknown collective attribution overrides: {sorted(unknown)}. There are: {known}."
-        )
-    return replace(CollectiveAttributionConfig(preset, *_PRESETS[preset]), **(overrides or {}))
+        raise ValueError(f"Unknown collective_sensitivity {preset!r}. Use low, medium or high.")
+    known = [field.name for field in fields(Thresholds)]
+    if unknown := sorted(set(overrides or ()).difference(known)):
+        raise ValueError(f"Unknown collective_threshold_overrides {unknown}. There are: {known}.")
+    return replace(Thresholds(preset, *_PRESETS[preset]), **(overrides or {}))
 
 
 def collective_spikes(
-    events: list[TelemetryEventV4], phases: Phases, config: CollectiveAttributionConfig
+    events: Sequence[TelemetryEventV4], phases: Phases, limits: Thresholds
 ) -> list[CollectiveAttributionResult]:
-    spikes = [spike for gap in gaps_of(events) for spike in _spikes(gap, config)]
-    markers = [event for event in events if COLLECTIVE_NAME.search(_words(event))] if spikes else []
-    results = (_judged(spike, spikes, markers, phases, config) for spike in spikes)
-    likely = [result for result in results if result.confidence >= config.min_confidence]
-    return sorted(likely, key=lambda result: (result.interval_start_ns, result.rank))
+    gaps = {jump: gap for gap in gaps_of(events) for jump in _outliers(gap, limits)}
+    results = []
+    for moment in simultaneous(gaps, limits.synchrony_window_ns / 1e9):
+        ranks = len({gaps[jump].samples[0].rank for jump in moment})
+        results += [_result(jump, gaps[jump], ranks, phases, limits) for jump in moment]
+    return [result for result in results if result.confidence >= limits.min_confidence]
 
 
-def _words(event: TelemetryEventV4) -> str:
-    return f"{event.event_type} {event.context} {list(event.metadata.values())}"
-
-
-def _spikes(gap: Gap, config: CollectiveAttributionConfig) -> Iterator[_Spike]:
-    if len(gap.samples) < config.min_samples_per_rank or not np.ptp(gap.bytes):
+def _outliers(gap: Gap, limits: Thresholds) -> Iterator[Jump]:
+    if len(gap.samples) < limits.min_samples_per_rank or not np.ptp(gap.bytes):
         return
+    least = max(limits.min_gap_bytes, limits.min_gap_ratio * (gap.total_bytes or 0))
+    recording, near_s = gap.recording(), limits.marker_window_ns / 1e9
+    for ledger in ledgers_of(recording):
+        for tenant in (tenant for tenant in ledger.tenants if tenant.rest):
+            jumps = jumps_of(
+                recording, ledger, tenant, near_s=near_s, least_bytes=least, from_zero=True
+            )
+            yield from (j for j in jumps if _top(j, gap)[1] >= limits.robust_zscore_threshold)
+
+
+def _top(jump: Jump, gap: Gap) -> tuple[int, float]:
+    """The index of the jump's highest sample, and its robust z-score."""
     heights = gap.bytes - np.median(gap.bytes)
-    scores = heights / (_MAD_SCALE * np.median(abs(heights)) or gap.bytes.std(ddof=1))
-    least = max(config.min_gap_bytes, config.min_gap_ratio * (gap.total_bytes or 0))
-    # The context alone can be a large gap, so it is the rise that has to be large.
-    high = (scores >= config.robust_zscore_threshold) & (heights >= least)
-    for first, after in stretches(high):
-        top = first + int(heights[first:after].argmax())
-        start_ns, end_ns = gap.samples[first].timestamp_ns, gap.samples[after - 1].timestamp_ns
-        yield _Spike(start_ns, end_ns, gap.samples[top], int(gap.bytes[top]), float(scores[top]))
+    inside = (gap.times_s >= jump.time_s) & (gap.times_s <= jump.end_s)
+    top = int(np.where(inside, heights, -np.inf).argmax())
+    return top, float(heights[top] / (_MAD_SCALE * np.median(abs(heights)) or heights.std(ddof=1)))
 
 
-def _judged(
-    spike: _Spike,
-    spikes: list[_Spike],
-    markers: list[TelemetryEventV4],
-    phases: Phases,
-    config: CollectiveAttributionConfig,
+def _result(
+    jump: Jump, gap: Gap, ranks: int, phases: Phases, limits: Thresholds
 ) -> CollectiveAttributionResult:
-    def is_near(start_ns: int, end_ns: int, window_ns: int) -> bool:
-        return start_ns - window_ns <= spike.end_ns and spike.start_ns <= end_ns + window_ns
-
-    top, phase = spike.top, phases.of(spike.top)
-    hits = sum(
-        is_near(marker.timestamp_ns, marker.timestamp_ns, config.marker_window_ns)
-        for marker in markers
-        if marker.rank == top.rank
+    index, zscore = _top(jump, gap)
+    top, gap_bytes = gap.samples[index], int(gap.bytes[index])
+    synchrony = synchrony_of(ranks, top.world_size)
+    is_synchronous = ranks > 1 and synchrony >= limits.min_synchrony_ratio
+    score = confidence(
+        near_a_call=bool(jump.calls), synchrony=synchrony if is_synchronous else None
     )
-    # A long phase that is named for a collective has both its events far from the spike.
-    hits = hits or int(bool(phase and COLLECTIVE_NAME.search(str(phase.phase_paths))))
-    ranks = {
-        s.top.rank for s in spikes if is_near(s.start_ns, s.end_ns, config.synchrony_window_ns)
+    reasons = {
+        "allocator_device_divergence": True,
+        "cross_rank_synchrony": is_synchronous,
+        "gap_spike_statistical_outlier": True,
+        "marker_collective_token": jump.calls,
+        "marker_spike_overlap": jump.calls,
+        "single_rank_only": top.world_size == 1,
+        "weak_marker_signal": not jump.calls,
     }
-    synchrony = synchrony_of(len(ranks), top.world_size)
-    is_synchronous = len(ranks) > 1 and synchrony >= config.min_synchrony_ratio
-    score = confidence(near_a_call=bool(hits), synchrony=synchrony if is_synchronous else None)
-    reasons = ["allocator_device_divergence", "gap_spike_statistical_outlier"]
-    reasons += (
-        ["marker_collective_token", "marker_spike_overlap"] if hits else ["weak_marker_signal"]
-    )
-    reasons += ["cross_rank_synchrony"] if is_synchronous else []
-    reasons += ["single_rank_only"] if top.world_size == 1 else []
-    total = top.device_total_bytes
-    evidence = CollectiveAttributionEvidence(
-        marker_hits=hits,
-        synchronized_ranks=len(ranks),
-        expected_world_size=top.world_size,
-        synchrony_ratio=round(synchrony, 4),
-        peak_gap_bytes=spike.gap_bytes,
-        peak_gap_ratio=round(spike.gap_bytes / total, 4) if total else None,
-        robust_zscore=round(spike.zscore, 4),
-    )
+    start_ns, end_ns = (gap.started_ns + round(s * 1e9) for s in (jump.time_s, jump.end_s))
     return CollectiveAttributionResult(
         rank=top.rank,
-        interval_start_ns=max(spike.start_ns - config.interval_padding_ns, 0),
-        interval_end_ns=spike.end_ns + config.interval_padding_ns,
+        interval_start_ns=max(start_ns - limits.interval_padding_ns, 0),
+        interval_end_ns=end_ns + limits.interval_padding_ns,
         classification=f"collective_{grade(score)}",
         confidence=score,
-        reason_codes=sorted(reasons),
-        evidence=evidence,
-        phase_attribution=phase,
+        reason_codes=[reason for reason, applies in reasons.items() if applies],
+        evidence=CollectiveAttributionEvidence(
+            marker_hits=len(jump.calls),
+            synchronized_ranks=ranks,
+            expected_world_size=top.world_size,
+            synchrony_ratio=round(synchrony, 4),
+            peak_gap_bytes=gap_bytes,
+            peak_gap_ratio=round(gap_bytes / gap.total_bytes, 4) if gap.total_bytes else None,
+            robust_zscore=round(zscore, 4),
+        ),
+        phase_attribution=phases.of(top),
     )

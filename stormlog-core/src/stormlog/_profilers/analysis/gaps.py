@@ -1,29 +1,25 @@
-"""Classify the gap between what a device uses and what the allocator has reserved.
+"""The engine's findings of hidden memory as 0.4's `GapFinding`s, with 0.4's evidence."""
 
-The thresholds are those that 0.4 states. The engine's growth detector tells a drift from a step.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stormlog._analysis.leak.by_sample import LEAST_DRIFT_SAMPLES, NOTABLE_SHARE, growth_in
-from stormlog._analysis.ledger.hidden_memory import ADVICE
+from stormlog._analysis.leak.by_sample import LEAST_DRIFT_SAMPLES
+from stormlog._analysis.ledger.hidden_memory import ADVICE, hidden_memory
+from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._analysis.oom_advice import advice_for
-from stormlog._base.text import counted, size
 from stormlog._model.oom.figures import Figures
-from stormlog._profilers.analysis.attribution import PhaseAttribution, Phases
+from stormlog._model.recording import Recording
+from stormlog._model.records import Finding
+from stormlog._profilers.analysis.recordings import recording_of_stream
 from stormlog._profilers.formats.events import TelemetryEventV4
+from stormlog._profilers.formats.phases import PhaseAttribution, Phases
 from stormlog._profilers.formats.samples import Stream, streams_of
 
-FRAGMENTED = 0.3
-
+# The thresholds that 0.4 states. It looks only at a gap that reaches a share of the device.
+FRAGMENTED, _NOTABLE_SHARE, _SPIKE_ZSCORE, _DRIFT_R_SQUARED = 0.3, 0.05, 2.0, 0.6
 _LEAST_SAMPLES = 3
-# The share of a device from which a change in the gap is more than noise.
-_NOISE = 0.005
-_SPIKE_ZSCORE, _DRIFT_R_SQUARED = 2.0, 0.6
 
 
 @dataclass
@@ -41,98 +37,101 @@ class GapFinding:
     phase_attribution: PhaseAttribution | None = None
 
 
-@dataclass(frozen=True)
 class Gap:
-    """Device used less reserved, for each sample that has both."""
+    """Device used less reserved, for each sample of a stream that has both."""
 
-    device: str
-    samples: list[TelemetryEventV4]
-    bytes: NDArray[np.float64]
-    total_bytes: int | None
+    def __init__(self, stream: Stream, started_ns: int) -> None:
+        self.stream, self.started_ns, self.total_bytes = stream, started_ns, stream.total_bytes
+        counters = map(stream.counter, ("device_used_bytes", "allocator_reserved_bytes"))
+        known = [
+            (event, used - reserved)
+            for event, used, reserved in zip(stream.samples, *counters, strict=True)
+            if used is not None and reserved is not None
+        ]
+        self.samples = [event for event, _ in known]
+        self.bytes = np.array([gap for _, gap in known], float)
+        self.times_s = np.array([(event.timestamp_ns - started_ns) / 1e9 for event in self.samples])
+
+    def recording(self) -> Recording:
+        return recording_of_stream(self.stream, self.started_ns)
 
 
-def gaps_of(events: list[TelemetryEventV4]) -> list[Gap]:
-    return [gap for gap in map(_gap, streams_of(events)) if len(gap.samples) >= _LEAST_SAMPLES]
+def gaps_of(events: Sequence[TelemetryEventV4]) -> list[Gap]:
+    started_ns = min((event.timestamp_ns for event in events), default=0)
+    gaps = (Gap(stream, started_ns) for stream in streams_of(events))
+    return [gap for gap in gaps if len(gap.samples) >= _LEAST_SAMPLES]
 
 
-def _gap(stream: Stream) -> Gap:
-    counters = map(stream.counter, ("device_used_bytes", "allocator_reserved_bytes"))
-    known = [
-        (event, used - reserved)
-        for event, used, reserved in zip(stream.samples, *counters, strict=True)
-        if used is not None and reserved is not None
-    ]
-    total = max(filter(None, stream.counter("device_total_bytes")), default=None)
-    return Gap(stream.device, [e for e, _ in known], np.array([g for _, g in known], float), total)
+def _changes(recording: Recording) -> Iterator[tuple[Finding, int]]:
+    """Each finding, with the capacity of its device."""
+    for ledger in ledgers_of(recording):
+        if total := ledger.total_bytes:
+            yield from ((one, total) for one in hidden_memory(recording, ledger, by_sample=True))
+
+
+def large_drifts(recording: Recording) -> Iterator[Finding]:
+    for finding, total in _changes(recording):
+        if finding.cause == "drift" and (finding.bytes or 0) >= _NOTABLE_SHARE * total:
+            yield finding
 
 
 def gap_findings(
-    events: list[TelemetryEventV4], phases: Phases, framework: str
+    events: Sequence[TelemetryEventV4], phases: Phases, framework: str
 ) -> list[GapFinding]:
     findings = []
     for gap in gaps_of(events):
-        if gap.total_bytes and gap.bytes.max() >= NOTABLE_SHARE * gap.total_bytes:
-            total = gap.total_bytes
-            for finding, index in (
-                *_drift(gap, total),
-                *_spike(gap, total),
-                *_split(gap, framework),
-            ):
-                finding.evidence_timestamp_ns = gap.samples[index].timestamp_ns
-                finding.phase_attribution = phases.of(gap.samples[index])
+        if gap.total_bytes and gap.bytes.max() >= _NOTABLE_SHARE * gap.total_bytes:
+            changes = [finding for finding, _ in _changes(gap.recording())]
+            translated = (*_drift(gap, changes), *_spike(gap, changes), *_split(gap, framework))
+            for finding, event in translated:
+                finding.evidence_timestamp_ns = event.timestamp_ns
+                finding.phase_attribution = phases.of(event)
                 findings.append(finding)
     return sorted(findings, key=lambda found: (found.severity != "critical", -found.confidence))
 
 
-def _spike(gap: Gap, total: int) -> Iterator[tuple[GapFinding, int]]:
-    mean, deviation, top = gap.bytes.mean(), gap.bytes.std(ddof=1), int(gap.bytes.argmax())
-    height = gap.bytes[top] - np.median(gap.bytes)
-    if height < _NOISE * total:
+def _spike(gap: Gap, changes: list[Finding]) -> Iterator[tuple[GapFinding, TelemetryEventV4]]:
+    """To 0.4, a step in the last samples is a spike too."""
+    if not changes:
         return
-    scores = (gap.bytes - mean) / deviation
+    mean, deviation, top = gap.bytes.mean(), gap.bytes.std(ddof=1), int(gap.bytes.argmax())
+    scores = ((gap.bytes - mean) / deviation).round(3)
     if count := int((scores > _SPIKE_ZSCORE).sum()):
         evidence = {
             "spike_count": count,
             "max_gap_bytes": float(gap.bytes[top]),
-            "max_zscore": round(float(scores[top]), 3),
+            "max_zscore": float(scores[top]),
             "mean_gap_bytes": float(mean),
             "std_gap_bytes": float(deviation),
         }
-        words = f"{counted(count, 'spike')} outside the allocator on {gap.device}, of up to"
-        words += f" {size(height)} above the usual gap."
         severity = "critical" if scores[top] > 2 * _SPIKE_ZSCORE else "warning"
         confidence = round(min(float(scores[top]) / (3 * _SPIKE_ZSCORE), 1.0), 3)
+        words = f"{changes[-1].title}.", [ADVICE["spike"]]
         yield (
-            GapFinding("transient_spike", severity, confidence, evidence, words, [ADVICE["spike"]]),
-            top,
+            GapFinding("transient_spike", severity, confidence, evidence, *words),
+            gap.samples[top],
         )
 
 
-def _drift(gap: Gap, total: int) -> Iterator[tuple[GapFinding, int]]:
-    times_s = [(event.timestamp_ns - gap.samples[0].timestamp_ns) / 1e9 for event in gap.samples]
-    if len(times_s) < LEAST_DRIFT_SAMPLES or not (times_s[-1] and np.ptp(gap.bytes)):
+def _drift(gap: Gap, changes: list[Finding]) -> Iterator[tuple[GapFinding, TelemetryEventV4]]:
+    rise = next((change for change in changes if change.cause in ("drift", "step")), None)
+    if not (rise and len(gap.bytes) >= LEAST_DRIFT_SAMPLES and np.ptp(gap.times_s)):
         return
-    slope = float(np.polyfit(times_s, gap.bytes, 1)[0])
-    r_squared = round(float(np.corrcoef(times_s, gap.bytes)[0, 1]) ** 2, 4)
-    if r_squared >= _DRIFT_R_SQUARED and slope * times_s[-1] >= _NOISE * total:
-        is_steady = growth_in(times_s, gap.bytes.tolist(), _NOISE * total)
-        first, last = float(gap.bytes[0]), float(gap.bytes[-1])
+    r_squared = round(float(np.corrcoef(gap.times_s, gap.bytes)[0, 1]) ** 2, 4)
+    if r_squared >= _DRIFT_R_SQUARED:
         evidence = {
-            "slope_bytes_per_sec": round(slope, 1),
+            "slope_bytes_per_sec": round(float(np.polyfit(gap.times_s, gap.bytes, 1)[0]), 1),
             "r_squared": r_squared,
-            "gap_start_bytes": first,
-            "gap_end_bytes": last,
+            "gap_start_bytes": float(gap.bytes[0]),
+            "gap_end_bytes": float(gap.bytes[-1]),
         }
-        words = f"Memory outside the allocator on {gap.device} rose from {size(first)} to"
-        words += f" {size(last)}, {'steadily' if is_steady else 'but not steadily'}."
-        severity, shape = ("critical", "drift") if is_steady else ("warning", "step")
-        yield (
-            GapFinding("persistent_drift", severity, r_squared, evidence, words, [ADVICE[shape]]),
-            -1,
-        )
+        severity = "critical" if rise.cause == "drift" else "warning"
+        words = f"{rise.title}.", [str(rise.advice)]
+        yield GapFinding("persistent_drift", severity, r_squared, evidence, *words), gap.samples[-1]
 
 
-def _split(gap: Gap, framework: str) -> Iterator[tuple[GapFinding, int]]:
+def _split(gap: Gap, framework: str) -> Iterator[tuple[GapFinding, TelemetryEventV4]]:
+    """The engine speaks of fragmentation only on a full device, and 0.4 whenever this is high."""
     ratios = {
         index: event.allocator_inactive_bytes / event.allocator_reserved_bytes
         for index, event in enumerate(gap.samples)
@@ -146,12 +145,17 @@ def _split(gap: Gap, framework: str) -> Iterator[tuple[GapFinding, int]]:
             "avg_gap_bytes": float(gap.bytes.mean()),
             "sample_count": len(ratios),
         }
-        words = f"On average {mean:.0%} of what the allocator reserved on {gap.device} lay unused"
-        words += " between blocks in use."
         severity = "critical" if mean > 2 * FRAGMENTED else "warning"
         confidence = round(min(mean / (2 * FRAGMENTED), 1.0), 3)
-        advice = [fragmentation_advice(framework)]
-        yield GapFinding("fragmentation_like", severity, confidence, evidence, words, advice), worst
+        words = fragmentation_words(mean), [fragmentation_advice(framework)]
+        yield (
+            GapFinding("fragmentation_like", severity, confidence, evidence, *words),
+            gap.samples[worst],
+        )
+
+
+def fragmentation_words(share: float) -> str:
+    return f"On average {share:.0%} of the reserved memory lay unused between blocks in use."
 
 
 def fragmentation_advice(framework: str) -> str:

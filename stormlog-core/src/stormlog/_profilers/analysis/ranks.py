@@ -7,8 +7,8 @@ from typing import Any
 
 from stormlog._analysis.ranks.presence import LARGEST_WORLD
 from stormlog._base.text import MIB
-from stormlog._profilers.analysis.attribution import Phases
 from stormlog._profilers.formats.events import TelemetryEventV4
+from stormlog._profilers.formats.phases import Phases
 from stormlog._profilers.formats.samples import Stream, streams_of
 
 _LEAST_RISE_BYTES, _LEAST_RISE_SHARE = 64 * MIB, 0.1

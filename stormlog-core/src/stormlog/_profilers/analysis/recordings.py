@@ -8,10 +8,19 @@ from pathlib import Path
 import attrs
 
 from stormlog._analysis.oom_text.message import parse_oom
+from stormlog._analysis.ranks.collectives import COLLECTIVE_NAME
 from stormlog._base.errors import StormlogError
 from stormlog._base.text import counted
 from stormlog._model import series_names
-from stormlog._model.events import DeviceSeen, Event, Failure, PhasePeak, PhaseRuns, Raised
+from stormlog._model.events import (
+    Collective,
+    DeviceSeen,
+    Event,
+    Failure,
+    PhasePeak,
+    PhaseRuns,
+    Raised,
+)
 from stormlog._model.recording import Recording
 from stormlog._model.records import HOST, Device, Series
 from stormlog._profilers.formats.events import TelemetryEventV4
@@ -62,7 +71,7 @@ def recording_of(source: Input, saved: Saved, sessions: list[LoadedTelemetrySess
     builder = _Builder(draft, min((event.timestamp_ns for event in events), default=0))
     for stream in streams:
         builder.add_samples(stream)
-        builder.add_phases(stream, events)
+        builder.add_phases(stream)
     builder.add_failure(saved.failure, events)
 
     draft.figures = {"events": len(events), "samples": sum(len(s.samples) for s in streams)}
@@ -125,8 +134,8 @@ class _Builder:
             self._series(Series(series_names.RSS), samples, _ALLOCATED)
             self._series(Series(series_names.RSS_PEAK, kind="peak"), stream.peaks, _ALLOCATED)
             return
-        capacity = max(filter(None, stream.counter("device_total_bytes")), default=None)
-        self._add(DeviceSeen(device=Device(name=device, capacity_bytes=capacity)), samples[0])
+        seen = Device(name=device, capacity_bytes=stream.total_bytes)
+        self._add(DeviceSeen(device=seen), samples[0])
         self._series(Series(series_names.ALLOCATED, device), samples, _ALLOCATED)
         self._series(
             Series(series_names.ALLOCATED_PEAK, device, kind="peak"), stream.peaks, _ALLOCATED
@@ -143,11 +152,10 @@ class _Builder:
                 Series(series_names.FREE, device, scope="device"), samples, "device_free_bytes"
             )
 
-    def add_phases(self, stream: Stream, events: list[TelemetryEventV4]) -> None:
+    def add_phases(self, stream: Stream) -> None:
         first, levels = stream.samples[0], stream.levels
         times_ns = [event.timestamp_ns for event in stream.samples]
-        own = (e for e in events if (e.session_id, e.rank) == (first.session_id, first.rank))
-        for span in spans_of(own):
+        for span in spans_of(stream.events):
             start_ns = span.entered.timestamp_ns
             inside = levels[bisect_left(times_ns, start_ns) : bisect_right(times_ns, span.end_ns)]
             peak = max(filter(None, inside), default=None)
@@ -161,6 +169,12 @@ class _Builder:
                 else (),
             )
             self._add(runs, first)
+
+    def add_collectives(self, stream: Stream) -> None:
+        for event in stream.events:
+            words = f"{event.event_type} {event.context} {list(event.metadata.values())}"
+            if named := COLLECTIVE_NAME.search(words):
+                self._add(Collective(time_s=self._time_s(event.timestamp_ns), what=named[0]), event)
 
     def add_failure(self, raised: Raised | None, events: list[TelemetryEventV4]) -> None:
         last = next(filter(is_oom, reversed(events)), None)
@@ -178,7 +192,18 @@ class _Builder:
 
 
 def recording_of_events(events: list[TelemetryEventV4]) -> Recording:
+    saved = Saved("events", sessions_of_events(events, Path(os.devnull)))
+    return recording_of(_no_file(), saved, job_of(saved))
+
+
+def recording_of_stream(stream: Stream, started_ns: int) -> Recording:
+    builder = _Builder(draft := Draft(_no_file(), FORMAT_NAME), started_ns)
+    builder.add_samples(stream)
+    builder.add_phases(stream)
+    builder.add_collectives(stream)
+    return draft.finish()
+
+
+def _no_file() -> Input:
     with ExitStack() as stack:
-        source = Input(Path(os.devnull), stack)
-        saved = Saved("events", sessions_of_events(events, source.path))
-        return recording_of(source, saved, job_of(saved))
+        return Input(Path(os.devnull), stack)

@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from stormlog._analysis.leak.by_sample import LEAK_ADVICE, LEAST_LEAK_SAMPLES, growth_in, is_large
+from stormlog._analysis.leak.by_sample import (
+    LEAK_ADVICE,
+    LEAST_LEAK_SAMPLES,
+    growth_by_sample,
+    severity_by_sample,
+)
 from stormlog._base.text import MIB, counted, duration, size
 from stormlog._model.growth import Growth
 from stormlog._profilers.analysis.analyzers import EventAnalyzer
@@ -46,7 +51,7 @@ class _SeriesAnalyzer(EventAnalyzer):
     def _growth(self, times_s: list[float], levels: list[float]) -> Growth | None:
         if len(levels) < LEAST_LEAK_SAMPLES:
             return None
-        return growth_in(times_s, levels, self.sensitivity * min(levels))
+        return growth_by_sample(times_s, levels, self.sensitivity * min(levels))
 
     def detect_memory_leaks(self, tracking_results: Any) -> list[dict[str, Any]]:
         """Steady growth by more than `sensitivity`, a share of the lowest of ten samples or more.
@@ -59,7 +64,7 @@ class _SeriesAnalyzer(EventAnalyzer):
             return []
         leak = {
             "type": "leak",
-            "severity": "high" if is_large(growth) else "medium",
+            "severity": severity_by_sample(growth, least_high_bytes=0),
             "description": f"Steady rise of {size(growth.bytes)} in {duration(growth.duration_s)}",
             "growth_rate": growth.bytes_per_s / MIB,
             "slope": float(np.polyfit(range(len(levels)), levels, 1)[0]) / self._UNIT,

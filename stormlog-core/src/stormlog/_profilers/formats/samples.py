@@ -1,9 +1,9 @@
 """What events measured, apart from the zeros and copies with which 0.4 fills the rest."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from stormlog._model.recording import grouped
 from stormlog._model.records import HOST
 from stormlog._profilers.formats.events import TelemetryEventV4
 
@@ -18,9 +18,15 @@ class Stream:
     device: str
     samples: list[TelemetryEventV4]
     peaks: list[TelemetryEventV4]
+    # All events of the process's session, also those that measured nothing.
+    events: list[TelemetryEventV4]
 
     def counter(self, name: str) -> list[int | None]:
         return [measured(event, name) for event in self.samples]
+
+    @property
+    def total_bytes(self) -> int | None:
+        return max(filter(None, self.counter("device_total_bytes")), default=None)
 
     @property
     def levels(self) -> list[int | None]:
@@ -31,20 +37,21 @@ class Stream:
 
 
 def streams_of(events: Iterable[TelemetryEventV4]) -> list[Stream]:
-    groups: dict[tuple[str, int, str], list[TelemetryEventV4]] = defaultdict(list)
-    for event in sorted(events, key=lambda event: event.timestamp_ns):
-        levels = (measured(event, n) for n in ("allocator_allocated_bytes", "device_used_bytes"))
-        if any(level is not None for level in levels):
-            groups[event.session_id, event.rank, device_of(event)].append(event)
-    return [_stream(device, own) for (*_, device), own in groups.items()]
+    ordered = sorted(events, key=lambda event: event.timestamp_ns)
+    streams = []
+    for own in grouped(ordered, lambda event: (event.session_id, event.rank)).values():
+        for device, readings in grouped(filter(_has_level, own), device_of).items():
+            # An early tracker wrote its readings only as allocations and peaks.
+            samples = [event for event in readings if event.event_type == "sample"] or readings
+            end_ns = samples[-1].timestamp_ns
+            peaks = [e for e in readings if e.event_type == "peak" and e.timestamp_ns <= end_ns]
+            streams.append(Stream(device, samples, peaks, own))
+    return streams
 
 
-def _stream(device: str, events: list[TelemetryEventV4]) -> Stream:
-    # An early tracker wrote its readings only as allocations and peaks.
-    samples = [event for event in events if event.event_type == "sample"] or events
-    end_ns = samples[-1].timestamp_ns
-    peaks = [e for e in events if e.event_type == "peak" and e.timestamp_ns <= end_ns]
-    return Stream(device, samples, peaks)
+def _has_level(event: TelemetryEventV4) -> bool:
+    levels = (measured(event, name) for name in ("allocator_allocated_bytes", "device_used_bytes"))
+    return any(level is not None for level in levels)
 
 
 def measured(event: TelemetryEventV4, name: str) -> int | None:
