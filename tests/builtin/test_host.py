@@ -13,9 +13,11 @@ import pytest
 
 from stormlog._builtin.host.limits import device_of, read_limits
 from stormlog._capture.tree import ProcessTree
+from stormlog._process.host import shares
 from stormlog._process.host.identity import birth_of
 from stormlog._process.host.listing import parent_of
 from stormlog._process.host.machine import Machine
+from stormlog._process.host.process import read_memory
 from support import MIB, run_job, wait_until, write_job
 
 GIB = 2**30
@@ -269,3 +271,15 @@ def test_what_the_kernel_does_not_show_is_unknown(tmp_path):
     bare = Machine(7, tmp_path / "empty")
     assert device_of(bare).capacity_bytes is None
     assert set(read(bare).values()) == {None}
+
+
+@pytest.mark.parametrize(("newest_pids", "looks"), [((7, 7), 1), ((7, 8), 2), ((None, None), 2)])
+def test_a_census_is_looked_for_again_only_if_a_process_may_have_begun(
+    monkeypatch, newest_pids, looks
+):
+    census_of = mock.Mock(side_effect=[None, 8])
+    monkeypatch.setattr(shares, "census_of", census_of)
+    monkeypatch.setattr(shares, "newest_pid", iter(newest_pids).__next__)
+    read, _ = shares.Shares().read({os.getpid(): read_memory(os.getpid())})
+    # With a census's copy about, and no earlier reading, the share cannot be told.
+    assert (census_of.call_count, bool(read)) == (looks, looks == 1)

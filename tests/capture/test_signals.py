@@ -74,15 +74,15 @@ def test_a_burst_of_signals_to_the_group_is_not_repeated(job):
     assert job.further_signals() == []
 
 
-def test_a_signal_sent_twice_while_the_witness_waits_for_a_core_is_not_repeated(job):
-    (witness,) = [process for process in job.processes() if process.cmdline()[0] == "/bin/sh"]
-    witness.suspend()
+def test_a_signal_sent_twice_while_the_listener_waits_for_a_core_is_not_repeated(job):
+    (listener,) = [process for process in job.processes() if process.cmdline()[0] == "/bin/sh"]
+    listener.suspend()
     for _ in range(2):
         os.killpg(job.watcher.pid, SIGINT)
         assert job.next_signal() == SIGINT
-        # The watcher takes the two apart, and the witness takes them as one.
+        # The watcher takes the two apart, and the listener takes them as one.
         time.sleep(0.2)
-    witness.resume()
+    listener.resume()
     assert job.further_signals() == []
 
 

@@ -60,7 +60,7 @@ def test_a_recorder_slows_down_while_memory_is_level_and_wakes_at_a_rise(long_jo
 def test_a_long_jobs_watcher_does_without_numpy_and_still_sums_up(long_job):
     seen = json.loads(long_job.process.stdout)
     assert "numpy" not in seen["maps"]
-    # The job, and the shell that witnesses signals.
+    # The job, and the shell that listens for signals.
     assert seen["children"] == 2
     assert "Stormlog: completed" in long_job.process.stderr
 

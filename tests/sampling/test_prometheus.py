@@ -17,7 +17,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import stormlog
-from stormlog._sampling.prometheus.destinations import outlets
+from stormlog._sampling.prometheus.destinations import outputs
 from support import MIB, ROOT, STORMLOG, cli, free_port, wait_until, write_job
 
 RULES = ROOT / "examples/prometheus/stormlog.rules.yml"
@@ -199,11 +199,11 @@ def test_a_port_in_use_gets_a_warning_and_the_job_runs(tmp_path):
 
 
 def test_addresses_are_read_and_bad_ones_refused(monkeypatch):
-    assert outlets("[::1]:9464", None).address == ("::1", 9464)
-    assert outlets(":9464", None).address == ("127.0.0.1", 9464)
+    assert outputs("[::1]:9464", None).address == ("::1", 9464)
+    assert outputs(":9464", None).address == ("127.0.0.1", 9464)
     for endpoint, textfile in (("70000", None), ("http://x", None), (None, "metrics.txt")):
         with pytest.raises(stormlog.StormlogError, match=endpoint or textfile):
-            outlets(endpoint, textfile)
+            outputs(endpoint, textfile)
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(stormlog.StormlogError, match="pip install prometheus_client"):
-        outlets("9464", None)
+        outputs("9464", None)

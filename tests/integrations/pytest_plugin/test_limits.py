@@ -27,8 +27,8 @@ def spike(mib):
     for _ in range(4):
         bytearray(mib * MIB)
 
-def lookouts():
-    name = f"lookout_process.py {os.getpid()}"
+def samplers():
+    name = f"outside_sampler_main.py {os.getpid()}"
     found = psutil.process_iter(["cmdline"])
     return [p for p in found if " ".join(p.info["cmdline"] or ()).endswith(name)]
 
@@ -55,18 +55,18 @@ def test_that_keeps_the_gil():
 def test_spike_under_the_gil():
     spike(80)
 
-def test_has_no_child_and_kills_the_lookout():
+def test_has_no_child_and_kills_the_sampler():
     assert not psutil.Process().children()
-    (lookout,) = lookouts()
-    lookout.kill()
-    while lookouts():
+    (sampler,) = samplers()
+    sampler.kill()
+    while samplers():
         time.sleep(0.01)
 
-def test_spike_with_a_new_lookout():
+def test_spike_with_a_new_sampler():
     spike(80)
-    (lookout,) = lookouts()
-    with open("lookout.pid", "w") as file:
-        file.write(str(lookout.pid))
+    (sampler,) = samplers()
+    with open("sampler.pid", "w") as file:
+        file.write(str(sampler.pid))
 
 @limit(size=100 * MIB)
 def test_own_mark():
@@ -173,7 +173,8 @@ import os, subprocess, sys
 def test_untouched(pytestconfig):
     bare = subprocess.getoutput(f"{sys.executable} -c 'import stormlog, sys; print(*sys.modules)'")
     ours = {name for name in sys.modules if name.partition(".")[0] == "stormlog"}
-    assert ours - set(bare.split()) == {"stormlog._integrations.pytest.plugin"}
+    packages = {"stormlog._integrations", "stormlog._integrations.pytest"}
+    assert ours - set(bare.split()) - packages == {"stormlog._integrations.pytest.plugin"}
     assert len(os.listdir("/proc/self/task")) == 1
     manager = pytestconfig.pluginmanager
     plugins = [plugin for name, plugin in manager.list_name_plugin() if "stormlog" in name]
@@ -199,7 +200,7 @@ def table(suite):
         ("test_below_an_earlier_high", "host", 80),
         ("test_that_keeps_the_gil", "host", 80),
         ("test_spike_under_the_gil", "host", 80),
-        ("test_spike_with_a_new_lookout", "host", 80),
+        ("test_spike_with_a_new_sampler", "host", 80),
         ("test_reuses_the_heap", "host", 86),
         ("test_reuses_arrows_pool", "host", 80),
         ("test_after_a_failure", "host", 80),
@@ -247,16 +248,16 @@ def test_the_table_says_which_peaks_are_exact(suite):
 
 def test_a_pass_that_may_have_missed_a_spike_is_not_silent(suite):
     doubts = re.findall(r"^  test_suite.py::(\S+)$", suite.process.stdout, re.MULTILINE)
-    assert doubts == ["test_has_no_child_and_kills_the_lookout", "test_gpu_below_a_far_high"]
+    assert doubts == ["test_has_no_child_and_kills_the_sampler", "test_gpu_below_a_far_high"]
     assert [suite.messages[test] for test in doubts] == [None, None]
 
 
-def test_the_lookout_ends_with_the_suite(suite):
-    command = Path("/proc", (suite.folder / "lookout.pid").read_text(), "cmdline")
+def test_the_sampler_ends_with_the_suite(suite):
+    command = Path("/proc", (suite.folder / "sampler.pid").read_text(), "cmdline")
 
     def has_ended():
         with suppress(OSError):
-            return b"lookout" not in command.read_bytes()
+            return b"outside_sampler" not in command.read_bytes()
         return True
 
     assert wait_until(has_ended)

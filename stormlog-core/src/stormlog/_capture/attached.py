@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 
 from stormlog._base.errors import StormlogError
-from stormlog._capture.watcher import Extras, Outcome, ended_with, finish, start_sampler
+from stormlog._capture.watcher import Outcome, Watcher, WatchOptions, ended_with
 from stormlog._model.events import Ended
 from stormlog._plugins.discovery import Plugin
 from stormlog._process.host.process import unclaimed_returncode
@@ -34,7 +34,7 @@ def watch_process(
     folder: RunFolder,
     interval_s: float,
     plugins: list[Plugin],
-    extras: Extras | None = None,
+    options: WatchOptions | None = None,
 ) -> Outcome:
     """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
     command = []
@@ -43,18 +43,13 @@ def watch_process(
         command = process.cmdline()
     writer = new_writer(folder, "watcher", interval_s, command)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    extras = extras or Extras()
-    publisher = extras.publisher()
-    sampler = start_sampler(writer, process.pid, plugins, extras.cap_bytes, publisher)
+    watcher = Watcher(writer, plugins, options or WatchOptions())
+    watcher.start(process.pid)
     try:
         with suppress(psutil.Error):
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
     except KeyboardInterrupt:
-        return finish(sampler, None, publisher)
-    return finish(sampler, _ended_as_zombie(process.pid), publisher)
-
-
-def _ended_as_zombie(pid: int) -> Ended:
-    returncode = unclaimed_returncode(pid)
-    return Ended() if returncode is None else ended_with(returncode)
+        return watcher.finish(None)
+    returncode = unclaimed_returncode(process.pid)
+    return watcher.finish(Ended() if returncode is None else ended_with(returncode))

@@ -32,15 +32,15 @@ def start() -> None:
         is_watched=settings.get("is_watched", False),
         known_plugins=settings["plugins"] if settings.get("sees") == search_places() else None,
     )
-    # A launcher has taken it to a host with no watcher, so it is the keeper for its children.
+    # A launcher has taken it to a host with no watcher, so it keeps its children to the disk cap.
     if recorder.writer.cap != cap:
         alone = {"cap": attrs.asdict(recorder.writer.cap), "is_watched": False}
         os.environ[RUN_VARIABLE] = json.dumps(settings | alone)
     else:
         frozen.watcher_pid = settings.get("watcher_pid")
-        if settings["board"]:
+        if figures := settings["figures_folder"]:
             from stormlog._sampling.prometheus.latest import Poster
 
-            recorder.sampler.observers.append(Poster(recorder.sampler, settings["board"]))
+            recorder.sampler.observers.append(Poster(recorder.sampler, figures))
     recorder.start()
     recorder.sampler.settle()

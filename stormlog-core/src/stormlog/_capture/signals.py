@@ -2,7 +2,7 @@
 
 The job shares the watcher's process group, which keeps the terminal and job control as they are.
 So Ctrl+C and `kill -- -GROUP` reach it directly, while `kill WATCHER` does not, and the two look
-alike to the watcher. A witness tells them apart: an idle shell in the same group, which reports
+alike to the watcher. A listener tells them apart: an idle shell in the same group, which reports
 the signals that it gets, and so those that the job got too.
 """
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _RELAYED = (*_STOPPING, "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-# Slurm and systemd signal a job's processes one by one, so the witness may be earlier or later.
+# Slurm and systemd signal a job's processes one by one, so the listener may be earlier or later.
 _EARLIER_S = 0.5
 _LATER_S = 0.1
 _ANSWER_TIMEOUT_S = 2.0
@@ -36,7 +36,7 @@ _TRAP = "trap 'echo {0}; again=1' {0}; "
 _LOOP = 'while again=; if read _; then echo 0; else [ "$again" ]; fi; do :; done'
 
 
-class _Witness:
+class _GroupListener:
     def __init__(self, numbers: list[int], command: list[str]) -> None:
         self._seen_s: dict[int, deque[float]] = {n: deque(maxlen=64) for n in (0, *numbers)}
         self._heard_s = dict.fromkeys(numbers, -math.inf)
@@ -82,7 +82,7 @@ class _Witness:
         self._heard_s[number] = time.monotonic()
         return True
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         with self._shell:
             self._shell.kill()
             self._ended.wait(_ANSWER_TIMEOUT_S)
@@ -91,7 +91,7 @@ class _Witness:
 class Relay:
     def __init__(self, command: list[str]) -> None:
         self._job_pid: int | None = None
-        self._witness: _Witness | None = None
+        self._listener: _GroupListener | None = None
         self._pending: deque[tuple[int, float]] = deque()
         self._busy = True
         self._attached_s = self._asked_to_stop_s = -math.inf
@@ -100,8 +100,8 @@ class Relay:
         for number in numbers:
             signal.signal(number, self._receive)
         with suppress(OSError, RuntimeError):
-            self._witness = _Witness(numbers, command)
-        # The job has to inherit what was ignored, as under nohup. The witness could not trap it.
+            self._listener = _GroupListener(numbers, command)
+        # The job has to inherit what was ignored, as under nohup. The listener could not trap it.
         self._ignore_again()
 
     def _ignore_again(self) -> None:
@@ -124,8 +124,8 @@ class Relay:
         self._job_pid = None
         # As Python exits it drops its handlers, and a hang-up would then cost the job's exit code.
         self._ignore_again()
-        if self._witness:
-            self._witness.dismiss()
+        if self._listener:
+            self._listener.stop()
 
     def _receive(self, number: int, frame: object) -> None:
         now_s = time.monotonic()
@@ -145,8 +145,8 @@ class Relay:
     def _relay(self, number: int, time_s: float) -> None:
         if self._job_pid is None or sys.platform == "win32":
             return
-        witness = self._witness if time_s > self._attached_s else None
-        to_group = witness and witness.also_got(number, time_s)
+        listener = self._listener if time_s > self._attached_s else None
+        to_group = listener and listener.also_got(number, time_s)
         # A job that has left the group still gets its signals, but not those it was to be spared.
         if not to_group or (
             number not in self._ignored and os.getpgid(self._job_pid) != os.getpgid(0)

@@ -7,9 +7,10 @@ from itertools import filterfalse
 from stormlog._model.events import ProcessSeen
 from stormlog._model.redaction.commands import command_line
 from stormlog._process.budget import Budget
+from stormlog._process.host import listing
 from stormlog._process.host.identity import birth_of
-from stormlog._process.host.listing import all_pids, arguments_of, environment_of, parent_of
-from stormlog._process.host.process import is_census, read_file
+from stormlog._process.host.listing import arguments_of, environment_of, parent_of
+from stormlog._process.host.process import is_census
 from stormlog._process.originals import os, time
 from stormlog._storage.rendezvous.launch import scheduled_as
 from stormlog._storage.write.identity import RUN_VARIABLE
@@ -48,19 +49,19 @@ class ProcessTree:
         return list(self._describe(now_s)) if self._unsettled else []
 
     def _scan_if_stale(self, now_s: float) -> None:
-        newest_pid = _newest_pid()
+        newest = listing.newest_pid()
         # Births move the kernel's pid counter. Deaths do not, but they can wait.
-        stale = newest_pid is None or newest_pid != self._newest_pid
+        stale = newest is None or newest != self._newest_pid
         stale |= len(self.pids) > 1 and now_s - self._scanned_s > 2
         if stale and self._budget.credit_s > 0:
-            self._newest_pid, self._scanned_s = newest_pid, now_s
+            self._newest_pid, self._scanned_s = newest, now_s
             with self._budget.spend():
                 self._scan(now_s)
         else:
             self._resting_until_s = now_s + _AFTER_MISS_S
 
     def _scan(self, now_s: float) -> None:
-        alive = all_pids()
+        alive = listing.all_pids()
         children: dict[int | None, list[int]] = {}
         for pid in alive - self._known - {self._excluding, *self.pids}:
             parent = parent_of(pid)
@@ -112,12 +113,3 @@ def _ancestors(pid: int) -> Iterator[int]:
         if not (pid := parent_of(pid) or 0):
             return
         yield pid
-
-
-def _newest_pid() -> bytes | None:
-    try:
-        newest = read_file("/proc/loadavg").split()[-1]
-    except (OSError, IndexError):
-        return None
-    # Sandboxes such as gVisor always say 0.
-    return None if newest == b"0" else newest

@@ -22,7 +22,7 @@ from stormlog._process.host.process import read_memory
 from stormlog._process.notices import recording_stopped
 from stormlog._process.threads import within
 from stormlog._sampling.host_figures import answer_for_devices
-from stormlog._sampling.prometheus.destinations import Outlets
+from stormlog._sampling.prometheus.destinations import Outputs
 from stormlog._sampling.sampler import Sampler
 from stormlog._sampling.shared_disks import interval_in
 from stormlog._storage.rendezvous.folder import RunFolder
@@ -39,21 +39,12 @@ _READ_TIMEOUT_S = 1.0
 _PR_SET_PDEATHSIG = 1
 
 
-@attrs.frozen(kw_only=True)
-class Extras:
-    """What a watcher does besides sampling."""
-
+@attrs.frozen
+class WatchOptions:
     cap_bytes: int = attrs.field(factory=cap_bytes)
-    outlets: Outlets | None = None
+    prometheus: Outputs | None = None
     # Whoever started us takes us for the job, so their SIGKILL must reach it.
     dies_with_us: bool = False
-
-    def publisher(self) -> "Publisher | None":
-        if self.outlets is None:
-            return None
-        from stormlog._sampling.prometheus.publisher import Publisher
-
-        return Publisher(self.outlets)
 
 
 @attrs.frozen
@@ -62,17 +53,51 @@ class Outcome:
     disk_error: OSError | None
 
 
+class Watcher:
+    """Samples a process and its descendants, and publishes their figures if that is wanted."""
+
+    def __init__(self, writer: Writer, plugins: list[Plugin], options: WatchOptions) -> None:
+        self._writer, self._plugins, self._cap_bytes = writer, plugins, options.cap_bytes
+        self.publisher: Publisher | None = None
+        if options.prometheus:
+            from stormlog._sampling.prometheus import publisher
+
+            self.publisher = publisher.Publisher(options.prometheus)
+
+    def start(self, pid: int) -> None:
+        writer = self._writer
+        self.sampler = sampler = Sampler(
+            Capped(writer, self._cap_bytes),
+            tree=ProcessTree(pid, excluding=os.getpid(), mark=writer.folder.name),
+            on_disk_error=lambda error: recording_stopped(error, writer.manifest.run_id),
+        )
+        if self.publisher:
+            self.publisher.start(sampler)
+        sampler.add_collectors(self._plugins, ("watcher",))
+        answer_for_devices(sampler, writer.folder.parent)
+        # Without threads to spare there is no recording, but the job still gets waited for.
+        with suppress(RuntimeError):
+            sampler.start()
+
+    def finish(self, ended: Ended | None) -> Outcome:
+        if ended:
+            self.sampler.emit(ended)
+        self.sampler.stop()
+        if self.publisher:
+            self.publisher.stop(ended.exit_code if ended else None)
+        return Outcome(ended, self.sampler.disk_error)
+
+
 def run_job(
     command: list[str],
     folder: RunFolder,
     interval_s: float,
     plugins: list[Plugin],
     disable: Collection[str],
-    extras: Extras | None = None,
+    options: WatchOptions,
 ) -> Outcome:
-    extras = extras or Extras()
     writer = new_writer(folder, "watcher", interval_in(folder.path, interval_s), command)
-    publisher = extras.publisher()
+    watcher = Watcher(writer, plugins, options)
     # The job is spared the plugins that it has no use for, and those that failed to load here.
     wanted = {p.name: p.entry_point for p in plugins if _JOB_HOOKS & set(p.hooks)}
     search_path = os.pathsep.join(filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
@@ -88,8 +113,8 @@ def run_job(
         "plugins": {name: f"{e.module}:{e.attr or ''}" for name, e in wanted.items() if e},
         "sees": search_places({"PYTHONPATH": search_path}),
         "is_watched": True,
-        "cap": attrs.asdict(Cap.kept_by(writer, extras.cap_bytes)),
-        "board": publisher and publisher.board,
+        "cap": attrs.asdict(Cap.kept_by(writer, options.cap_bytes)),
+        "figures_folder": watcher.publisher and watcher.publisher.folder,
     }
     environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}
     _restore_locale(environment)
@@ -98,17 +123,17 @@ def run_job(
         # If our parent left it ignored, the kernel would discard the job's exit code.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     relay = Relay(command)
-    tie = _tie_to_us() if extras.dies_with_us else None
+    tie = _tie_to_us() if options.dies_with_us else None
     try:
         job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=tie)
     except OSError as error:
         relay.detach()
-        if publisher:
-            publisher.stop(None)
+        if watcher.publisher:
+            watcher.publisher.stop(None)
         raise StormlogError(f"Cannot start {command[0]}: {error.strerror}.") from None
     own = read_memory(os.getpid())
     relay.attach(job.pid)
-    sampler = start_sampler(writer, job.pid, plugins, extras.cap_bytes, publisher)
+    watcher.start(job.pid)
 
     peak_bytes = None
     if hasattr(os, "wait4"):
@@ -120,11 +145,11 @@ def run_job(
             peak_bytes = mark
     relay.detach()
     with suppress(OSError, RuntimeError):
-        within(_READ_TIMEOUT_S, lambda: _note_missing_recorder(folder, sampler))
+        within(_READ_TIMEOUT_S, lambda: _note_missing_recorder(folder, watcher.sampler))
     ended = attrs.evolve(
         ended_with(job.wait()), interrupted=relay.interrupted, peak_bytes=peak_bytes
     )
-    return finish(sampler, ended, publisher)
+    return watcher.finish(ended)
 
 
 def _tie_to_us() -> Callable[[], object] | None:
@@ -151,33 +176,6 @@ def _restore_locale(environment: dict[str, str]) -> None:
         del environment["LC_CTYPE"]
         if "LC_CTYPE" in given:
             environment["LC_CTYPE"] = given["LC_CTYPE"]
-
-
-def start_sampler(
-    writer: Writer, pid: int, plugins: list[Plugin], cap: int, publisher: "Publisher | None"
-) -> Sampler:
-    tree = ProcessTree(pid, excluding=os.getpid(), mark=writer.folder.name)
-    run_id = writer.manifest.run_id
-    sampler = Sampler(
-        Capped(writer, cap), tree=tree, on_disk_error=lambda e: recording_stopped(e, run_id)
-    )
-    if publisher:
-        publisher.start(sampler)
-    sampler.add_collectors(plugins, ("watcher",))
-    answer_for_devices(sampler, writer.folder.parent)
-    # Without threads to spare there is no recording, but the job still gets waited for.
-    with suppress(RuntimeError):
-        sampler.start()
-    return sampler
-
-
-def finish(sampler: Sampler, ended: Ended | None, publisher: "Publisher | None") -> Outcome:
-    if ended:
-        sampler.emit(ended)
-    sampler.stop()
-    if publisher:
-        publisher.stop(ended.exit_code if ended else None)
-    return Outcome(ended, sampler.disk_error)
 
 
 def ended_with(returncode: int) -> Ended:

@@ -9,12 +9,12 @@ from contextlib import suppress
 from stormlog._analysis.accept import rules
 from stormlog._base.errors import StormlogError
 from stormlog._capture.claiming import claim_in_time
-from stormlog._capture.watcher import Extras, run_job
+from stormlog._capture.watcher import WatchOptions, run_job
 from stormlog._cli.run import name_of
 from stormlog._cli.summary import conclude
 from stormlog._plugins.discovery import discover
 from stormlog._process.notices import notice
-from stormlog._sampling.prometheus.destinations import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
+from stormlog._sampling.prometheus.destinations import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outputs
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S
 from stormlog._storage.rendezvous.folder import DEFAULT_ROOT
 from stormlog._storage.rendezvous.launch import find_launch
@@ -24,16 +24,16 @@ from stormlog._storage.retention.cap import cap_bytes
 def prepare(command: list[str], root: str | None) -> Callable[[], None]:
     """Do all that can fail, and return what runs the job and exits as it did."""
     try:
-        wanted = outlets(os.environ.get(ENDPOINT_VARIABLE), os.environ.get(TEXTFILE_VARIABLE))
+        wanted = outputs(os.environ.get(ENDPOINT_VARIABLE), os.environ.get(TEXTFILE_VARIABLE))
     except StormlogError as error:
         wanted = None
         notice(f"no metrics. {error}")
-    extras = Extras(cap_bytes=cap_bytes(), outlets=wanted, dies_with_us=True)
+    options = WatchOptions(cap_bytes(), wanted, dies_with_us=True)
     plugins, accepted = discover(), rules(())
     folder = claim_in_time(None, name_of(command), find_launch(command), root or DEFAULT_ROOT)
 
     def run() -> None:
-        outcome = run_job(command, folder, DEFAULT_INTERVAL_S, plugins, (), extras)
+        outcome = run_job(command, folder, DEFAULT_INTERVAL_S, plugins, (), options)
         code = conclude(folder, outcome, plugins, accepted)
         if outcome.ended and (number := outcome.ended.signal):
             _die_of(number)

@@ -13,13 +13,13 @@ from stormlog._analysis.accept import rules
 from stormlog._base.errors import StormlogError
 from stormlog._base.text import size
 from stormlog._capture.claiming import claim_in_time
-from stormlog._capture.watcher import Extras, run_job
+from stormlog._capture.watcher import WatchOptions, run_job
 from stormlog._cli.options import AcceptOption
 from stormlog._cli.summary import conclude, stand_by, summarize
 from stormlog._model.redaction.commands import command_line
 from stormlog._plugins.discovery import ESCALATION, Plugin, disabled_names, discover
 from stormlog._process.notices import notice
-from stormlog._sampling.prometheus.destinations import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outlets
+from stormlog._sampling.prometheus.destinations import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outputs
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._storage.rendezvous.folder import claim
 from stormlog._storage.rendezvous.launch import find_launch
@@ -103,12 +103,12 @@ def run(
     """Run a job, record its memory, and say what happened. Exits as the job did."""
     command, name = _command(job)
     check_interval(interval)
-    extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
+    options = WatchOptions(cap_bytes(max_disk), outputs(prometheus, prometheus_textfile))
     plugins, accepted = _plugins(disable or []), rules(accept or ())
     folder = claim_in_time(output, name, find_launch(command))
     standby = stand_by(folder, plugins, accepted)
     try:
-        outcome = run_job(command, folder, interval, plugins, disable or [], extras)
+        outcome = run_job(command, folder, interval, plugins, disable or [], options)
     except StormlogError:
         folder.abandon()
         raise
@@ -129,11 +129,11 @@ def watch(
 
     process = find_process(pid)
     check_interval(interval)
-    extras = Extras(cap_bytes=cap_bytes(max_disk), outlets=outlets(prometheus, prometheus_textfile))
+    options = WatchOptions(cap_bytes(max_disk), outputs(prometheus, prometheus_textfile))
     plugins, accepted = _plugins(disable or []), rules(())
     folder = claim(output, f"pid{pid}")
     notice(f"watching process {pid}. Ctrl+C stops watching, and leaves it running.")
-    outcome = watch_process(process, folder, interval, plugins, extras)
+    outcome = watch_process(process, folder, interval, plugins, options)
     summarize(folder.path, outcome, plugins, accepted)
 
 

@@ -72,16 +72,16 @@ def _accept(value: object) -> list[str]:
 
 
 def _endpoint(value: object) -> str:
-    from stormlog._sampling.prometheus.destinations import outlets
+    from stormlog._sampling.prometheus.destinations import outputs
 
-    outlets(_word(value), None)
+    outputs(_word(value), None)
     return _word(value)
 
 
 def _textfile(value: object) -> str:
-    from stormlog._sampling.prometheus.destinations import outlets
+    from stormlog._sampling.prometheus.destinations import outputs
 
-    outlets(None, _word(value))
+    outputs(None, _word(value))
     return _word(value)
 
 

@@ -50,6 +50,10 @@ def _memory_readings(memory: Memory, pid: int | None = None) -> dict[Series, flo
     return dict(zip(_memory_series(pid), memory, strict=False))
 
 
+def _shm_bytes() -> int:
+    return (shm.used_and_free() or (0, 0))[0]
+
+
 class OwnMemory(Collector):
     inline = True
 
@@ -95,7 +99,7 @@ class TreeMemory(Collector):
         self._status_budget = Budget(initial_s=0.3, share=0.002)
         self._shares_budget = Budget(initial_s=0.9, share=0.002)
         self._shares_read_s = self._shares_cost_s = 0.0
-        self._highest_sum, self._shm_at_start = 0, shm.used_bytes()
+        self._highest_sum, self._shm_at_start = 0, _shm_bytes()
         # A crashed run may have left some under a pid that is the job's this time.
         self._older_files = shm.named()
         self._previous: set[int] = set()
@@ -153,7 +157,7 @@ class TreeMemory(Collector):
             self._found_s = {pid: self._found_s.get(pid, now_s) for pid in alive}
 
     def _new_shm(self) -> int:
-        return max(shm.used_bytes() - self._shm_at_start, 0)
+        return max(_shm_bytes() - self._shm_at_start, 0)
 
     def _shares_are_due(self, rough_sum: int) -> bool:
         credit_s = self._shares_budget.credit_s

@@ -1,12 +1,10 @@
 """The host as a device, and how near the job is to its limits."""
 
-from contextlib import suppress
-
 from stormlog._model import series_names
 from stormlog._model.records import HOST, Device, Series
+from stormlog._process.host import shm
 from stormlog._process.host.cgroup import read_number
 from stormlog._process.host.machine import Machine
-from stormlog._process.originals import os
 
 _FREE = Series(series_names.FREE, scope="device")
 _CGROUP_USED = Series(series_names.CGROUP_USED, scope="device")
@@ -34,8 +32,6 @@ def read_limits(machine: Machine) -> dict[Series, float | None]:
     if machine.cgroup and machine.cgroup.limit_bytes:
         used = readings[_CGROUP_USED] = machine.cgroup.used_bytes()
         readings[_CGROUP_FREE] = None if used is None else max(machine.cgroup.limit_bytes - used, 0)
-    with suppress(OSError, AttributeError):
-        shm = os.statvfs(machine.root / "dev/shm")
-        readings[_SHM_USED] = (shm.f_blocks - shm.f_bfree) * shm.f_frsize
-        readings[_SHM_FREE] = shm.f_bavail * shm.f_frsize
+    if figures := shm.used_and_free(str(machine.root / "dev/shm")):
+        readings[_SHM_USED], readings[_SHM_FREE] = figures
     return readings

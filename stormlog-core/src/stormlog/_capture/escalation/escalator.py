@@ -17,7 +17,7 @@ from stormlog._capture.escalation.forecast import Forecaster
 from stormlog._capture.escalation.schedule import LEAST_PAUSE_S, Allowance, SearchSchedule
 from stormlog._census import naming
 from stormlog._census.census import Snapshot, Surveyor
-from stormlog._census.search import Searcher
+from stormlog._census.search import Rise, Searcher
 from stormlog._model import series_names
 from stormlog._model.events import INSPECTOR, Event, PluginFault
 from stormlog._model.growth import Growth
@@ -111,7 +111,10 @@ class Escalator:
             return
         if growing and self._schedule.is_due(now_s):
             self._searcher = self._searcher or Searcher(self._surveyor, self._rest, self._emit)
-            self._start(partial(self._search, self._searcher, growing))
+            # Here, since each sample changes the histories that these are read from.
+            last_s = self._schedule.began_s
+            rises = {d: follower.rise(d, growth, last_s) for d, growth in growing.items()}
+            self._start(partial(self._search, self._searcher, growing, rises))
         elif not growing and self._searcher and self._schedule.expire(now_s):
             self._searcher = None
         elif now_s >= max(self._peak_due_s, self._imported_s + LEAST_PAUSE_S) and not growing:
@@ -162,12 +165,12 @@ class Escalator:
         self._searcher = None
         self._schedule.restart(now_s)
 
-    def _search(self, searcher: Searcher, growing: Mapping[str, Growth]) -> None:
-        last_s = self._schedule.began_s
+    def _search(
+        self, searcher: Searcher, growing: Mapping[str, Growth], rises: Mapping[str, Rise]
+    ) -> None:
         self._schedule.begin(self._sampler.now_s(), growing)
         try:
             levels = self._levels()
-            rises = {d: self._follower.rise(d, growth, last_s) for d, growth in growing.items()}
             snapshot = searcher.advance(rises, interval_s=self._schedule.usual_pause_s)
             if self._is_new_high(levels):
                 self._store_high(snapshot, levels)

@@ -1,6 +1,7 @@
 """A reading's recent past at several scales, in constant memory."""
 
 from collections import deque
+from itertools import pairwise
 
 from stormlog._base.text import MIB
 from stormlog._model.growth import Growth, find_growth
@@ -22,6 +23,8 @@ class _Scale:
         self.excused: deque[bool] = deque(maxlen=_WINDOWS)
         self.growth: Growth | None = None
         self._open: tuple[float, float, bool] | None = None
+        # By their starts. They are asked for at each sample, and change only as a window closes.
+        self._rates: dict[float, float] = {}
 
     def add(self, time_s: float, value: float, excused: bool) -> tuple[float, bool] | None:
         """Returns the low of the window that this reading has closed, if it has."""
@@ -34,22 +37,31 @@ class _Scale:
         self.times_s.append(started_s)
         self.lows.append(low)
         self.excused.append(was_excused)
+        self._rates.clear()
         return low, was_excused
 
     def look(self) -> None:
         self.growth = None
         if self.lows[-1] - min(self.lows) >= _LEAST_BYTES:
             # A rise shows in the lows one window after it happened.
-            marks = list(self.excused)
+            marks = pairwise([False, *self.excused])
             self.growth = find_growth(
                 list(self.times_s),
                 list(self.lows),
-                excused=[
-                    now or before for now, before in zip(marks, [False, *marks], strict=False)
-                ],
+                excused=list(map(any, marks)),
                 least_s=_LEAST_S,
                 least_bytes=_LEAST_BYTES,
             )
+
+    def rate(self, start_s: float) -> float:
+        if start_s not in self._rates:
+            since = [p for p in zip(self.lows, self.times_s, strict=True) if p[1] >= start_s]
+            if len(since) < 2:
+                return 0.0
+            edge = max(len(since) // 4, 1)
+            (first, first_s), (last, last_s) = min(since[:edge]), min(since[-edge:])
+            self._rates[start_s] = (last - first) / (last_s - first_s)
+        return self._rates[start_s]
 
 
 class History:
@@ -89,10 +101,5 @@ class History:
         """How far the lows have moved in a second, since then."""
         for scale in self._scales:
             if scale.lows and (len(scale.lows) < _WINDOWS or scale.times_s[0] <= start_s):
-                since = [p for p in zip(scale.lows, scale.times_s, strict=True) if p[1] >= start_s]
-                if len(since) < 2:
-                    break
-                edge = max(len(since) // 4, 1)
-                (first, first_s), (last, last_s) = min(since[:edge]), min(since[-edge:])
-                return (last - first) / (last_s - first_s)
+                return scale.rate(start_s)
         return 0.0

@@ -20,7 +20,7 @@ from stormlog._census.roots import (
 from stormlog._model.observations import DeviceContents
 
 _LEAST_BYTES = MIB
-_KEEPERS = {
+_HOLDERS = {
     "The cells' results (Out, _, __ and ___) keep": re.compile(rf"^Out\b|{re.escape(A_RESULT)}"),
     "The last error's traceback keeps": re.compile(r"(^|through )(sys\.last_|get_ipython\(\))"),
 }
@@ -29,7 +29,7 @@ _KEEPERS = {
 def leftover_notes(devices: Sequence[DeviceContents]) -> Iterator[str]:
     is_loaded = "stormlog._integrations.notebook.extension" in sys.modules
     remedy = "%stormlog free" if is_loaded else "%load_ext stormlog, then %stormlog free"
-    for keeper, names in _KEEPERS.items():
+    for subject, names in _HOLDERS.items():
         amounts = [
             f"{size(kept)} on {contents.device}"
             for contents in devices
@@ -38,7 +38,7 @@ def leftover_notes(devices: Sequence[DeviceContents]) -> Iterator[str]:
         ]
         if amounts:
             yield (
-                f"{keeper} {' and '.join(amounts)} that no variable of yours refers to."
+                f"{subject} {' and '.join(amounts)} that no variable of yours refers to."
                 f" To let go of it, run {remedy}."
             )
 

@@ -18,9 +18,9 @@ from stormlog._integrations.pytest.peak import Rise, Rises
 from stormlog._model.records import HOST
 
 # By device. None stands for the one that the test turns out to use.
-_Limits = dict[str | None, int]
+_Sizes = dict[str | None, int]
 
-_LIMITS = pytest.StashKey[_Limits]()
+_LIMITS = pytest.StashKey[_Sizes]()
 _RISE = pytest.StashKey[Rise | None]()
 _IN_DOUBT = pytest.StashKey[bool]()
 # xdist sends a report's attributes to the controller, if they are plain data.
@@ -29,7 +29,7 @@ _MOST_DOUBTS = 5
 _USAGE = 'Write @pytest.mark.memory_limit("2GiB"), or memory_limit("2GiB", device="host").'
 
 
-class Meter:
+class Limits:
     def __init__(self, mark: str, listed: int | None) -> None:
         """`listed` is the length of the table: 0 for every test, and None for no table."""
         self._mark, self._listed = mark, listed
@@ -126,9 +126,9 @@ def _locals_kept(function: Any) -> Iterator[None]:
             sys.setprofile(None)
 
 
-def _limits(marks: Iterable[pytest.Mark]) -> _Limits:
+def _limits(marks: Iterable[pytest.Mark]) -> _Sizes:
     """A test's own mark comes first, and replaces its class's or module's."""
-    limits: _Limits = {}
+    limits: _Sizes = {}
     for mark in marks:
         given = dict(mark.kwargs)
         device = given.pop("device", None)
@@ -139,7 +139,7 @@ def _limits(marks: Iterable[pytest.Mark]) -> _Limits:
     return limits
 
 
-def _may_have_missed(limits: _Limits, rises: Rises) -> bool:
+def _may_have_missed(limits: _Sizes, rises: Rises) -> bool:
     """Whether a spike past a limit could have come and gone between two samples."""
     main = rises.main()
     return any(
@@ -151,7 +151,7 @@ def _may_have_missed(limits: _Limits, rises: Rises) -> bool:
     )
 
 
-def _breaches(limits: _Limits, rises: Rises) -> Iterator[str]:
+def _breaches(limits: _Sizes, rises: Rises) -> Iterator[str]:
     for device, limit in limits.items():
         rise = rises.main() if device is None else rises.by_device.get(device)
         if rise is None:

@@ -9,7 +9,7 @@ from stormlog._process.originals import os
 _SCRIPT = str(Path(__file__).with_name("outside_sampler_main.py"))
 
 
-class Lookout:
+class OutsideSampler:
     """Its process starts with the first watch, idles between watches, and ends with this one."""
 
     def __init__(self) -> None:

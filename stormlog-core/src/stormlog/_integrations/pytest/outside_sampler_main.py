@@ -1,4 +1,4 @@
-"""The lookout's process. It runs as a script, with no site packages.
+"""The process of an OutsideSampler. It runs as a script, with no site packages.
 
 A byte on standard input starts a watch and the next ends it. Each is answered with the highest
 resident size that the watch has seen.

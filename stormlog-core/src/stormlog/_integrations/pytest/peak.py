@@ -3,7 +3,7 @@
 import attrs
 
 from stormlog._capture.gauge import read_now
-from stormlog._integrations.pytest.outside_sampler import Lookout
+from stormlog._integrations.pytest.outside_sampler import OutsideSampler
 from stormlog._model import series_names
 from stormlog._model.interfaces import Readings
 from stormlog._model.records import HOST, Series
@@ -25,7 +25,7 @@ _AS_A_DEVICE = {
         series_names.ALLOCATED_PEAK, _POOL, kind="peak"
     ),
 }
-_lookout = Lookout()
+_outside = OutsideSampler()
 
 
 def _read() -> Readings:
@@ -61,7 +61,7 @@ class Rises:
         # The first reading loads the plugins, and leaves free pages of its own.
         _read()
         release_free_heap()
-        _lookout.begin()
+        _outside.begin()
         self._phase = self._phases.enter(())
         self._is_open = True
         before_each_reset(self._keep_marks)
@@ -76,7 +76,7 @@ class Rises:
         self._keep_marks(self._phases.exit(self._phase))
         self._is_open = False
         self._phases.close()
-        from_outside = _lookout.end()
+        from_outside = _outside.end()
         starts = levels_in(self._phase.at_entry)
         for device, (peak, exact) in self._phase.peaks.items():
             most = self._marks.get(device)

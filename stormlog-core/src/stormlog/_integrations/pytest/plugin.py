@@ -48,6 +48,6 @@ def _refuse_late_marks(session: pytest.Session) -> None:
 
 def _switch_on(config: pytest.Config) -> None:
     if not config.pluginmanager.has_plugin(_NAME):
-        from stormlog._integrations.pytest.hooks import Meter
+        from stormlog._integrations.pytest.hooks import Limits
 
-        config.pluginmanager.register(Meter(_MARK, config.getoption("stormlog_hungriest")), _NAME)
+        config.pluginmanager.register(Limits(_MARK, config.getoption("stormlog_hungriest")), _NAME)

@@ -5,7 +5,7 @@ On Linux it does without psutil, which would call what a job under `record()` ha
 
 from contextlib import suppress
 
-from stormlog._process.host.process import HAS_PROC, read_whole, stat_fields
+from stormlog._process.host.process import HAS_PROC, read_file, read_whole, stat_fields
 from stormlog._process.originals import os
 
 if not HAS_PROC:
@@ -14,6 +14,14 @@ if not HAS_PROC:
 
 def all_pids() -> set[int]:
     return set(map(int, filter(str.isdecimal, os.listdir("/proc"))) if HAS_PROC else psutil.pids())
+
+
+def newest_pid() -> bytes | None:
+    """It changes whenever a process or a thread is started."""
+    with suppress(OSError, IndexError):
+        # Sandboxes such as gVisor always say 0.
+        return read_file("/proc/loadavg").split()[-1].lstrip(b"0") or None
+    return None
 
 
 def exists(pid: int) -> bool:

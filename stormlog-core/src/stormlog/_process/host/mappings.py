@@ -9,7 +9,9 @@ from stormlog._process.host.holding_gil import libc
 from stormlog._process.host.process import read_whole
 from stormlog._process.originals import os
 
-_OF_A_FILE = re.compile(rb"^(\w+)-(\w+) (\S+) \w+ (\w+):(\w+) ([1-9]\d*) +(/.*)$", re.MULTILINE)
+# The last of a mapping's modes is "s" if it is shared, and "p" if it is private.
+_OF_A_FILE = rb"(?m)^(\w+)-(\w+) (...[%s]) \w+ (\w+):(\w+) ([1-9]\d*) +(/.*)$"
+_ANY, _SHARED = re.compile(_OF_A_FILE % b"sp"), re.compile(_OF_A_FILE % b"s")
 # Anonymous memory under a file's name, and what the C library reads at any time.
 _NEEDED = re.compile(rb"/dev/zero|/anon_hugepage|.*/(locale|gconv)/")
 _MAP_FIXED = 0x10
@@ -22,14 +24,13 @@ class MappedFile(NamedTuple):
     # The device and the inode.
     identity: tuple[int, int]
     is_code: bool
-    is_shared: bool
 
 
 _let_go: list[MappedFile] = []
 
 
-def mapped_by(pid: int) -> list[MappedFile]:
-    rows = _OF_A_FILE.findall(read_whole(pid, "maps"))
+def mapped_by(pid: int, *, only_shared: bool = False) -> list[MappedFile]:
+    rows = (_SHARED if only_shared else _ANY).findall(read_whole(pid, "maps"))
     return [
         MappedFile(
             int(start, 16),
@@ -37,7 +38,6 @@ def mapped_by(pid: int) -> list[MappedFile]:
             path,
             identity=(os.makedev(int(major, 16), int(minor, 16)), int(inode)),
             is_code=b"x" in modes,
-            is_shared=b"s" in modes,
         )
         for start, end, modes, major, minor, inode, path in rows
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from stormlog._process.host.listing import newest_pid
 from stormlog._process.host.process import Memory, Share, census_of, read_share
 
 
@@ -12,11 +13,14 @@ class Shares:
 
     def read(self, memories: Mapping[int, Memory]) -> tuple[dict[int, Share], bool]:
         """Those that can be told, and whether the system gave them all."""
-        copied = set(filter(census_of, memories))
+        newest, copied = newest_pid(), set(filter(census_of, memories))
         # A reading fails if the process replaces its program just then.
         shares = {pid: share for pid in memories if (share := read_share(pid) or read_share(pid))}
         is_given = len(shares) == len(memories)
-        if copied := copied.union(filter(census_of, memories)):
+        # A copy may have been made meanwhile.
+        if newest is None or newest != newest_pid():
+            copied.update(filter(census_of, memories))
+        if copied:
             return self._carried(shares, memories, copied), is_given
         self._sound = {pid: (share, memories[pid].rss_bytes) for pid, share in shares.items()}
         return shares, is_given

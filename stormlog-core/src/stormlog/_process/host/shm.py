@@ -24,12 +24,12 @@ def named() -> list[str]:
     return _listed(_FOLDER)
 
 
-def used_bytes() -> int:
-    """By anyone. It is quick to read, unlike the rest."""
+def used_and_free(folder: str = _FOLDER) -> tuple[int, int] | None:
+    """In bytes, and by anyone. It is quick to read, unlike the rest."""
     with suppress(OSError, AttributeError):
-        shm = os.statvfs(_FOLDER)
-        return (shm.f_blocks - shm.f_bfree) * shm.f_frsize
-    return 0
+        shm = os.statvfs(folder)
+        return (shm.f_blocks - shm.f_bfree) * shm.f_frsize, shm.f_bavail * shm.f_frsize
+    return None
 
 
 def files_of(pids: Collection[int], ignored: Collection[str]) -> Files:
@@ -62,5 +62,5 @@ def _listed(folder: str) -> list[str]:
 
 def mapped_bytes(pid: int, files: Files) -> int:
     """How much of `files` the process could have resident."""
-    shared = (file for file in mapped_by(pid) if file.is_shared) if files else ()
+    shared = mapped_by(pid, only_shared=True) if files else ()
     return sum(min(file.end - file.start, files.get(file.identity, 0)) for file in shared)

@@ -18,13 +18,13 @@ _ADDRESS = re.compile(
 
 
 @attrs.frozen(kw_only=True)
-class Outlets:
+class Outputs:
     address: tuple[str, int] | None
     # A *.prom file, or a folder for one.
     textfile: Path | None
 
 
-def outlets(endpoint: str | None, textfile: str | os.PathLike[str] | None) -> Outlets | None:
+def outputs(endpoint: str | None, textfile: str | os.PathLike[str] | None) -> Outputs | None:
     if not (endpoint or textfile):
         return None
     try:
@@ -34,7 +34,7 @@ def outlets(endpoint: str | None, textfile: str | os.PathLike[str] | None) -> Ou
     path = Path(textfile).absolute() if textfile else None
     if path and path.suffix != ".prom" and not os.path.isdir(path):
         raise StormlogError(f"{textfile} is no folder, and a textfile's name must end in .prom.")
-    return Outlets(address=_address(endpoint) if endpoint else None, textfile=path)
+    return Outputs(address=_address(endpoint) if endpoint else None, textfile=path)
 
 
 def _address(text: str) -> tuple[str, int]:

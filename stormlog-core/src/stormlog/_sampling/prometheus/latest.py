@@ -56,8 +56,8 @@ class Latest:
 class Poster:
     """The recorder's observer."""
 
-    def __init__(self, sampler: Sampler, board: str) -> None:
-        self._sampler, self._board = sampler, board
+    def __init__(self, sampler: Sampler, folder: str) -> None:
+        self._sampler, self._folder = sampler, folder
         self._pid = 0
 
     def __call__(self, time_s: float, readings: Readings) -> None:
@@ -66,16 +66,16 @@ class Poster:
         self._latest(time_s, readings)
         if time_s >= self._due_s or self._sampler.stopping.is_set:
             self._due_s = time_s + _POST_EVERY_S
-            path = os.path.join(self._board, str(self._pid))
-            # On another host, or after the watcher's end, there is no board.
+            path = os.path.join(self._folder, str(self._pid))
+            # On another host, or after the watcher's end, there is no folder.
             with suppress(OSError):
                 figures = dumps(converter.unstructure(self._latest.figures()))
                 write_atomically(path, figures.encode())
 
 
-def posted(board: Path) -> dict[int, Figures]:
+def posted(folder: Path) -> dict[int, Figures]:
     found = {}
-    for name in filter(str.isdecimal, os.listdir(board)):
+    for name in filter(str.isdecimal, os.listdir(folder)):
         with suppress(OSError, ValueError):
-            found[int(name)] = converter.structure(loads((board / name).read_bytes()), Figures)
+            found[int(name)] = converter.structure(loads((folder / name).read_bytes()), Figures)
     return found

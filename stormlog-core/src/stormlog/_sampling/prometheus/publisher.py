@@ -9,13 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from stormlog._base.errors import describe
 from stormlog._base.version import __version__
+from stormlog._process.host.listing import exists, parent_of
 from stormlog._process.notices import notice
 from stormlog._process.threads import Flag, spawn
-from stormlog._sampling.prometheus.destinations import Outlets
+from stormlog._sampling.prometheus.destinations import Outputs
 from stormlog._sampling.prometheus.families import HELP, Table, fill
 from stormlog._sampling.prometheus.latest import Latest, posted
 from stormlog._sampling.sampler import Sampler
@@ -26,11 +25,11 @@ _OUTLASTING = ("_peak_bytes", "_total", "_info", "_timestamp_seconds")
 
 
 class Publisher:
-    def __init__(self, outlets: Outlets) -> None:
-        self._outlets = outlets
-        self.board: str | None = None
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs = outputs
+        self.folder: str | None = None
         with suppress(OSError):
-            self.board = tempfile.mkdtemp(prefix="stormlog-metrics-")
+            self.folder = tempfile.mkdtemp(prefix="stormlog-metrics-")
         self._table = Table("", None)
         self._parents: dict[int, int] = {}
         self._exit_code: int | None = None
@@ -56,8 +55,8 @@ class Publisher:
         self._stopping.set()
         for ended in self._threads:
             ended.wait(_STOP_TIMEOUT_S)
-        if self.board:
-            shutil.rmtree(self.board, ignore_errors=True)
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def _gather_until_stopped(self) -> None:
         # Imported now that the job has started. The server's threads inherit this one's blocked
@@ -67,7 +66,7 @@ class Publisher:
         registry = prometheus_client.CollectorRegistry()
         registry.register(self)
         self._gather()
-        if address := self._outlets.address:
+        if address := self._outputs.address:
             host, port = address
             try:
                 server, _ = prometheus_client.start_http_server(port, host, registry)
@@ -77,7 +76,7 @@ class Publisher:
                 reason = getattr(error, "strerror", None) or error
                 notice(f"cannot serve metrics on {host}:{port} ({reason}). The job goes on.")
         gathered = Flag()
-        if path := self._outlets.textfile:
+        if path := self._outputs.textfile:
             # A stalled file must not freeze the endpoint's figures.
             self._spawn(lambda: self._write_until(gathered, path, registry))
         try:
@@ -93,12 +92,13 @@ class Publisher:
         table = Table(sampler.writer.folder.parent.name, manifest.rank)
         figures = {}
         with suppress(OSError):
-            figures = posted(Path(self.board)) if self.board else {}
+            figures = posted(Path(self.folder)) if self.folder else {}
         if not is_over:
-            self._parents = dict(_parents(sampler.tree.pids if sampler.tree else []))
+            pids = sampler.tree.pids if sampler.tree else []
+            self._parents = {pid: up for pid in pids if (up := parent_of(pid)) is not None}
             for pid in figures.keys() - self._parents.keys():
-                if self.board and not psutil.pid_exists(pid):
-                    Path(self.board, str(pid)).unlink(missing_ok=True)
+                if self.folder and not exists(pid):
+                    Path(self.folder, str(pid)).unlink(missing_ok=True)
         # When the recording has stopped, so has the sampling.
         if not sampler.disk_error:
             fill(table, self._latest.figures(), figures, self._parents)
@@ -142,9 +142,3 @@ class Publisher:
             if not self._textfile_fails:
                 self._textfile_fails = True
                 notice(f"cannot write {path} ({error.strerror}). The job goes on.")
-
-
-def _parents(pids: list[int]) -> Iterator[tuple[int, int]]:
-    for pid in pids:
-        with suppress(psutil.Error):
-            yield pid, psutil.Process(pid).ppid()
