@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from censuses import Censuses, allocated
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.leak.explanations import of_gain
 from stormlog._census import naming
 from support import MIB
@@ -94,5 +95,5 @@ def test_the_heads_of_frames_are_views_and_the_advice_frees_them():
     first, *rest = Censuses().gains(step, steps=1)
     explanation = of_gain(first)
     assert (explanation.holder.split()[0], explanation.cause) == ("heads", "view")
-    assert ".take()" in explanation.advice
+    assert ".take()" in explanation.full_advice(Advisor())
     assert all(gain.bytes < first.bytes / 20 for gain in rest)

@@ -1,17 +1,24 @@
 import pytest
 
-from stormlog._analysis.oom.verdict import verdict
+from stormlog._analysis.advice import Advisor
+from stormlog._analysis.oom.verdict import oom_finding
 from stormlog._model.oom.figures import Figures, settings_on
+from stormlog._readers.settings_advice import SETTINGS_ADVICE
 
 GIB = 2**30
 
 
-def on_gpu(settings="", framework="torch", **sizes_gib):
+def verdict(figures, stored=()):
+    return oom_finding(figures, Advisor(stored))
+
+
+def on_gpu(settings="", framework="torch", stored=(), **sizes_gib):
     sizes = {
         f"{name}_bytes": int(gib * GIB) for name, gib in {"capacity": 100, **sizes_gib}.items()
     }
     return verdict(
-        Figures(framework=framework, device="cuda:0", settings=settings_on(settings), **sizes)
+        Figures(framework=framework, device="cuda:0", settings=settings_on(settings), **sizes),
+        stored,
     )
 
 
@@ -62,7 +69,8 @@ def test_a_host_request_above_a_known_limit_is_too_large():
         ("jax", "cuda_async", "XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"),
     ],
 )
-def test_a_setting_that_is_on_is_never_advised(framework, name, setting):
-    sizes = {"requested": 5, "free": 1, "allocated": 80, "reserved": 99}
+@pytest.mark.parametrize("stored", [(), SETTINGS_ADVICE], ids=["plugin", "log"])
+def test_a_setting_that_is_on_is_never_advised(framework, name, setting, stored):
+    sizes = {"stored": stored, "requested": 5, "free": 1, "allocated": 80, "reserved": 99}
     assert name in on_gpu("expandable_segments:False", framework, **sizes).advice
     assert name not in on_gpu(setting, framework, **sizes).advice

@@ -6,11 +6,13 @@ from stormlog._base.errors import StormlogError
 from stormlog._base.lazy import lazy_imports
 from stormlog._model.events import (
     Accumulation,
+    Advice,
     AllocatorSeen,
     Collective,
     Compilation,
     DeviceSeen,
     Event,
+    FailedRequest,
     Joined,
     RankEnded,
     Unmeasured,
@@ -37,6 +39,7 @@ else:
 __all__ = [
     "HOST",
     "Accumulation",
+    "Advice",
     "AllocatorSeen",
     "Buffer",
     "Collective",
@@ -50,6 +53,7 @@ __all__ = [
     "Estimator",
     "Event",
     "Exporter",
+    "FailedRequest",
     "Finding",
     "GraphNode",
     "Input",

@@ -1,6 +1,6 @@
-"""The fix that fits each cause."""
+"""The fix that fits each cause of an out-of-memory error."""
 
-from stormlog._base.text import MIB
+from stormlog._analysis.advice import Advisor
 from stormlog._model.oom.figures import Figures
 
 _GENERAL = {
@@ -41,44 +41,12 @@ _GENERAL = {
         " precision."
     ),
 }
-_CONF = "PYTORCH_CUDA_ALLOC_CONF"
-# For a cause and a framework: a sentence, and the settings that make it needless when one is on.
-_PARTICULAR: dict[tuple[str, str | None], list[tuple[str, set[str]]]] = {
-    ("fragmentation", "torch"): [
-        (
-            f"Set {_CONF}=expandable_segments:True (PyTorch 2.1 or later).",
-            {"expandable_segments", "cudaMallocAsync"},
-        ),
-        (
-            f"Where that is not available, set {_CONF}=max_split_size_mb:{{split_mib}}.",
-            {"expandable_segments", "cudaMallocAsync", "max_split_size_mb"},
-        ),
-    ],
-    ("fragmentation", "tensorflow"): [
-        ("Set TF_GPU_ALLOCATOR=cuda_malloc_async.", {"TF_GPU_ALLOCATOR"})
-    ],
-    ("fragmentation", "jax"): [
-        ("Try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async.", {"XLA_PYTHON_CLIENT_ALLOCATOR"})
-    ],
-    ("process_cap", "torch"): [("Look for set_per_process_memory_fraction.", set())],
-    ("process_cap", "tensorflow"): [("Look for a logical device's memory_limit.", set())],
-    ("process_cap", "cupy"): [("Look for set_limit or CUPY_GPU_MEMORY_LIMIT.", set())],
-    ("process_cap", "jax"): [
-        ("Raise XLA_PYTHON_CLIENT_MEM_FRACTION, which is 0.75 unless it is set.", set())
-    ],
-}
 
 
-def advice_for(cause: str, figures: Figures) -> str:
-    # Blocks of the request's size must stay whole. PyTorch takes no value of 20 or less.
-    split_mib = min(max((figures.requested_bytes or 0) // MIB, 32), 512)
-    # Their allocators do not read CUDA's variable.
-    other_backend = (figures.device or "").startswith(("mps", "xpu"))
-    sentences = [
-        sentence.format(split_mib=split_mib)
-        for sentence, needless in _PARTICULAR.get((cause, figures.framework), ())
-        if not needless & figures.settings and not (other_backend and _CONF in sentence)
-    ]
-    if cause == "fragmentation":
-        return " ".join([*sentences, _GENERAL[cause]])
-    return " ".join([_GENERAL[cause], *sentences])
+def advice_for(cause: str, figures: Figures, advisor: Advisor) -> str:
+    kind_of_device = (figures.device or "").partition(":")[0]
+    own = advisor.on(cause, figures.framework, {*figures.settings, kind_of_device})
+    # A setting is less work than a change to the program.
+    return " ".join(
+        [*own, _GENERAL[cause]] if cause == "fragmentation" else [_GENERAL[cause], *own]
+    )

@@ -8,7 +8,7 @@ import attrs
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._analysis.rank_outcomes import Fate, collapses, is_of_many_ranks
 from stormlog._model import series_names
-from stormlog._model.events import Ended, Failure, Imported, Raised
+from stormlog._model.events import Ended, FailedRequest, Failure, Imported, Raised
 from stormlog._model.observations import OutOfMemory
 from stormlog._model.oom.figures import Figures
 from stormlog._model.recording import Recording, Source
@@ -92,7 +92,12 @@ def _ended(recording: Recording) -> Ended | None:
 
 
 def figures_in(raised: Raised) -> Figures | None:
-    return parse_oom(f"{raised.type}: {raised.message}")
+    """What the error's text says, and over that what its own plugin said of it."""
+    figures = parse_oom(f"{raised.type}: {raised.message}")
+    if raised.plugin is None:
+        return figures
+    said = attrs.asdict(raised.request or FailedRequest(), filter=lambda _, v: v is not None)
+    return attrs.evolve(figures or Figures(), framework=raised.plugin, **said)
 
 
 def oom_in(failure: Failure) -> tuple[Raised, Figures] | None:

@@ -4,25 +4,23 @@ The samples that lead up to it are in the recording already.
 """
 
 import math
-import re
 import sys
 from _thread import get_ident
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 
 import attrs
 
-from stormlog._base.errors import describe, message_of
 from stormlog._base.text import MIB
+from stormlog._capture.errors import Errors, chain_of
 from stormlog._capture.escalation.escalator import Escalator
 from stormlog._model import series_names
 from stormlog._model.error_text import harmless_message
 from stormlog._model.events import Raised
 from stormlog._model.interfaces import Readings
 from stormlog._model.observations import NewHigh, OutOfMemory
-from stormlog._model.records import Location, Series
-from stormlog._model.redaction.text import MAY_BE_OOM
-from stormlog._model.source import first_of_the_users, is_user_file, locate, raised_at
+from stormlog._model.records import Series
+from stormlog._model.source import first_of_the_users
 from stormlog._process import caught_errors
 from stormlog._process.host.headroom import Headroom
 from stormlog._process.host.machine import address_space_limit
@@ -32,8 +30,6 @@ from stormlog._process.stacks import calls_of
 from stormlog._process.threads import spawn
 from stormlog._sampling.sampler import Sampler
 
-_LONGEST_CHAIN = 8
-_QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 # A job may catch one at every step for days.
 _ALWAYS_STORED, _STORE_EVERY_S, _EXAMINE_EVERY_S = 32, 5.0, 60.0
 # How long the job waits for us after an error that it caught, and after one that it did not.
@@ -44,34 +40,11 @@ _ANONYMOUS = Series(series_names.ANONYMOUS)
 _NEW_HIGH_FACTOR, _LEAST_NEW_HIGH_BYTES = 1.05, 32 * MIB
 
 
-def chain_of(error: BaseException) -> Iterator[BaseException]:
-    link: BaseException | None = error
-    for _ in range(_LONGEST_CHAIN):
-        if link is None:
-            return
-        yield link
-        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
-
-
-def raised(error: BaseException, at: Location | None = None) -> Raised:
-    kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
-    location = (_may_be_oom(error) and _in_a_worker(error)) or at or raised_at(error.__traceback__)
-    return Raised(type=kind, message=harmless_message(error), location=location)
-
-
-def _in_a_worker(error: BaseException) -> Location | None:
-    """A worker's traceback arrives as text: in the message, or in a cause that was never raised."""
-    cause = error.__cause__
-    text = message_of(cause if cause is not None and cause.__traceback__ is None else error)
-    for file, line, function in reversed(_QUOTED_FRAME.findall(text)):
-        if is_user_file(file):
-            return locate(file, int(line), function)
-    return None
-
-
 class FlightRecorder:
-    def __init__(self, sampler: Sampler, escalator: Callable[[], Escalator | None]) -> None:
-        self._sampler, self._escalator = sampler, escalator
+    def __init__(
+        self, sampler: Sampler, errors: Errors, escalator: Callable[[], Escalator | None]
+    ) -> None:
+        self._sampler, self._errors, self._escalator = sampler, errors, escalator
         self.reset()
 
     def reset(self) -> None:
@@ -83,7 +56,8 @@ class FlightRecorder:
         self._unstored: OutOfMemory | None = None
         self._stored_s = self._examined_s = -math.inf
 
-    def watch(self, cls: type[BaseException]) -> None:
+    def watch(self, cls: type[BaseException], plugin: str) -> None:
+        self._errors.add_class(cls, plugin)
         caught_errors.when_released(cls, self._released)
 
     def close(self) -> None:
@@ -92,8 +66,8 @@ class FlightRecorder:
     def observe(self, readings: Readings) -> None:
         earlier, self._in_handlers = self._in_handlers, caught_errors.being_handled()
         for error, lines in filter(None, map(caught_errors.replica, self._in_handlers - earlier)):
-            if _may_be_oom(error):
-                self._store(_event(error, caught=True, at=first_of_the_users(reversed(lines))))
+            if raised := self._errors.if_out_of_memory(error, lines):
+                self._store(_event(raised, caught=True))
         self._store(None)
         level = readings.get(_ANONYMOUS) or 0
         if level > _NEW_HIGH_FACTOR * self._high_bytes + _LEAST_NEW_HIGH_BYTES:
@@ -106,21 +80,25 @@ class FlightRecorder:
             self._sampler.emit(NewHigh(location=location))
 
     def uncaught(self, error: BaseException) -> None:
-        if link := next(filter(_may_be_oom, chain_of(error)), None):
-            self._uncaught_id = id(link)
-            event = _event(link, caught=False)
-            self._sampler.emit(self._examined(event, _frames(link), _LAST_PAUSE_S))
+        for link in chain_of(error):
+            if raised := self._errors.if_out_of_memory(link):
+                self._uncaught_id = id(link)
+                event = _event(raised, caught=False)
+                self._sampler.emit(self._examined(event, _frames(link), _LAST_PAUSE_S))
+                return
 
     def _released(self, error: BaseException) -> None:
         """Runs on the job's thread. The error's frames must be let go before this returns."""
         # One without a traceback was made, or copied, but never raised.
-        if id(error) == self._uncaught_id or not (error.__traceback__ and _may_be_oom(error)):
+        if id(error) == self._uncaught_id or not error.__traceback__:
+            return
+        if (raised := self._errors.if_out_of_memory(error)) is None:
             return
         # No code is left to run: the job has called `sys.exit` while it handled the error.
         if sys._getframe(1).f_back is None and get_ident() == self._main_thread:
             self.uncaught(error)
             return
-        events, now_s = [_event(error, caught=True)], self._sampler.now_s()
+        events, now_s = [_event(raised, caught=True)], self._sampler.now_s()
         limit = Headroom().own()
         if now_s - self._examined_s > _EXAMINE_EVERY_S and (
             limit is None or limit.free_bytes > _THREAD_BYTES
@@ -158,14 +136,10 @@ class FlightRecorder:
         return attrs.evolve(event, no_census="escalation is switched off")
 
 
-def _may_be_oom(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(MAY_BE_OOM.search(describe(error)))
-
-
-def _event(error: BaseException, *, caught: bool, at: Location | None = None) -> OutOfMemory:
+def _event(raised: Raised, *, caught: bool) -> OutOfMemory:
     memory = read_memory(os.getpid())
     return OutOfMemory(
-        error=raised(error, at),
+        error=raised,
         caught=caught,
         rss_bytes=memory.rss_bytes if memory else None,
         virtual_bytes=memory.virtual_bytes if memory else None,

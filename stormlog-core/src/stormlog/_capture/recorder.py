@@ -7,11 +7,13 @@ from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 
+from stormlog._capture.advice import StoredAdvice
+from stormlog._capture.errors import Errors, chain_of
 from stormlog._capture.escalation.escalator import Escalator, inspectors_of
-from stormlog._capture.flight import FlightRecorder, chain_of, raised
+from stormlog._capture.flight import FlightRecorder
 from stormlog._capture.retries import RetryWarning
 from stormlog._model import series_names
-from stormlog._model.events import Failure
+from stormlog._model.events import Advice, Failure
 from stormlog._model.interfaces import Readings
 from stormlog._model.records import Series
 from stormlog._plugins.discovery import ESCALATION, disabled_names, discover
@@ -68,12 +70,16 @@ class Recorder:
             # A launcher may have taken the job to a host that has no watcher.
             is_watched=is_watched and self.writer.cap == cap,
         )
-        self._flight = FlightRecorder(self.sampler, lambda: self._escalator)
+        plugins = discover(disable, known_plugins)
+        self._errors = Errors(plugins, self.sampler.emit)
+        self._flight = FlightRecorder(self.sampler, self._errors, lambda: self._escalator)
         self.sampler.on_error_class = self._flight.watch
         self._reset()
-        plugins = discover(disable, known_plugins)
         self._inspectors = None if ESCALATION in disabled_names(disable) else inspectors_of(plugins)
         self._escalator = self._new_escalator(forked=False)
+        for plugin in plugins:
+            if advice := plugin.gather("stormlog_advice", Advice):
+                self.sampler.add(plugin.name, StoredAdvice(advice))
         self.sampler.add_collectors(plugins, ("job", "watcher") if tree else ("job",))
         self.sampler.observers.append(self._observe)
         if tree:
@@ -158,7 +164,7 @@ class Recorder:
             self.record_failure(error)
 
     def record_failure(self, error: BaseException) -> None:
-        self.sampler.emit(Failure(chain=tuple(map(raised, chain_of(error)))))
+        self.sampler.emit(Failure(chain=tuple(map(self._errors.described, chain_of(error)))))
         self.sampler.tell(lambda collector: collector.failed(error))
         self._flight.uncaught(error)
 

@@ -34,7 +34,9 @@ from stormlog._storage.write.writer import Writer
 if TYPE_CHECKING:
     from stormlog._sampling.prometheus.publisher import Publisher
 
-_JOB_HOOKS = {"stormlog_collectors", "stormlog_inspectors"}
+_JOB_HOOKS = {
+    f"stormlog_{name}" for name in ("collectors", "inspectors", "out_of_memory", "advice")
+}
 _READ_TIMEOUT_S = 1.0
 _PR_SET_PDEATHSIG = 1
 

@@ -178,9 +178,8 @@ class Layout:
 
     def contents(self, obj: object) -> Contents:
         """What the class's inspector says that this instance holds."""
-        return (
-            self.read and self._faults.ask(self.inspector, Contents, self.read, obj)
-        ) or _NOTHING
+        found = self.read and self._faults.ask(self.inspector, Contents, self.read, obj)
+        return found or _NOTHING
 
     def bytes_of(self, objects: Iterable[object]) -> int:
         """Of these instances themselves, each rounded up as Python's allocator does."""

@@ -189,10 +189,42 @@ class RankEnded(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Advice(Event):
+    """What to change in a job that uses one of `packages`, when a finding has this `cause`."""
+
+    kind = "advice"
+
+    packages: tuple[str, ...] = attrs.field(validator=attrs.validators.instance_of(tuple))
+    cause: str
+    text: str
+    # Allocator settings, and kinds of device such as "mps", with which it does not apply.
+    unless: tuple[str, ...] = ()
+
+
+def _bytes_or_none(count: float | None) -> int | None:
+    return None if count is None else int(count)
+
+
+@attrs.frozen(kw_only=True)
+class FailedRequest:
+    """What a plugin knows of its own out-of-memory error. The recording fills in the rest."""
+
+    device: str | None = attrs.field(default=None, converter=attrs.converters.optional(str))
+    requested_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
+    capacity_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
+    allocated_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
+    reserved_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
+    free_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
+
+
+@attrs.frozen(kw_only=True)
 class Raised:
     type: str
     message: str
     location: Location | None = None
+    # The plugin that knew it for an out-of-memory error of its own, and what that plugin said.
+    plugin: str | None = None
+    request: FailedRequest | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -37,7 +37,10 @@ class Sink(Protocol):
         """Call back, guarded, on the job's thread once it has imported `name`, or if it has."""
 
     def watch_errors(self, cls: type[BaseException]) -> None:
-        """Have out-of-memory errors of this class recorded, even if the job catches them."""
+        """Record errors of this class as out-of-memory errors, even if the job catches them.
+
+        If the plugin has the hook `stormlog_out_of_memory`, that says which of them are.
+        """
 
     def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
         """Wrap a callback that the job will call, so that its errors are recorded, not raised.

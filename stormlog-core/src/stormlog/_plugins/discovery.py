@@ -33,6 +33,8 @@ _PROVIDES = {
     "stormlog_devices": "devices",
     "stormlog_collectors": "collectors",
     "stormlog_inspectors": "inspectors",
+    "stormlog_out_of_memory": "out-of-memory errors",
+    "stormlog_advice": "advice",
     "stormlog_analyze": "analyzers",
     "stormlog_estimators": "estimators",
     "stormlog_exporters": "exporters",

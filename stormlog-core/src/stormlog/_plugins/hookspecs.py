@@ -10,6 +10,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from stormlog._model.estimator import Estimator
+    from stormlog._model.events import Advice, FailedRequest
     from stormlog._model.inspectors import Inspector
     from stormlog._model.interfaces import Collector, Exporter
     from stormlog._model.recording import Recording
@@ -54,6 +55,19 @@ def stormlog_collectors() -> Iterable[Collector]:
 @hookspec
 def stormlog_inspectors() -> Iterable[Inspector]:
     """Return new inspectors. Runs in each of the job's processes, before its first line."""
+
+
+@hookspec
+def stormlog_out_of_memory(error: BaseException) -> FailedRequest | None:
+    """Describe an out-of-memory error of this plugin's framework. Return None for any other error.
+
+    Runs in the job, on any thread and when memory is short. Be quick, and do not keep the error.
+    """
+
+
+@hookspec
+def stormlog_advice() -> Iterable[Advice]:
+    """Return this framework's remedies. They are stored once the job imports the framework."""
 
 
 @hookspec

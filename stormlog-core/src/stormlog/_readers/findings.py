@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.leak.trend import growth_of, rise_of
 from stormlog._analysis.oom.verdict import oom_finding
 from stormlog._base.text import counted, duration, size
@@ -12,6 +13,7 @@ from stormlog._model.file_events import Holdings, OomReported, ProcessesListed
 from stormlog._model.growth import Growth
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import Finding, Process
+from stormlog._readers.settings_advice import SETTINGS_ADVICE
 
 _LINES_SHOWN = 5
 _SMALLEST_SHARE = 0.01
@@ -29,7 +31,7 @@ def findings(recording: Recording) -> Iterator[Finding]:
 
 
 def _failure(reported: OomReported) -> Finding:
-    finding = oom_finding(reported.figures)
+    finding = oom_finding(reported.figures, Advisor(SETTINGS_ADVICE))
     if reported.suspected:
         finding = attrs.evolve(
             finding,

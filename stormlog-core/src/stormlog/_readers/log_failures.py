@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from stormlog._analysis.oom.verdict import verdict
+from stormlog._analysis.oom.verdict import cause_of
 from stormlog._analysis.oom_text.message import Message, continued
 from stormlog._model.file_events import OomReported
 from stormlog._model.oom.figures import settings_on
@@ -41,7 +41,7 @@ class _Failure:
 
     @property
     def cause(self) -> str:
-        return verdict(self.message.figures).cause
+        return cause_of(self.message.figures)[0]
 
 
 @attrs.define

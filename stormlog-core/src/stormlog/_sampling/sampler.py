@@ -94,7 +94,7 @@ class Sampler:
         self.tree = tree
         self._is_watched = is_watched
         self.on_step = on_step
-        self.on_error_class: Callable[[type[BaseException]], None] = lambda cls: None
+        self.on_error_class: Callable[[type[BaseException], str], None] = lambda cls, plugin: None
         self._on_disk_error = on_disk_error
         self._slots: list[Slot] = []
         self.capacities: dict[str, int] = {}

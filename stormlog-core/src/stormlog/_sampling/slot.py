@@ -31,7 +31,7 @@ class _Sampler(Protocol):
     tree: Tree | None
     stopping: Flag
     on_step: Callable[[Hashable], None]
-    on_error_class: Callable[[type[BaseException]], None]
+    on_error_class: Callable[[type[BaseException], str], None]
 
     def now_s(self) -> float: ...
 
@@ -107,7 +107,7 @@ class Slot:
             import_hooks.forget(*self._awaited.pop())
 
     def watch_errors(self, cls: type[BaseException]) -> None:
-        self._sampler.on_error_class(cls)
+        self._sampler.on_error_class(cls, self.plugin)
 
     def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
         def guarded(*args: Any, **kwargs: Any) -> None:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from stormlog._base.lazy import is_installed
 from stormlog._plugins.kit.internals import Expected
-from stormlog.jax import _devices
+from stormlog.jax import _devices, _oom
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations
 from stormlog.jax._inspector import ARRAY, Arrays
 from stormlog.jax._ranks import Rank
-from stormlog.plugin import Collector, Device, Inspector, hookimpl
+from stormlog.plugin import Advice, Collector, Device, FailedRequest, Inspector, hookimpl
 
 if TYPE_CHECKING:
     from stormlog.plugin import Estimate, Estimator
@@ -25,6 +25,16 @@ def stormlog_collectors() -> list[Collector]:
 @hookimpl
 def stormlog_inspectors() -> list[Inspector]:
     return [Arrays()]
+
+
+@hookimpl
+def stormlog_out_of_memory(error: BaseException) -> FailedRequest | None:
+    return _oom.failed_request(error)
+
+
+@hookimpl
+def stormlog_advice() -> list[Advice]:
+    return _oom.ADVICE
 
 
 @hookimpl

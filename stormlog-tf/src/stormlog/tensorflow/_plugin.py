@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from stormlog._base.lazy import is_installed
 from stormlog._plugins.kit.internals import Expected
-from stormlog.plugin import Collector, Device, Inspector, hookimpl
-from stormlog.tensorflow import _devices
+from stormlog.plugin import Advice, Collector, Device, FailedRequest, Inspector, hookimpl
+from stormlog.tensorflow import _devices, _oom
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu
 from stormlog.tensorflow._caches import DataCaches
 from stormlog.tensorflow._executors import Executors
@@ -28,6 +28,16 @@ def stormlog_collectors() -> list[Collector]:
 @hookimpl
 def stormlog_inspectors() -> list[Inspector]:
     return [Tensors()]
+
+
+@hookimpl
+def stormlog_out_of_memory(error: BaseException) -> FailedRequest | None:
+    return _oom.failed_request(error)
+
+
+@hookimpl
+def stormlog_advice() -> list[Advice]:
+    return _oom.ADVICE
 
 
 @hookimpl

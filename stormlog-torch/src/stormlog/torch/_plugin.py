@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from stormlog._base.lazy import is_installed
-from stormlog.plugin import Collector, Device, Inspector, hookimpl
-from stormlog.torch import _devices
+from stormlog.plugin import Advice, Collector, Device, FailedRequest, Inspector, hookimpl
+from stormlog.torch import _devices, _oom
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
 from stormlog.torch._compilations import Compilations
 from stormlog.torch._inspector import Tensors
@@ -33,6 +33,16 @@ def stormlog_collectors() -> list[Collector]:
 @hookimpl
 def stormlog_inspectors() -> list[Inspector]:
     return [Tensors()]
+
+
+@hookimpl
+def stormlog_out_of_memory(error: BaseException) -> FailedRequest | None:
+    return _oom.failed_request(error)
+
+
+@hookimpl
+def stormlog_advice() -> list[Advice]:
+    return _oom.ADVICE
 
 
 @hookimpl

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import attrs
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.compilation.compilations import is_operation
 from stormlog._analysis.oom_text.message import agree
 from stormlog._base.text import size
@@ -74,7 +75,7 @@ class Blame:
     why: str
     # Otherwise it is only large enough to be the one.
     certain: bool = True
-    # XLA's plan for it is what did not fit, rather than one of its results.
+    # The compiler's plan for it is what did not fit, rather than one of its results.
     is_plan: bool = False
 
 
@@ -117,7 +118,7 @@ def _named(event: Compilation) -> str:
     return f"the compiled program {event.subject}{called}"
 
 
-def with_blame(finding: Finding, found: Blame | None) -> Finding:
+def with_blame(finding: Finding, found: Blame | None, advisor: Advisor) -> Finding:
     if found is None:
         return finding
     program = found.program
@@ -132,8 +133,7 @@ def with_blame(finding: Finding, found: Blame | None) -> Finding:
     finding = attrs.evolve(
         finding,
         why="; ".join(filter(None, [finding.why, found.why])),
-        advice=f"{finding.advice} stormlog.{program.plugin}.estimate() on {program.subject} lists"
-        " its largest arrays with their lines, and what would make it smaller.",
+        advice=" ".join([finding.advice or "", *advisor.on("compiled_function", program.plugin)]),
         evidence={**finding.evidence, "program": figures},
     )
     if not found.certain:

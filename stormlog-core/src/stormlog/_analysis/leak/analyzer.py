@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.compilation.compilations import active_until_s, warm_up_compilations
 from stormlog._analysis.leak.causes import explain
 from stormlog._analysis.leak.explanations import Explanation
@@ -173,7 +174,7 @@ def _finding(
         title=f"{what} of {_rate(growth, per_step)} on {device}, {size(growth.bytes)} in all",
         cause=explanation.cause,
         why=explanation.why,
-        advice=explanation.advice,
+        advice=explanation.full_advice(Advisor.of(recording)),
         holder=explanation.holder,
         subject=explanation.subject,
         location=explanation.location,

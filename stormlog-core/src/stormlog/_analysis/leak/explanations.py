@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from stormlog._analysis.advice import Advisor
 from stormlog._base.text import counted, size
 from stormlog._model.events import Accumulation, Compilation
 from stormlog._model.inventory import bound_words
@@ -13,13 +14,10 @@ from stormlog._model.records import Location
 
 _QUEUES = ("deque", "Queue", "SimpleQueue")
 _CACHES = ("dict", "OrderedDict", "defaultdict", "_lru_cache_wrapper")
-_COPYING = {
-    "torch": ": .clone()",
-    "numpy": ": .copy()",
-    "pyarrow": ": choose its rows with .take()",
-    "pandas": ": choose its rows with .take(), since .copy() still shares Arrow's strings",
-}
-_FRAMEWORKS = ("torch", "jax", "jaxlib")
+_KEEP_NUMBERS = (
+    "Clear it when it has been used, bound it with collections.deque(maxlen=...), or keep only the"
+    " numbers that you need and not the arrays."
+)
 _FIND_IT = "Look for a list, dict or running total that gains something at every step."
 
 
@@ -35,10 +33,20 @@ class Explanation:
     # How much more it can take at most, if it cannot grow for ever.
     most_bytes: float | None = None
     evidence: dict[str, Any] = attrs.field(factory=dict)
+    # The package of the arrays that the advice is about. Its plugin may have more to say.
+    package: str | None = None
+
+    def full_advice(self, advisor: Advisor) -> str:
+        is_unnamed = self.gain and self.holder is None and self.cause in ("container", "native")
+        own = advisor.on("unnamed_holder" if is_unnamed else self.cause, self.package)
+        # The arrays do not show whose graph or native code it is.
+        if self.cause in ("autograd_graph", "native") and not (own or is_unnamed or self.subject):
+            own = advisor.of_all_frameworks(self.cause)
+        return " ".join([self.advice, *own])
 
 
 def of_gain(gain: Gain) -> Explanation:
-    holder = gain.holder
+    holder, package = gain.holder, gain.holder.array_package
     if holder.garbage:
         cause, (why, advice) = "reference_cycle", _cycle(holder)
     elif is_graph(gain):
@@ -49,6 +57,7 @@ def of_gain(gain: Gain) -> Explanation:
         cause, (why, advice) = "container" if holder.items else "native", _unnamed(holder)
     else:
         cause, why, advice = "container", _contents(holder, gain), _container_advice(holder, gain)
+        package = package if advice == _KEEP_NUMBERS else None
     return Explanation(
         cause=cause,
         why=why,
@@ -57,6 +66,7 @@ def of_gain(gain: Gain) -> Explanation:
         location=gain.location,
         gain=gain,
         most_bytes=gain.most_bytes if cause == "container" else None,
+        package=package,
     )
 
 
@@ -88,25 +98,20 @@ def _graph(holder: Holder) -> tuple[str, str]:
     if holder.graphs > 2:
         what = f"{_at_least(holder)}{counted(holder.graphs, 'autograd graph')}"
     saved = f", with {size(holder.saved_bytes)} saved for backward" if holder.saved_bytes else ""
-    advice = "Add .item() to a number that you keep, or .detach() to a tensor that you carry on."
-    if holder.saved_bytes:
-        advice += " Run code that is not trained under torch.no_grad()."
-    return f"it keeps {what}{saved}", advice
+    return f"it keeps {what}{saved}", "Keep the value without its graph."
 
 
 def _view(holder: Holder) -> tuple[str, str]:
     return (
         f"{counted(holder.arrays, 'array')} in it show {size(holder.visible_bytes)}, but they are"
         f" views that keep {size(holder.array_bytes)} alive",
-        f"Keep a copy of the slice instead{_COPYING.get(holder.array_package or '', '')}.",
+        "Keep a copy of the slice instead.",
     )
 
 
 def _unnamed(holder: Holder) -> tuple[str, str]:
     arrays = f", with {counted(holder.arrays, 'array')}," if holder.arrays else ""
     advice = "Reduce each result before the next, rather than collecting them all first."
-    if holder.array_package in (*_FRAMEWORKS, "tensorflow"):
-        advice += " Close any gradient tape, profiler or hook that is open across steps."
     return (
         f"{size(holder.bytes)}{arrays} belong to no variable of yours: an unfinished"
         " comprehension or call holds them, or a library does",
@@ -159,11 +164,7 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
             " has been used. Keep only the part of an entry that you need."
         )
     if holder.arrays:
-        example = ", such as loss.item()" if holder.array_package in _FRAMEWORKS else ""
-        return (
-            f"Keep only the numbers that you need{example}, not the arrays. Or clear it when it has"
-            " been used, or bound it with collections.deque(maxlen=...)."
-        )
+        return _KEEP_NUMBERS
     return "Write the items out and clear it now and then, or use collections.deque(maxlen=...)."
 
 
@@ -279,7 +280,7 @@ def of_unknown(
         facts.append(f"the search for the holder stopped, since {stopped}")
     return Explanation(
         cause="unknown",
-        why="; ".join(facts) or "no search for the holder was finished, or escalation was off",
+        why="; ".join(facts) or "the search for the holder did not finish, or was switched off",
         advice=f"{_FIND_IT} `stormlog inspect PID` lists the largest holders of a running job.",
         holder=candidate.holder.name if candidate else None,
         location=candidate.location if candidate else None,

@@ -1,10 +1,12 @@
 """Find an allocator that is short of room: fragmented, or retrying its requests."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import attrs
 import numpy as np
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.ledger.ledger import Ledger
 from stormlog._analysis.ledger.process_usage import Allocator
 from stormlog._analysis.oom_advice import advice_for
@@ -35,10 +37,11 @@ def short_of_room(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
     """One finding for each allocator at most, since retries are how fragmentation shows."""
     for allocator in ledger.allocators:
         retries = retries_of(recording, allocator)
-        if finding := _fragmentation(ledger, allocator, retries.total):
+        advise = partial(_advice, recording, ledger, allocator)
+        if finding := _fragmentation(ledger, allocator, retries.total, advise):
             yield finding
         elif retries.total:
-            yield _retries(ledger, allocator, retries)
+            yield _retries(ledger, allocator, retries, advise)
 
 
 def retries_of(recording: Recording, allocator: Allocator) -> Retries:
@@ -57,12 +60,15 @@ def retries_of(recording: Recording, allocator: Allocator) -> Retries:
     return Retries(retries.times_s[counts >= 1], counts[counts >= 1])
 
 
-def _figures(ledger: Ledger, allocator: Allocator) -> Figures:
+def _advice(recording: Recording, ledger: Ledger, allocator: Allocator, cause: str) -> str:
     settings = settings_on(allocator.seen.settings)
-    return Figures(framework=allocator.live.plugin, device=ledger.device, settings=settings)
+    figures = Figures(framework=allocator.live.plugin, device=ledger.device, settings=settings)
+    return advice_for(cause, figures, Advisor.of(recording))
 
 
-def _fragmentation(ledger: Ledger, allocator: Allocator, retries: int) -> Finding | None:
+def _fragmentation(
+    ledger: Ledger, allocator: Allocator, retries: int, advise: Callable[[str], str]
+) -> Finding | None:
     live, reserved, total = allocator.live, allocator.reserved, ledger.total_bytes
     split = allocator.timelines.get(series_names.INACTIVE_SPLIT)
     if not (total and reserved and split):
@@ -84,13 +90,12 @@ def _fragmentation(ledger: Ledger, allocator: Allocator, retries: int) -> Findin
     why += f" {size(most[worst])}; the gaps between them can be neither joined nor given back"
     if retries:
         why += f", and {counted(retries, 'request')} succeeded only on a second try"
-    advice = advice_for("fragmentation", _figures(ledger, allocator))
     return Finding(
         kind="fragmentation",
         severity="medium" if retries else "low",
         title=f"{size(lost_bytes)} of {ledger.device} ({lost_bytes / total:.0%}) is fragmented",
         why=why,
-        advice=f"{advice} That can win back up to {size(lost_bytes)}.",
+        advice=f"{advise('fragmentation')} That can win back up to {size(lost_bytes)}.",
         process=live.process,
         device=ledger.device,
         bytes=lost_bytes,
@@ -105,15 +110,16 @@ def _fragmentation(ledger: Ledger, allocator: Allocator, retries: int) -> Findin
     )
 
 
-def _retries(ledger: Ledger, allocator: Allocator, retries: Retries) -> Finding:
+def _retries(
+    ledger: Ledger, allocator: Allocator, retries: Retries, advise: Callable[[str], str]
+) -> Finding:
     first_s, last_s = retries.times_s[[0, -1]].tolist()
-    peak, figures = ledger.at_peak(), _figures(ledger, allocator)
-    live, total = peak.known("live"), ledger.total_bytes
+    live, total = ledger.at_peak().known("live"), ledger.total_bytes
     share = f" of {size(total)}" if total else ""
     if total and live >= 0.75 * total:
-        advice = advice_for("live_tensors", figures)
+        advice = advise("live_tensors")
     else:
-        advice = f"See the ledger for what else fills it. {advice_for('fragmentation', figures)}"
+        advice = f"See the parts of the device for what else fills it. {advise('fragmentation')}"
     return Finding(
         kind="allocation_retries",
         severity="medium" if retries.total >= ALARMING_RETRIES else "low",

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.compilation.programs import blame, with_blame
 from stormlog._analysis.ledger.accounts import entries
 from stormlog._analysis.ledger.contention import idle_pool, named, neighbours
@@ -114,7 +115,8 @@ def _finding(recording: Recording, scene: Scene, raised: Raised | None) -> Findi
     program = blame(compiled, scene.figures, scene.time_s, raised.location if raised else None)
     if program and program.is_plan:
         scene = attrs.evolve(scene, figures=attrs.evolve(scene.figures, compiled_program=True))
-    finding, kept, ledger = oom_finding(scene.figures), scene.kept, scene.ledger
+    advisor = Advisor.of(recording)
+    finding, kept, ledger = oom_finding(scene.figures, advisor), scene.kept, scene.ledger
     circumstance, advice = _circumstance(scene, finding)
     why = [finding.why, circumstance]
     holders = _holders(recording, scene)
@@ -143,7 +145,7 @@ def _finding(recording: Recording, scene: Scene, raised: Raised | None) -> Findi
         process=scene.process,
         evidence=finding.evidence | evidence,
     )
-    return with_blame(finding, program)
+    return with_blame(finding, program, advisor)
 
 
 def _is_large(holder: Holder, allocated: int) -> bool:

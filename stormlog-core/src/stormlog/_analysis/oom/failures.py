@@ -6,12 +6,13 @@ import attrs
 
 from stormlog._analysis.ledger.ledger import Ledger, ledgers_of
 from stormlog._analysis.ledger.process_usage import Allocator
-from stormlog._analysis.oom.verdict import verdict
+from stormlog._analysis.oom.verdict import cause_of
 from stormlog._analysis.timelines.levels import cut
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
 from stormlog._model.observations import OutOfMemory
 from stormlog._model.oom.figures import Figures, settings_on
+from stormlog._model.oom.wordings import XLA_FRAMEWORKS
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Process
 
@@ -56,7 +57,7 @@ def scene_of(
         only = accelerators[0] if len(accelerators) == 1 else None
         return attrs.evolve(scene, figures=attrs.evolve(said, device=only))
     # Without an accelerator, XLA's general words can only be about the host.
-    is_general = said.device is None and said.framework in ("jax", "tensorflow")
+    is_general = said.device is None and said.framework in XLA_FRAMEWORKS
     has_device = any(seen.plugin == said.framework for seen in recording.events(DeviceSeen))
     if said.device == HOST or (is_general and not has_device):
         scene = attrs.evolve(scene, ledger=next((x for x in ledgers if x.device == HOST), None))
@@ -137,7 +138,7 @@ def _within_limit(figures: Figures, limit: int, ledger: Ledger) -> Figures:
         if not fits_in_all:
             # A larger pool would have taken in what this one left unused.
             on_device = attrs.evolve(on_device, free_bytes=free + held - live, reserved_bytes=live)
-        if verdict(on_device).cause != "unknown":
+        if cause_of(on_device)[0] != "unknown":
             return on_device
     return attrs.evolve(
         figures,

@@ -2,6 +2,7 @@
 
 import attrs
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.oom_advice import advice_for
 from stormlog._base.text import size
 from stormlog._model.oom.figures import ROUNDING, Figures
@@ -9,25 +10,12 @@ from stormlog._model.records import HOST, Finding
 
 # The shares of the capacity from which a part is large enough to take the blame.
 _OTHERS_SHARE, _OUTSIDE_SHARE, _CACHED_SHARE, _LIVE_SHARE = 0.10, 0.20, 0.10, 0.75
-# PyTorch refuses this much before it asks the device.
+# An allocator may refuse this much before it asks the device.
 _EIB = 2**60
 
 
-@attrs.frozen
-class Verdict:
-    cause: str
-    why: str
-    advice: str
-
-
-def verdict(figures: Figures) -> Verdict:
-    cause, why = _cause(figures)
-    return Verdict(cause, why, advice_for(cause, figures))
-
-
-def oom_finding(figures: Figures) -> Finding:
-    """The verdict as a finding, to which the caller adds the line and the process."""
-    found, title = verdict(figures), "Out of memory"
+def oom_title(figures: Figures) -> str:
+    title = "Out of memory"
     if figures.shared_memory:
         title = "Out of shared memory"
     elif figures.killed:
@@ -36,28 +24,35 @@ def oom_finding(figures: Figures) -> Finding:
         title += f" on {figures.device}"
     if figures.requested_bytes:
         title += f": a request for {size(figures.requested_bytes)} failed"
+    return title
+
+
+def oom_finding(figures: Figures, advisor: Advisor) -> Finding:
+    """The verdict as a finding, to which the caller adds the line and the process."""
+    cause, why = cause_of(figures)
     sizes = {name: n for name, n in attrs.asdict(figures).items() if name.endswith("_bytes")}
     return Finding(
         kind="oom",
         severity="critical",
-        title=title,
-        cause=found.cause,
-        why=found.why,
-        advice=found.advice,
+        title=oom_title(figures),
+        cause=cause,
+        why=why,
+        advice=advice_for(cause, figures, advisor),
         device=figures.device,
         bytes=figures.allocated_bytes if figures.killed else figures.requested_bytes,
         evidence={**sizes, "framework": figures.framework, "settings": sorted(figures.settings)},
     )
 
 
-def _cause(figures: Figures) -> tuple[str, str]:
+def cause_of(figures: Figures) -> tuple[str, str]:
+    """The cause, and the arithmetic that shows it."""
     requested, capacity = figures.requested_bytes, figures.capacity_bytes
     if figures.shared_memory:
         return "shared_memory", "shared memory (/dev/shm) ran out, which has a limit of its own"
     if figures.compiled_program and figures.device != HOST:
         against = f", and the device has {size(capacity)}" if capacity else " in one piece"
         needs = f"needs {size(requested)}{against}" if requested else "does not fit"
-        return "compiled_program", f"XLA's plan for one compiled program {needs}"
+        return "compiled_program", f"the compiler's plan for one compiled program {needs}"
     if requested and capacity and requested > capacity:
         whole = f"all {size(capacity)} of {figures.device or 'the device'}"
         return "request_too_large", f"{size(requested)} is more than {whole}"

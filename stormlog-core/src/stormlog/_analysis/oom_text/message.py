@@ -11,7 +11,7 @@ import attrs
 
 from stormlog._analysis.oom_text.mentions import is_mention
 from stormlog._model.oom.figures import ROUNDING, Figures
-from stormlog._model.oom.wordings import RAISED, SIZE, WORDINGS, Wording, compiled
+from stormlog._model.oom.wordings import RAISED, SIZE, WORDINGS, XLA_FRAMEWORKS, Wording, compiled
 from stormlog._model.records import HOST
 
 # In characters: how far a message's details may lie from its start, and its exception's name.
@@ -161,7 +161,7 @@ def _figures(wording: Wording, fields: dict[str, str], text: str, before: str) -
     outside = size("outside") if own is None or reserved is None else max(own - reserved, 0)
 
     framework = wording.framework
-    if framework in (None, "jax", "tensorflow"):
+    if framework in (None, *XLA_FRAMEWORKS):
         near = before + text[:100]
         framework = next((name for name, s in _SPEAKERS.items() if s.search(near)), framework)
     return Figures(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._base.text import MIB, counted, size
@@ -16,9 +17,8 @@ _LEAST_BYTES = 32 * MIB
 # More than the driver's own reserve.
 _IDLE_BYTES = 1024 * MIB
 _ADVICE = (
-    "Choose each rank's GPU before anything touches CUDA: torch.cuda.set_device(local_rank), and"
-    " map_location= in torch.load. With JAX give initialize() local_device_ids, and with TensorFlow"
-    " use set_visible_devices. Or give each rank its own CUDA_VISIBLE_DEVICES."
+    "Choose each rank's GPU before anything touches CUDA, or give each rank its own"
+    " CUDA_VISIBLE_DEVICES."
 )
 
 
@@ -32,7 +32,8 @@ def crowded_gpus(recording: Recording) -> Iterator[Finding]:
         ranks = sorted({rank for finding in same for rank in finding.evidence["ranks"]})
         why = f"{worst.why}. It is so on {len(same):,} hosts" if len(same) > 1 else worst.why
         evidence = {**worst.evidence, "ranks": ranks, "hosts": len(same)}
-        yield attrs.evolve(worst, why=why, evidence=evidence)
+        advice = " ".join([_ADVICE, *Advisor.of(recording).of_all_frameworks(worst.kind)])
+        yield attrs.evolve(worst, why=why, advice=advice, evidence=evidence)
 
 
 def _held(recording: Recording, gpu: Hardware) -> dict[Process, int]:
@@ -77,7 +78,6 @@ def _finding(gpu: Hardware, held: dict[Process, int], cause: str, why: str) -> F
         f" on {gpu.name} of {gpu.host}",
         cause=cause,
         why=why,
-        advice=_ADVICE,
         device=gpu.name,
         bytes=total,
         evidence={"ranks": ranks, "bytes_by_rank": {str(p.rank): n for p, n in held.items()}},

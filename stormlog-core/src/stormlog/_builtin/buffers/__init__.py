@@ -5,6 +5,7 @@ from typing import Any
 from stormlog._builtin.buffers.arrays import Buffers
 from stormlog._builtin.buffers.images import Images
 from stormlog._builtin.buffers.tables import Tables
+from stormlog._model.events import Advice
 from stormlog._model.inspectors import Inspector
 from stormlog._model.interfaces import Collector
 from stormlog._plugins.hookspecs import hookimpl
@@ -30,3 +31,13 @@ def stormlog_collectors() -> list[Collector]:
 @hookimpl
 def stormlog_inspectors() -> list[Inspector]:
     return [Buffers(), Tables(), Images()]
+
+
+@hookimpl
+def stormlog_advice() -> list[Advice]:
+    copying = {
+        "numpy": "Use .copy().",
+        "pyarrow": "Choose its rows with .take().",
+        "pandas": "Choose its rows with .take(), since .copy() still shares Arrow's strings.",
+    }
+    return [Advice(packages=(name,), cause="view", text=text) for name, text in copying.items()]

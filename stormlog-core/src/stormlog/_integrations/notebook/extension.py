@@ -12,17 +12,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from stormlog._analysis.oom.verdict import oom_finding
-from stormlog._analysis.oom_text.message import parse_oom
+from stormlog._analysis.oom.verdict import oom_title
 from stormlog._analysis.report import analyze
+from stormlog._analysis.status import figures_in
 from stormlog._base.errors import StormlogError, describe
 from stormlog._base.lazy import loaded
 from stormlog._base.text import printable
+from stormlog._capture.errors import Errors, chain_of
 from stormlog._capture.escalation.leftovers import release
-from stormlog._capture.flight import chain_of, raised
 from stormlog._capture.inspection import inspect
 from stormlog._integrations.notebook.display import CellReport, changes
 from stormlog._integrations.notebook.recording import CellRecording, levels
+from stormlog._plugins.discovery import discover
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 
 _CELL_MAGIC = re.compile(r"\s*%%stormlog(?:[ \t]+(.*))?\r?\n")
@@ -228,11 +229,11 @@ def _told(consequence: str) -> Iterator[None]:
 
 
 def _tell_of_oom(error: BaseException) -> None:
-    errors = map(raised, chain_of(error))
-    found = (parse_oom(f"{each.type}: {each.message}") for each in errors)
+    errors = Errors(discover(), lambda fault, plugin: None)
+    found = (figures_in(errors.described(link)) for link in chain_of(error))
     if figures := next(filter(None, found), None):
         print(
-            f"Stormlog: {printable(oom_finding(figures).title)}.\n"
+            f"Stormlog: {printable(oom_title(figures))}.\n"
             "  The traceback keeps the failed calls' variables, so a retry has less room.\n"
             "  %stormlog shows what holds memory, and %stormlog free lets go of the traceback.",
             file=sys.stderr,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.leak import explanations
 from stormlog._analysis.leak.explanations import Explanation
 from stormlog._base.errors import StormlogError
@@ -265,7 +266,7 @@ def _message(name: str, calls: int, leaks: list[_Leak]) -> Iterator[str]:
             "held by": found.holder,
             "grows at": place and f"{place}   {place.source or ''}",
             "why": found.why,
-            "fix": found.advice,
+            "fix": found.full_advice(Advisor()),
         }
         yield ""
         yield from (f"{label:<9} {value}" for label, value in rows.items() if value)

@@ -1,5 +1,8 @@
 """How each library words an out-of-memory error, and where the figures stand in it.
 
+This is for text: logs, errors that a worker passes on, and libraries that have no plugin. In a
+running job, each plugin says which errors are its own.
+
 A terminal may break a line anywhere, so messages are matched with all white space taken out. The
 spaces in these patterns are only for the reader. `<name>` stands for the size that is `name`.
 """
@@ -45,6 +48,9 @@ class Wording:
     # Lack of memory is only the usual reason for it.
     suspected: bool = False
 
+
+# Their messages are XLA's, and the same on any device.
+XLA_FRAMEWORKS = ("jax", "tensorflow")
 
 _TORCH_DETAILS = (
     r"[GN]PU (?P<index>\d+)",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.leak.by_sample import LEAST_DRIFT_SAMPLES
 from stormlog._analysis.ledger.hidden_memory import ADVICE, hidden_memory
 from stormlog._analysis.ledger.ledger import ledgers_of
@@ -159,4 +160,4 @@ def fragmentation_words(share: float) -> str:
 
 
 def fragmentation_advice(framework: str) -> str:
-    return advice_for("fragmentation", Figures(framework=framework))
+    return advice_for("fragmentation", Figures(framework=framework), Advisor())

@@ -10,6 +10,7 @@ from itertools import groupby
 import attrs
 
 from stormlog._model.events import (
+    Advice,
     Collective,
     DeviceSeen,
     Ended,
@@ -32,7 +33,9 @@ _BYTES_PER_ENDED_SERIES = 1200
 _FEWEST_ENDED_SERIES = 64
 
 # Other records mean nothing without these.
-_STRUCTURE = {cls.kind for cls in (SeriesDeclared, ProcessSeen, DeviceSeen, Joined, Ended, Closed)}
+_STRUCTURE = {
+    cls.kind for cls in (Advice, SeriesDeclared, ProcessSeen, DeviceSeen, Joined, Ended, Closed)
+}
 EVIDENCE = {
     *(cls.kind for cls in (Failure, OutOfMemory, RankEnded, ProcessGone, PluginFault)),
     *(cls.kind for cls in (Search, Census, Forecast, NewHigh, Collective)),

@@ -1,0 +1,63 @@
+"""Add a framework's own remedies to the general advice for a cause."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import attrs
+
+from stormlog._model.events import Advice, AllocatorSeen
+from stormlog._model.recording import Recording
+from stormlog._plugins.discovery import discover
+
+
+@attrs.define(slots=False)
+class Advisor:
+    """It goes by the advice that was `stored`, and asks the installed plugins if that has none."""
+
+    stored: Sequence[Advice] = ()
+    # Each as "NAME=value".
+    settings: Collection[str] = ()
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Advisor":
+        if recording not in _advisors:
+            # Each of the job's processes has stored the same.
+            stored = {
+                attrs.evolve(a, time_s=0, process=None): None for a in recording.events(Advice)
+            }
+            settings = " ".join(seen.settings for seen in recording.events(AllocatorSeen))
+            _advisors[recording] = cls(list(stored), set(settings.split()))
+        return _advisors[recording]
+
+    def on(self, cause: str, framework: str | None, facts: Collection[str] = ()) -> list[str]:
+        """`framework` is a plugin or a package. `facts` are settings, or the kind of device."""
+        if framework is None:
+            return []
+        known = _about(framework, self.stored) or _about(framework, self._installed)
+        return _texts(known, cause, {*self.settings, *facts})
+
+    def of_all_frameworks(self, cause: str) -> list[str]:
+        """Of those that the job used."""
+        return _texts(self.stored, cause, set(self.settings))
+
+    @cached_property
+    def _installed(self) -> list[Advice]:
+        return [
+            attrs.evolve(advice, plugin=plugin.name)
+            for plugin in discover()
+            for advice in plugin.gather("stormlog_advice", Advice)
+        ]
+
+
+_advisors: WeakKeyDictionary[Recording, Advisor] = WeakKeyDictionary()
+
+
+def _about(framework: str, advice: Sequence[Advice]) -> list[Advice]:
+    of_package = [each for each in advice if framework in each.packages]
+    return of_package or [each for each in advice if each.plugin == framework]
+
+
+def _texts(advice: Sequence[Advice], cause: str, facts: set[str]) -> list[str]:
+    apt = (each for each in advice if each.cause == cause and facts.isdisjoint(each.unless))
+    return [each.text for each in apt]

@@ -1,0 +1,47 @@
+"""Which errors mean that PyTorch ran out of memory, and PyTorch's remedies."""
+
+import re
+import sys
+from functools import partial
+
+from stormlog.plugin import HOST, Advice, FailedRequest
+
+_ON_HOST = re.compile(r"\[enforce fail at .*DefaultCPUAllocator: .*tried to allocate (\d+) bytes")
+
+
+def failed_request(error: BaseException) -> FailedRequest | None:
+    if isinstance(error, getattr(sys.modules.get("torch.cuda"), "OutOfMemoryError", ())):
+        return FailedRequest()
+    if type(error) is RuntimeError and (refused := _ON_HOST.match(str(error))):
+        return FailedRequest(device=HOST, requested_bytes=int(refused[1]))
+    return None
+
+
+_advice = partial(Advice, packages=("torch",))
+_CONF = "PYTORCH_CUDA_ALLOC_CONF"
+# The allocators of MPS and XPU do not read that variable.
+_NEEDLESS = ("expandable_segments", "cudaMallocAsync", "mps", "xpu")
+
+ADVICE = [
+    _advice(cause="fragmentation", text=f"Set {_CONF}=expandable_segments:True.", unless=_NEEDLESS),
+    # Blocks of the request's size must stay whole. PyTorch takes no value of 20 or less.
+    _advice(
+        cause="fragmentation",
+        text=f"Where that is not available, set {_CONF}=max_split_size_mb:128, or as low as 32 if"
+        " the request was smaller.",
+        unless=(*_NEEDLESS, "max_split_size_mb"),
+    ),
+    _advice(cause="process_cap", text="Look for set_per_process_memory_fraction."),
+    _advice(
+        cause="autograd_graph",
+        text="Add .item() to a number that you keep, or .detach() to a tensor that you carry on."
+        " Run code that is not trained under torch.no_grad().",
+    ),
+    _advice(cause="view", text="Use .clone()."),
+    _advice(cause="container", text="For a loss or a metric, keep loss.item()."),
+    _advice(cause="unnamed_holder", text="Close any profiler or hook that is open across steps."),
+    _advice(
+        cause="crowded_gpu",
+        text="Call torch.cuda.set_device(local_rank) first, and give torch.load a map_location.",
+    ),
+]
