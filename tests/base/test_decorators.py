@@ -161,7 +161,7 @@ def test_calls_that_are_made_together_or_never_run_do_not_nest(tmp_path):
 
 @pytest.mark.parametrize("kind", ["generator", "coroutine", "async generator", "context manager"])
 def test_a_profilers_decorator_and_record_cover_the_work_too(kind, tmp_path):
-    from stormlog._profilers.profiling.series_profiler import decorator
+    from stormlog._profilers.profiling.profiler import decorator
 
     (function, use), profiler = KINDS[kind], CPUMemoryProfiler()
     use(decorator(function, "work", profiler.profile_context)(lambda: time.sleep(WORK_S)))

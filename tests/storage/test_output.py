@@ -10,14 +10,13 @@ from typer.testing import CliRunner
 
 import stormlog
 from stormlog._cli import build_app
-from stormlog._profilers.commands.analyze import run as analyze
-from stormlog._profilers.commands.arguments import parse
 from stormlog._profilers.formats.files import write_json
 from stormlog._profilers.formats.sessions import new_session
 from stormlog._profilers.formats.sink import AppendOnlyTelemetrySink, TelemetrySinkConfig
 from stormlog._profilers.plots.series import JAXVisualizer
 from stormlog._storage.write.user_files import default_name
 from stormlog.cpu_profiler import CPUMemoryTracker
+from stormlog.jax.cli import main as jaxmemprof
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from stormlog.visualizer import MemoryVisualizer
@@ -108,7 +107,7 @@ def test_the_plots_and_analysis_of_0_4_spare_the_users_files(tmp_path, monkeypat
         (out / name).write_text("mine")
     for _ in range(2):
         arguments = ["analyze", "--input", str(tmp_path / "input"), "--output", str(out), "--plot"]
-        analyze(parse("jaxmemprof", arguments)[1])
+        assert jaxmemprof(arguments) == 0
         JAXVisualizer().save_plots(SimpleNamespace(**series), out)
     assert [(out / name).read_text() for name in theirs] == ["mine"] * 3
     ours = {"analysis-2.json", "memory_timeline-2.png", "timeline-2.png"}

@@ -2,11 +2,23 @@
 
 import json
 
+import stormlog.cli
+import stormlog.jax.cli
+import stormlog.tensorflow.cli
 from stormlog.telemetry import telemetry_event_from_record, telemetry_event_to_dict
 from support import MIB
 
 GIB = 1024 * MIB
 START_S = 1_700_000_000
+COMMANDS = {
+    "gpumemprof": stormlog.cli,
+    "jaxmemprof": stormlog.jax.cli,
+    "tfmemprof": stormlog.tensorflow.cli,
+}
+
+
+def run(tool, arguments):
+    return COMMANDS[tool].main(arguments)
 
 
 def event(tick, allocated=GIB, *, reserved=2 * GIB, gap=0, kind="sample", **fields):

@@ -4,12 +4,11 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from profilers.files.made import GIB, event, monitored, phase, saved
+from profilers.files.made import GIB, event, monitored, phase, run, saved
 
 import stormlog
 import stormlog.jax
 import stormlog.tensorflow
-from stormlog._profilers.commands.main import run
 from support import MIB
 
 ANALYZERS = [

@@ -8,11 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from profilers.files.made import monitored, saved
+from profilers.files.made import monitored, run, saved
 
 import stormlog
 from stormlog._profilers.commands.arguments import parse
-from stormlog._profilers.commands.main import run
 from stormlog._profilers.commands.replay import Replay
 from stormlog.plugin import Series
 from stormlog.telemetry import load_telemetry_sessions
@@ -222,10 +221,10 @@ def test_a_jobs_events_are_the_sum_of_its_processes_on_its_device(device, levels
     builder.samples(Series("rss_bytes"), [50])
     builder.samples(Series("allocated_bytes", "cuda:1"), [100, 300], interval_s=0.2)
     builder.samples(Series("allocated_bytes", "cuda:1"), [200] * 3, pid=2)
-    recording, (_, options) = builder.finish(), parse("gpumemprof", ["track"])
+    recording, (_, options) = builder.finish(), parse(stormlog.cli._Tool(), ["track"])
     options.identity, options.sink = {}, None
     capture = Replay(options, device).finish(recording, stormlog.analyze(recording))
-    assert (capture.levels, capture.peak_bytes) == (levels, max(levels))
+    assert (capture.history.levels, capture.peak_bytes) == (levels, max(levels))
     assert {event.device_id for event in capture.events} == {-1 if device else 1}
 
 

@@ -5,10 +5,9 @@ import json
 from collections import OrderedDict
 
 import pytest
-from profilers.files.made import GIB, START_S, event, monitored, phase, record, saved
+from profilers.files.made import GIB, START_S, event, monitored, phase, record, run, saved
 
 import stormlog
-from stormlog._profilers.commands.main import run
 from stormlog._profilers.formats.files import write_events
 from support import MIB
 

@@ -41,11 +41,12 @@ _FORGET_S = 120.0
 class Tail:
     """Its recordings have the named series, thinned, and only the events that say who is who.
 
-    It skips the samples that are there when it is made. `remember` gives it those.
+    It skips the samples that are there when it is made. `remember` gives it those. Those of
+    the last `exact_s` seconds are not thinned.
     """
 
-    def __init__(self, paths: Sequence[Path], names: Collection[str]) -> None:
-        self._paths, self._names = paths, names
+    def __init__(self, paths: Sequence[Path], names: Collection[str], exact_s: float = 0.0) -> None:
+        self._paths, self._names, self._exact_s = paths, names, exact_s
         self._writers: dict[Path, _WriterTail] = {}
         self._past: dict[object, Timeline] = {}
         for writer in self._relisted():
@@ -82,7 +83,8 @@ class Tail:
         for folder in (folder for found in recordings for folder in found.glob("*")):
             # A writer's folder is empty at first, and not all that is here is a writer's.
             with suppress(OSError, ValueError):
-                self._writers[folder] = known.get(folder) or _WriterTail(folder, self._names)
+                writer = known.get(folder) or _WriterTail(folder, self._names, self._exact_s)
+                self._writers[folder] = writer
         return list(self._writers.values())
 
 
@@ -101,13 +103,14 @@ def _after(past: Timeline | None, recent: Timeline) -> Timeline:
     )
 
 
-def _thinned(times_s: Floats, values: Floats) -> tuple[Floats, Floats]:
+def _thinned(times_s: Floats, values: Floats, exact_s: float = 0.0) -> tuple[Floats, Floats]:
     """Each window's peak, at its first time, and the last reading. Windows nest as they widen."""
     if len(times_s) <= 2 * _WINDOWS:
         return times_s, values
     window_s = 2.0 ** np.ceil(np.log2(max(times_s[-1], 1.0) / _WINDOWS))
     starts = np.unique(times_s.searchsorted(np.arange(_WINDOWS) * window_s))
-    starts = np.append(starts[starts < len(values) - 1], len(values) - 1)
+    first_exact = times_s.searchsorted(times_s[-1] - exact_s)
+    starts = np.append(starts[starts < first_exact], np.arange(first_exact, len(values)))
     return times_s[starts], np.maximum.reduceat(values, starts)
 
 
@@ -151,8 +154,8 @@ class _Bookmark:
 
 
 class _WriterTail:
-    def __init__(self, folder: Path, names: Collection[str]) -> None:
-        self._folder, self._names = folder, names
+    def __init__(self, folder: Path, names: Collection[str], exact_s: float) -> None:
+        self._folder, self._names, self._exact_s = folder, names, exact_s
         self._manifest = read_header(folder / MANIFEST_FILE, Manifest)
         self._start_over()
 
@@ -204,7 +207,7 @@ class _WriterTail:
             if self._is_wanted(number):
                 if old := self._samples.get(number):
                     times_s, values = np.append(old[0], times_s), np.append(old[1], values)
-                self._samples[number] = _thinned(times_s, values)
+                self._samples[number] = _thinned(times_s, values, self._exact_s)
 
     def _is_wanted(self, number: float) -> bool:
         # It may have been declared between our reading of the events and of the samples.

@@ -20,8 +20,8 @@ from stormlog._model.records import HOST, Finding
 from stormlog._profilers.analysis.analyzers import MemoryAnalyzer
 from stormlog._profilers.analysis.recordings import job_of, recording_of
 from stormlog._profilers.analysis.report import described
-from stormlog._profilers.analysis.series import SCORE_WITH_LEAK, JAXAnalyzer, TensorFlowAnalyzer
-from stormlog._profilers.commands.arguments import JAX, PLOT_NAME, TORCH
+from stormlog._profilers.analysis.series import SCORE_WITH_LEAK
+from stormlog._profilers.commands.arguments import PLOT_NAME
 from stormlog._profilers.commands.console import (
     BAD_INPUT,
     ERROR,
@@ -77,7 +77,7 @@ def run(options: Namespace) -> int:
             return stack.enter_context(default_name(Path(folder or "", name)))
 
         plot_path = None
-        if options.tool == TORCH:
+        if not options.tool.saves_series:
             is_text = options.format == "txt"
             text_path, json_path = (options.output, None) if is_text else (None, options.output)
             if options.visualization:
@@ -111,7 +111,9 @@ def _tell(
 
     report = _report(analysis)
     lines = [*_overview(analysis, options.input), *_findings(analysis, report)]
-    lines += _grade(analysis, report) if options.tool == TORCH else _asked_for(analysis, options)
+    lines += (
+        _asked_for(analysis, options) if options.tool.saves_series else _grade(analysis, report)
+    )
     say(*lines)
     if text_path:
         with replacing(text_path) as file:
@@ -246,7 +248,7 @@ def _grade(analysis: _Analysis, report: dict[str, Any]) -> Iterator[str]:
 
 
 def _asked_for(analysis: _Analysis, options: Namespace) -> Iterator[str]:
-    analyzer = JAXAnalyzer() if options.tool == JAX else TensorFlowAnalyzer()
+    analyzer = options.tool.analyzer()
     times_s, levels = analysis.series
     result = SimpleNamespace(
         timestamps=times_s,

@@ -15,8 +15,7 @@ from stormlog._model.redaction.commands import command_line
 from stormlog._process.host.machine import Machine
 from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice
 from stormlog._profilers.analysis.report import described
-from stormlog._profilers.commands.arguments import FRAMEWORKS
-from stormlog._profilers.commands.capture import Capture, sample
+from stormlog._profilers.commands.capture import Capture
 from stormlog._profilers.commands.console import (
     ERROR,
     INTERRUPTED,
@@ -26,6 +25,7 @@ from stormlog._profilers.commands.console import (
     say,
 )
 from stormlog._profilers.commands.info import environment
+from stormlog._profilers.commands.sampling import sample
 from stormlog._profilers.formats.files import system_info, write_json
 from stormlog._profilers.formats.sessions import session_fields
 
@@ -47,7 +47,7 @@ _ARTIFACTS = {
 def run(options: Namespace) -> int:
     if options.duration is None and not options.job:
         options.duration = _DURATION_S
-    options.bundle = _new_bundle(options.output, options.tool)
+    options.bundle = _new_bundle(options.output, options.tool.name)
     verdicts: list[int] = []
     try:
         code = sample(options, lambda capture: verdicts.append(_write(capture, options)))
@@ -98,7 +98,7 @@ def _write(capture: Capture, options: Namespace) -> int:
         "format": "stormlog.report",
         "report_kind": "diagnose",
         "generated_at_utc": now,
-        "tool": {"name": options.tool, "command": "diagnose", "version": __version__},
+        "tool": {"name": options.tool.name, "command": "diagnose", "version": __version__},
         "verdict": {"status": _STATUSES[code], "exit_code": code, "summary": verdict},
         "findings": [_finding(risk) for risk in risks],
         "metrics": {
@@ -166,7 +166,7 @@ def _summary(capture: Capture, options: Namespace) -> dict[str, Any]:
     if flags["high_utilization"]:
         advice.append("Lower the batch size or the precision, or see what else uses this memory.")
     if flags["fragmentation_warning"]:
-        advice.append(fragmentation_advice(FRAMEWORKS[options.tool]))
+        advice.append(fragmentation_advice(options.tool.framework))
     backend = top.metadata["memory_capabilities"]["backend"]
     return {
         "backend": "cpu" if on_host else {"tensorflow": "cuda"}.get(backend, backend),

@@ -1,4 +1,4 @@
-"""Record a process or a command with the engine, and follow that recording as a 0.4 session."""
+"""Record a process or a command with the engine, and follow that recording as it grows."""
 
 import _thread
 import glob
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from stormlog._analysis.live.tail import Tail
 from stormlog._analysis.report import build_report
 from stormlog._base.errors import StormlogError
 from stormlog._capture.attached import find_process, watch_process
@@ -26,6 +27,7 @@ from stormlog._model.records import HOST, Device
 from stormlog._plugins.discovery import Plugin, discover
 from stormlog._profilers.commands.capture import Capture, on_stop
 from stormlog._profilers.commands.console import USAGE, CommandError, check_writable, say
+from stormlog._profilers.commands.readings import SERIES
 from stormlog._profilers.commands.replay import Replay
 from stormlog._reports.layout import summary_blocks
 from stormlog._reports.terminal import for_stderr
@@ -33,16 +35,15 @@ from stormlog._storage.read.reader import read_folder
 from stormlog._storage.rendezvous.folder import RunFolder, claim
 
 _DEVICE = re.compile(r"/?(?:device:)?(?:(cpu)(?::0)?|(?:gpu|tpu|metal)(?::(\d+))?|(\d+)|all)")
-# The flags that act on the framework in this very process.
-_OWN_PROCESS_ONLY = ("watchdog", "profile", "native_history")
 # The recording's writers are this far behind at most.
 _LAG_S = 0.7
 _POLL_S = 0.05
-_FOLLOWING_SHARE = 0.02
+# The follower thins older samples, which the sink has long had.
+_EXACT_S = 60.0
 
 
 def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
-    for name in _OWN_PROCESS_ONLY:
+    for name in options.tool.own_process_flags:
         if getattr(options, name):
             flag = f"--{name.replace('_', '-')}"
             raise CommandError(f"{flag} cannot act on another process. Leave it out.", USAGE)
@@ -54,10 +55,11 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
     replay = Replay(options, _wanted_device(options.device, plugins))
     scripts = [word for word in options.job if word.endswith(".py")] or options.job
     folder = claim(None, Path(scripts[0]).stem if scripts else f"pid{options.pid}")
+    tail = Tail([folder.path], SERIES, exact_s=_EXACT_S)
     over, unstarted = threading.Event(), threading.Event()
 
     def follow() -> None:
-        is_over = _keep_up(replay, folder, options, over)
+        is_over = _keep_up(replay, tail, folder, options, over)
         if unstarted.is_set():
             folder.abandon()
             return
@@ -86,15 +88,17 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
     return code
 
 
-def _keep_up(replay: Replay, folder: RunFolder, options: Namespace, over: threading.Event) -> bool:
+def _keep_up(
+    replay: Replay, tail: Tail, folder: RunFolder, options: Namespace, over: threading.Event
+) -> bool:
     """Feed the sink and the alerts. Returns whether the recording is over, or goes on."""
     while not (any(folder.path.glob(f"*/{MANIFEST_FILE}")) or over.wait(_POLL_S)):
         pass
     lasts_s = math.inf if options.duration is None else max(options.duration, _POLL_S)
     end_s = time.monotonic() + lasts_s + (_LAG_S if options.job else 0)
-    least_s = pause_s = min(options.telemetry_flush_seconds, 1.0)
+    pause_s = min(max(options.telemetry_flush_seconds, _POLL_S), 1.0)
     while not over.wait(min(pause_s, end_s - time.monotonic())):
-        if (started_s := time.monotonic()) >= end_s:
+        if time.monotonic() >= end_s:
             if options.job:
                 return False
             _thread.interrupt_main()
@@ -102,9 +106,8 @@ def _keep_up(replay: Replay, folder: RunFolder, options: Namespace, over: thread
         if options.action == "track" or options.threshold:
             # If the folder cannot be read just now, the next turn makes up for it.
             with suppress(StormlogError):
-                recording = read_folder(folder.path)
+                recording = tail.read()
                 replay.catch_up(recording, recording.duration_s - _LAG_S)
-            pause_s = max(least_s, (time.monotonic() - started_s) / _FOLLOWING_SHARE)
     return True
 
 

@@ -1,4 +1,4 @@
-"""Run one of 0.4's commands, and turn whatever goes wrong into its exit code."""
+"""Run one of the commands, and turn whatever goes wrong into its exit code."""
 
 import importlib
 import logging
@@ -7,9 +7,10 @@ import sys
 from stormlog._base.errors import StormlogError
 from stormlog._profilers.commands.arguments import parse
 from stormlog._profilers.commands.console import ERROR, INTERRUPTED, USAGE, CommandError, say
+from stormlog._profilers.commands.tool import Tool
 
 
-def run(tool: str, arguments: list[str] | None = None) -> int:
+def run(tool: Tool, arguments: list[str] | None = None) -> int:
     try:
         parser, options = parse(tool, sys.argv[1:] if arguments is None else arguments)
         if options.action is None:
@@ -23,7 +24,7 @@ def run(tool: str, arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except (StormlogError, ImportError, OSError) as error:
-        say(f"{tool}: error: {error}", stream=sys.stderr)
+        say(f"{tool.name}: error: {error}", stream=sys.stderr)
         if isinstance(error, CommandError):
             return error.exit_code
         return ERROR if isinstance(error, OSError) else USAGE

@@ -13,6 +13,12 @@ from stormlog._model.records import HOST
 from stormlog._storage.write.writer import REPEAT_S
 
 LEVEL = "allocator_allocated_bytes"
+# All that is read here, or that tells the devices apart.
+SERIES = (
+    *(series_names.JOB, series_names.RSS, series_names.USED, series_names.DRIVER),
+    *(series_names.ALLOCATED, series_names.ALLOCATED_PEAK),
+    *(series_names.RESERVED, series_names.INACTIVE_SPLIT),
+)
 _SILENT_S = 2 * REPEAT_S
 
 
@@ -29,7 +35,11 @@ class Readings:
 
 
 def readings_of(
-    recording: Recording, device: str | int | None, interval_s: float, until_s: float
+    recording: Recording,
+    device: str | int | None,
+    interval_s: float,
+    since_s: float,
+    until_s: float,
 ) -> Readings:
     """`device` is the host, an accelerator's index, or None for the fullest accelerator.
 
@@ -47,6 +57,7 @@ def readings_of(
     # A recorder stores its last reading. The watcher cannot, as the process is gone by then.
     end_s = min(until_s, end_s + (REPEAT_S if use.name == HOST else 0))
     times_s = np.arange(start_s, end_s + 1e-6, interval_s)
+    times_s = times_s[times_s >= since_s]
     # Half an interval on, so that a reading that came a little late still counts for its turn.
     asked_s = times_s + interval_s / 2
 

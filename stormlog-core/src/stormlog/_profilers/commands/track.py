@@ -10,15 +10,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from stormlog._base.text import MIB
-from stormlog._profilers.analysis.series import JAXAnalyzer, TensorFlowAnalyzer
-from stormlog._profilers.commands.arguments import JAX, TORCH
-from stormlog._profilers.commands.capture import Capture, sample
+from stormlog._profilers.commands.capture import Capture
 from stormlog._profilers.commands.console import check_writable, say
+from stormlog._profilers.commands.sampling import sample
 from stormlog._profilers.formats.events import telemetry_event_to_dict
 from stormlog._profilers.formats.files import replacing, write_csv, write_events, write_json
 from stormlog._profilers.formats.sessions import session_fields
 from stormlog._profilers.plots.calls import MemoryVisualizer
-from stormlog._profilers.profiling.call_profilers import MemorySnapshot
+from stormlog._profilers.profiling.call_profilers import MemorySnapshot, snapshot_of
 from stormlog._profilers.profiling.units import format_bytes
 from stormlog._storage.write.user_files import stream_at, unused
 
@@ -27,10 +26,10 @@ _MONITOR_S = 10.0
 
 def run(options: Namespace) -> int:
     check_writable(options.output)
-    is_brief = (options.tool, options.action) == (TORCH, "monitor")
+    is_brief = options.action == "monitor" and not options.tool.saves_series
     if is_brief and options.duration is None and not (options.job or options.pid):
         options.duration = _MONITOR_S
-    # For the two that run until Ctrl+C by default, 0.4 takes 0 to mean the same.
+    # Where the default is to run until Ctrl+C, 0 means the same.
     options.duration = options.duration if is_brief else options.duration or None
     return sample(options, lambda capture: _save(capture, options))
 
@@ -41,30 +40,31 @@ def _save(capture: Capture, options: Namespace) -> None:
     say(*_summary(capture), stream=stream)
     if options.output is None:
         return
-    if options.tool != TORCH:
+    if options.tool.saves_series:
         write_json(options.output, _results(capture, options))
     elif options.action == "track":
         write_events(options.output, capture.events, options.format)
     else:
         _write_snapshots(capture, Path(options.output), options.format)
     say(f"Results saved to {options.output}", stream=stream)
-    if options.tool == TORCH and (options.format, Path(options.output).suffix) == ("csv", ".json"):
-        say("That file is CSV, as in 0.4. For JSON, add --format json.", stream=stream)
+    if getattr(options, "format", None) == "csv" and Path(options.output).suffix == ".json":
+        say("That file holds CSV, despite its name. For JSON, add --format json.", stream=stream)
 
 
 def _summary(capture: Capture) -> Iterator[str]:
-    facts = capture.facts
+    facts, history = capture.facts, capture.history
     yield f"Session status: {capture.session.status}"
     yield f"Duration: {capture.duration_s:.2f} seconds"
-    yield f"Samples collected: {len(capture.levels)}"
+    yield f"Samples collected: {len(history.samples)}"
     yield f"Total events: {len(capture.events)}"
-    for name, level in (("Peak", capture.peak_bytes), ("Average", capture.average_bytes)):
+    average = history.average if history.samples else None
+    for name, level in (("Peak", capture.peak_bytes), ("Average", average)):
         yield f"{name} memory: {'not measured' if level is None else format_bytes(level)}"
     if facts["memory_source"] == "process_rss":
         reason = facts["device_memory_unavailable_reason"]
         yield f"These are figures of resident memory on the host ({reason})."
     for label, count in (
-        ("Alerts triggered", len(capture.alerts) + facts.get("history_dropped_alerts", 0)),
+        ("Alerts triggered", history.alerts.total),
         ("Collector failures", facts.get("collector_failure_event_count")),
         ("Old events dropped from the history", facts.get("history_dropped_events")),
     ):
@@ -73,17 +73,15 @@ def _summary(capture: Capture) -> Iterator[str]:
 
 
 def _results(capture: Capture, options: Namespace) -> dict[str, Any]:
-    is_jax = options.tool == JAX
-    analyzer = JAXAnalyzer() if is_jax else TensorFlowAnalyzer()
-    alert_count = len(capture.alerts) + capture.facts.get("history_dropped_alerts", 0)
+    history, analyzer, in_bytes = capture.history, options.tool.analyzer(), options.tool.saves_bytes
     results = {
         # 0.4's readers need numbers. With no samples, `memory_source` says "unavailable".
-        "peak_memory": (capture.peak_bytes or 0) / MIB,
-        "average_memory": (capture.average_bytes or 0) / MIB,
+        "peak_memory": history.peak / MIB,
+        "average_memory": history.average / MIB,
         "duration": capture.duration_s,
-        "memory_usage": capture.levels if is_jax else [level / MIB for level in capture.levels],
-        "timestamps": capture.times_s,
-        "alerts": alert_count if is_jax else capture.alerts,
+        "memory_usage": history.levels if in_bytes else [level / MIB for level in history.levels],
+        "timestamps": history.times_s,
+        "alerts": history.alerts.total if in_bytes else list(history.alerts),
         **capture.facts,
         **session_fields(capture.session),
         **analyzer._sections(capture.events, analyzer.analyze_memory_gaps(capture.events)),
@@ -124,11 +122,5 @@ def _snapshots(capture: Capture) -> Iterator[MemorySnapshot]:
             "inactive_memory": event.allocator_inactive_bytes,
             "cpu_memory": event.allocator_allocated_bytes if event.device_id < 0 else None,
         }
-        known: dict[str, Any] = {name: value or 0 for name, value in figures.items()}
-        yield MemorySnapshot(
-            timestamp=event.timestamp_ns / 1e9,
-            device_id=event.device_id,
-            operation="monitor",
-            unmeasured=tuple(name for name, value in figures.items() if value is None),
-            **known,
-        )
+        time_s = event.timestamp_ns / 1e9
+        yield snapshot_of(time_s, figures, device_id=event.device_id, operation="monitor")

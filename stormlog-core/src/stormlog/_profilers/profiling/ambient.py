@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from stormlog._process.threads import fork_safe_lock
-from stormlog._profilers.profiling.series_profiler import SeriesProfiler, decorator
+from stormlog._profilers.profiling.profiler import decorator
+from stormlog._profilers.profiling.series_profiler import SeriesProfiler
 
 P = TypeVar("P", bound=SeriesProfiler[Any])
 

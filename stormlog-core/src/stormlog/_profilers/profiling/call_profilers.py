@@ -1,37 +1,26 @@
-"""`GPUMemoryProfiler` and `CPUMemoryProfiler`, which keep one result for each profiled call."""
+"""Profilers that keep one result for each profiled call: the CPU's, and the base of the GPU's."""
 
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stormlog._base.wrapping import is_not_yet_run
-from stormlog._model import series_names
 from stormlog._model.interfaces import Readings
 from stormlog._profilers.profiling.listener import log
-from stormlog._profilers.profiling.meters import INACTIVE, VIRTUAL, Meter, Region, resident
-from stormlog._profilers.profiling.ticker import Ticker, check_positive
-from stormlog.torch._profilers.device import TorchMeter
+from stormlog._profilers.profiling.meters import VIRTUAL, Meter, Region, resident
+from stormlog._profilers.profiling.profiler import Profiler, Snapshot, name_of
 
-Snapshot = TypeVar("Snapshot")
 Result = TypeVar("Result")
-Self = TypeVar("Self", bound="_CallProfiler[Any, Any]")
+Self = TypeVar("Self", bound="CallProfiler[Any, Any]")
 
 
-def name_of(function: object) -> str:
-    """A partial or a model has no name of its own."""
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-
-
-class _CallProfiler(Generic[Snapshot, Result]):
+class CallProfiler(Profiler[Snapshot], Generic[Snapshot, Result]):
     def __init__(self, meter: Meter, max_snapshots: int | None = None) -> None:
-        self._meter, self.max_snapshots = meter, max_snapshots
-        self._ticker: Ticker[Readings] | None = None
-        self._peak = 0
+        super().__init__(meter)
+        self.max_snapshots = max_snapshots
         self.results: list[Result] = []
-        self.snapshots: list[Snapshot] = []
         self.function_stats: dict[str, list[Result]] = {}
         self.clear_results()
 
@@ -87,31 +76,29 @@ class _CallProfiler(Generic[Snapshot, Result]):
 
     def start_monitoring(self, interval: float = 0.1) -> None:
         """Add to `snapshots` every `interval` seconds."""
-        check_positive("interval", interval)
-        if self._ticker is None:
-            self._monitoring = self._meter.watch()
-            self._ticker = Ticker(interval, self._meter.read, self._monitored)
-            self._ticker.begin()
+        self._start_sampling(interval, self._monitored)
 
     def _monitored(self, readings: Readings) -> None:
-        self._monitoring.observe(readings)
-        self._peak = max(self._peak, self._meter.peak(self._monitoring))
         self.snapshots.append(self._snapshot(readings, "monitor"))
         if self.max_snapshots:
             del self.snapshots[: -self.max_snapshots]
 
     def stop_monitoring(self) -> None:
         """Take a last snapshot, and stop."""
-        ticker, self._ticker = self._ticker, None
-        if ticker:
-            ticker.halt()
+        self._stop_sampling()
 
     def clear_results(self) -> None:
         """Forget the results and snapshots, and take a new baseline."""
-        for kept in (self.results, self.snapshots, self.function_stats):
-            kept.clear()
-        self._monitoring = self._meter.watch()
-        self._peak = self._baseline = self._meter.peak(self._monitoring)
+        self._clear()
+        self.results.clear()
+        self.function_stats.clear()
+        self._peak = self._baseline = self._meter.level(self._meter.read())
+
+    @staticmethod
+    def _instances(cls: type) -> list[Any]:
+        from stormlog._census.unreachable import instances
+
+        return instances(cls)
 
     def _summary(self) -> dict[str, Any]:
         now = self._meter.level(self._meter.read())
@@ -169,7 +156,7 @@ class CPUProfileResult:
         }
 
 
-class CPUMemoryProfiler(_CallProfiler[CPUMemorySnapshot, CPUProfileResult]):
+class CPUMemoryProfiler(CallProfiler[CPUMemorySnapshot, CPUProfileResult]):
     """Profiles the process's resident memory. It needs no framework."""
 
     def __init__(self) -> None:
@@ -225,6 +212,13 @@ class MemorySnapshot:
         return fields | dict.fromkeys(self.unmeasured)
 
 
+def snapshot_of(time_s: float, figures: dict[str, int | None], **more: Any) -> MemorySnapshot:
+    """`figures` are its counters, with None for those that were not measured."""
+    unmeasured = tuple(name for name, value in figures.items() if value is None)
+    known: dict[str, Any] = {name: value or 0 for name, value in figures.items()}
+    return MemorySnapshot(time_s, **known, **more, unmeasured=unmeasured)
+
+
 @dataclass
 class ProfileResult:
     """One profiled call. Unless `peak_is_exact`, the peak is the highest of fast samples."""
@@ -254,118 +248,3 @@ class ProfileResult:
         }
         derived = {"memory_diff": self.memory_diff(), "peak_memory_usage": self.peak_memory_usage()}
         return fields | derived
-
-
-class GPUMemoryProfiler(_CallProfiler[MemorySnapshot, ProfileResult]):
-    """Profiles one of PyTorch's accelerators, without resetting its peak counters.
-
-    Tensors are counted only with `track_tensors`, which scans every object at both ends of a call.
-    """
-
-    _meter: TorchMeter
-
-    def __init__(
-        self,
-        device: Any = None,
-        track_tensors: bool = False,
-        track_cpu_memory: bool = True,
-        collect_stack_traces: bool = False,
-        max_snapshots: int = 10000,
-    ) -> None:
-        check_positive("max_snapshots", max_snapshots)
-        self.track_tensors, self.track_cpu_memory = track_tensors, track_cpu_memory
-        self.collect_stack_traces = collect_stack_traces
-        super().__init__(TorchMeter(device), max_snapshots)
-        self.device = self._meter.device
-
-    def _snapshot(self, readings: Readings, operation: str) -> MemorySnapshot:
-        meter = self._meter
-        figures = {
-            "allocated_memory": meter.level(readings),
-            "reserved_memory": meter.total(readings, series_names.RESERVED),
-            "max_memory_allocated": meter.total(readings, series_names.ALLOCATED_PEAK),
-            "max_memory_reserved": meter.total(readings, series_names.RESERVED_PEAK),
-            "active_memory": meter.details().get("active"),
-            "inactive_memory": meter.total(readings, INACTIVE),
-            "cpu_memory": resident(readings) if self.track_cpu_memory else None,
-        }
-        traced = self.collect_stack_traces and operation != "monitor"
-        return MemorySnapshot(
-            time.time(),
-            **dict[str, Any]({name: value or 0 for name, value in figures.items()}),
-            device_id=meter.device_id,
-            operation=operation,
-            stack_trace="".join(traceback.format_stack()[:-1]) if traced else None,
-            unmeasured=tuple(name for name, value in figures.items() if value is None),
-        )
-
-    def _tensor_count(self) -> int:
-        if not self.track_tensors:
-            return 0
-        from stormlog._census.unreachable import instances
-
-        wanted = (self.device.type, self._meter.device_id)
-        found = instances(self._meter.torch.Tensor)
-        return sum((t.device.type, t.device.index or 0) == wanted for t in found)
-
-    def _begin(self, name: str, readings: Readings) -> Callable[[Region], ProfileResult]:
-        before, totals = self._snapshot(readings, f"before_{name}"), self._meter.details()
-        tensors = self._tensor_count()
-
-        def conclude(region: Region) -> ProfileResult:
-            after, now = self._snapshot(region.after, f"after_{name}"), self._meter.details()
-            peak, made = region.peak_bytes, self._tensor_count() - tensors
-            reserved = max(before.reserved_memory, after.reserved_memory)
-            if after.max_memory_reserved != before.max_memory_reserved:
-                reserved = max(reserved, after.max_memory_reserved)
-            # Without running totals, the peak shows the least that can have been taken and freed.
-            allocated, freed = (
-                max(now.get(total, 0) - totals.get(total, 0), peak - end.allocated_memory)
-                for total, end in (("allocated", before), ("freed", after))
-            )
-            highest = replace(
-                after, allocated_memory=peak, reserved_memory=reserved, operation=f"peak_{name}"
-            )
-            return ProfileResult(
-                *(name, region.duration_s, before, after, highest, allocated, freed),
-                tensors_created=max(made, 0),
-                tensors_deleted=max(-made, 0),
-                peak_is_exact=region.exact,
-            )
-
-        return conclude
-
-    def get_summary(self) -> dict[str, Any]:
-        """Totals over all results and for each name, or only a `message` while there are none."""
-        if not (results := list(self.results)):
-            return {"message": "No profiling results available"}
-        allocated = sum(result.memory_allocated for result in results)
-        freed = sum(result.memory_freed for result in results)
-        return self._summary() | {
-            "device": str(self.device),
-            "total_functions_profiled": len(self.function_stats),
-            "total_execution_time": sum(result.execution_time for result in results),
-            "total_memory_allocated": allocated,
-            "total_memory_freed": freed,
-            "net_memory_change": allocated - freed,
-            "baseline_memory_usage": self._baseline,
-            "monitoring_active": self._ticker is not None,
-            "function_summaries": {
-                name: _summarize(calls)
-                for name, calls in dict(self.function_stats).items()
-                if calls
-            },
-        }
-
-
-def _summarize(calls: list[ProfileResult]) -> dict[str, Any]:
-    seconds = sum(call.execution_time for call in calls)
-    allocated = sum(call.memory_allocated for call in calls)
-    return {
-        "call_count": len(calls),
-        "total_time": seconds,
-        "avg_time": seconds / len(calls),
-        "total_memory_allocated": allocated,
-        "avg_memory_allocated": allocated / len(calls),
-        "peak_memory": max(call.peak_memory_usage() for call in calls),
-    }

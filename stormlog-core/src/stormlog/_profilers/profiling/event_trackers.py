@@ -1,8 +1,7 @@
-"""`MemoryTracker` and `CPUMemoryTracker`, whose history is a list of events."""
+"""The trackers whose history is a list of events: the CPU's, and that of one device."""
 
-import math
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,7 +22,6 @@ from stormlog._profilers.profiling.ticker import check_positive
 from stormlog._profilers.profiling.tracker import Tracker, TrackingEvent
 from stormlog._profilers.profiling.units import format_bytes
 from stormlog._storage.write.user_files import unused
-from stormlog.torch._profilers.device import TorchCollector
 
 _ALERTS = ("warning", "critical", "error")
 
@@ -33,19 +31,9 @@ class _EventTracker(Tracker):
     _TIMELINE: ClassVar = {"allocated": "memory_allocated", "reserved": "memory_reserved"}
 
     @property
-    def events(self) -> deque[TrackingEvent]:
-        """The retained events, oldest first. While tracking, use `get_events`."""
-        return self._events
-
-    @property
-    def stats(self) -> dict[str, Any]:
-        """The same as `get_statistics()`."""
-        return self.get_statistics()
-
-    @property
-    def _is_blind(self) -> bool:
+    def _has_always_failed(self) -> bool:
         """The collector has failed from the start, so that a peak of 0 would be no measurement."""
-        return bool(self._failures) and not self._totals["samples"]
+        return bool(self._failures) and not self._history.samples
 
     def _clear(self) -> None:
         super()._clear()
@@ -54,8 +42,7 @@ class _EventTracker(Tracker):
     def _observe(
         self, sample: DeviceMemorySample, highest: int | None, change: int | None
     ) -> list[TrackingEvent]:
-        self._totals["samples"] += 1
-        if highest and highest > self._peak:
+        if highest and highest > self._history.peak:
             self._record("peak", f"New peak memory: {format_bytes(highest)}", change=change)
         if change:
             kind, verb = ("allocation", "allocated") if change > 0 else ("deallocation", "freed")
@@ -96,8 +83,9 @@ class _EventTracker(Tracker):
     def _statistics(self, now: DeviceMemorySample) -> dict[str, Any]:
         kinds = ("allocation", "deallocation")
         names = [f"total_{kind}{ending}" for kind in kinds for ending in ("s", "_bytes")]
-        return {name: self._totals[name] for name in (*names, "alert_count")} | {
-            "peak_memory": None if self._is_blind else self._peak,
+        return {name: self._totals[name] for name in names} | {
+            "alert_count": self._history.alerts.total,
+            "peak_memory": None if self._has_always_failed else self._history.peak,
             "current_memory_allocated": now.allocated_bytes,
         }
 
@@ -144,8 +132,8 @@ class CPUMemoryTracker(_EventTracker):
         return super()._statistics(now) | {"mode": "cpu"}
 
 
-class MemoryTracker(_EventTracker, CapturesOOM):
-    """Samples one of PyTorch's accelerators, or a `collector` of yours, and raises alerts."""
+class DeviceTracker(_EventTracker, CapturesOOM):
+    """Samples a collector, and raises alerts."""
 
     _TIMELINE: ClassVar = {
         **_EventTracker._TIMELINE,
@@ -176,7 +164,7 @@ class MemoryTracker(_EventTracker, CapturesOOM):
         check_positive("max_events", max_events)
         check_positive("native_history_max_entries", native_history_max_entries)
         if collector is None:
-            collector = TorchCollector(device)
+            collector = self._collector_of(device)
         elif device is not None:
             raise ValueError("Give a device or a collector, not both.")
         elif not collector.is_available():
@@ -184,12 +172,6 @@ class MemoryTracker(_EventTracker, CapturesOOM):
         self.max_events, self.enable_alerts = max_events, enable_alerts
         self.enable_native_cuda_history = enable_native_cuda_history
         self.native_history_max_entries = native_history_max_entries
-        torch = collector if isinstance(collector, TorchCollector) else None
-        self.device = torch and torch.meter.device
-        has_history = torch and torch.meter.is_native
-        self._history = torch if enable_native_cuda_history and has_history else None
-        if enable_native_cuda_history and not has_history:
-            log.warning("Only CUDA's native allocator keeps a history, so none is recorded.")
         self.thresholds: dict[str, float] = {
             "memory_warning_percent": 80.0,
             "memory_critical_percent": 95.0,
@@ -205,6 +187,13 @@ class MemoryTracker(_EventTracker, CapturesOOM):
             identity,
             telemetry_sink_config,
         )
+        self.device = self._built_in and self._meter.device
+        capabilities = self.collector_capabilities
+        has_history = self._built_in and capabilities.supports_native_allocator_history
+        # The collector, if it is to keep its allocator's own history.
+        self._allocator: Any = collector if enable_native_cuda_history and has_history else None
+        if enable_native_cuda_history and not has_history:
+            log.warning("Only CUDA's native allocator keeps a history, so none is recorded.")
         self._set_up_flight_recorder(
             enable_oom_flight_recorder,
             oom_dump_dir,
@@ -213,15 +202,18 @@ class MemoryTracker(_EventTracker, CapturesOOM):
             oom_max_total_mb,
         )
 
+    def _collector_of(self, device: Any) -> DeviceMemoryCollector:
+        raise NotImplementedError
+
     def start_tracking(self) -> None:
-        if self._history and not self.is_tracking:
-            self._history.start_history(self.native_history_max_entries)
+        if self._allocator and not self.is_tracking:
+            self._allocator.start_history(self.native_history_max_entries)
         super().start_tracking()
 
     def stop_tracking(self) -> None:
         super().stop_tracking()
-        if self._history:
-            self._history.stop_history()
+        if self._allocator:
+            self._allocator.stop_history()
 
     def handle_exception(
         self,
@@ -230,9 +222,9 @@ class MemoryTracker(_EventTracker, CapturesOOM):
         metadata: Mapping[str, Any] | None = None,
     ) -> str | None:
         path = super().handle_exception(exc, context, metadata)
-        if path and self._history:
+        if path and self._allocator:
             with contained():
-                self._history.save_history(Path(path))
+                self._allocator.save_history(Path(path))
         return path
 
     def set_threshold(self, threshold_name: str, value: float) -> None:
@@ -271,36 +263,19 @@ class MemoryTracker(_EventTracker, CapturesOOM):
                 found.append(
                     ("warning", f"High fragmentation: {share:.1%}", {"fragmentation": share})
                 )
-        self._totals["alert_count"] += len(found)
         return [self._record(*alert, change=change) for alert in found]
 
     def _out_of_memory(self, event: TrackingEvent) -> None:
-        self._totals["alert_count"] += 1
+        self._history.alerts.append(event)
         self._notify(event)
-
-    def _activity(self) -> dict[str, Any]:
-        totals, (started, ended) = self._totals, self._span()
-        seconds, last = (ended - started) or math.inf, self.get_events("sample", last_n=1)
-        sizes = {
-            f"average_{kind}_size": totals[f"total_{kind}_bytes"] / (totals[f"total_{kind}s"] or 1)
-            for kind in ("allocation", "deallocation")
-        }
-        return sizes | {
-            "allocations_per_second": totals["total_allocations"] / seconds,
-            "bytes_allocated_per_second": totals["total_allocation_bytes"] / seconds,
-            "events_last_hour": len(self.get_events(since=time.time() - 3600)),
-            "tracking_start_time": self._session and started,
-            "last_memory_check": last[0].timestamp if last else None,
-        }
 
     def _statistics(self, now: DeviceMemorySample) -> dict[str, Any]:
         capabilities = self.collector_capabilities
         used = now.allocated_bytes if now.used_bytes is None else now.used_bytes
-        has_peak = capabilities.supports_allocator_allocated and not self._is_blind
-        has_used = capabilities.supports_device_used and not self._is_blind
+        has_peak = capabilities.supports_allocator_allocated and not self._has_always_failed
+        has_used = capabilities.supports_device_used and not self._has_always_failed
         return super()._statistics(now) | {
-            **self._activity(),
-            "peak_memory": self._peak if has_peak else None,
+            "peak_memory": self._history.peak if has_peak else None,
             "peak_device_used": self._totals["used"] if has_used else None,
             "current_memory_reserved": now.reserved_bytes,
             "current_device_used": now.used_bytes,

@@ -2,9 +2,8 @@
 
 import os
 import time
-import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from stormlog._base.errors import describe
 from stormlog._model import series_names
@@ -38,12 +37,13 @@ class Meter:
     source = "process_rss"
     on_device = False
     names: Sequence[str] = (HOST,)
+    # The framework's own object for the device.
+    device: object = None
 
     def __init__(self, backend: str = "cpu", device_id: int = -1, reason: str | None = None):
         self.backend, self.device_id, self.reason = backend, device_id, reason
         self._phases: dict[int, Phases] = {}
         self._levels = OwnLevels()
-        self._spans: weakref.WeakSet[OpenPhase] = weakref.WeakSet()
         # Waits for the work that the framework has queued.
         self.wait: Callable[[], object] | None = None
 
@@ -53,7 +53,7 @@ class Meter:
         return {RSS: levels[0], _RSS_PEAK: levels[1], VIRTUAL: levels[2]}
 
     def level(self, readings: Readings) -> int:
-        return int(readings[RSS] or 0)
+        return resident(readings)
 
     def peak(self, phase: OpenPhase) -> int:
         """Of several devices, it is the sum of each one's own peak."""
@@ -62,21 +62,14 @@ class Meter:
             total += phase.peaks[name][0]
         return int(total)
 
-    def watch(self) -> OpenPhase:
-        """Begin a span that has no fast samples. It learns its peak from what it is shown."""
-        (span := OpenPhase((), 0.0)).observe(self.read())
-        self.follow(span)
-        return span
-
-    def follow(self, span: OpenPhase) -> None:
-        """Show the span each mark that the job is about to reset."""
-        if span not in self._spans:
-            self._spans.add(span)
-            before_each_reset(self._show_spans)
-
-    def _show_spans(self) -> None:
-        for span in list(self._spans):
-            span.observe(self.read())
+    def origin(self, has_measured: bool) -> dict[str, Any]:
+        """Where a result's figures come from."""
+        reason = self.reason or (None if has_measured else "nothing has been measured")
+        return {
+            "memory_source": self.source if has_measured else "unavailable",
+            "device_memory_available": self.on_device and has_measured,
+            "device_memory_unavailable_reason": reason,
+        }
 
     @property
     def phases(self) -> Phases:
@@ -164,8 +157,23 @@ class DeviceMeter(Meter):
         return sum(filter(None, capacities)) if all(capacities) else None
 
 
+class Span:
+    """The peak since its first reading. Unlike a region, it takes no fast samples."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._phase = meter, OpenPhase((), 0.0)
+        before_each_reset(self._keep_marks)
+
+    def _keep_marks(self) -> None:
+        self._phase.observe(self._meter.read())
+
+    def peak_with(self, readings: Readings) -> int:
+        self._phase.observe(readings)
+        return self._meter.peak(self._phase)
+
+
 class Region:
-    """It begins when it is made."""
+    """A block whose peak is wanted. It begins when it is made."""
 
     after: Readings
     duration_s: float

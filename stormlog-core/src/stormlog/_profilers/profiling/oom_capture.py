@@ -23,7 +23,7 @@ class CapturesOOM(Tracker):
     def _set_up_flight_recorder(
         self, enabled: bool, folder: str, buffer_size: int | None, max_dumps: int, max_total_mb: int
     ) -> None:
-        size = self.oom_buffer_size = buffer_size or self._events.maxlen or 1
+        size = self.oom_buffer_size = buffer_size or self._limit
         limits = {"buffer_size": size, "max_dumps": max_dumps, "max_total_mb": max_total_mb}
         for name, limit in limits.items():
             check_positive(f"oom_{name}", limit)

@@ -4,47 +4,43 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from stormlog._base.wrapping import within_block
 from stormlog._model.interfaces import Readings
-from stormlog._process.threads import fork_safe_lock
-from stormlog._profilers.profiling.call_profilers import name_of
 from stormlog._profilers.profiling.meters import Meter, Region
-from stormlog._profilers.profiling.series_tracker import sourced
-from stormlog._profilers.profiling.ticker import Ticker, check_positive
+from stormlog._profilers.profiling.profiler import Profiler, Snapshot, decorator
+from stormlog._profilers.profiling.series_tracker import Timed
 
-Snapshot = TypeVar("Snapshot")
 Self = TypeVar("Self", bound="SeriesProfiler[Any]")
 
 
-def decorator(
-    func: Callable[..., Any] | None,
-    name: str | None,
-    block: Callable[[str], AbstractContextManager[object]],
-) -> Any:
-    """Serve `@profile` and `@profile(name=...)` alike. `block` opens a region for each call."""
-    if func is None:
-        return lambda func: decorator(func, name, block)
-    if not callable(func):
-        raise TypeError(f"Expected a function, not {func!r}. Give a name as name=...")
-    label = name or name_of(func)
-    return within_block(func, lambda: block(label))
+class Profiled(Timed):
+    """What both kinds of result derive from their fields."""
+
+    peak_memory_mb: Any
+    min_memory_mb: Any
+    snapshots: list[Any]
+
+    @property
+    def memory_growth_rate(self) -> float:
+        """From the minimum to the peak, in MB/s."""
+        return self._rate(self.peak_memory_mb - self.min_memory_mb)
+
+    @property
+    def timestamps(self) -> list[float]:
+        """The snapshots' times."""
+        return [snapshot.timestamp for snapshot in self.snapshots]
 
 
-class SeriesProfiler(Generic[Snapshot]):
+class SeriesProfiler(Profiler[Snapshot]):
     # How snapshots are named: at the ends of a block, of `with profiler:`, and in between.
     _BLOCK: tuple[str, str]
     _SESSION: str
     _CONTINUOUS: str
 
     def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._lock = fork_safe_lock()
-        self._ticker: Ticker[Readings] | None = None
+        super().__init__(meter)
         self._sessions: list[AbstractContextManager[object]] = []
-        self._peak = 0
-        self.snapshots: list[Snapshot] = []
         self.function_profiles: dict[str, dict[str, Any]] = {}
         self.reset()
 
@@ -108,35 +104,19 @@ class SeriesProfiler(Generic[Snapshot]):
 
     def start_continuous_profiling(self, interval: float = 1.0) -> None:
         """Take a snapshot every `interval` seconds."""
-        check_positive("interval", interval)
-        if self._ticker is not None:
-            return
-        numbers, self._watch = itertools.count(), self._meter.watch()
-
-        def deliver(readings: Readings) -> None:
-            with self._lock:
-                self._watch.observe(readings)
-                self._take(self._CONTINUOUS.format(next(numbers)), readings)
-                self._peak = max(self._peak, self._meter.peak(self._watch))
-
-        self._ticker = Ticker(interval, self._meter.read, deliver)
-        self._ticker.begin()
+        names = map(self._CONTINUOUS.format, itertools.count())
+        self._start_sampling(interval, lambda readings: self._take(next(names), readings))
 
     def stop_continuous_profiling(self) -> None:
         """Take a last snapshot, and stop."""
-        ticker, self._ticker = self._ticker, None
-        if ticker:
-            ticker.halt()
+        self._stop_sampling()
 
     def reset(self) -> None:
         """Forget all that was measured."""
         with self._lock:
-            self.snapshots.clear()
+            self._clear()
             self.function_profiles.clear()
             self._points: list[tuple[float, int]] = []
-            self._peak = 0
-            if self._ticker:
-                self._watch = self._meter.watch()
 
     def _totals(self) -> tuple[tuple[int, float, int], dict[str, Any]]:
         """The peak, average and lowest level, and the fields that both kinds of result have."""
@@ -148,7 +128,7 @@ class SeriesProfiler(Generic[Snapshot]):
                 "end_time": times[-1] if times else now,
                 "snapshots": list(self.snapshots),
                 "function_profiles": {n: dict(p) for n, p in self.function_profiles.items()},
-                **sourced(self._meter, bool(times)),
+                **self._meter.origin(bool(times)),
             }
 
     def __enter__(self: Self) -> Self:

@@ -1,13 +1,13 @@
 """What TensorFlow's and JAX's trackers share: a series of levels, and one threshold."""
 
 import time
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 from stormlog._base.text import MIB
 from stormlog._profilers.formats.sink import TelemetrySinkConfig
 from stormlog._profilers.profiling.collectors import DeviceMemorySample, MeterCollector
+from stormlog._profilers.profiling.history import threshold_alert
 from stormlog._profilers.profiling.listener import log
 from stormlog._profilers.profiling.meters import Meter
 from stormlog._profilers.profiling.ticker import check_positive
@@ -39,16 +39,6 @@ class Sourced:
     device_memory_unavailable_reason: str | None = None
 
 
-def sourced(meter: Meter, measured: bool) -> dict[str, Any]:
-    if not measured:
-        return {"device_memory_unavailable_reason": meter.reason or "nothing has been measured"}
-    return {
-        "memory_source": meter.source,
-        "device_memory_available": meter.on_device,
-        "device_memory_unavailable_reason": meter.reason,
-    }
-
-
 @dataclass(kw_only=True)
 class Tracked(Sourced):
     process_memory_bytes: int | None = None
@@ -77,45 +67,21 @@ class SeriesTracker(Tracker):
     ) -> None:
         check_positive("max_history", max_history)
         self.set_alert_threshold(alert_threshold_mb)
-        self._meter, self.enable_logging, self.max_history = meter, enable_logging, max_history
+        self.enable_logging, self.max_history = enable_logging, max_history
         collector = MeterCollector(meter, f"stormlog.{framework}.memory_tracker")
         source = f"stormlog.{framework}.tracker"
         super().__init__(collector, source, sampling_interval, max_history, identity, sink)
 
-    @property
-    def tracking(self) -> bool:
-        """Whether a session is running."""
-        return self.is_tracking
-
-    def _clear(self) -> None:
-        super()._clear()
-        self._times: deque[float] = deque(maxlen=self.max_history)
-        self._levels: deque[int] = deque(maxlen=self.max_history)
-        self._alerts: deque[dict[str, Any]] = deque(maxlen=self.max_history)
-        self._sample_count = self._alert_count = self._sum = self._lowest = 0
-
     def _observe(
         self, sample: DeviceMemorySample, highest: int | None, change: int | None
     ) -> list[dict[str, Any]]:
-        now, level = time.time(), sample.allocated_bytes or 0
-        self._times.append(now)
-        self._levels.append(level)
-        self._lowest = min(self._lowest, level) if self._sample_count else level
-        self._sample_count, self._sum = self._sample_count + 1, self._sum + level
-        memory_mb, limit_mb = (highest or 0) / MIB, self.alert_threshold_mb
-        if not limit_mb or memory_mb <= limit_mb:
+        level, limit_mb = highest or 0, self.alert_threshold_mb
+        if not limit_mb or level / MIB <= limit_mb:
             return []
-        message = f"Memory usage {memory_mb:.1f} MB exceeds threshold {limit_mb:.1f} MB"
+        alert = threshold_alert(time.time(), level, limit_mb)
         if self.enable_logging:
-            log.warning(message)
-        alert = {"timestamp": now, "memory_mb": memory_mb, "threshold_mb": limit_mb}
-        self._alerts.append(alert | {"message": message})
-        self._alert_count += 1
-        return [self._alerts[-1]]
-
-    @property
-    def _average(self) -> float:
-        return self._sum / max(self._sample_count, 1)
+            log.warning(alert["message"])
+        return [alert]
 
     def get_current_memory(self) -> float:
         """The memory in use now, in MB."""
@@ -130,39 +96,21 @@ class SeriesTracker(Tracker):
     def check_alerts(self) -> bool:
         """Whether there was an alert in the last ten seconds."""
         with self._lock:
-            return bool(self._alerts) and time.time() - self._alerts[-1]["timestamp"] < _RECENT_S
-
-    def _history(self) -> dict[str, Any]:
-        counts: dict[str, Any] = {"history_window_limit": self.max_history}
-        for name, kept, total in (
-            ("samples", len(self._levels), self._sample_count),
-            ("events", len(self._events), self._recorded),
-            ("alerts", len(self._alerts), self._alert_count),
-        ):
-            counts |= {f"history_retained_{name}": kept, f"history_dropped_{name}": total - kept}
-        return counts
+            alerts = self._history.alerts
+            return bool(alerts) and time.time() - alerts[-1]["timestamp"] < _RECENT_S
 
     def _result_fields(self) -> dict[str, Any]:
-        (started, ended), process = self._span(), Meter()
-        return {
-            "start_time": started,
-            "end_time": ended,
-            "timestamps": list(self._times),
-            "process_memory_bytes": process.level(process.read()),
-            "session_status": self._session and self._session.status,
-            "collector_failure_event_count": self._degradations,
-            **sourced(self._meter, bool(self._sample_count)),
-            **self._history(),
-        }
+        (started, ended), times_s = self._span(), self._history.times_s
+        return {"start_time": started, "end_time": ended, "timestamps": times_s, **self._facts()}
 
     def get_statistics(self) -> dict[str, Any]:
         with self._lock:
-            now = self._last.allocated_bytes if self._last else None
-            levels = {"peak": self._peak, "average": self._average, "min": self._lowest}
+            now, history = self._last.allocated_bytes if self._last else None, self._history
+            levels = {"peak": history.peak, "average": history.average, "min": history.lowest}
             return {
                 **super().get_statistics(),
                 "current_memory_mb": None if now is None else now / MIB,
                 **{f"{name}_memory_mb": level / MIB for name, level in levels.items()},
-                **vars(Sourced(**sourced(self._meter, bool(self._sample_count)))),
-                **self._history(),
+                **self._meter.origin(bool(history.samples)),
+                **history.counts(len(self._events), self._events.dropped),
             }

@@ -3,7 +3,6 @@
 import atexit
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,11 +25,12 @@ from stormlog._profilers.profiling.collectors import (
     empty_sample,
     supported,
 )
+from stormlog._profilers.profiling.history import History, Recent
 from stormlog._profilers.profiling.listener import log
+from stormlog._profilers.profiling.meters import Meter, Span, resident
 from stormlog._profilers.profiling.ticker import Ticker, check_positive
 from stormlog._profilers.profiling.tracker_phases import PhaseHandle, PhaseStacks
 from stormlog._profilers.profiling.units import format_bytes
-from stormlog._sampling.phases import OpenPhase
 from stormlog._sampling.slot import retry_delay_s
 
 Self = TypeVar("Self", bound="Tracker")
@@ -78,6 +78,9 @@ _FROM_SAMPLE = {
 
 
 class Tracker:
+    # Only with a collector of ours.
+    _meter: Meter
+
     def __init__(
         self,
         collector: DeviceMemoryCollector,
@@ -97,9 +100,12 @@ class Tracker:
         self.alert_callbacks: list[Callable[[Any], object]] = []
         self._counters = supported(self.collector_capabilities)
         self._built_in = collector if isinstance(collector, MeterCollector) else None
-        self._device_id = self._built_in.meter.device_id if self._built_in else 0
+        self._device_id = 0
+        if self._built_in:
+            self._meter = self._built_in.meter
+            self._device_id = self._meter.device_id
         self._sink = AppendOnlyTelemetrySink(sink) if sink else None
-        self._events: deque[TrackingEvent] = deque(maxlen=history)
+        self._limit = history
         self._lock = fork_safe_lock()
         self._ticker: Ticker[tuple[DeviceMemorySample, int | None]] | None = None
         self._session: SessionSummary | None = None
@@ -117,9 +123,9 @@ class Tracker:
         self._clear()
 
     def _clear(self) -> None:
-        self._events.clear()
-        self._recorded = self._peak = 0
-        self._marks = OpenPhase((), 0.0)
+        self._events: Recent[TrackingEvent] = Recent(maxlen=self._limit)
+        self._history = History(self._limit)
+        self._marks: Span | None = None
 
     @property
     def is_tracking(self) -> bool:
@@ -173,14 +179,13 @@ class Tracker:
         """A sample, and the highest level so far if high-water marks can tell it."""
         if (built_in := self._built_in) is None:
             return checked(self.collector.sample(), self._counters), None
-        marks, readings = self._marks, built_in.meter.read()
-        marks.observe(readings)
-        built_in.meter.follow(marks)
+        marks = self._marks = self._marks or Span(self._meter)
+        highest = marks.peak_with(readings := self._meter.read())
         sample = built_in.sample_of(readings)
         # The process's own size needs no checking, but a framework may say anything.
-        if built_in.meter.on_device:
+        if self._meter.on_device:
             sample = checked(sample, self._counters)
-        return sample, built_in.meter.peak(marks)
+        return sample, highest
 
     def _look(self) -> DeviceMemorySample:
         """The counters as they are now. A user's collector is waited for only so long."""
@@ -204,17 +209,19 @@ class Tracker:
             level, change = sample.allocated_bytes, None
             if level is not None and previous and previous.allocated_bytes is not None:
                 change = level - previous.allocated_bytes
-            if highest and highest > max(self._peak, level or 0) + _LEAST_SPIKE_BYTES:
+            if highest and highest > max(self._history.peak, level or 0) + _LEAST_SPIKE_BYTES:
                 self._record_spike(highest)
                 level = highest
             alerts = self._observe(sample, level, change)
-            self._peak = max(self._peak, level or 0)
+            for alert in alerts:
+                self._history.alerts.append(alert)
+            self._history.add_sample(time.time(), sample.allocated_bytes or 0)
             self._record("sample", "Collected telemetry sample.", change=change)
         for alert in alerts:
             self._notify(alert)
 
     def _record_spike(self, highest: int) -> None:
-        self._peak = highest
+        self._history.peak = highest
         sample = replace(empty_sample(self._device_id), allocated_bytes=highest)
         context = f"New peak memory: {format_bytes(highest)}"
         self._record("peak", context, {"between_samples": True}, sample=sample)
@@ -308,7 +315,6 @@ class Tracker:
 
     def _keep(self, event: TrackingEvent) -> None:
         self._events.append(event)
-        self._recorded += 1
 
     def _as_record(self, event: TrackingEvent, session: SessionSummary) -> dict[str, Any]:
         capabilities = dict(vars(self.collector_capabilities))
@@ -369,11 +375,8 @@ class Tracker:
         self, name: str, *, metadata: Mapping[str, Any] | None = None
     ) -> Iterator[PhaseHandle]:
         """Mark a block as a named phase."""
-        handle = self.enter_phase(name, metadata=metadata)
-        try:
+        with self.enter_phase(name, metadata=metadata) as handle:
             yield handle
-        finally:
-            handle.close()
 
     def _record_phase(self, phases: PhaseStacks, context: str, scope: dict[str, Any]) -> None:
         # A user's collector may be slow, so the job's thread does not call it for each phase.
@@ -392,6 +395,16 @@ class Tracker:
             return (now := time.time()), now
         return session.started_at_ns / 1e9, (session.ended_at_ns or time.time_ns()) / 1e9
 
+    def _facts(self) -> dict[str, Any]:
+        """Where the figures come from, and how complete they are."""
+        return {
+            **self._meter.origin(bool(self._history.samples)),
+            "process_memory_bytes": resident(Meter().read()),
+            "session_status": self._session and self._session.status,
+            "collector_failure_event_count": self._degradations,
+            **self._history.counts(len(self._events), self._events.dropped),
+        }
+
     def get_statistics(self) -> dict[str, Any]:
         """The session, the history's counts, the collector's health, and the memory so far."""
         with self._lock:
@@ -405,7 +418,7 @@ class Tracker:
                 "tracking_duration_seconds": ended - started,
                 "history_window_limit_events": self._events.maxlen,
                 "history_retained_events": len(self._events),
-                "history_dropped_events": self._recorded - len(self._events),
+                "history_dropped_events": self._events.dropped,
                 "collector_failure_event_count": self._degradations,
                 **self._health(),
                 "collector_last_error": self._whole_error if self._failures else self._error,

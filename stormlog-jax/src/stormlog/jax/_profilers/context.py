@@ -5,7 +5,7 @@ from typing import Any
 
 from stormlog._profilers.profiling import loops
 from stormlog._profilers.profiling.ambient import Ambient
-from stormlog._profilers.profiling.call_profilers import name_of
+from stormlog._profilers.profiling.profiler import name_of
 from stormlog.jax._profilers.profiler import JAXMemoryProfiler, ProfileResult
 
 _ambient = Ambient(JAXMemoryProfiler)

@@ -11,6 +11,8 @@ from stormlog._model import series_names
 from stormlog._process.signal_handlers import contained
 from stormlog._profilers.profiling.machine import is_apple_silicon, machine_info
 from stormlog._profilers.profiling.meters import DeviceMeter, Meter, Source
+from stormlog.jax import _devices
+from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 
 
 def resolve_devices(wanted: Any) -> list[Any]:
@@ -49,23 +51,23 @@ def _find(jax: Any, wanted: Any) -> Iterable[Any]:
 def statistics(devices: Iterable[Any]) -> dict[str, int]:
     totals: Counter[str] = Counter()
     for device in devices:
-        totals.update(require("stormlog.jax._devices").statistics(device))
+        totals.update(_devices.statistics(device))
     return dict(totals)
 
 
 @functools.cache
 def _source() -> Source:
-    return Source(require("stormlog.jax._allocators").Allocators())
+    return Source(Allocators())
 
 
 def jax_meter(devices: list[Any]) -> Meter:
-    first, reasons = devices[0], require("stormlog.jax._allocators")
+    first = devices[0]
     if first.platform == "cpu":
-        return Meter("cpu", first.id, reasons.NO_CPU_COUNTERS)
+        return Meter("cpu", first.id, NO_CPU_COUNTERS)
     if not all("bytes_in_use" in statistics([device]) for device in devices):
-        return Meter(first.platform, first.id, reasons.NO_COUNTERS)
+        return Meter(first.platform, first.id, NO_COUNTERS)
     backends = require("jax.extend.backend").backends()
-    known = require("stormlog.jax._devices").accelerators(backends)
+    known = _devices.accelerators(backends)
     names = [name for name, device in known if device in devices]
     meter = DeviceMeter(_source(), names, first.platform, first.id)
     meter.gauges = (series_names.RESERVED,) if "pool_bytes" in statistics([first]) else ()
@@ -74,20 +76,20 @@ def jax_meter(devices: list[Any]) -> Meter:
 
 def waiter(devices: list[Any]) -> Callable[[], object]:
     """JAX computes after its calls have returned. A device runs its work in order, so we queue a
-    trifle and wait for that. The host's memory holds all of its devices' arrays."""
+    tiny computation and wait for that. The host's memory holds all of its devices' arrays."""
     queues = [(device,) for device in devices]
     if devices[0].platform == "cpu":
         every = tuple(require("jax").local_devices(backend="cpu"))
         # There, work that spans devices has a queue of its own.
         queues = list({*((device,) for device in every), every})
-    trifles = []
+    computations = []
     with contained():
-        trifles = [_trifle(queue) for queue in queues]
-    return lambda: [trifle().block_until_ready() for trifle in trifles]
+        computations = [_tiny_computation(queue) for queue in queues]
+    return lambda: [compute().block_until_ready() for compute in computations]
 
 
 @functools.cache
-def _trifle(devices: tuple[Any, ...]) -> Callable[[], Any]:
+def _tiny_computation(devices: tuple[Any, ...]) -> Callable[[], Any]:
     jax, sharding = require("jax"), require("jax.sharding")
     on_each = sharding.NamedSharding(sharding.Mesh(devices, ["all"]), sharding.PartitionSpec())
     with jax.ensure_compile_time_eval():

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stormlog._base.text import MIB
-from stormlog._model.interfaces import Readings
 from stormlog._profilers.profiling.meters import resident
-from stormlog._profilers.profiling.series_profiler import SeriesProfiler
-from stormlog._profilers.profiling.series_tracker import Sourced, Timed
+from stormlog._profilers.profiling.series_profiler import Profiled, SeriesProfiler
+from stormlog._profilers.profiling.series_tracker import Sourced
 from stormlog.jax._profilers.device import jax_meter, resolve_devices, statistics, waiter
 from stormlog.jax._profilers.tracker import InMegabytes
+from stormlog.plugin import Readings
 
 
 @dataclass
@@ -42,7 +42,7 @@ class MemorySnapshot:
 
 
 @dataclass
-class ProfileResult(Timed, Sourced, InMegabytes):
+class ProfileResult(Profiled, Sourced, InMegabytes):
     """All that a profiler measured. `memory_source` says of which memory."""
 
     peak_memory_bytes: int
@@ -52,22 +52,12 @@ class ProfileResult(Timed, Sourced, InMegabytes):
     function_profiles: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
-    def memory_growth_rate(self) -> float:
-        """From the minimum to the peak, in MB/s."""
-        return self._rate(self.peak_memory_mb - self.min_memory_mb)
-
-    @property
     def memory_usage(self) -> list[int]:
         """The snapshots' levels, in bytes."""
         return [
             each.device_memory_bytes if each.device_memory_available else each.cpu_memory_bytes
             for each in self.snapshots
         ]
-
-    @property
-    def timestamps(self) -> list[float]:
-        """The snapshots' times."""
-        return [snapshot.timestamp for snapshot in self.snapshots]
 
 
 class JAXMemoryProfiler(SeriesProfiler[MemorySnapshot]):

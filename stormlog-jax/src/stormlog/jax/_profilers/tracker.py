@@ -112,15 +112,16 @@ class MemoryTracker(SeriesTracker, CapturesOOM):
     def get_tracking_results(self) -> TrackingResult:
         """The session so far."""
         with self._lock:
+            history = self._history
             return TrackingResult(
-                samples_collected=self._sample_count,
-                peak_memory_bytes=self._peak,
-                min_memory_bytes=self._lowest,
-                average_memory_bytes=round(self._average),
-                alert_count=self._alert_count,
+                samples_collected=history.samples.total,
+                peak_memory_bytes=history.peak,
+                min_memory_bytes=history.lowest,
+                average_memory_bytes=round(history.average),
+                alert_count=history.alerts.total,
                 session_summary=self._session,
                 telemetry_events=self._telemetry_records(),
-                memory_usage=list(self._levels),
+                memory_usage=history.levels,
                 device_memory_profile_path=None if self.is_tracking else self._profile_path,
                 **self._result_fields(),
             )

@@ -8,17 +8,17 @@ from typing import Any
 import attrs
 
 from stormlog._base.lazy import is_installed, require
-from stormlog._model.interfaces import Readings
-from stormlog._model.records import HOST
 from stormlog._profilers.profiling.machine import is_apple_silicon, machine_info
 from stormlog._profilers.profiling.meters import DeviceMeter, Meter, Source
+from stormlog.plugin import HOST, Readings
+from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, Allocators
 
 _NAME = re.compile(r"(?:.*/)?(?:(?:physical_)?device:)?([a-z]+)(?::(\d+))?", re.IGNORECASE)
 
 
 @functools.cache
 def _source() -> Source:
-    return Source(require("stormlog.tensorflow._allocators").Allocators())
+    return Source(Allocators())
 
 
 class _TensorFlowMeter(DeviceMeter):
@@ -48,13 +48,13 @@ def _hardware(tf: Any, kind: str) -> list[int]:
 
 def tf_meter(device: str | None) -> tuple[str, Meter]:
     """The device's name in full, and its meter."""
-    tf, reasons = require("tensorflow"), require("stormlog.tensorflow._allocators")
+    tf = require("tensorflow")
     has_gpu = bool(_hardware(tf, "GPU"))
     if device is None:
         device = "/GPU:0" if has_gpu else "/CPU:0"
     named = _NAME.fullmatch(str(device).strip())
     kind, index = (named[1].upper(), int(named[2] or 0)) if named else ("", 0)
-    # It is the default of 0.4's commands, so programs name it on any machine.
+    # Programs and command lines name it on any machine.
     if (kind, index) == ("GPU", 0) and not has_gpu:
         reason = "TensorFlow finds no GPU, so the host's figures are used"
         warnings.warn(f"{reason}.", RuntimeWarning, stacklevel=3)
@@ -64,7 +64,7 @@ def tf_meter(device: str | None) -> tuple[str, Meter]:
         known = [f"/{k}:{i}" for k in ("CPU", "GPU") for i in range(len(_hardware(tf, k)))]
         raise ValueError(f"Unknown device {device!r}. TensorFlow has these: {', '.join(known)}.")
     if kind == "CPU":
-        return f"/CPU:{index}", Meter("tensorflow", reason=reasons.NO_CPU_COUNTERS)
+        return f"/CPU:{index}", Meter("tensorflow", reason=NO_CPU_COUNTERS)
     return f"/GPU:{index}", _TensorFlowMeter(hardware[index], index)
 
 

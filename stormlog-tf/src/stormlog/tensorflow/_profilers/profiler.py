@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stormlog._base.text import MIB
-from stormlog._model.interfaces import Readings
 from stormlog._profilers.profiling.meters import resident
-from stormlog._profilers.profiling.series_profiler import SeriesProfiler
-from stormlog._profilers.profiling.series_tracker import Sourced, Timed
+from stormlog._profilers.profiling.series_profiler import Profiled, SeriesProfiler
+from stormlog._profilers.profiling.series_tracker import Sourced
+from stormlog.plugin import Readings
 from stormlog.tensorflow._profilers.device import tf_meter
 
 # TensorFlow has no counters for these.
@@ -36,7 +36,7 @@ class MemorySnapshot:
 
 
 @dataclass
-class ProfileResult(Timed, Sourced):
+class ProfileResult(Profiled, Sourced):
     """All that a profiler measured, in MB. `memory_source` says of which memory."""
 
     peak_memory_mb: float
@@ -50,22 +50,12 @@ class ProfileResult(Timed, Sourced):
     unmeasured: tuple[str, ...] = ()
 
     @property
-    def memory_growth_rate(self) -> float:
-        """From the minimum to the peak, in MB/s."""
-        return self._rate(self.peak_memory_mb - self.min_memory_mb)
-
-    @property
     def memory_usage(self) -> list[float]:
         """The snapshots' levels, in MB."""
         return [
             each.gpu_memory_mb if each.device_memory_available else each.cpu_memory_mb
             for each in self.snapshots
         ]
-
-    @property
-    def timestamps(self) -> list[float]:
-        """The snapshots' times."""
-        return [snapshot.timestamp for snapshot in self.snapshots]
 
 
 class TFMemoryProfiler(SeriesProfiler[MemorySnapshot]):

@@ -60,12 +60,13 @@ class MemoryTracker(SeriesTracker):
     def get_tracking_results(self) -> TrackingResult:
         """The session so far."""
         with self._lock:
+            history = self._history
             return TrackingResult(
-                memory_usage=[level / MIB for level in self._levels],
+                memory_usage=[level / MIB for level in history.levels],
                 events=self._telemetry_records(),
-                alerts_triggered=list(self._alerts),
-                peak_memory=self._peak / MIB,
-                average_memory=self._average / MIB,
-                min_memory=self._lowest / MIB,
+                alerts_triggered=list(history.alerts),
+                peak_memory=history.peak / MIB,
+                average_memory=history.average / MIB,
+                min_memory=history.lowest / MIB,
                 **self._result_fields(),
             )

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from stormlog._process.threads import fork_safe_lock
-from stormlog._profilers.profiling.call_profilers import GPUMemoryProfiler
-from stormlog._profilers.profiling.series_profiler import decorator
+from stormlog._profilers.profiling.profiler import decorator
+from stormlog.torch._profilers.profiler import GPUMemoryProfiler
 
 # By the device that was asked for. None's is the first that was made, or the one that was set.
 _profilers: dict[Any, GPUMemoryProfiler] = {}

@@ -1,4 +1,4 @@
-"""PyTorch's accelerators: which one is meant, and what 0.4 tells of it beyond the plugin."""
+"""PyTorch's accelerators: which one is meant, its meter and collector, and what is known of it."""
 
 import functools
 import pickle
@@ -8,7 +8,6 @@ from typing import Any
 
 from stormlog._base.lazy import require
 from stormlog._model import series_names
-from stormlog._model.interfaces import Readings
 from stormlog._profilers.profiling.collectors import (
     DeviceMemoryCapabilities,
     DeviceMemoryCollector,
@@ -16,6 +15,9 @@ from stormlog._profilers.profiling.collectors import (
     MeterCollector,
 )
 from stormlog._profilers.profiling.meters import DeviceMeter, Source
+from stormlog.plugin import Readings
+from stormlog.torch._allocators import Allocators
+from stormlog.torch._devices import describe
 
 
 def detect_torch_runtime_backend() -> str:
@@ -51,15 +53,17 @@ def _resolve(device: Any) -> Any:
 
 @functools.cache
 def _source(kind: str) -> Source:
-    return Source(require("stormlog.torch._allocators").Allocators({kind}))
+    return Source(Allocators({kind}))
 
 
 class TorchMeter(DeviceMeter):
+    device: Any
+
     def __init__(self, device: Any) -> None:
         self.torch, self.device = require("torch"), _resolve(device)
         kind, index = self.device.type, self.device.index or 0
         super().__init__(_source(kind), [f"{kind}:{index}"], detect_torch_runtime_backend(), index)
-        described = require("stormlog.torch._devices").describe(self.torch, kind, index)
+        described = describe(self.torch, kind, index)
         self._source.capacities[described.name] = described.capacity_bytes
         self.is_cuda = kind == "cuda"
         self.is_native = self.is_cuda and self.torch.cuda.get_allocator_backend() == "native"
