@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,16 +20,34 @@ StrPath = str | os.PathLike[str]
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
+def drafted_in_folder(path: StrPath) -> AbstractContextManager[Path]:
+    """As `drafted`, and it makes the folders above `path`."""
+    if stream_at(path) is None:
+        Path(path).resolve().parent.mkdir(parents=True, exist_ok=True)
+    return drafted(path)
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[TextIO]:
     """Open a file that takes the place of `path` once it is written."""
-    if stream_at(path) is None:
-        Path(path).resolve().parent.mkdir(parents=True, exist_ok=True)
     with (
-        drafted(path) as draft,
+        drafted_in_folder(path) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         yield file
+
+
+def new_folder(candidates: Iterator[Path]) -> Path:
+    """Make the first that is not there yet. Other processes may be trying the same names."""
+    while True:
+        with suppress(FileExistsError):
+            (folder := next(candidates)).mkdir()
+            return folder
+
+
+def check_format(format: str) -> None:
+    if format not in ("csv", "json"):
+        raise ValueError(f"Unsupported format: {format!r}. Use 'csv' or 'json'.")
 
 
 def plain(data: Any) -> Any:
@@ -67,13 +85,11 @@ def _cell(value: Any) -> Any:
 
 def write_events(path: StrPath, events: Iterable[AnyEvent], format: str) -> None:
     """Write versioned events as a JSON array or as CSV."""
-    records = map(telemetry_event_to_dict, events)
+    check_format(format)
     if format == "json":
-        write_json(path, list(records))
-    elif format == "csv":
-        write_csv(path, FIELDS, records)
+        write_json(path, list(map(telemetry_event_to_dict, events)))
     else:
-        raise ValueError(f"Unsupported format: {format!r}. Use 'csv' or 'json'.")
+        write_csv(path, FIELDS, map(telemetry_event_to_dict, events))
 
 
 def system_info() -> dict[str, Any]:

@@ -17,7 +17,7 @@ from stormlog._base.errors import message_of
 from stormlog._base.text import MIB
 from stormlog._model.error_text import harmless_message
 from stormlog._process.threads import fork_safe_lock
-from stormlog._profilers.formats.files import system_info, write_json
+from stormlog._profilers.formats.files import new_folder, system_info, write_json
 from stormlog._profilers.formats.sessions import SessionSummary, session_fields
 
 _BUNDLE = re.compile(r"oom_dump_\d{8}T\d{6}Z_\d+_.+_(\d+)")
@@ -131,11 +131,7 @@ class OOMFlightRecorder:
         root = Path(self.config.dump_dir)
         root.mkdir(parents=True, exist_ok=True)
         prefix = "_".join(("oom_dump", stamp, str(os.getpid()), re.sub(r"\W", "-", backend)))
-        while True:
-            bundle = root / f"{prefix}_{next(self._numbers)}"
-            with suppress(FileExistsError):
-                bundle.mkdir()
-                return bundle
+        return new_folder(root / f"{prefix}_{number}" for number in self._numbers)
 
     def _prune(self, newest: Path) -> None:
         """Remove the oldest bundles that are past a limit, but never the one just written."""

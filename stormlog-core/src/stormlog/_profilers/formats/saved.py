@@ -13,6 +13,7 @@ from stormlog._profilers.formats.recognition import PARTS, bundles_in, folder_ki
 from stormlog._profilers.formats.samples import UNNAMED
 from stormlog._profilers.formats.sessions import LoadedTelemetrySession, session_from
 from stormlog._profilers.formats.sink import MANIFEST
+from stormlog._profilers.formats.upgrade import scaled
 from stormlog._storage.foreign.input import Input
 
 Record = dict[str, Any]
@@ -128,33 +129,28 @@ def _file(data: Any, path: Path, warnings: list[str]) -> Saved:
 
 def _results(data: Record, path: Path) -> Saved:
     """What `tfmemprof` and `jaxmemprof` write. The first counts in MB, the second in bytes."""
-    usage, peak_mb = data["memory_usage"], data.get("peak_memory") or 0
-    for value in (peak_mb, *usage):
-        _number("memory", value)
+    usage, peak = data["memory_usage"], scaled(data, "peak_memory", MIB)
     notes = list(_notes(data))
     if data.get("events") and (sessions := sessions_of(data, path, [])):
         sampled = [e for one in sessions for e in one.events if e.event_type == "sample"]
         if sampled or not usage:
             # A bounded history may have dropped the highest sample.
             if sampled and data.get("history_dropped_samples"):
-                top: Record = {
-                    "event_type": "peak",
-                    "allocator_allocated_bytes": int(peak_mb * MIB),
-                }
-                sessions[0].events.append(replace(sampled[-1], **top))
+                top = replace(sampled[-1], event_type="peak", allocator_allocated_bytes=peak or 0)
+                sessions[0].events.append(top)
             return Saved("track results", sessions, data, notes)
     times = data.get("timestamps") or []
     if usage and not times:
         notes.append("The file has no timestamps, so its samples are taken as evenly spaced.")
         times = [n * (data.get("duration") or len(usage)) / len(usage) for n in range(len(usage))]
     highest = max(filter(None, usage), default=0)
-    in_bytes = highest > 1024 * peak_mb if peak_mb else isinstance(data.get("alerts"), int)
+    in_bytes = highest > peak / 1024 if peak else isinstance(data.get("alerts"), int)
     on_host = data.get("memory_source") == "process_rss"
     shared = {"backend": "cpu"} if on_host else {"collector": UNNAMED, "device_id": 0}
     column = "memory_allocated" if in_bytes else "memory_mb"
     records = _zipped({"timestamp": times, column: usage}, path) if highest else []
-    if records and peak_mb:
-        records.append({"timestamp": times[-1], "type": "peak", "memory_mb": peak_mb})
+    if records and peak:
+        records.append({"timestamp": times[-1], "type": "peak", "allocator_allocated_bytes": peak})
     sessions = _whole([{**record, **shared} for record in records], path)
     for session in sessions:
         session.summary = session_from(data.get("session")) or session.summary
@@ -203,18 +199,10 @@ def _snapshots(snapshots: list[Record]) -> list[Record]:
     return records
 
 
-def _level(snapshot: Record, *names: str) -> float | None:
-    for name in names:
-        for suffix, scale in (("", 1), ("_bytes", 1), ("_mb", MIB)):
-            if snapshot.get(name + suffix) is not None:
-                return _number(name + suffix, snapshot[name + suffix]) * scale
-    return None
-
-
-def _number(name: str, value: Any) -> float:
-    if not isinstance(value, int | float | None):
-        raise ValueError(f"{name} must be a number, not {value!r:.40}")
-    return float(value or 0)
+def _level(snapshot: Record, *names: str) -> int | None:
+    units = ("", 1), ("_bytes", 1), ("_mb", MIB)
+    levels = (scaled(snapshot, name + suffix, unit) for name in names for suffix, unit in units)
+    return next((level for level in levels if level is not None), None)
 
 
 def _whole(records: list[Record], path: Path) -> list[LoadedTelemetrySession]:

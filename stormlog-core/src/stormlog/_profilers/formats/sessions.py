@@ -3,8 +3,11 @@
 import os
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import cattrs
 
 from stormlog._process.host.identity import host_name
 from stormlog._profilers.formats.events import TelemetryEventV4
@@ -60,11 +63,7 @@ def session_fields(session: SessionSummary | None) -> dict[str, Any]:
 
 def session_from(stored: Any) -> SessionSummary | None:
     """What a manifest says of a session, unless that is damaged."""
-    if not isinstance(stored, dict):
-        return None
-    named = isinstance(stored.get("session_id"), str) and stored.get("status") in STATUSES
-    known = {name: stored[name] for name in SessionSummary.__match_args__ if name in stored}
-    is_flat = not any(isinstance(value, list | dict) for value in known.values())
-    if not (named and is_flat and isinstance(stored.get("started_at_ns"), int)):
-        return None
-    return SessionSummary(**known)
+    with suppress(cattrs.BaseValidationError, TypeError):
+        summary = cattrs.structure(stored, SessionSummary)
+        return summary if summary.status in STATUSES else None
+    return None

@@ -9,6 +9,7 @@ from typing import Any
 from stormlog._base.text import MIB
 from stormlog._profilers.formats.events import (
     COUNTERS,
+    FIELDS,
     AnyEvent,
     TelemetryEventV4,
     capabilities_of,
@@ -29,6 +30,7 @@ _UNVERSIONED_NAMES = {
     "device_free_bytes": ("device_free",),
     "device_total_bytes": ("device_total", "total_memory"),
 }
+_ALL = set(FIELDS)
 _BACKEND = re.compile(r"(?<![a-z])(cpu|cuda|rocm|mps|tensorflow|jax)(?![a-z])")
 
 
@@ -47,8 +49,11 @@ def telemetry_event_from_record(
         if not permissive_legacy:
             raise ValueError("Legacy record conversion is disabled: it has no schema_version")
         fields = _unversioned(record, default_collector, default_sampling_interval_ms)
-    elif isinstance(record, Mapping) and record["schema_version"] == 4 and _is_whole(record):
-        return TelemetryEventV4(**{**record, "metadata": dict(record["metadata"])})
+    elif isinstance(record, Mapping) and record["schema_version"] == 4 and record.keys() == _ALL:
+        # The constructor validates it, and a long file is spared a second time.
+        event = TelemetryEventV4(**record)
+        event.metadata = dict(event.metadata)
+        return event
     else:
         validate_telemetry_record(record)
         fields = dict(record)
@@ -62,12 +67,6 @@ def telemetry_event_from_record(
         fields["host"], fields["pid"], fields.get("job_id"), fields.get("rank", 0)
     )
     return TelemetryEventV4(**{**fields, "schema_version": 4, "metadata": metadata})
-
-
-def _is_whole(record: Mapping[str, Any]) -> bool:
-    """Whether the constructor can take it, which spares a long file a second validation."""
-    same_names = record.keys() == TelemetryEventV4.__dataclass_fields__.keys() - {"_VERSION"}
-    return same_names and isinstance(record["metadata"], Mapping)
 
 
 def as_events(events: Iterable[AnyEvent]) -> list[TelemetryEventV4]:
@@ -99,8 +98,8 @@ def legacy_session_id(*origin: object) -> str:
 
 
 def _unversioned(record: Mapping[str, Any], collector: str, interval_ms: int) -> dict[str, Any]:
-    timestamp_ns = _scaled(record, "timestamp_ns")
-    if timestamp_ns is None and (timestamp_ns := _scaled(record, "timestamp", 10**9)) is None:
+    timestamp_ns = scaled(record, "timestamp_ns")
+    if timestamp_ns is None and (timestamp_ns := scaled(record, "timestamp", 10**9)) is None:
         raise ValueError("Legacy record is missing a valid timestamp")
     if not isinstance(nested := record.get("metadata") or {}, Mapping):
         raise ValueError("metadata must be an object")
@@ -125,7 +124,7 @@ def _unversioned(record: Mapping[str, Any], collector: str, interval_ms: int) ->
     }
 
 
-def _scaled(record: Mapping[str, Any], name: str, scale: int = 1) -> int | None:
+def scaled(record: Mapping[str, Any], name: str, scale: int = 1) -> int | None:
     value = record.get(name)
     if value is None:
         return None
@@ -139,10 +138,10 @@ def _scaled(record: Mapping[str, Any], name: str, scale: int = 1) -> int | None:
 def _counters(record: Mapping[str, Any]) -> dict[str, int | None]:
     counters = dict.fromkeys(COUNTERS)
     for name, others in _UNVERSIONED_NAMES.items():
-        values = (_scaled(record, other) for other in (name, *others))
+        values = (scaled(record, other) for other in (name, *others))
         counters[name] = next((value for value in values if value is not None), None)
     if counters["allocator_allocated_bytes"] is None:
-        counters["allocator_allocated_bytes"] = _scaled(record, "memory_mb", MIB)
+        counters["allocator_allocated_bytes"] = scaled(record, "memory_mb", MIB)
     # A record that states its collector's abilities has left out what it means to.
     if "memory_capabilities" in record:
         return counters
@@ -162,7 +161,7 @@ def _counters(record: Mapping[str, Any]) -> dict[str, int | None]:
 
 
 def _device_id(record: Mapping[str, Any]) -> int:
-    if (number := _scaled(record, "device_id")) is not None:
+    if (number := scaled(record, "device_id")) is not None:
         return number
     device = str(record.get("device", "cpu")).lower()
     index = device.rpartition(":")[2]
