@@ -15,7 +15,7 @@ from stormlog._storage.rendezvous.folder import claim
 from stormlog._storage.write.writer import Writer
 from support import MIB, ROOT, cli
 
-PAGE = (ROOT / "docs/parquet.md").read_text()
+PAGE = (ROOT / "docs/tasks/many-jobs.md").read_text()
 LARGEST, OUTLIERS, SLOPES = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
 STARTED_UNIX_S = int(time.time()) - 3600
 

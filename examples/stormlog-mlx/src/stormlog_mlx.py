@@ -1,4 +1,4 @@
-"""A Stormlog plugin for MLX. Every process of a job imports this, so it never imports MLX itself."""
+"""A Stormlog plugin for MLX. Every process of a job imports this, so it must not import MLX."""
 
 import re
 from collections.abc import Callable
