@@ -5,11 +5,16 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import venv
 import zipfile
 from email import message_from_bytes
+from importlib import metadata
 
 import pytest
+from hatchling.builders.sdist import SdistBuilder
+from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
 
 import stormlog
 from support import ROOT, write_job
@@ -39,8 +44,8 @@ def source(tmp_path_factory):
     """A git repository of the working tree, so that changes are tested before their commit."""
     folder = tmp_path_factory.mktemp("source")
     for name in [*MEMBERS, "examples"]:
-        shutil.copytree(ROOT / name, folder / name)
-    for name in ["pyproject.toml", "README.md", "LICENSE", ".gitignore"]:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ["pyproject.toml", "hatch_build.py", "README.md", "LICENSE", ".gitignore"]:
         shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     call(*git, "init", cwd=folder)
@@ -51,15 +56,16 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheelhouse(source, tmp_path_factory):
-    """Our wheels, each built from its sdist, and everything else that these tests install.
-
-    The installs use no index, where a distribution of one of our names would be a stranger's.
-    """
+    """Our wheels, each built from its sdist."""
     folder = tmp_path_factory.mktemp("wheelhouse")
     for project in [".", *MEMBERS, EXAMPLE_PLUGIN]:
-        call(sys.executable, "-m", "build", "--no-isolation", "-o", folder, project, cwd=source)
-    ours = [wheel(folder, name) for name in ("stormlog-core", "stormlog-jax", "stormlog-cuda")]
-    call(sys.executable, "-m", "pip", "download", *ours, "hatchling", "pytest", cwd=folder)
+        unpacked = tmp_path_factory.mktemp("sdist")
+        (sdist,) = SdistBuilder(str(source / project)).build(directory=str(unpacked))
+        with tarfile.open(sdist) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(unpacked)
+        builder = WheelBuilder(sdist.removesuffix(".tar.gz"))
+        list(builder.build(directory=str(folder), versions=["standard"]))
     return folder
 
 
@@ -73,20 +79,71 @@ def packaged_files(wheelhouse, name):
         return [path for path in archive.namelist() if ".dist-info/" not in path]
 
 
+def read_info(wheelhouse, name, file):
+    info = f"{name.replace('-', '_')}-{stormlog.__version__}.dist-info"
+    with zipfile.ZipFile(wheel(wheelhouse, name)) as archive:
+        return archive.read(f"{info}/{file}")
+
+
+def fields_of(wheelhouse, name):
+    return message_from_bytes(read_info(wheelhouse, name, "METADATA"))
+
+
+def required(texts, extras=()):
+    """Those of these requirements that apply to this Python, with these extras."""
+    return [
+        each
+        for each in map(Requirement, texts or ())
+        if not each.marker or any(each.marker.evaluate({"extra": e}) for e in ("", *extras))
+    ]
+
+
 class Environment:
-    """A new, empty virtual environment, and a folder to work in."""
+    """A new virtual environment, and a folder to work in.
+
+    Its installs use no index, where a distribution of one of our names would be a stranger's.
+    """
 
     def __init__(self, folder, wheelhouse):
         self.folder, self._wheelhouse = folder, wheelhouse
         venv.create(folder / "venv", symlinks=True)
+        (self.site,) = folder.glob("venv/lib/python*/site-packages")
+        self._borrowed = folder / "borrowed"
+        self._borrowed.mkdir()
+        (self.site / "borrowed.pth").write_text(f"{self._borrowed}\n")
+
+    def borrow(self, *requirements):
+        """Link to the test run's own copies, which is far quicker than to install them again."""
+        for requirement in requirements:
+            distribution = metadata.distribution(requirement.name)
+            tops = {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}
+            if new := [top for top in tops if not (self._borrowed / top).exists()]:
+                for top in new:
+                    (self._borrowed / top).symlink_to(distribution.locate_file(top))
+                self.borrow(*required(distribution.requires, requirement.extras))
+
+    def borrow_for(self, *names):
+        """Only what these wheels of ours declare, so that a missing requirement shows."""
+        for name in names:
+            texts = fields_of(self._wheelhouse, name).get_all("Requires-Dist")
+            self.borrow(*(each for each in required(texts) if each.name not in MEMBERS))
 
     def run(self, program, *arguments):
         return call(self.folder / "venv" / "bin" / program, *arguments, cwd=self.folder)
 
+    def pip(self, *arguments):
+        python = "--python", "venv/bin/python"
+        return call(sys.executable, "-m", "pip", "--isolated", *python, *arguments, cwd=self.folder)
+
     def install(self, *arguments):
-        pip = [sys.executable, "-m", "pip", "--python", "venv/bin/python", "install"]
-        options = ["--no-compile", "--no-index", "--find-links", self._wheelhouse]
-        call(*pip, *options, *arguments, cwd=self.folder)
+        self.pip("install", "--no-compile", "--no-index", "--no-build-isolation", *arguments)
+
+    def ours(self):
+        return sorted(path.name for path in self.site.glob("*stormlog*"))
+
+    def install_problems(self):
+        code = "from stormlog._cli import installation as i; print(*i.install_problems())"
+        return self.run("python", "-c", code).strip()
 
     def can_import(self, *modules):
         code = f"import importlib.util as u; print(*filter(u.find_spec, {modules}))"
@@ -121,31 +178,58 @@ def test_the_members_share_out_the_root_wheels_files(wheelhouse):
 
 @pytest.mark.parametrize("name", ["stormlog", *MEMBERS])
 def test_a_wheel_carries_its_readme_and_licence(wheelhouse, name):
-    info = f"{name.replace('-', '_')}-{stormlog.__version__}.dist-info"
-    with zipfile.ZipFile(wheel(wheelhouse, name)) as archive:
-        metadata = message_from_bytes(archive.read(f"{info}/METADATA"))
-        assert archive.read(f"{info}/licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
-    assert metadata["License-Expression"] == "MIT"
-    assert name in metadata.get_payload().lower()
+    assert read_info(wheelhouse, name, "licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
+    fields = fields_of(wheelhouse, name)
+    assert fields["License-Expression"] == "MIT"
+    assert name in fields.get_payload().lower()
 
 
-def test_the_root_wheel_runs_the_main_job_with_no_framework(environment, wheelhouse):
+def test_the_root_wheel_takes_a_plugin_runs_the_main_job_and_leaves_nothing(
+    environment, wheelhouse
+):
+    environment.borrow_for("stormlog")
     environment.install(wheel(wheelhouse, "stormlog"))
+    environment.install(wheel(wheelhouse, "spike-analyzer"))
+    environment.pip("check")
     plugins = environment.plugins()
     assert [plugins[name]["state"] for name in ("torch", "jax", "tensorflow")] == ["idle"] * 3
+    assert (plugins["host"]["distribution"], plugins["spikes"]["state"]) == ("stormlog", "ready")
+    assert json.loads(environment.run("stormlog", "doctor", "--format", "json"))["problems"] == []
     assert environment.finds_the_leak_in("train_numpy.py")
 
+    environment.pip("uninstall", "--yes", "stormlog")
+    assert environment.ours() == []
 
-def test_an_install_from_a_git_url_runs_the_main_job_and_takes_a_plugin(environment, source):
-    environment.install(f"git+{source.as_uri()}")
-    environment.install("--no-deps", "spike-analyzer")
+
+@pytest.mark.parametrize("way", ["git", "editable"])
+def test_an_install_from_source_stands_for_every_member(environment, source, wheelhouse, way):
+    environment.borrow_for("stormlog")
+    environment.borrow(Requirement("hatchling"))
+    environment.install(*([f"git+{source.as_uri()}"] if way == "git" else ["-e", source]))
+    # As a plugin may ask for them.
+    members = [f"{member}=={stormlog.__version__}" for member in MEMBERS]
+    environment.install(wheel(wheelhouse, "spike-analyzer"), *members)
+    environment.pip("check")
     plugins = environment.plugins()
     assert (plugins["host"]["distribution"], plugins["spikes"]["state"]) == ("stormlog", "ready")
-    assert environment.finds_the_leak_in("train_numpy.py")
 
 
-def test_three_members_run_the_main_job_without_pytorch_or_tensorflow(environment):
-    environment.install("stormlog-core", "stormlog-jax", "stormlog-cuda")
+@pytest.mark.parametrize("order", [1, -1], ids=["member last", "root last"])
+def test_a_mix_of_the_routes_is_reported_and_can_be_undone(environment, wheelhouse, order):
+    environment.borrow_for("stormlog")
+    for name in ["stormlog", "stormlog-core"][::order]:
+        environment.install(wheel(wheelhouse, name))
+    assert "Both stormlog and stormlog-core are installed" in environment.install_problems()
+    for name in ["stormlog", "stormlog-core"]:
+        environment.pip("uninstall", "--yes", name)
+    assert environment.ours() == []
+
+
+def test_three_members_run_the_main_job_without_pytorch_or_tensorflow(environment, wheelhouse):
+    members = "stormlog-core", "stormlog-jax", "stormlog-cuda"
+    environment.borrow_for(*members)
+    environment.install(*(wheel(wheelhouse, name) for name in members))
+    assert environment.install_problems() == ""
     absent = ("torch", "tensorflow", "stormlog.torch", "stormlog.tensorflow")
     assert environment.can_import("jax", "pynvml", *absent) == ["jax", "pynvml"]
     plugins = environment.plugins()
@@ -154,12 +238,15 @@ def test_three_members_run_the_main_job_without_pytorch_or_tensorflow(environmen
     assert environment.finds_the_leak_in("train_jax.py")
 
 
-def test_a_third_party_analyzer_works_beside_the_core_alone(environment, source):
-    environment.install("spike-analyzer[test]")
+def test_a_third_party_analyzer_works_beside_the_core_alone(environment, source, wheelhouse):
+    environment.borrow_for("stormlog-core")
+    environment.borrow(Requirement("pytest"))
+    environment.install("--find-links", wheelhouse, "spike-analyzer[test]")
+    environment.pip("check")
     plugins = environment.plugins()
     assert {row["distribution"] for row in plugins.values()} == {"stormlog-core", "spike-analyzer"}
     assert plugins["spikes"]["provides"] == ["analyzers"]
-    environment.run("pytest", source / EXAMPLE_PLUGIN)
+    environment.run("python", "-m", "pytest", source / EXAMPLE_PLUGIN)
 
     job = """
         import time

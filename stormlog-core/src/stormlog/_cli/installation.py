@@ -8,6 +8,8 @@ from importlib import metadata
 from stormlog._plugins.discovery import Plugin
 
 _MEMBERS = ("stormlog-core", "stormlog-torch", "stormlog-jax", "stormlog-tf", "stormlog-cuda")
+# How the root wheel ends the versions of the members that it contains. See hatch_build.py.
+_BUNDLED = "+bundled"
 
 
 def versions(plugins: list[Plugin]) -> dict[str, str]:
@@ -30,11 +32,16 @@ def versions(plugins: list[Plugin]) -> dict[str, str]:
 
 
 def install_problems() -> Iterator[str]:
-    members = [name for name in _MEMBERS if _installed(name)]
+    members = [
+        name
+        for name in _MEMBERS
+        if any(not each.version.endswith(_BUNDLED) for each in metadata.distributions(name=name))
+    ]
     if members and _installed("stormlog"):
         yield (
             f"Both stormlog and {', '.join(members)} are installed. They own the same files, so"
-            " removing or upgrading one breaks the other. Uninstall all, then install one kind."
+            " removing or upgrading one breaks the other. Uninstall stormlog first, then the"
+            " others, and install either stormlog or its parts again."
         )
 
 
