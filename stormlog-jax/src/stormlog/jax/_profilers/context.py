@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stormlog._profilers.profiling import loops
-from stormlog._profilers.profiling.ambient import Ambient
+from stormlog._profilers.profiling.global_profiler import Ambient
 from stormlog._profilers.profiling.profiler import name_of
 from stormlog.jax._profilers.profiler import JAXMemoryProfiler, ProfileResult
 

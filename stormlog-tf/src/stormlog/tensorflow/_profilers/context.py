@@ -7,7 +7,7 @@ import numpy as np
 
 from stormlog._base.lazy import require
 from stormlog._profilers.profiling import loops
-from stormlog._profilers.profiling.ambient import Ambient
+from stormlog._profilers.profiling.global_profiler import Ambient
 from stormlog._profilers.profiling.ticker import check_positive
 from stormlog.tensorflow._profilers.profiler import ProfileResult, TFMemoryProfiler
 
