@@ -21,7 +21,7 @@ from stormlog._analysis.live.tail import Tail
 from stormlog._analysis.report import build_report
 from stormlog._base.errors import StormlogError
 from stormlog._capture.attached import find_process, watch_process
-from stormlog._capture.watcher import run_job
+from stormlog._capture.watcher import WatchOptions, run_job
 from stormlog._model.format import MANIFEST_FILE
 from stormlog._model.records import HOST, Device
 from stormlog._plugins.discovery import Plugin, discover
@@ -77,8 +77,12 @@ def sample_job(options: Namespace, save: Callable[[Capture], object]) -> int:
         try:
             if process:
                 _watch(process, folder, options, plugins)
-            elif ended := run_job(options.job, folder, options.interval, plugins, ()).ended:
-                code = 0 if ended.interrupted else ended.exit_code or 0
+            else:
+                outcome = run_job(
+                    options.job, folder, options.interval, plugins, (), WatchOptions()
+                )
+                if (ended := outcome.ended) and not ended.interrupted:
+                    code = ended.exit_code or 0
         except StormlogError:
             unstarted.set()
             raise
