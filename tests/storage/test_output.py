@@ -13,9 +13,9 @@ from stormlog._cli import build_app
 from stormlog._profilers.formats.files import write_json
 from stormlog._profilers.formats.sessions import new_session
 from stormlog._profilers.formats.sink import AppendOnlyTelemetrySink, TelemetrySinkConfig
-from stormlog._profilers.plots.series import JAXVisualizer
 from stormlog._storage.write.user_files import default_name
 from stormlog.cpu_profiler import CPUMemoryTracker
+from stormlog.jax import MemoryVisualizer as JAXVisualizer
 from stormlog.jax.cli import main as jaxmemprof
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder

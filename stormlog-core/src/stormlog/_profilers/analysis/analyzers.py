@@ -1,4 +1,4 @@
-"""What the analyzers of all three frameworks do with events, and PyTorch's `MemoryAnalyzer`."""
+"""What all the analyzer classes do with events, and `stormlog.MemoryAnalyzer`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -28,7 +28,8 @@ from stormlog._profilers.formats.upgrade import as_events
 
 
 class EventAnalyzer:
-    _FRAMEWORK = "torch"
+    # The plugin whose advice applies.
+    _FRAMEWORK: str
 
     def __init__(self, sensitivity: str, overrides: Mapping[str, Any] | None) -> None:
         self.collective_attribution_config = thresholds_of(sensitivity, overrides)
@@ -47,16 +48,19 @@ class EventAnalyzer:
         upgraded, config = as_events(events), self.collective_attribution_config
         return collective_spikes(upgraded, Phases(upgraded, phase_resolver), config)
 
-    def _sections(self, events: list[TelemetryEventV4], gaps: list[GapFinding]) -> dict[str, Any]:
-        spikes = self.analyze_collective_attribution(events)
+    def _sections(self, events: Iterable[AnyEvent]) -> dict[str, Any]:
+        upgraded = as_events(events)
+        spikes = self.analyze_collective_attribution(upgraded)
         return {
-            "gap_analysis": [asdict(gap) for gap in gaps],
+            "gap_analysis": [asdict(gap) for gap in self.analyze_memory_gaps(upgraded)],
             "collective_attribution": [asdict(spike) for spike in spikes],
         }
 
 
 class MemoryAnalyzer(EventAnalyzer):
     """Analyses a `GPUMemoryProfiler`'s results, and telemetry events. It needs no framework."""
+
+    _FRAMEWORK = "torch"
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class MemoryAnalyzer(EventAnalyzer):
 
     def analyze_memory_patterns(self, results: Sequence[Any] | None = None) -> list[MemoryPattern]:
         """Functions that keep memory, calls that allocate far more than most, and fragmentation."""
-        return list(patterns_in(self._results(results)))
+        return list(patterns_in(self._results(results), self._FRAMEWORK))
 
     def generate_performance_insights(
         self, results: Sequence[Any] | None = None
@@ -98,15 +102,14 @@ class MemoryAnalyzer(EventAnalyzer):
     def _report(
         self, results: list[Any], events: list[TelemetryEventV4] | None, findings: list[Finding]
     ) -> dict[str, Any]:
-        gaps = self.analyze_memory_gaps(events or ())
-        patterns = [*patterns_in(results), *as_patterns(findings, gaps)]
+        sections = {} if events is None else self._sections(events)
+        if len({event.rank for event in events or ()}) > 1:
+            sections["cross_rank_analysis"] = self.analyze_cross_rank_timeline(events or ())
+        patterns = self.analyze_memory_patterns(results)
+        patterns += as_patterns(findings, sections.get("gap_analysis", []))
         report = optimization_report(results, patterns, list(insights_in(results)))
         if not (results or findings or streams_of(events or ())):
             report["optimization_score"].update(
                 score=None, grade=None, description="Nothing was measured"
             )
-        if events is not None:
-            report |= self._sections(events, gaps)
-            if len({event.rank for event in events}) > 1:
-                report["cross_rank_analysis"] = self.analyze_cross_rank_timeline(events)
-        return report
+        return report | sections

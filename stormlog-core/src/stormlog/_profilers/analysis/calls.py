@@ -1,6 +1,5 @@
 """Patterns in the results of profiled calls."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -11,7 +10,8 @@ import numpy as np
 from stormlog._analysis.leak.by_sample import LEAK_ADVICE, growth_by_sample
 from stormlog._base.text import MIB, counted, duration, size
 from stormlog._model.growth import LEAST_BYTES
-from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice
+from stormlog._model.recording import grouped
+from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice, fragmentation_words
 
 _LEAST_CALLS = 3
 _OUTLIER = 3
@@ -43,13 +43,10 @@ class PerformanceInsight:
 
 
 def _by_name(results: Sequence[Any]) -> dict[str, list[Any]]:
-    calls = defaultdict(list)
-    for result in results:
-        calls[result.function_name].append(result)
-    return calls
+    return grouped(results, lambda result: result.function_name)
 
 
-def patterns_in(results: Sequence[Any]) -> Iterator[MemoryPattern]:
+def patterns_in(results: Sequence[Any], framework: str) -> Iterator[MemoryPattern]:
     for name, calls in _by_name(results).items():
         kept = [call.memory_diff() for call in calls]
         # The first call may set things up. What each later one keeps has to stay, too.
@@ -70,7 +67,7 @@ def patterns_in(results: Sequence[Any]) -> Iterator[MemoryPattern]:
             severity = "critical" if sum(kept) >= 1024 * MIB else "warning"
             yield MemoryPattern("memory_leak", words, severity, [name], metrics, [LEAK_ADVICE])
     yield from _spikes(results)
-    yield from _fragmentation(results)
+    yield from _fragmentation(results, framework)
 
 
 def _spikes(results: Sequence[Any]) -> Iterator[MemoryPattern]:
@@ -95,7 +92,7 @@ def _spikes(results: Sequence[Any]) -> Iterator[MemoryPattern]:
         )
 
 
-def _fragmentation(results: Sequence[Any]) -> Iterator[MemoryPattern]:
+def _fragmentation(results: Sequence[Any], framework: str) -> Iterator[MemoryPattern]:
     ratios = [
         (result, result.memory_after.inactive_memory / result.memory_after.reserved_memory)
         for result in results
@@ -104,11 +101,11 @@ def _fragmentation(results: Sequence[Any]) -> Iterator[MemoryPattern]:
     if ratios and (mean := sum(ratio for _, ratio in ratios) / len(ratios)) >= FRAGMENTED:
         yield MemoryPattern(
             "fragmentation",
-            f"On average {mean:.0%} of the reserved memory lay unused between blocks in use",
+            fragmentation_words(mean),
             "warning",
             list(_by_name([result for result, ratio in ratios if ratio >= FRAGMENTED])),
             {"average_fragmentation": mean, "max_fragmentation": max(r for _, r in ratios)},
-            [fragmentation_advice("torch")],
+            [fragmentation_advice(framework)],
         )
 
 

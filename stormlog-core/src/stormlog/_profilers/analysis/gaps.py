@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from stormlog._profilers.analysis.recordings import recording_of_stream
 from stormlog._profilers.formats.events import TelemetryEventV4
 from stormlog._profilers.formats.phases import PhaseAttribution, Phases
 from stormlog._profilers.formats.samples import Stream, streams_of
+from stormlog._readers.settings_advice import SETTINGS_ADVICE
 
 # The thresholds that 0.4 states. It looks only at a gap that reaches a share of the device.
 FRAGMENTED, _NOTABLE_SHARE, _SPIKE_ZSCORE, _DRIFT_R_SQUARED = 0.3, 0.05, 2.0, 0.6
@@ -83,76 +85,69 @@ def gap_findings(
     for gap in gaps_of(events):
         if gap.total_bytes and gap.bytes.max() >= _NOTABLE_SHARE * gap.total_bytes:
             changes = [finding for finding, _ in _changes(gap.recording())]
-            translated = (*_drift(gap, changes), *_spike(gap, changes), *_split(gap, framework))
-            for finding, event in translated:
-                finding.evidence_timestamp_ns = event.timestamp_ns
-                finding.phase_attribution = phases.of(event)
-                findings.append(finding)
+            for found in (_drift(gap, changes), _spike(gap, changes), _fragmented(gap, framework)):
+                if found:
+                    found.phase_attribution = phases.of(gap.samples[0], found.evidence_timestamp_ns)
+                    findings.append(found)
     return sorted(findings, key=lambda found: (found.severity != "critical", -found.confidence))
 
 
-def _spike(gap: Gap, changes: list[Finding]) -> Iterator[tuple[GapFinding, TelemetryEventV4]]:
+def _spike(gap: Gap, changes: list[Finding]) -> GapFinding | None:
     """To 0.4, a step in the last samples is a spike too."""
-    if not changes:
-        return
     mean, deviation, top = gap.bytes.mean(), gap.bytes.std(ddof=1), int(gap.bytes.argmax())
-    scores = ((gap.bytes - mean) / deviation).round(3)
-    if count := int((scores > _SPIKE_ZSCORE).sum()):
-        evidence = {
-            "spike_count": count,
-            "max_gap_bytes": float(gap.bytes[top]),
-            "max_zscore": float(scores[top]),
-            "mean_gap_bytes": float(mean),
-            "std_gap_bytes": float(deviation),
-        }
-        severity = "critical" if scores[top] > 2 * _SPIKE_ZSCORE else "warning"
-        confidence = round(min(float(scores[top]) / (3 * _SPIKE_ZSCORE), 1.0), 3)
-        words = f"{changes[-1].title}.", [ADVICE["spike"]]
-        yield (
-            GapFinding("transient_spike", severity, confidence, evidence, *words),
-            gap.samples[top],
-        )
+    if not changes or (zscore := float((gap.bytes[top] - mean) / deviation)) <= _SPIKE_ZSCORE:
+        return None
+    evidence = {
+        "spike_count": int((gap.bytes > mean + _SPIKE_ZSCORE * deviation).sum()),
+        "max_gap_bytes": float(gap.bytes[top]),
+        "max_zscore": round(zscore, 3),
+        "mean_gap_bytes": float(mean),
+        "std_gap_bytes": float(deviation),
+    }
+    severity = "critical" if zscore > 2 * _SPIKE_ZSCORE else "warning"
+    confidence = round(min(zscore / (3 * _SPIKE_ZSCORE), 1.0), 3)
+    details = f"{changes[-1].title}.", [ADVICE["spike"]], gap.samples[top].timestamp_ns
+    return GapFinding("transient_spike", severity, confidence, evidence, *details)
 
 
-def _drift(gap: Gap, changes: list[Finding]) -> Iterator[tuple[GapFinding, TelemetryEventV4]]:
+def _drift(gap: Gap, changes: list[Finding]) -> GapFinding | None:
     rise = next((change for change in changes if change.cause in ("drift", "step")), None)
     if not (rise and len(gap.bytes) >= LEAST_DRIFT_SAMPLES and np.ptp(gap.times_s)):
-        return
+        return None
     r_squared = round(float(np.corrcoef(gap.times_s, gap.bytes)[0, 1]) ** 2, 4)
-    if r_squared >= _DRIFT_R_SQUARED:
-        evidence = {
-            "slope_bytes_per_sec": round(float(np.polyfit(gap.times_s, gap.bytes, 1)[0]), 1),
-            "r_squared": r_squared,
-            "gap_start_bytes": float(gap.bytes[0]),
-            "gap_end_bytes": float(gap.bytes[-1]),
-        }
-        severity = "critical" if rise.cause == "drift" else "warning"
-        words = f"{rise.title}.", [str(rise.advice)]
-        yield GapFinding("persistent_drift", severity, r_squared, evidence, *words), gap.samples[-1]
+    if r_squared < _DRIFT_R_SQUARED:
+        return None
+    evidence = {
+        "slope_bytes_per_sec": round(float(np.polyfit(gap.times_s, gap.bytes, 1)[0]), 1),
+        "r_squared": r_squared,
+        "gap_start_bytes": float(gap.bytes[0]),
+        "gap_end_bytes": float(gap.bytes[-1]),
+    }
+    severity = "critical" if rise.cause == "drift" else "warning"
+    details = f"{rise.title}.", [str(rise.advice)], gap.samples[-1].timestamp_ns
+    return GapFinding("persistent_drift", severity, r_squared, evidence, *details)
 
 
-def _split(gap: Gap, framework: str) -> Iterator[tuple[GapFinding, TelemetryEventV4]]:
+def _fragmented(gap: Gap, framework: str) -> GapFinding | None:
     """The engine speaks of fragmentation only on a full device, and 0.4 whenever this is high."""
     ratios = {
-        index: event.allocator_inactive_bytes / event.allocator_reserved_bytes
-        for index, event in enumerate(gap.samples)
+        event.timestamp_ns: event.allocator_inactive_bytes / event.allocator_reserved_bytes
+        for event in gap.samples
         if event.allocator_inactive_bytes is not None and event.allocator_reserved_bytes
     }
-    if ratios and (mean := sum(ratios.values()) / len(ratios)) >= FRAGMENTED:
-        worst = max(ratios, key=ratios.__getitem__)
-        evidence = {
-            "avg_fragmentation_ratio": round(mean, 4),
-            "max_fragmentation_ratio": round(ratios[worst], 4),
-            "avg_gap_bytes": float(gap.bytes.mean()),
-            "sample_count": len(ratios),
-        }
-        severity = "critical" if mean > 2 * FRAGMENTED else "warning"
-        confidence = round(min(mean / (2 * FRAGMENTED), 1.0), 3)
-        words = fragmentation_words(mean), [fragmentation_advice(framework)]
-        yield (
-            GapFinding("fragmentation_like", severity, confidence, evidence, *words),
-            gap.samples[worst],
-        )
+    if not ratios or (mean := fmean(ratios.values())) < FRAGMENTED:
+        return None
+    worst_ns = max(ratios, key=ratios.__getitem__)
+    evidence = {
+        "avg_fragmentation_ratio": round(mean, 4),
+        "max_fragmentation_ratio": round(ratios[worst_ns], 4),
+        "avg_gap_bytes": float(gap.bytes.mean()),
+        "sample_count": len(ratios),
+    }
+    severity = "critical" if mean > 2 * FRAGMENTED else "warning"
+    confidence = round(min(mean / (2 * FRAGMENTED), 1.0), 3)
+    details = fragmentation_words(mean), [fragmentation_advice(framework)], worst_ns
+    return GapFinding("fragmentation_like", severity, confidence, evidence, *details)
 
 
 def fragmentation_words(share: float) -> str:
@@ -160,4 +155,4 @@ def fragmentation_words(share: float) -> str:
 
 
 def fragmentation_advice(framework: str) -> str:
-    return advice_for("fragmentation", Figures(framework=framework), Advisor())
+    return advice_for("fragmentation", Figures(framework=framework), Advisor(SETTINGS_ADVICE))

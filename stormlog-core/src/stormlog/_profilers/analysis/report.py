@@ -1,4 +1,4 @@
-"""0.4's optimization report, from the engine's findings and the facades' own."""
+"""0.4's optimization report, from the engine's findings and the patterns in profiled calls."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -6,7 +6,6 @@ from typing import Any
 
 from stormlog._model.records import Finding
 from stormlog._profilers.analysis.calls import MemoryPattern, PerformanceInsight
-from stormlog._profilers.analysis.gaps import GapFinding
 
 _PENALTIES = {"critical": 35, "warning": 15, "info": 0}
 _GRADES = {
@@ -21,14 +20,13 @@ _PRIORITIES = {"critical": "high", "warning": "medium", "info": "low"}
 _TYPES = {"leak": "memory_leak", "oom": "out_of_memory"}
 
 
-def as_patterns(findings: Sequence[Finding], gaps: Sequence[GapFinding]) -> Iterator[MemoryPattern]:
+def as_patterns(findings: list[Finding], gaps: list[dict[str, Any]]) -> Iterator[MemoryPattern]:
     for gap in gaps:
-        yield MemoryPattern(
-            gap.classification, gap.description, gap.severity, [], gap.evidence, gap.remediation
-        )
+        kind, words, severity = gap["classification"], gap["description"], gap["severity"]
+        yield MemoryPattern(kind, words, severity, [], gap["evidence"], gap["remediation"])
     for finding in findings:
-        is_told = gaps and finding.kind in ("hidden_memory", "fragmentation")
-        if finding.severity != "info" and not is_told:
+        is_a_gap = gaps and finding.kind in ("hidden_memory", "fragmentation")
+        if finding.severity != "info" and not is_a_gap:
             yield MemoryPattern(
                 _TYPES.get(finding.kind, finding.kind),
                 described(finding),
@@ -51,7 +49,7 @@ def described(finding: Finding) -> str:
     return finding.title + holder + (f", at {finding.location}" if finding.location else "")
 
 
-def score_of(
+def _score(
     patterns: Sequence[MemoryPattern], insights: Sequence[PerformanceInsight]
 ) -> dict[str, Any]:
     # The one insight of high impact is growth, which may already count as a leak.
@@ -87,5 +85,5 @@ def optimization_report(
             dict(zip(("priority", "category", "description", "suggestions"), one, strict=True))
             for one in advice
         ],
-        "optimization_score": score_of(patterns, insights),
+        "optimization_score": _score(patterns, insights),
     }

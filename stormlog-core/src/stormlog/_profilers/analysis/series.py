@@ -1,4 +1,4 @@
-"""The analyzers of TensorFlow and JAX, which take a profiler's or a tracker's result."""
+"""The base of the analyzers that take a profiler's or a tracker's series of levels."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -19,16 +19,20 @@ from stormlog._profilers.analysis.analyzers import EventAnalyzer
 from stormlog._profilers.analysis.calls import correlation
 from stormlog._profilers.analysis.gaps import FRAGMENTED, fragmentation_advice
 from stormlog._profilers.formats.events import AnyEvent
-from stormlog._profilers.formats.upgrade import as_events
 
 _HEAVY_BYTES, _SLOW_S = 1024 * MIB, 1.0
 SCORE_WITH_LEAK = 5.0
 
 
-class _SeriesAnalyzer(EventAnalyzer):
+class SeriesAnalyzer(EventAnalyzer):
     # The bytes in one unit of a result's `memory_usage`, and the best efficiency.
     _UNIT: int
     _BEST: float
+    # The `type` of a leak and of a cycle, and a snapshot's fields for its use and its reserve.
+    _LEAK: str
+    _CYCLE: str
+    _USE_AND_RESERVE: tuple[str, str]
+    _LEAST_SAMPLES = LEAST_LEAK_SAMPLES
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class _SeriesAnalyzer(EventAnalyzer):
         return [float(t) for t, _ in known], [float(level) * self._UNIT for _, level in known]
 
     def _growth(self, times_s: list[float], levels: list[float]) -> Growth | None:
-        if len(levels) < LEAST_LEAK_SAMPLES:
+        if len(levels) < self._LEAST_SAMPLES:
             return None
         return growth_by_sample(times_s, levels, self.sensitivity * min(levels))
 
@@ -63,7 +67,7 @@ class _SeriesAnalyzer(EventAnalyzer):
         if growth is None:
             return []
         leak = {
-            "type": "leak",
+            "type": self._LEAK,
             "severity": severity_by_sample(growth, least_high_bytes=0),
             "description": f"Steady rise of {size(growth.bytes)} in {duration(growth.duration_s)}",
             "growth_rate": growth.bytes_per_s / MIB,
@@ -74,7 +78,7 @@ class _SeriesAnalyzer(EventAnalyzer):
     def detect_patterns(self, tracking_results: Any) -> list[dict[str, Any]]:
         """Whether memory goes round in a cycle, and whether it rises in sudden steps."""
         levels = np.array(self._series(tracking_results)[1])
-        if len(levels) < LEAST_LEAK_SAMPLES or np.ptp(levels) <= self.sensitivity * levels.min():
+        if len(levels) < self._LEAST_SAMPLES or np.ptp(levels) <= self.sensitivity * levels.min():
             return []
         patterns: list[dict[str, Any]] = []
         # Changes and not levels, or any trend would pass for a cycle.
@@ -85,7 +89,7 @@ class _SeriesAnalyzer(EventAnalyzer):
         if cycle and min(changes) < -0.1 * max(changes):
             patterns.append(
                 {
-                    "type": "periodic" if self._FRAMEWORK == "jax" else "periodic_pattern",
+                    "type": self._CYCLE,
                     "period_samples": cycle[0],
                     "correlation": cycle[1],
                     "description": f"Memory goes round in a cycle of {cycle[0]} samples",
@@ -100,7 +104,8 @@ class _SeriesAnalyzer(EventAnalyzer):
     def analyze_fragmentation(self, profile_result: Any) -> dict[str, Any]:
         """The share of reserved memory that is not in use. `measured` is False if no snapshot
         has a reserve, and then the figures mean nothing."""
-        pairs = map(self._use_and_reserve, _listed(profile_result, "snapshots"))
+        snapshots = _listed(profile_result, "snapshots")
+        pairs = ([getattr(one, name, 0) for name in self._USE_AND_RESERVE] for one in snapshots)
         scores = [max(1 - used / reserved, 0.0) for used, reserved in pairs if reserved]
         half = len(scores) // 2
         return {
@@ -110,12 +115,6 @@ class _SeriesAnalyzer(EventAnalyzer):
             "min_fragmentation": min(scores, default=0.0),
             "measured": bool(scores),
         }
-
-    def _use_and_reserve(self, snapshot: Any) -> tuple[float, float]:
-        names = "device_memory_bytes", "device_memory_reserved_bytes"
-        if self._FRAMEWORK != "jax":
-            names = "gpu_memory_mb", "gpu_memory_reserved_mb"
-        return getattr(snapshot, names[0], 0), getattr(snapshot, names[1], 0)
 
     def analyze_efficiency(self, profile_result: Any) -> float:
         """The average use as a share of the peak, halved by a leak. It is 0 with no figures."""
@@ -167,11 +166,10 @@ class _SeriesAnalyzer(EventAnalyzer):
             categories["memory_efficiency"] = 10 * efficiency / self._BEST
         if self._growth(*self._series(profile_result)):
             actions["Fix the memory leak"] = LEAK_ADVICE
-        upgraded = as_events(events or ())
-        gaps = self.analyze_memory_gaps(upgraded)
-        actions |= {
-            gap.description: gap.remediation[0] for gap in gaps if gap.severity == "critical"
-        }
+        sections = {} if events is None else self._sections(events)
+        for gap in sections.get("gap_analysis", ()):
+            if gap["severity"] == "critical":
+                actions[gap["description"]] = gap["remediation"][0]
         ceiling = SCORE_WITH_LEAK if actions else 10.0
         if (fragmentation := self.analyze_fragmentation(profile_result))["measured"]:
             categories["fragmentation"] = 10 * (1 - fragmentation["fragmentation_score"])
@@ -185,57 +183,10 @@ class _SeriesAnalyzer(EventAnalyzer):
             "categories": categories,
             "top_recommendations": [*actions.values(), *performance["recommendations"]],
             "priority_actions": list(actions),
-            **({} if events is None else self._sections(upgraded, gaps)),
+            **sections,
         }
 
 
 def _listed(result: Any, name: str) -> list[Any]:
     values = getattr(result, name, None)
     return [] if values is None else list(values)
-
-
-class JAXAnalyzer(_SeriesAnalyzer):
-    """Analyses JAX results, whose memory is in bytes, and events. Efficiency is from 0 to 1."""
-
-    _FRAMEWORK, _UNIT, _BEST = "jax", 1, 1.0
-
-
-class TensorFlowAnalyzer(_SeriesAnalyzer):
-    """Analyses TensorFlow results, whose memory is in MB, and events. Efficiency is 0 to 10."""
-
-    _FRAMEWORK, _UNIT, _BEST = "tensorflow", MIB, 10.0
-
-    def detect_memory_leaks(self, tracking_results: Any) -> list[dict[str, Any]]:
-        """Steady growth by more than `sensitivity`, spikes, and a late rise that is never freed.
-
-        Takes any object with `memory_usage` and `timestamps`, of ten samples or more.
-        """
-        steady = super().detect_memory_leaks(tracking_results)
-        leaks = [{**leak, "type": "monotonic_increase"} for leak in steady]
-        levels = np.array(self._series(tracking_results)[1])
-        if len(levels) < LEAST_LEAK_SAMPLES:
-            return []
-        height = max(3 * levels.std(), self.sensitivity * levels.mean())
-        if len(spikes := levels[levels > levels.mean() + height]):
-            leaks.append(
-                {
-                    "type": "memory_spikes",
-                    "severity": "medium",
-                    "description": f"Memory spiked to as much as {size(spikes.max())}",
-                    "spike_values": (spikes / MIB).tolist(),
-                }
-            )
-        # The first fifth is warm-up.
-        fifth = len(levels) // 5
-        settled, final = float(np.median(levels[fifth : 2 * fifth])), float(levels[-fifth:].min())
-        if final > 1.5 * settled > 0:
-            leaks.append(
-                {
-                    "type": "insufficient_cleanup",
-                    "severity": "medium",
-                    "description": f"From {size(settled)} after warm-up to {size(final)} at last",
-                    "initial_avg": settled / MIB,
-                    "final_avg": final / MIB,
-                }
-            )
-        return leaks

@@ -84,7 +84,7 @@ def _results(capture: Capture, options: Namespace) -> dict[str, Any]:
         "alerts": history.alerts.total if in_bytes else list(history.alerts),
         **capture.facts,
         **session_fields(capture.session),
-        **analyzer._sections(capture.events, analyzer.analyze_memory_gaps(capture.events)),
+        **analyzer._sections(capture.events),
     }
     if options.action == "track":
         results["events"] = list(map(telemetry_event_to_dict, capture.events))

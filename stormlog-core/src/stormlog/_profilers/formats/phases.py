@@ -60,8 +60,9 @@ class Phases:
     def __init__(self, events: Iterable[TelemetryEventV4], resolver: Any = None) -> None:
         self._spans, self._resolver = spans_of(events), resolver
 
-    def of(self, event: TelemetryEventV4) -> PhaseAttribution | None:
-        time_ns, session_id, rank = event.timestamp_ns, event.session_id, event.rank
+    def of(self, event: TelemetryEventV4, time_ns: int | None = None) -> PhaseAttribution | None:
+        """That of the event's process, at `time_ns` or else at the event's own time."""
+        time_ns, session_id, rank = time_ns or event.timestamp_ns, event.session_id, event.rank
         if self._resolver is not None:
             found: PhaseAttribution | None = self._resolver.resolve(
                 timestamp_ns=time_ns, session_id=session_id, rank=rank

@@ -8,7 +8,7 @@ from typing import Any
 
 from stormlog._base.text import MIB
 from stormlog._profilers.formats.events import AnyEvent
-from stormlog._profilers.formats.files import StrPath, write_csv, write_json
+from stormlog._profilers.formats.files import StrPath, check_format, write_csv, write_json
 from stormlog._profilers.formats.upgrade import as_events
 from stormlog._profilers.plots.figures import Bars, Heatmap, Lines, draw, draw_interactive, show
 from stormlog._storage.write.user_files import unused
@@ -180,8 +180,7 @@ class MemoryVisualizer:
             path = unused(f"{save_path}_{stamp}.json")
             write_json(path, {"metadata": about, "results": calls, "snapshots": points})
             return str(path)
-        if format != "csv":
-            raise ValueError(f"Unsupported format: {format!r}. Use 'csv' or 'json'.")
+        check_format(format)
         if not (results or points):
             raise ValueError("No data available for CSV export")
         paths = [unused(f"{save_path}_{part}_{stamp}.csv") for part in ("results", "snapshots")]

@@ -1,4 +1,4 @@
-"""The visualizer of TensorFlow's and JAX's results, from a profiler or a tracker."""
+"""The base of the visualizers that take a profiler's or a tracker's series of levels."""
 
 import sys
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stormlog._base.text import MIB
-from stormlog._profilers.formats.files import StrPath, write_csv, write_json
+from stormlog._profilers.formats.files import StrPath, check_format, write_csv, write_json
 from stormlog._profilers.plots.figures import Bars, Heatmap, Lines, draw, draw_interactive, show
 from stormlog._profilers.profiling.listener import log
 from stormlog._storage.write.user_files import default_name
@@ -49,26 +49,17 @@ def _on_host(results: Any) -> bool:
     return getattr(results, "memory_source", None) == "process_rss"
 
 
-class MemoryVisualizer:
-    """Plots and exports a profiler's or a tracker's result, whose `memory_usage` is in MB.
-
-    A plot with a path is saved, and one without is shown. One with no data is a logged warning.
-    """
-
-    _UNIT_BYTES = MIB
+class SeriesVisualizer:
+    # The bytes in one unit of a result's `memory_usage`.
+    _UNIT: int
 
     def __init__(self, style: str = "default", figure_size: tuple[float, float] = (12, 8)) -> None:
         self.style, self.figure_size = style, figure_size
 
     def _levels(self, results: Any) -> list[tuple[float, float]]:
         """Times and bytes."""
-        unit = 1 if hasattr(results, "peak_memory_bytes") else self._UNIT_BYTES
-        if hasattr(results, "memory_usage"):
-            usage = list(results.memory_usage)
-            times = getattr(results, "timestamps", range(len(usage)))
-            return [(when, level * unit) for when, level in zip(times, usage, strict=False)]
-        field = "device_memory_bytes" if unit == 1 else "gpu_memory_mb"
-        return [(each.timestamp, getattr(each, field) * unit) for each in results.snapshots]
+        times = getattr(results, "timestamps", range(len(results.memory_usage)))
+        return [(t, n * self._UNIT) for t, n in zip(times, results.memory_usage, strict=False)]
 
     def _timeline(self, results: Any) -> list[Lines]:
         if not (levels := self._levels(results)):
@@ -146,11 +137,10 @@ class MemoryVisualizer:
 
     def export_data(self, results: Any, output_path: StrPath, format: str = "csv") -> None:
         """Write a row for each snapshot or sample, as "csv" or "json"."""
-        if format.lower() not in ("csv", "json"):
-            raise ValueError(f"Unsupported format: {format!r}. Use 'csv' or 'json'.")
+        check_format(format := format.lower())
         if not (rows := self._rows(results)):
             log.warning("There is nothing to export.")
-        elif format.lower() == "csv":
+        elif format == "csv":
             write_csv(output_path, list(rows[0]), rows)
         else:
             totals = {
@@ -162,27 +152,17 @@ class MemoryVisualizer:
             write_json(output_path, totals | {"snapshots": rows})
 
     def _rows(self, results: Any) -> list[dict[str, Any]]:
-        on_host, snapshots = _on_host(results), getattr(results, "snapshots", None)
-        return [
-            {
-                "timestamp": when,
-                "name": snapshots[index].name if snapshots else "sample",
-                "gpu_memory_mb": 0.0 if on_host else level / MIB,
-                "cpu_memory_mb": (
-                    snapshots[index].cpu_memory_mb
-                    if snapshots
-                    else level / MIB
-                    if on_host
-                    else None
-                ),
-                "num_tensors": getattr(snapshots[index], "num_tensors", 0) if snapshots else 0,
-                "device_memory_available": not on_host,
-            }
-            for index, (when, level) in enumerate(self._levels(results))
-        ]
-
-
-class JAXVisualizer(MemoryVisualizer):
-    """As TensorFlow's visualizer, for results whose `memory_usage` is in bytes."""
-
-    _UNIT_BYTES = 1
+        on_host, snapshots, rows = _on_host(results), getattr(results, "snapshots", None), []
+        for index, (when, level) in enumerate(self._levels(results)):
+            snapshot, host_mb = snapshots and snapshots[index], level / MIB if on_host else None
+            rows.append(
+                {
+                    "timestamp": when,
+                    "name": getattr(snapshot, "name", "sample"),
+                    "gpu_memory_mb": 0.0 if on_host else level / MIB,
+                    "cpu_memory_mb": getattr(snapshot, "cpu_memory_mb", host_mb),
+                    "num_tensors": getattr(snapshot, "num_tensors", 0),
+                    "device_memory_available": not on_host,
+                }
+            )
+        return rows
