@@ -11,7 +11,7 @@ import pytest
 from hardening.missing.table import COSTS
 
 import stormlog
-from stormlog._plugins.kit.internals import when_imported
+from stormlog._plugins.kit.collector import when_imported
 from stormlog.plugin import Collector, hookimpl
 from stormlog.testing import registered
 from support import ROOT

@@ -4,7 +4,7 @@ import atexit
 import os
 from typing import Any, Literal
 
-from stormlog._plugins.kit.internals import needed_for
+from stormlog._plugins.kit.collector import needed_for
 from stormlog.jax._devices import accelerators, describe, statistics
 from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 

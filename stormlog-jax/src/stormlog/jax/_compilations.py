@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from stormlog._plugins.kit.calls import Arguments, CallHistory, Sessions
-from stormlog._plugins.kit.internals import needed_for
+from stormlog._plugins.kit.collector import needed_for
 from stormlog.jax import _advice, _stack
 from stormlog.plugin import Collector, Compilation, Unmeasured, is_user_file, user_location
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from stormlog._plugins.kit.internals import Internal
+from stormlog._plugins.kit.collector import Internal
 from stormlog.jax._devices import accelerators
 from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from stormlog._base.lazy import is_installed
-from stormlog._plugins.kit.internals import Expected
+from stormlog._plugins.kit.collector import Expected
 from stormlog.jax import _devices, _oom
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from stormlog._model import series_names
-from stormlog._plugins.kit.internals import needed_for, read_before_reset, when_imported
+from stormlog._plugins.kit.collector import needed_for, read_before_reset, when_imported
 from stormlog.plugin import HOST, AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 from stormlog.tensorflow._devices import Accelerator, accelerators
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from stormlog._plugins.kit.internals import Internal, needed_for, when_imported
+from stormlog._plugins.kit.collector import Internal, needed_for, when_imported
 from stormlog.plugin import Accumulation, Collector, user_location
 
 DATA_CACHE = "tf.data cache"

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from stormlog import trainers
 from stormlog._base import lazy
-from stormlog._integrations import trainers
-from stormlog._integrations.trainers import harmless
+from stormlog.trainers import harmless
 
 if TYPE_CHECKING:
     Callback = object

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from stormlog._base.lazy import loaded
-from stormlog._plugins.kit.internals import needed_for, when_imported
+from stormlog._plugins.kit.collector import needed_for, when_imported
 from stormlog.plugin import Collector
 
 _WHAT = "whether TensorFlow executes asynchronously"

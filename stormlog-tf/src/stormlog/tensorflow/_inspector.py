@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stormlog._plugins.kit.internals import Internal
+from stormlog._plugins.kit.collector import Internal
 from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
 from stormlog.tensorflow._caches import CACHE, DATA_CACHE, is_in_memory
 from stormlog.tensorflow._devices import named_devices

@@ -8,7 +8,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from stormlog._plugins.kit.calls import Sessions
-from stormlog._plugins.kit.internals import needed_for, when_imported
+from stormlog._plugins.kit.collector import needed_for, when_imported
 from stormlog.plugin import Accumulation, Collector, user_location
 
 _BATCHES, _MODELS = "Keras's batches", "the models that Keras builds"

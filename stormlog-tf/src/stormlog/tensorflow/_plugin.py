@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from stormlog._base.lazy import is_installed
-from stormlog._plugins.kit.internals import Expected
+from stormlog._plugins.kit.collector import Expected
 from stormlog.plugin import Advice, Collector, Device, FailedRequest, Inspector, hookimpl
 from stormlog.tensorflow import _devices, _oom
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stormlog._plugins.kit.internals import needed_for, when_imported
+from stormlog._plugins.kit.collector import needed_for, when_imported
 from stormlog.plugin import Collector, Joined, Readings
 
 _WHAT = "TensorFlow's rank"

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from stormlog._plugins.kit.calls import CallHistory, Sessions
-from stormlog._plugins.kit.internals import needed_for, when_imported
+from stormlog._plugins.kit.collector import needed_for, when_imported
 from stormlog.plugin import Collector, Compilation, is_user_file, user_location
 from stormlog.tensorflow._signatures import ADVICE, KERAS_ADVICE, arguments_of
 

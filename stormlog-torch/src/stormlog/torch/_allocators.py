@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from typing import Any, Literal
 
-from stormlog._plugins.kit.internals import needed_for, read_before_reset
+from stormlog._plugins.kit.collector import needed_for, read_before_reset
 from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
 from stormlog.torch._capture_mode import relaxed
 from stormlog.torch._custom_allocators import custom_allocators

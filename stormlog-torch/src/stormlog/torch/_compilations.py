@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from stormlog._plugins.kit.internals import needed_for, when_imported
+from stormlog._plugins.kit.collector import needed_for, when_imported
 from stormlog.plugin import (
     Collector,
     Compilation,

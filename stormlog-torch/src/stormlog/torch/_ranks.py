@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from stormlog._plugins.kit.internals import needed_for, when_imported
+from stormlog._plugins.kit.collector import needed_for, when_imported
 from stormlog.plugin import Collective, Collector, Joined, RankEnded, Readings
 
 _GROUPS, _RANKS_ENDS = "PyTorch's process groups", "how torchrun's ranks ended"

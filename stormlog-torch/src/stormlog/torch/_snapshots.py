@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from stormlog._plugins.kit.internals import needed_for
+from stormlog._plugins.kit.collector import needed_for
 from stormlog.plugin import Collector, write_atomically
 from stormlog.torch._custom_allocators import custom_allocators
 

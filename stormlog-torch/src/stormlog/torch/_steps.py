@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from stormlog._plugins.kit.internals import needed_for
+from stormlog._plugins.kit.collector import needed_for
 from stormlog.plugin import Collector
 from stormlog.torch._dynamo import uncompiled
 
