@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import stormlog
+from stormlog._plugins.discovery import discover
 from stormlog._sampling.passes import Passes, is_pass
-from stormlog.plugin import Series
+from stormlog.plugin import Collector, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB, run_job
 
@@ -94,11 +95,14 @@ def test_a_debugger_keeps_its_frames_and_the_collector_stays_off():
         ("site-packages/torch/optim/adam.py", "def step(): pass", True),
         ("site-packages/transformers/generation/utils.py", "def generate(): pass", True),
         ("site-packages/keras/src/layers/layer.py", "def __call__(): pass", True),
+        ("site-packages/jax/_src/pjit.py", "def cache_miss(): pass", True),
         ("site-packages/uvicorn/server.py", "def __call__(): pass", False),
     ],
 )
 def test_which_functions_are_one_pass(file, source, expected):
-    assert is_pass(compile(source, file, "exec").co_consts[0]) is expected
+    collectors = [c for p in discover() for c in p.gather("stormlog_collectors", Collector)]
+    patterns = [pattern for each in collectors for pattern in each.pass_functions]
+    assert is_pass(compile(source, file, "exec").co_consts[0], patterns) is expected
 
 
 T = np.linspace(0, 1, 600)

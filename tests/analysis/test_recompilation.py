@@ -12,8 +12,7 @@ import pytest
 
 from stormlog._analysis.compilation.analyzer import findings_in
 from stormlog._analysis.compilation.compilations import warm_up_compilations
-from stormlog._plugins.kit.calls import CallHistory
-from stormlog.plugin import Compilation, Location, Series
+from stormlog.plugin import CallHistory, Compilation, Location, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB
 

@@ -11,8 +11,7 @@ import pytest
 from hardening.missing.table import COSTS
 
 import stormlog
-from stormlog._plugins.kit.collector import when_imported
-from stormlog.plugin import Collector, hookimpl
+from stormlog.plugin import FrameworkCollector, hookimpl
 from stormlog.testing import registered
 from support import ROOT
 
@@ -71,15 +70,16 @@ def test_a_missing_name_costs_only_its_own_features_and_the_job_goes_on(trials):
 
 
 def test_a_module_that_has_been_renamed_is_not_waited_for_in_silence(tmp_path):
-    class Waiting(Collector):
-        def start(self):
-            when_imported(self.sink, "email.mime.gone", print, "letters")
-            when_imported(self.sink, "email.mime.audio", lambda module: None, "sounds")
+    class Letters(FrameworkCollector):
+        module_name, measures = "email.mime.gone", "letters"
+
+    class Sounds(FrameworkCollector):
+        module_name, measures = "email.mime.audio", "sounds"
 
     class Plugin:
         @hookimpl
         def stormlog_collectors(self):
-            return [Waiting()]
+            return [Letters(), Sounds()]
 
     with registered(Plugin()), stormlog.record(tmp_path / "recording"):
         import email  # noqa: F401

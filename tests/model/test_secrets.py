@@ -15,8 +15,8 @@ from stormlog._model.error_text import harmless_description
 from stormlog._model.redaction import values
 from stormlog._model.redaction.commands import command_line
 from stormlog._model.redaction.text import message, quoted
-from stormlog._plugins.kit.calls import CallHistory
 from stormlog._storage.write.secrets import hide_secrets
+from stormlog.plugin import CallHistory
 from support import cli, write_job
 
 SECRETS = [

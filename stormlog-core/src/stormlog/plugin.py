@@ -3,7 +3,10 @@
 from typing import TYPE_CHECKING
 
 from stormlog._base.errors import StormlogError
-from stormlog._base.lazy import lazy_imports
+from stormlog._base.lazy import is_installed, lazy_imports, loaded
+from stormlog._base.text import printable
+from stormlog._base.text import size as format_size
+from stormlog._model import series_names
 from stormlog._model.events import (
     Accumulation,
     Advice,
@@ -21,9 +24,18 @@ from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, R
 from stormlog._model.interfaces import Collector, Exporter, Readings, Sink
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
-from stormlog._model.source import is_user_file, user_location
+from stormlog._model.redaction.text import code as redact_code
+from stormlog._model.redaction.text import without_keys as redact_keys
+from stormlog._model.source import is_user_file, locate, user_location
 from stormlog._plugins.hookspecs import hookimpl
-from stormlog._process.stacks import current_frames
+from stormlog._plugins.kit.calls import Arguments, CallHistory, Definition
+from stormlog._plugins.kit.collector import ClassCheck, FrameworkCollector, PrivateClass
+from stormlog._plugins.kit.cuda_uuid import cuda_uuid
+from stormlog._plugins.kit.patching import patched, patched_for_thread
+from stormlog._plugins.kit.resets import read_before_reset
+from stormlog._process.budget import Budget
+from stormlog._process.stacks import callers, current_frames
+from stormlog._process.threads import spawn, within
 from stormlog._storage.foreign.input import Input
 from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft
@@ -41,11 +53,16 @@ __all__ = [
     "Accumulation",
     "Advice",
     "AllocatorSeen",
+    "Arguments",
+    "Budget",
     "Buffer",
+    "CallHistory",
+    "ClassCheck",
     "Collective",
     "Collector",
     "Compilation",
     "Contents",
+    "Definition",
     "Device",
     "DeviceSeen",
     "Draft",
@@ -55,12 +72,14 @@ __all__ = [
     "Exporter",
     "FailedRequest",
     "Finding",
+    "FrameworkCollector",
     "GraphNode",
     "Input",
     "Inspector",
     "Joined",
     "Location",
     "Part",
+    "PrivateClass",
     "Process",
     "RankEnded",
     "Reader",
@@ -72,11 +91,26 @@ __all__ = [
     "StormlogError",
     "Timeline",
     "Unmeasured",
+    "callers",
     "cannot_estimate",
+    "cuda_uuid",
     "current_frames",
+    "format_size",
     "hookimpl",
+    "is_installed",
     "is_user_file",
     "lazy_imports",
+    "loaded",
+    "locate",
+    "patched",
+    "patched_for_thread",
+    "printable",
+    "read_before_reset",
+    "redact_code",
+    "redact_keys",
+    "series_names",
+    "spawn",
     "user_location",
+    "within",
     "write_atomically",
 ]

@@ -1,18 +1,19 @@
-"""What the callbacks for training libraries share.
+"""For writing a callback that marks a trainer's steps and phases, and logs memory figures.
 
 The state is the process's and not a callback's. So a callback pickles, and two mark as one does.
 """
 
 import functools
+import importlib
 import os
 import sys
 from _thread import get_ident
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import FrameType
-from typing import Any, TypeVar, cast
+from types import FunctionType
+from typing import Any, TypeVar
 
+from stormlog._base.lazy import is_installed
 from stormlog._base.text import MIB
 from stormlog._capture.api import phase
 from stormlog._capture.gauge import read_now
@@ -22,12 +23,23 @@ from stormlog._model.error_text import harmless_description
 from stormlog._model.records import HOST
 from stormlog._plugins.kit.resets import before_each_reset
 from stormlog._process.notices import notice
-from stormlog._process.signal_handlers import contained, is_from_signal_handler
-from stormlog._process.stacks import calls_of
+from stormlog._process.signal_handlers import contained
+from stormlog._process.stacks import callers, calls_of
 
-F = TypeVar("F", bound=Callable[..., None])
+__all__ = [
+    "FIGURES",
+    "count_step",
+    "enter",
+    "figures",
+    "guard_hooks",
+    "leave",
+    "move_first",
+    "require",
+]
 
-NAMES = (
+T = TypeVar("T", bound=type)
+
+FIGURES = (
     "memory/device_peak_mib",
     "memory/device_used_mib",
     "memory/host_peak_mib",
@@ -38,33 +50,36 @@ _ON_HOST = (series_names.RSS, series_names.RSS_PEAK)
 _ON_DEVICE = (series_names.ALLOCATED, series_names.ALLOCATED_PEAK)
 
 # By thread, the phase that its trainer is in.
-_stages: dict[int, "_Stage"] = {}
+_phases: dict[int, "_TrainerPhase"] = {}
 # By process and device. The job may reset a device's own mark.
 _peaks: dict[int, dict[str, float]] = defaultdict(dict)
 _failed_hooks: set[str] = set()
 
 
-def harmless(hook: F) -> F:
-    """Keep a failure of ours out of the training loop, and tell of it once."""
+def require(module: str, title: str) -> Any:
+    """Import a trainer's module, or say how to install its package."""
+    if not is_installed(package := module.partition(".")[0]):
+        raise ModuleNotFoundError(f"This needs {title}. Run `pip install {package}`.", name=package)
+    return importlib.import_module(module)
 
-    @functools.wraps(hook)
-    def guarded(*args: Any, **kwargs: Any) -> None:
-        try:
-            hook(*args, **kwargs)
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            if hook.__qualname__ not in _failed_hooks:
-                _failed_hooks.add(hook.__qualname__)
-                notice(
-                    f"{hook.__qualname__} failed ({harmless_description(error)}). Training goes on."
-                )
 
-    return cast(F, guarded)
+def guard_hooks(cls: T) -> T:
+    """Keep errors in a class's public methods out of the training loop, and print each once."""
+    for name, hook in list(vars(cls).items()):
+        if isinstance(hook, FunctionType) and not name.startswith("_"):
+            guarded = contained(functools.partial(_warn, hook.__qualname__)).wrap(hook)
+            setattr(cls, name, functools.update_wrapper(guarded, hook))
+    return cls
+
+
+def _warn(hook: str, error: BaseException) -> None:
+    if hook not in _failed_hooks:
+        _failed_hooks.add(hook)
+        notice(f"{hook} failed ({harmless_description(error)}). Training goes on.")
 
 
 def count_step() -> None:
-    """As one more source beside the optimizers, so a step that both see counts once."""
+    """Unlike `stormlog.step`, a step that a plugin sees too counts once."""
     for recorder in active:
         recorder.sampler.on_step(__name__)
 
@@ -80,7 +95,7 @@ def figures() -> dict[str, float]:
                 levels[series.device] = value
     fullest = max(sorted(levels.keys() - {HOST}), key=peaks.__getitem__, default="")
     amounts = (peaks.get(fullest), levels.get(fullest), peaks.get(HOST), levels.get(HOST))
-    known = zip(NAMES, amounts, strict=True)
+    known = zip(FIGURES, amounts, strict=True)
     return {name: round(amount / MIB, 1) for name, amount in known if amount is not None}
 
 
@@ -91,13 +106,13 @@ def _outlast_resets() -> None:
     before_each_reset(figures)
 
 
-def go_first(callback: object, module: str, *, after: int = 0) -> None:
+def move_first(callback: object, module: str, *, after: int = 0) -> None:
     """Move ahead of the loggers, which would otherwise be shown the logs before we add to them.
 
-    Neither Keras nor Transformers tells a callback of its list, but the caller in `module` has it.
+    A trainer does not tell a callback of its list, but the caller in `module` has `.callbacks`.
     To move an item forward does not disturb the loop that is at it.
     """
-    for frame in _callers(sys._getframe(1)):
+    for frame in callers(sys._getframe(1)):
         if frame.f_globals.get("__name__") == module:
             callbacks = frame.f_locals["self"].callbacks
             for index, other in enumerate(callbacks):
@@ -106,19 +121,14 @@ def go_first(callback: object, module: str, *, after: int = 0) -> None:
             return
 
 
-def running(*functions: str) -> FrameType | None:
-    """The innermost call on this thread to a function with one of these names."""
-    return next((f for f in _callers(sys._getframe(1)) if f.f_code.co_name in functions), None)
-
-
-def enter(name: str, *functions: str) -> None:
-    """Be in the phase `name`, but no longer than the calling one of `functions` runs."""
+def enter(name: str, function: str | None = None) -> None:
+    """Be in the phase `name`, but no longer than the calling function of that name runs."""
     _outlast_resets()
-    stage = _stages.get(get_ident())
-    if not active or (stage and stage.name == name):
+    current = _phases.get(get_ident())
+    if not active or (current and current.name == name):
         return
     leave()
-    _Stage(name, running(*functions)).__enter__()
+    _TrainerPhase(name, function).__enter__()
     for recorder in active:
         if _end_abandoned not in recorder.sampler.observers:
             recorder.sampler.observers.append(_end_abandoned)
@@ -126,24 +136,25 @@ def enter(name: str, *functions: str) -> None:
 
 def leave(name: str | None = None) -> None:
     """End the current phase, or only one of this name."""
-    stage = _stages.get(get_ident())
-    if stage and name in (None, stage.name):
-        stage.__exit__()
+    current = _phases.get(get_ident())
+    if current and name in (None, current.name):
+        current.__exit__()
 
 
-class _Stage(phase):
-    """Keras and Transformers call no hook after an exception, so this watches their call."""
+class _TrainerPhase(phase):
+    """Some trainers call no hook after an exception, so this watches their call."""
 
-    def __init__(self, name: str, call: FrameType | None) -> None:
+    def __init__(self, name: str, function: str | None) -> None:
         super().__init__(name)
         self.name, self._thread, self._is_over = name, get_ident(), False
         # Not the frame itself, which would keep the model alive.
-        self._call = call and (id(call), call.f_code)
+        calls = ((id(frame), frame.f_code) for frame in callers(sys._getframe(1)))
+        self._call = next((call for call in calls if call[1].co_name == function), None)
 
     def __enter__(self) -> None:
         super().__enter__()
         self._opened = self._openings()
-        _stages[self._thread] = self
+        _phases[self._thread] = self
 
     def _is_abandoned(self) -> bool:
         if self._is_over or self._call is None:
@@ -153,8 +164,8 @@ class _Stage(phase):
     def end(self) -> None:
         """Any thread may call this."""
         self._is_over = True
-        if _stages.get(self._thread) is self:
-            _stages.pop(self._thread, None)
+        if _phases.get(self._thread) is self:
+            _phases.pop(self._thread, None)
         with suppress(IndexError):
             while True:
                 phases, opened = self._opened.pop()
@@ -168,12 +179,6 @@ class _Stage(phase):
 
 def _end_abandoned(time_s: float, readings: object) -> None:
     """Runs with each sample."""
-    for stage in list(_stages.values()):
-        if stage._is_abandoned():
-            stage.end()
-
-
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    for current in list(_phases.values()):
+        if current._is_abandoned():
+            current.end()

@@ -21,13 +21,6 @@ _EXTRAS = {
     "textual": ("Textual", "top"),
     "pyarrow": ("PyArrow", "parquet"),
 }
-# Whoever wants a callback for one of these has it already, so they have no extra.
-_TRAINERS = {
-    "keras": ("Keras", None),
-    "lightning": ("Lightning", None),
-    "pytorch_lightning": ("Lightning", None),
-    "transformers": ("Transformers", None),
-}
 # The plugins with public names, and the extra of each.
 _PLUGINS = {f"stormlog.{name}": _EXTRAS[name] for name in ("torch", "jax", "tensorflow")}
 
@@ -48,11 +41,11 @@ def is_installed(package: str) -> bool:
 
 def check_installed(package: str, *companions: str) -> None:
     """A framework is of no use without our plugin for it. `companions` are of the same extra."""
-    title, extra = _EXTRAS.get(package) or _TRAINERS[package]
+    title, extra = _EXTRAS[package]
     if (plugin := f"stormlog.{package}") in _PLUGINS and not is_installed(plugin):
         raise _missing(plugin)
     if absent := [each for each in (package, *companions) if not is_installed(each)]:
-        in_a_clone = f', or in a clone `pip install ".[{extra}]"`' if extra else ""
+        in_a_clone = f', or in a clone `pip install ".[{extra}]"`'
         remedy = f"Run `pip install {' '.join(absent)}`{in_a_clone}."
         titles = " and ".join(_EXTRAS.get(each, (title,))[0] for each in absent)
         raise ModuleNotFoundError(f"This needs {titles}. {remedy}", name=absent[0])

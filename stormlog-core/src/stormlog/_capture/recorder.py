@@ -93,7 +93,7 @@ class Recorder:
         self._found_steps: dict[Hashable, int] = {}
         self._past_steps = 0
         self._judge_at_s = 0.0
-        self._passes, self._is_in_slow_pass = Passes(), False
+        self._passes, self._is_in_slow_pass = Passes(self.sampler.pass_functions), False
         self._last_error_id = id(getattr(sys, "last_value", None))
         self.phases = Phases(partial(self.sampler.read_now, True), self.sampler.emit)
 

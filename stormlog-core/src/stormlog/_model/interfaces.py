@@ -62,6 +62,9 @@ class Collector:
     inline: bool = False
     # The least time between two samples, for figures that are costly or change slowly.
     every_s: float = 0.0
+    # The functions of which one call is one pass through a model, so that growth inside it is no
+    # leak. Each is a pattern for "file:function", with the file's path below site-packages.
+    pass_functions: Collection[str] = ()
 
     sink: Sink
 

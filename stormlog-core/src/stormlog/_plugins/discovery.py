@@ -17,6 +17,7 @@ from stormlog._base.errors import describe
 from stormlog._isolation import own_imports
 from stormlog._model.error_text import harmless_description
 from stormlog._plugins import hookspecs
+from stormlog._process.signal_handlers import contained
 from stormlog._process.threads import within
 
 if TYPE_CHECKING:
@@ -65,11 +66,12 @@ class Plugin:
 
     def attempt(self, work: Callable[[], T], timeout_s: float | None = None) -> T | None:
         """Run the plugin's code. If that raises or hangs, keep the reason and return None."""
-        try:
+        with contained(self._fail):
             return within(timeout_s or TIMEOUT_S, work)
-        except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
-            self.failure, self.harmless_failure = describe(error), harmless_description(error)
-            return None
+        return None
+
+    def _fail(self, error: BaseException) -> None:
+        self.failure, self.harmless_failure = describe(error), harmless_description(error)
 
     def answers(self, hook: str, expected: type[T], **arguments: Any) -> list[T]:
         items = list(self.call(hook, **arguments) or ())

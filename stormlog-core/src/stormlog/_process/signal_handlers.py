@@ -5,8 +5,10 @@ with our own errors would keep the job from ever stopping.
 """
 
 import inspect
+from collections.abc import Callable
 from itertools import pairwise
 from types import TracebackType
+from typing import Any
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
@@ -24,7 +26,17 @@ def is_from_signal_handler(error: BaseException) -> bool:
 
 
 class contained:
-    """Like `suppress(Exception)`, but lets the job's own exceptions through."""
+    """Keep our errors, and a plugin's, from the job. The job's own exceptions go through.
+
+    It swallows `kinds`, and gives each to `report`. One instance may be used again, by any thread.
+    """
+
+    def __init__(
+        self,
+        report: Callable[[BaseException], object] | None = None,
+        kinds: tuple[type[BaseException], ...] = (Exception,),
+    ) -> None:
+        self._report, self._kinds = report, kinds
 
     def __enter__(self) -> None:
         pass
@@ -32,4 +44,15 @@ class contained:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        return isinstance(error, Exception) and not is_from_signal_handler(error)
+        if not isinstance(error, self._kinds) or is_from_signal_handler(error):
+            return False
+        if self._report:
+            self._report(error)
+        return True
+
+    def wrap(self, function: Callable[..., object]) -> Callable[..., None]:
+        def call(*args: Any, **kwargs: Any) -> None:
+            with self:
+                function(*args, **kwargs)
+
+        return call

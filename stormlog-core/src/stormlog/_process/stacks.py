@@ -60,6 +60,13 @@ def calls_of(thread: int) -> list[Call]:
     return list(map(Call._make, found))
 
 
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """One of this thread's frames, and those that led to it."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def current_frames() -> dict[int, FrameType]:
     """`sys._current_frames()`, which in 3.11 can hang for good if a collection starts inside it."""
     frames: dict[int, FrameType] = {}

@@ -1,13 +1,14 @@
 """Notice that the job is still inside one pass through a model, however long that takes.
 
 What a pass allocates is its working memory, so only the levels between passes make a trend. A hook
-on the model would make `torch.compile` compile again, so passes are read from the threads' stacks.
+on the model would make a compiler compile it again, so passes are read from the threads' stacks.
 """
 
 import re
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_
@@ -20,15 +21,7 @@ from stormlog._process.stacks import calling, following, uninterrupted
 _BY_CONVENTION = re.compile(
     r"_?(forward|backward)(_pass)?|(train|training|eval|validation|test|predict)_step"
 )
-_OF_LIBRARIES = {
-    "torch": {"_call_impl", "_engine_run_backward", "step"},
-    "transformers": {"generate", "evaluation_loop"},
-    "tensorflow": {"quick_execute", "imperative_grad", "_next_internal"},
-    "jax": {"value_and_grad_f", "cache_miss", "block_until_ready"},
-    "flax": {"wrapped_module_method"},
-}
-_PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
-_KERAS_LAYER = re.compile(r"keras[/\\].*layer\.py$")
+_INSTALLED = re.compile(r".*(?:site|dist)-packages/(.*)")
 _GENERATES = re.compile(r"_?(generate|sample|(greedy_|beam_)?(decode|search))")
 _OF_ONE_SEQUENCE = re.compile(r"max_\w*(tokens|len|length)|past(_key_values)?|(kv_)?caches?")
 _LEAST_RISE_BYTES = MIB
@@ -38,16 +31,16 @@ _Function = tuple[str, int, str]
 _function = attrgetter("co_filename", "co_firstlineno", "co_name")
 
 
-def is_pass(code: CodeType) -> bool:
-    name, installed = code.co_name, _PACKAGE.search(code.co_filename)
-    if installed and name in _OF_LIBRARIES.get(installed[1], ()):
+def is_pass(code: CodeType, patterns: Collection[str]) -> bool:
+    """`patterns` are the collectors' `pass_functions`."""
+    name, installed = code.co_name, _INSTALLED.match(code.co_filename.replace("\\", "/"))
+    if installed and any(fnmatchcase(f"{installed[1]}:{name}", each) for each in patterns):
         return True
     if _GENERATES.fullmatch(name):
         # One that calls another of its kind is the loop over the prompts.
         is_loop = "generate" in code.co_names
         return not is_loop and any(map(_OF_ONE_SEQUENCE.fullmatch, code.co_varnames))
-    is_layer = name == "__call__" and _KERAS_LAYER.search(code.co_filename)
-    return bool(is_layer or _BY_CONVENTION.fullmatch(name))
+    return bool(_BY_CONVENTION.fullmatch(name))
 
 
 class _Mark:
@@ -64,7 +57,8 @@ class _Mark:
 
 
 class Passes:
-    def __init__(self) -> None:
+    def __init__(self, patterns: Collection[str] = ()) -> None:
+        self._patterns = patterns
         # Not by the code itself, which must be free to die, with what was compiled from it.
         self._known: set[_Function] = set()
         self._passes: set[_Function] = set()
@@ -89,7 +83,7 @@ class Passes:
         codes, traces = _mark_calls(self._passes)
         new = {key: code for code in codes if (key := _function(code)) not in self._known}
         self._known.update(new)
-        if found := {key for key, code in new.items() if is_pass(code)}:
+        if found := {key for key, code in new.items() if is_pass(code, self._patterns)}:
             self._passes |= found
             _, traces = _mark_calls(self._passes)
         marks = [trace for trace in traces if type(trace) is _Mark]

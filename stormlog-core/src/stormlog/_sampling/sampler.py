@@ -99,6 +99,7 @@ class Sampler:
         self._slots: list[Slot] = []
         self.capacities: dict[str, int] = {}
         self.uuids: dict[str, str] = {}
+        self.pass_functions: set[str] = set()
         # Called with each sample on the sampling thread. What they return is stored with it.
         self.observers: list[Callable[[float, dict[Series, float | None]], Readings | None]] = []
         # Called before each flush, on the writing thread.

@@ -9,12 +9,14 @@ from stormlog._model.events import Event, PluginFault, ProcessSeen
 from stormlog._model.interfaces import Collector
 from stormlog._process import import_hooks
 from stormlog._process.originals import os
-from stormlog._process.signal_handlers import is_from_signal_handler
+from stormlog._process.signal_handlers import contained
 from stormlog._process.threads import Flag
 
 _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 60.0
 _MOST_CALLBACK_ERRORS = 10
+# A plugin must not end the job with `sys.exit` either.
+_PLUGIN_ERRORS = (Exception, SystemExit)
 
 
 def retry_delay_s(earlier_failures: int) -> float:
@@ -30,6 +32,7 @@ class Tree(Protocol):
 class _Sampler(Protocol):
     tree: Tree | None
     stopping: Flag
+    pass_functions: set[str]
     on_step: Callable[[Hashable], None]
     on_error_class: Callable[[type[BaseException], str], None]
 
@@ -51,6 +54,7 @@ class Slot:
         self._callback_errors = 0
         self._awaited: list[tuple[str, Callable[..., None]]] = []
         collector.sink = self
+        sampler.pass_functions.update(collector.pass_functions)
 
     def fail(self, reason: str) -> None:
         self.due_s = self._sampler.now_s() + retry_delay_s(self.failures)
@@ -61,25 +65,31 @@ class Slot:
     def report_health(self, reason: str | None) -> None:
         self.emit(PluginFault(reason=reason, collector=type(self.collector).__name__))
 
+    def _report(self, error: BaseException) -> None:
+        self.declare(PluginFault(reason=harmless_description(error)))
+
+    def _report_callback(self, error: BaseException) -> None:
+        self._callback_errors += 1
+        self._report(error)
+
     def start(self) -> None:
-        self.hung = True
-        try:
-            self.collector.start()
-            self.started = True
-            # The job's thread will call it, so it must show first that it returns.
-            if self.collector.inline:
-                self.collector.sample()
-        except Exception as error:  # noqa: BLE001 - the boundary between a plugin and the rest
-            self.fail(harmless_description(error))
-        finally:
-            self.hung = False
+        self._call(self._start, contained(lambda error: self.fail(harmless_description(error))))
+
+    def _start(self, collector: Collector) -> None:
+        collector.start()
+        self.started = True
+        # The job's thread will call it, so it must show first that it returns.
+        if collector.inline:
+            collector.sample()
 
     def tell(self, notify: Callable[[Collector], object]) -> None:
+        self._call(notify, contained(self._report, _PLUGIN_ERRORS))
+
+    def _call(self, function: Callable[[Collector], object], errors: contained) -> None:
         self.hung = True
         try:
-            notify(self.collector)
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin's code
-            self.declare(PluginFault(reason=harmless_description(error)))
+            with errors:
+                function(self.collector)
         finally:
             self.hung = False
 
@@ -110,15 +120,11 @@ class Slot:
         self._sampler.on_error_class(cls, self.plugin)
 
     def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
+        errors = contained(self._report_callback, _PLUGIN_ERRORS)
+
         def guarded(*args: Any, **kwargs: Any) -> None:
-            if self._sampler.stopping.is_set or self._callback_errors >= _MOST_CALLBACK_ERRORS:
-                return
-            try:
-                callback(*args, **kwargs)
-            except (Exception, SystemExit) as error:
-                if is_from_signal_handler(error):
-                    raise
-                self._callback_errors += 1
-                self.declare(PluginFault(reason=harmless_description(error)))
+            if not self._sampler.stopping.is_set and self._callback_errors < _MOST_CALLBACK_ERRORS:
+                with errors:
+                    callback(*args, **kwargs)
 
         return guarded

@@ -5,12 +5,17 @@ import time
 
 import attrs
 
-from stormlog._base.errors import describe
-from stormlog._model import series_names
-from stormlog._process.budget import Budget
-from stormlog._process.threads import Flag, spawn
 from stormlog.cuda._nvml import Driver, Gpu, Unavailable, may_be_installed
-from stormlog.plugin import Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.plugin import (
+    Budget,
+    Collector,
+    DeviceSeen,
+    Readings,
+    Series,
+    Unmeasured,
+    series_names,
+    spawn,
+)
 
 NO_PROCESS_FIGURES = "the driver lists processes without their memory, as on Windows and in WSL"
 FOREIGN_PIDS = (
@@ -60,7 +65,7 @@ class DriverMemory(Collector):
 
     def __init__(self) -> None:
         self._driver: Driver | None = None
-        self._connected: Flag | None = None
+        self._is_connecting = False
         self._watched: list[_Watched] = []
         self._memory_budget = Budget(initial_s=0.03, share=0.0005)
         self._listing_budget = Budget(initial_s=0.1, share=0.001)
@@ -71,7 +76,8 @@ class DriverMemory(Collector):
     def start(self) -> None:
         # On a thread of its own, or the host would go unsampled while the driver wakes up.
         if may_be_installed():
-            self._connected = spawn(self._connect, self._not_connected)
+            self._is_connecting = True
+            spawn(self._connect, self._not_connected)
 
     def _connect(self) -> None:
         driver = self._driver = Driver(self.sink.declare)
@@ -87,10 +93,12 @@ class DriverMemory(Collector):
             )
             for gpu in driver.gpus
         ]
+        self._is_connecting = False
 
     def _not_connected(self, error: BaseException) -> None:
+        self._is_connecting = False
         if not isinstance(error, Unavailable):
-            self.sink.declare(Unmeasured(what=_ALL, reason=describe(error)))
+            self.sink.declare(Unmeasured(what=_ALL, reason=f"{type(error).__name__}: {error}"))
         elif not error.absent:
             self.sink.declare(Unmeasured(what=_ALL, reason=str(error)))
 
@@ -142,7 +150,7 @@ class DriverMemory(Collector):
         return readings | {Series(series_names.DRIVER, name, pid=pid): n for pid, n in job.items()}
 
     def stop(self) -> None:
-        if self._connected and not self._connected.is_set:
+        if self._is_connecting:
             self.sink.declare(
                 Unmeasured(what=_ALL, reason="the driver had not answered by the end")
             )

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from stormlog._process.threads import within
 from stormlog.cuda._collector import NO_PROCESS_FIGURES, DriverMemory, has_foreign_pids
 from stormlog.cuda._nvml import Driver, Unavailable
-from stormlog.plugin import Collector, Device, Unmeasured, hookimpl
+from stormlog.plugin import Collector, Device, Unmeasured, hookimpl, within
 
 _PATIENCE_S = 3.0
 

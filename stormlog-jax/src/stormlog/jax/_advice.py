@@ -1,6 +1,6 @@
 """What to change in a JAX program, for each cause of recompilation."""
 
-from stormlog._plugins.kit.calls import SWEEP_ADVICE
+from stormlog.plugin import CallHistory
 
 JIT = {
     "shape": "Pad the inputs to one length or to a few buckets, such as powers of two, and mask"
@@ -13,7 +13,7 @@ JIT = {
     " rather than through a lambda, a partial or a closure.",
     "other": "Look for a sharding, a device or a setting that changes, or for jax.clear_caches()."
     " JAX_EXPLAIN_CACHE_MISSES=1 gives JAX's own account.",
-    "new_session": SWEEP_ADVICE,
+    "new_session": CallHistory.NEW_SESSION_ADVICE,
 }
 
 # A library, such as Keras, called jax.jit for the user.

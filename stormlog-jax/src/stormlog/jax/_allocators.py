@@ -4,14 +4,19 @@ import atexit
 import os
 from typing import Any, Literal
 
-from stormlog._plugins.kit.collector import needed_for
 from stormlog.jax._devices import accelerators, describe, statistics
-from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.plugin import (
+    AllocatorSeen,
+    DeviceSeen,
+    FrameworkCollector,
+    Readings,
+    Series,
+    Unmeasured,
+)
 
 NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
 NO_COUNTERS = "its allocator keeps no statistics (see XLA_PYTHON_CLIENT_ALLOCATOR)"
 
-_WHAT = "JAX's own memory"
 _PREALLOCATE, _ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"
 _SETTINGS = (_PREALLOCATE, _ALLOCATOR, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
@@ -24,39 +29,35 @@ _FIGURES: dict[str, tuple[str, Literal["gauge", "peak"]]] = {
 }
 
 
-class Allocators(Collector):
+class Allocators(FrameworkCollector):
+    module_name, measures = "jax", "JAX's own memory"
     inline = True
 
     def __init__(self) -> None:
-        self._bridge: Any = None
         self._series: dict[str, dict[str, Series]] = {}
-        self._at_exit: Readings = {}
+        self._at_exit: Readings | None = None
 
-    def start(self) -> None:
-        self.sink.when_imported("jax", self._attach)
-
-    @needed_for(_WHAT)
-    def _attach(self, jax: Any) -> None:
+    def attach(self, jax: Any) -> None:
         self.sink.watch_errors(jax.errors.JaxRuntimeError)
-        self._bridge = jax._src.xla_bridge
         # Registered after JAX's own handler, which destroys the backends, so it runs before it.
-        self._exit_handler = atexit.register(self.sink.guard(self._read_last))
+        self.undo.callback(atexit.unregister, atexit.register(self.guard(self._read_last)))
 
     def _read_last(self) -> None:
         self._at_exit = self.sample()
-        self._bridge = None
 
-    @needed_for(_WHAT)
-    def sample(self) -> Readings:
-        bridge = self._bridge
-        if bridge is None:
+    def is_started(self, jax: Any) -> bool:
+        return bool(self._at_exit or jax._src.xla_bridge._backends)
+
+    def read(self, jax: Any) -> Readings:
+        if self._at_exit is not None:
             return self._at_exit
+        bridge = jax._src.xla_bridge
         # Every public call would start the backends, or wait minutes while the job starts them.
         if bridge._backend_lock.locked():
             return {}
         backends = dict(bridge._backends)
         if list(backends) == ["cpu"] and not bridge._backend_lock.locked():
-            self.sink.declare(Unmeasured(what=_WHAT, reason=NO_CPU_COUNTERS))
+            self.sink.declare(Unmeasured(what=self.measures, reason=NO_CPU_COUNTERS))
         readings: dict[Series, float | None] = {}
         for name, device in accelerators(backends):
             stats = statistics(device)
@@ -71,17 +72,6 @@ class Allocators(Collector):
         if "bytes_in_use" not in statistics(device):
             self.sink.declare(Unmeasured(what=f"JAX's memory on {name}", reason=NO_COUNTERS))
         return {key: Series(figure, name, kind=kind) for key, (figure, kind) in _FIGURES.items()}
-
-    @needed_for(_WHAT)
-    def forked(self) -> None:
-        # The parent's devices are of no use here, and their locks may be held for ever.
-        if self._bridge is not None and self._bridge._backends:
-            self._bridge = None
-        self._at_exit = {}
-
-    def stop(self) -> None:
-        if self._bridge is not None:
-            atexit.unregister(self._exit_handler)
 
 
 def _allocator(name: str, stats: dict[str, int]) -> AllocatorSeen:

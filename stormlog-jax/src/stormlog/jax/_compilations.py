@@ -11,10 +11,17 @@ from typing import Any
 
 import attrs
 
-from stormlog._plugins.kit.calls import Arguments, CallHistory, Sessions
-from stormlog._plugins.kit.collector import needed_for
 from stormlog.jax import _advice, _stack
-from stormlog.plugin import Collector, Compilation, Unmeasured, is_user_file, user_location
+from stormlog.plugin import (
+    Arguments,
+    CallHistory,
+    Compilation,
+    Definition,
+    FrameworkCollector,
+    Unmeasured,
+    loaded,
+    user_location,
+)
 
 _CAUSES, _SIZES = "why JAX compiles a function again", "the sizes of JAX's programs"
 _TRACED = "/jax/core/compile/jaxpr_trace_duration"
@@ -38,53 +45,53 @@ class _Stages(threading.local):
     """What this thread's earlier stages showed. Ahead of time, each is a call of its own."""
 
     trace: tuple[str, float] = ("", 0.0)
-    traced: tuple[_stack.Definition, "weakref.ref[Any]", Arguments] | None = None
+    traced: tuple[Definition, "weakref.ref[Any]", Arguments] | None = None
     lowered: tuple[str, Compilation] | None = None
     # BrainState's jit traces the function itself, before JAX's does.
     stateful_s = 0.0
 
 
-class Compilations(Collector):
+class Compilations(FrameworkCollector):
+    module_name, measures = "jax", "JAX's compilations"
+    pass_functions = (
+        *("jax/*:value_and_grad_f", "jax/*:cache_miss", "jax/*:block_until_ready"),
+        *("flax/*:wrapped_module_method", "keras/*layer.py:__call__"),
+    )
+
     def __init__(self) -> None:
         self._history = CallHistory()
-        self._sessions = Sessions()
         self._stages = _Stages()
-        self._monitoring: Any = None
 
-    def start(self) -> None:
-        self.sink.when_imported("jax", self._attach)
-
-    def _attach(self, jax: Any) -> None:
+    def attach(self, jax: Any) -> None:
         self._jax_folder = os.path.dirname(jax.__file__) + os.sep
-        self._listener = self.sink.guard(self._heard)
-        jax.monitoring.register_event_duration_secs_listener(self._listener)
-        self._monitoring = jax.monitoring
+        listener = self.sink.guard(self._heard)
+        jax.monitoring.register_event_duration_secs_listener(listener)
+        self.undo.callback(_remove_listener, jax.monitoring, listener)
 
     def _heard(self, event: str, duration_s: float, fun_name: str = "", **_: object) -> None:
         if _UNRECORDED.get():
             return
         stages, name = self._stages, _plain(fun_name)
         if event == _TRACED:
-            self._traced(name, duration_s)
+            with self.needed_for(_CAUSES):
+                self._traced(name, duration_s)
         elif event == _LOWERED:
             # The last trace may be of something that was never compiled, as in `eval_shape`.
             (traced, trace_s), stages.trace = stages.trace, ("", 0.0)
             duration_s += trace_s if traced == name else 0.0
-            bare = Compilation(subject=name, duration_s=duration_s, library=True)
-            stages.lowered = name, self._describe(name, duration_s) or bare
+            stages.lowered = name, Compilation(subject=name, duration_s=duration_s, library=True)
+            with self.needed_for(_CAUSES):
+                stages.lowered = name, self._describe(name, duration_s)
         elif event == _COMPILED:
             compilation = Compilation(subject=name, library=True)
             if stages.lowered and stages.lowered[0] == name:
                 compilation, stages.lowered = stages.lowered[1], None
             duration_s += compilation.duration_s or 0.0
-            figures = self._figures() | {"location": user_location()}
+            figures: dict[str, Any] = {"location": user_location()}
+            with self.needed_for(_SIZES):
+                figures |= _stack.figures_in(_stack.jax_frames())
             self.sink.emit(attrs.evolve(compilation, duration_s=duration_s, **figures))
 
-    @needed_for(_SIZES)
-    def _figures(self) -> dict[str, Any]:
-        return _stack.figures_in(_stack.jax_frames())
-
-    @needed_for(_CAUSES)
     def _traced(self, name: str, duration_s: float) -> None:
         frames = _stack.jax_frames()
         # Some versions report inner traces too. The outermost ends last, but for those of lowering.
@@ -104,29 +111,27 @@ class Compilations(Collector):
 
     def _retraced(self, call: _stack.Call, duration_s: float) -> Compilation:
         """A `StatefulFunction` outside a jit only traces, so no compilation will tell of it."""
-        subject, file, line = call.definition
         cause, detail = self._history.compare(call.definition, call.function, call.statics)
         return Compilation(
-            subject=subject,
+            subject=call.definition.name,
             duration_s=duration_s,
             location=user_location(),
-            defined_at=file and f"{file}:{line}",
-            library=not (file and is_user_file(file)),
+            defined_at=call.definition.defined_at,
+            library=call.definition.is_library,
             cause=cause,
             detail=None if cause == "new_function" else detail,
             advice=_advice.STATEFUL.get(cause or ""),
         )
 
-    @needed_for(_CAUSES)
     def _describe(self, name: str, duration_s: float) -> Compilation:
         frames = _stack.jax_frames()
         program = _stack.program_in(frames)
         call = _stack.call_in(frames, self._history) or self._call_of(program, name)
-        subject, file, line = call.definition
+        subject, file, _ = call.definition
         backward = any(frame.startswith("ad:backward_pass") for frame in frames)
         operation = file is None or file.startswith(self._jax_folder)
         # A backward pass follows from its forward pass, which alone should be blamed.
-        library = backward or not (file and is_user_file(file))
+        library = backward or call.definition.is_library
         cause = detail = None
         if program is None:
             reason = "it compiled one in a way that Stormlog does not know"
@@ -137,8 +142,9 @@ class Compilations(Collector):
             variant = backward, "ad" in modules, "batching" in modules
             key = call.definition, variant, user_location() if library else None
             arguments = _stack.inputs_of(program, frames) | call.statics
-            cause, detail = self._history.compare(key, call.function, arguments)
-            cause = self._sessions.cause(key, cause)
+            # `keras.backend.clear_session()` replaces it.
+            session = loaded("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER")
+            cause, detail = self._history.compare(key, call.function, arguments, session)
         remedies = _advice.JIT
         if operation or "dispatch:apply_primitive" in frames:
             remedies = _advice.EAGER
@@ -147,7 +153,7 @@ class Compilations(Collector):
         return Compilation(
             subject=f"{subject} (backward)" if backward else subject,
             duration_s=duration_s,
-            defined_at=None if operation else f"{file}:{line}",
+            defined_at=None if operation else call.definition.defined_at,
             library=library,
             cause=cause,
             detail=None if cause == "new_function" else detail,
@@ -157,16 +163,17 @@ class Compilations(Collector):
 
     def _call_of(self, program: Any, name: str) -> _stack.Call:
         """For a program that is compiled after the call that traced it has returned."""
-        definition = _stack.definition_in(program) or (name, None, None)
+        definition = _stack.definition_in(program) or Definition(name)
         traced, self._stages.traced = self._stages.traced, None
         if traced and traced[0] == definition:
             return _stack.Call(definition, traced[1](), traced[2])
         return _stack.Call(definition, None, {})
 
-    def stop(self) -> None:
-        # An older JAX cannot remove a listener, and the job may have cleared them all.
-        with suppress(AttributeError, AssertionError, ValueError):
-            self._monitoring.unregister_event_duration_listener(self._listener)
+
+def _remove_listener(monitoring: Any, listener: object) -> None:
+    # An older JAX cannot remove one, and the job may have cleared them all.
+    with suppress(AttributeError, AssertionError, ValueError):
+        monitoring.unregister_event_duration_listener(listener)
 
 
 def _plain(name: str) -> str:

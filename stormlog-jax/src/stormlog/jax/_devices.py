@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stormlog._plugins.kit.cuda_uuid import cuda_uuid
-from stormlog.plugin import Device
+from stormlog.plugin import Device, cuda_uuid
 
 # PyTorch calls an AMD GPU `cuda` too.
 _KINDS = {"gpu": "cuda", "rocm": "cuda"}

@@ -6,11 +6,10 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from stormlog._plugins.kit.collector import Internal
 from stormlog.jax._devices import accelerators
-from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
+from stormlog.plugin import HOST, Buffer, Contents, Inspector, PrivateClass, Role
 
-ARRAY = Internal("jax._src.array", "ArrayImpl", "what holds JAX's arrays")
+ARRAY = PrivateClass("jax._src.array", "ArrayImpl", "what holds JAX's arrays")
 # By the package and name of a class or of one of its bases.
 _ROLES: dict[tuple[str, str], Role] = {
     ("flax", "Optimizer"): "optimizer state",

@@ -4,14 +4,21 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from stormlog._base.lazy import is_installed
-from stormlog._plugins.kit.collector import Expected
 from stormlog.jax import _devices, _oom
 from stormlog.jax._allocators import NO_COUNTERS, NO_CPU_COUNTERS, Allocators
 from stormlog.jax._compilations import Compilations
 from stormlog.jax._inspector import ARRAY, Arrays
 from stormlog.jax._ranks import Rank
-from stormlog.plugin import Advice, Collector, Device, FailedRequest, Inspector, hookimpl
+from stormlog.plugin import (
+    Advice,
+    ClassCheck,
+    Collector,
+    Device,
+    FailedRequest,
+    Inspector,
+    hookimpl,
+    is_installed,
+)
 
 if TYPE_CHECKING:
     from stormlog.plugin import Estimate, Estimator
@@ -19,7 +26,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [Allocators(), Compilations(), Rank(), Expected(ARRAY)]
+    return [Allocators(), Compilations(), Rank(), ClassCheck(ARRAY)]
 
 
 @hookimpl

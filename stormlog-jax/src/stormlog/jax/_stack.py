@@ -13,15 +13,12 @@ from typing import Any
 
 import attrs
 
-from stormlog._plugins.kit.calls import Arguments, CallHistory
-from stormlog.plugin import is_user_file
+from stormlog.plugin import Arguments, CallHistory, Definition, callers, is_user_file
 
 _SOURCE = re.compile(r"(\S+) at (.+):(\d+)")
 _MOST_NODES = 2000
 _MOST_OUTPUTS = 4
 _STATEFUL_MODULE = "brainstate.transform._make_jaxpr"
-
-Definition = tuple[str, str | None, int | None]
 
 
 @attrs.frozen
@@ -37,12 +34,12 @@ class Call:
 def jax_frames() -> dict[str, FrameType]:
     """JAX's innermost frame of each "file:function", as far out as the user's code."""
     frames: dict[str, FrameType] = {}
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
+    for frame in callers(sys._getframe(1)):
+        if is_user_file(frame.f_code.co_filename):
+            break
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(("jax.", _STATEFUL_MODULE)):
             frames.setdefault(f"{module.rpartition('.')[2]}:{frame.f_code.co_name}", frame)
-        frame = frame.f_back
     return frames
 
 
@@ -53,7 +50,7 @@ def call_in(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
         if (function := getattr(enclosed.get("wrapped_fun"), "f", None)) is not None:
             positions = enclosed.get("static_broadcasted_tuple", ())
             statics = _statics(names, positions, (), _positional(function), history)
-            return Call(history.definition(function), function, statics)
+            return Call(Definition.of(function), function, statics)
     frame = frames.get("pjit:cache_miss") or frames.get("pjit:_infer_params")
     names = frame.f_locals if frame else {}
     function, info = names.get("fun"), names.get("jit_info") or names.get("ji")
@@ -68,7 +65,7 @@ def call_in(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
     statics = _statics(names, info.static_argnums, info.static_argnames, labels, history)
     if (tree := _traced(frames, "in_tree")) is not None:
         statics |= _static_fields(tree, history)
-    return Call(history.definition(defined), function, statics)
+    return Call(Definition.of(defined), function, statics)
 
 
 def _stateful_behind(function: Any) -> Any:
@@ -98,12 +95,13 @@ def stateful_in(frames: dict[str, FrameType]) -> Any:
 
 def stateful_call(frames: dict[str, FrameType], history: CallHistory) -> Call | None:
     """None for the first trace by one of BrainState's transforms, which make theirs anew."""
-    frame: FrameType | None = frames["_make_jaxpr:make_jaxpr"]
-    names = frames["_make_jaxpr:make_jaxpr"].f_locals
+    frame = frames["_make_jaxpr:make_jaxpr"]
+    names = frame.f_locals
     stateful = names["self"]
-    while frame is not None and frame.f_globals.get("__name__") == _STATEFUL_MODULE:
-        frame = frame.f_back
-    is_users = frame is not None and is_user_file(frame.f_code.co_filename)
+    outside = (
+        each for each in callers(frame) if each.f_globals.get("__name__") != _STATEFUL_MODULE
+    )
+    is_users = (caller := next(outside, None)) and is_user_file(caller.f_code.co_filename)
     if not (is_users or len(getattr(stateful, "_compilation_cache", ()))):
         return None
     labels = _positional(stateful.fun)
@@ -111,7 +109,7 @@ def stateful_call(frames: dict[str, FrameType], history: CallHistory) -> Call | 
     for field in ("dyn_args", "dyn_kwargs"):
         for array in getattr(names.get("cache_key"), field, ((), ()))[-1]:
             arguments[f"input {len(arguments)}"] = _described(array)
-    return Call(history.definition(stateful.fun), stateful, arguments)
+    return Call(Definition.of(stateful.fun), stateful, arguments)
 
 
 def _traced(frames: dict[str, FrameType], field: str) -> Any:
@@ -164,7 +162,7 @@ def _static_fields(tree: Any, history: CallHistory) -> Arguments:
 
 def _primitive(name: str, parameters: dict[str, Any], history: CallHistory) -> Call:
     """An operation outside any jit. Control flow is one, with the user's function inside it."""
-    definition: Definition = (name, None, None)
+    definition = Definition(name)
     statics: Arguments = {}
     for key, value in parameters.items():
         programs = list(_programs(value))
@@ -172,9 +170,9 @@ def _primitive(name: str, parameters: dict[str, Any], history: CallHistory) -> C
             statics |= history.static(key, value)
             continue
         statics[key] = "new_function", history.static(key, programs[-1])[key][1]
-        for body, file, line in filter(None, map(definition_in, programs)):
-            if file and is_user_file(file) and (definition[1] is None or key == "body_jaxpr"):
-                definition = f"{body} (lax.{name})", file, line
+        for body in filter(None, map(definition_in, programs)):
+            if not body.is_library and (definition.file is None or key == "body_jaxpr"):
+                definition = body._replace(name=f"{body.name} (lax.{name})")
     return Call(definition, None, statics)
 
 
@@ -199,7 +197,7 @@ def _debug_info(program: Any) -> Any:
 
 def definition_in(program: Any) -> Definition | None:
     found = _SOURCE.fullmatch(getattr(_debug_info(program), "func_src_info", None) or "")
-    return (found[1], found[2], int(found[3])) if found else None
+    return Definition(found[1], found[2], int(found[3])) if found else None
 
 
 def inputs_of(program: Any, frames: dict[str, FrameType]) -> Arguments:

@@ -3,50 +3,54 @@
 import os
 from typing import Any
 
-from stormlog._model import series_names
-from stormlog._plugins.kit.collector import needed_for, read_before_reset, when_imported
-from stormlog.plugin import HOST, AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.plugin import (
+    HOST,
+    AllocatorSeen,
+    DeviceSeen,
+    FrameworkCollector,
+    Readings,
+    Series,
+    Unmeasured,
+    read_before_reset,
+    series_names,
+)
 from stormlog.tensorflow._devices import Accelerator, accelerators
 
 NO_CPU_COUNTERS = "the CPU backend has no full counters, so the host's figures are used"
 NO_POOL = "TensorFlow does not report the size of its pool"
 _SPLIT = "it is split into logical devices, so this is the highest sample"
-_WHAT, _ERRORS = "TensorFlow's own memory", "TensorFlow's caught out-of-memory errors"
+_ERRORS = "TensorFlow's caught out-of-memory errors"
 _GROWTH, _ALLOCATOR = "TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR"
 
 _POOLED, _POOLED_PEAK = Series(series_names.POOLED), Series(series_names.POOLED_PEAK, kind="peak")
 
 
-class Allocators(Collector):
+class Allocators(FrameworkCollector):
+    module_name, measures = "tensorflow.python.eager.context", "TensorFlow's own memory"
     inline = True
 
     def __init__(self) -> None:
-        self._contexts: Any = None
         self._has_host_pool = False
         # By device, the names under which TensorFlow has counters for it.
         self._counted: dict[str, tuple[str, ...]] | None = None
 
     def start(self) -> None:
-        when_imported(self.sink, "tensorflow.python.eager.context", self._attach, _WHAT)
-        when_imported(self.sink, "tensorflow.python.framework.errors_impl", self._watch, _ERRORS)
+        super().start()
+        self.when_imported("tensorflow.python.framework.errors_impl", self._watch, _ERRORS)
 
-    @needed_for(_ERRORS)
     def _watch(self, errors: Any) -> None:
         self.sink.watch_errors(errors.ResourceExhaustedError)
 
-    def _attach(self, contexts: Any) -> None:
-        self._contexts = contexts
+    def attach(self, contexts: Any) -> None:
         read_before_reset(getattr(contexts, "Context", None), "reset_memory_stats")
 
-    def _running_context(self) -> Any:
-        """Any question to one that is not running would start it, and fix the job's settings."""
-        context = self._contexts.context_safe() if self._contexts else None
-        return context if context is not None and context._initialized else None
+    def is_started(self, contexts: Any) -> bool:
+        context = contexts.context_safe()
+        return context is not None and bool(context._initialized)
 
-    @needed_for(_WHAT)
-    def sample(self) -> Readings:
-        context = self._running_context()
-        if context is None:
+    def read(self, contexts: Any) -> Readings:
+        # Any question to a context that is not running would start it, and fix the job's settings.
+        if (context := contexts.context_safe()) is None or not context._initialized:
             self._counted = None
             return {}
         counted = self._counted
@@ -83,14 +87,8 @@ class Allocators(Collector):
         if counts_on_cpu(context):
             counted[HOST] = ("CPU:0",)
         elif not found:
-            self.sink.declare(Unmeasured(what=_WHAT, reason=NO_CPU_COUNTERS))
+            self.sink.declare(Unmeasured(what=self.measures, reason=NO_CPU_COUNTERS))
         return counted
-
-    @needed_for(_WHAT)
-    def forked(self) -> None:
-        # The parent's devices are of no use here, and their locks may be held for ever.
-        if self._running_context():
-            self._contexts = None
 
 
 def _allocator(accelerator: Accelerator) -> AllocatorSeen:

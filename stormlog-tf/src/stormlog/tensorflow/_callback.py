@@ -3,53 +3,44 @@
 from typing import TYPE_CHECKING, Any
 
 from stormlog import trainers
-from stormlog._base import lazy
-from stormlog.trainers import harmless
 
 if TYPE_CHECKING:
     Callback = object
 else:
-    Callback = lazy.require("keras").callbacks.Callback
+    Callback = trainers.require("keras", "Keras").callbacks.Callback
 
 
+@trainers.guard_hooks
 class KerasCallback(Callback):
     """Marks steps and phases for Stormlog, and adds memory figures to each epoch's logs."""
 
-    @harmless
     def on_train_begin(self, logs: Any = None) -> None:
-        trainers.go_first(self, "keras.src.callbacks.callback_list")
+        trainers.move_first(self, "keras.src.callbacks.callback_list")
         trainers.leave()
 
-    @harmless
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         trainers.enter("train", "fit")
 
     # For a callback that listens for a batch's end, Keras waits for the device at every batch.
-    @harmless
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         trainers.enter("train", "fit")
         trainers.count_step()
 
-    @harmless
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         trainers.leave()
         if logs is not None:
             logs.update(trainers.figures())
 
-    @harmless
     def on_test_begin(self, logs: Any = None) -> None:
         trainers.leave()
         trainers.enter("validate", "evaluate")
 
-    @harmless
     def on_test_end(self, logs: Any = None) -> None:
         trainers.leave()
 
-    @harmless
     def on_predict_begin(self, logs: Any = None) -> None:
         trainers.leave()
         trainers.enter("predict", "predict")
 
-    @harmless
     def on_predict_end(self, logs: Any = None) -> None:
         trainers.leave()

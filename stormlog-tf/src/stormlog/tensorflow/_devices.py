@@ -7,8 +7,7 @@ from typing import Any
 
 import attrs
 
-from stormlog._plugins.kit.cuda_uuid import cuda_uuid
-from stormlog.plugin import Device
+from stormlog.plugin import Device, cuda_uuid
 
 _WITHOUT_MEMORY = ("CPU", "TPU_SYSTEM", "XLA_CPU", "XLA_GPU")
 

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stormlog._plugins.kit.collector import Internal
-from stormlog.plugin import HOST, Buffer, Contents, Inspector, Role
+from stormlog.plugin import HOST, Buffer, Contents, Inspector, PrivateClass, Role
 from stormlog.tensorflow._caches import CACHE, DATA_CACHE, is_in_memory
 from stormlog.tensorflow._devices import named_devices
 from stormlog.tensorflow._executors import current_context, may_be_pending
@@ -17,19 +16,19 @@ _NATIVE_ADVICE = (
     " a GradientTape that stays open keeps every operation that it has seen."
 )
 _OPS, _VARIABLES = "tensorflow.python.framework.ops", "tensorflow.python.ops.resource_variable_ops"
-_TENSOR = Internal(_OPS, "EagerTensor", "what holds TensorFlow's tensors")
-_VARIABLE = Internal(_VARIABLES, "ResourceVariable", "what holds TensorFlow's variables")
-_GRAPH = Internal(_OPS, "Graph", "all that lies beside TensorFlow's graphs")
+_TENSOR = PrivateClass(_OPS, "EagerTensor", "what holds TensorFlow's tensors")
+_VARIABLE = PrivateClass(_VARIABLES, "ResourceVariable", "what holds TensorFlow's variables")
+_GRAPH = PrivateClass(_OPS, "Graph", "all that lies beside TensorFlow's graphs")
 _ROLE = "the roles of TensorFlow's and Keras's variables"
-_ROLES: dict[Internal, Role] = {
-    Internal("keras.src.optimizers.base_optimizer", "BaseOptimizer", _ROLE): "optimizer state",
-    Internal("keras.src.backend.common.variables", "Variable", _ROLE): "parameters",
-    Internal(_VARIABLES, "BaseResourceVariable", _ROLE): "parameters",
+_ROLES: dict[PrivateClass, Role] = {
+    PrivateClass("keras.src.optimizers.base_optimizer", "BaseOptimizer", _ROLE): "optimizer state",
+    PrivateClass("keras.src.backend.common.variables", "Variable", _ROLE): "parameters",
+    PrivateClass(_VARIABLES, "BaseResourceVariable", _ROLE): "parameters",
 }
 CLASSES = (_TENSOR, _VARIABLE, _GRAPH, CACHE, *_ROLES)
 
 
-def _inherits(cls: type, internal: Internal) -> bool:
+def _inherits(cls: type, internal: PrivateClass) -> bool:
     # `issubclass` would ask an abstract base class, and through it the job's classes.
     base = internal.find()
     return isinstance(base, type) and type.__subclasscheck__(base, cls)

@@ -7,11 +7,16 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from stormlog._plugins.kit.calls import Sessions
-from stormlog._plugins.kit.collector import needed_for, when_imported
-from stormlog.plugin import Accumulation, Collector, user_location
+from stormlog.plugin import (
+    Accumulation,
+    CallHistory,
+    FrameworkCollector,
+    callers,
+    loaded,
+    user_location,
+)
 
-_BATCHES, _MODELS = "Keras's batches", "the models that Keras builds"
+_CALLBACKS = "keras.src.callbacks.callback_list"
 _MOST_REMEMBERED = 1024
 # Past this many models, one a second is enough to show that they keep coming.
 _MODELS_IN_FULL = 10_000
@@ -40,35 +45,36 @@ class _CountedMethod:
         return self._method.__get__(instance, owner)
 
 
-class Keras(Collector):
+def keras_session() -> object:
+    """What `keras.backend.clear_session()` replaces."""
+    return loaded("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER")
+
+
+class Keras(FrameworkCollector):
+    module_name, measures = "keras.src.models.model", "the models that Keras builds"
+    pass_functions = ("*keras/*layer.py:__call__",)
+
     def __init__(self) -> None:
-        self._patches: list[tuple[type, str, object, object]] = []
         self._constructors: set[CodeType] = set()
-        self._sessions = Sessions()
+        self._history = CallHistory()
         self._model_count = 0
         self._reported_s = 0.0
 
     def start(self) -> None:
-        when_imported(self.sink, "keras.src.callbacks.callback_list", self._count_batches, _BATCHES)
-        when_imported(self.sink, "keras.src.models.model", self._count_models, _MODELS)
+        super().start()
+        self.when_imported(_CALLBACKS, self._count_batches, "Keras's batches")
 
-    def _patch(self, cls: type, name: str, replacement: object) -> None:
-        self._patches.append((cls, name, vars(cls)[name], replacement))
-        setattr(cls, name, replacement)
-
-    @needed_for(_BATCHES)
     def _count_batches(self, module: Any) -> None:
         # A callback of our own would be seen by the job, and would end asynchronous dispatch.
         cls, name = module.CallbackList, "on_train_batch_end"
-        self._patch(cls, name, _CountedMethod(vars(cls)[name], self.sink.guard(self._batch_ended)))
+        self.patch(cls, name, _CountedMethod(vars(cls)[name], self.sink.guard(self._batch_ended)))
 
     def _batch_ended(self, caller: FrameType) -> None:
         # A list of callbacks may hold another, which hears of the same batch.
-        if caller.f_globals.get("__name__") != "keras.src.callbacks.callback_list":
+        if caller.f_globals.get("__name__") != _CALLBACKS:
             self.sink.step("fit")
 
-    @needed_for(_MODELS)
-    def _count_models(self, module: Any) -> None:
+    def attach(self, module: Any) -> None:
         # Unlike `__init__`, this runs for every kind of model, and runs none of the user's code.
         create, built = module.Model.__new__, self.sink.guard(self._model_built)
 
@@ -79,7 +85,7 @@ class Keras(Collector):
                 built(cls, sys._getframe(1))
             return create(cls, *args, **kwargs)
 
-        self._patch(module.Model, "__new__", staticmethod(__new__))
+        self.patch(module.Model, "__new__", staticmethod(__new__))
 
     def _model_built(self, cls: type, caller: FrameType) -> None:
         if self._is_part_of_another(caller):
@@ -94,22 +100,16 @@ class Keras(Collector):
         if self._model_count <= _MODELS_IN_FULL or now_s - self._reported_s >= 1:
             self._reported_s = now_s
             location = user_location(caller)
-            advice = _ADVICE_IF_CLEARED if self._sessions.cleared_since_last(location) else _ADVICE
+            is_cleared = self._history.is_new_session(location, keras_session())
+            advice = _ADVICE_IF_CLEARED if is_cleared else _ADVICE
             self.sink.emit(Accumulation(what="Keras model", advice=advice, location=location))
 
-    def _is_part_of_another(self, frame: FrameType | None) -> bool:
-        while frame is not None:
+    def _is_part_of_another(self, caller: FrameType) -> bool:
+        for frame in callers(caller):
             code = frame.f_code
             if code.co_name == "__init__" and code in self._constructors:
                 return True
             inside = frame.f_globals.get("__name__") in _INSIDE_A_MODEL
             if inside and code.co_name not in ("__new__", "from_config"):
                 return True
-            frame = frame.f_back
         return False
-
-    def stop(self) -> None:
-        # A later wrapper that calls ours must stay. Ours does nothing by now.
-        for cls, name, original, replacement in self._patches:
-            if vars(cls)[name] is replacement:
-                setattr(cls, name, original)

@@ -4,9 +4,16 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from stormlog._base.lazy import is_installed
-from stormlog._plugins.kit.collector import Expected
-from stormlog.plugin import Advice, Collector, Device, FailedRequest, Inspector, hookimpl
+from stormlog.plugin import (
+    Advice,
+    ClassCheck,
+    Collector,
+    Device,
+    FailedRequest,
+    Inspector,
+    hookimpl,
+    is_installed,
+)
 from stormlog.tensorflow import _devices, _oom
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, NO_POOL, Allocators, counts_on_cpu
 from stormlog.tensorflow._caches import DataCaches
@@ -22,7 +29,15 @@ if TYPE_CHECKING:
 
 @hookimpl
 def stormlog_collectors() -> list[Collector]:
-    return [Allocators(), Traces(), Keras(), DataCaches(), Rank(), Executors(), Expected(*CLASSES)]
+    return [
+        Allocators(),
+        Traces(),
+        Keras(),
+        DataCaches(),
+        Rank(),
+        Executors(),
+        ClassCheck(*CLASSES),
+    ]
 
 
 @hookimpl

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from stormlog._plugins.kit.calls import SWEEP_ADVICE, Arguments, CallHistory
+from stormlog.plugin import Arguments, CallHistory
 
 ADVICE = {
     "shape": "Give tf.function an input_signature with None for the dimension that varies, or"
@@ -16,7 +16,7 @@ ADVICE = {
     " rather than through a lambda, a partial or a closure. A method is traced for each instance.",
     "other": "Look for a tf.device or a distribution strategy that changes, or for an argument that"
     " is a new tf.Variable or a new object each time.",
-    "new_session": SWEEP_ADVICE,
+    "new_session": CallHistory.NEW_SESSION_ADVICE,
 }
 KERAS_ADVICE = {
     **ADVICE,

@@ -4,21 +4,28 @@ import os
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal
 
-from stormlog._plugins.kit.collector import needed_for, read_before_reset
-from stormlog.plugin import AllocatorSeen, Collector, DeviceSeen, Readings, Series, Unmeasured
+from stormlog.plugin import (
+    AllocatorSeen,
+    DeviceSeen,
+    FrameworkCollector,
+    Readings,
+    Series,
+    Unmeasured,
+    read_before_reset,
+)
 from stormlog.torch._capture_mode import relaxed
 from stormlog.torch._custom_allocators import custom_allocators
 from stormlog.torch._devices import built_for, describe
 from stormlog.torch._dynamo import keep_from_compiling, uncompiled
 
 NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
-_WHAT = "PyTorch's own memory"
 _OWN_ALLOCATOR = (
     "the job made an allocator of its own, and from then on a reading could have deadlocked it"
 )
-_MUTE_MPS = "this version can be read only once an optimizer has stepped there"
+_MPS_NEEDS_A_STEP = "this version can be read only once an optimizer has stepped there"
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 _RESETS = ("_cuda_resetPeakMemoryStats", "_xpu_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 # The first that is set wins.
@@ -44,42 +51,31 @@ _MPS_ALLOCATED_PEAK = Series("allocated_peak_bytes", "mps:0", kind="peak")
 _MPS_RESERVED = Series("reserved_bytes", "mps:0")
 
 
-class Allocators(Collector):
+class Allocators(FrameworkCollector):
+    module_name, measures = "torch", "PyTorch's own memory"
     inline = True
 
     def __init__(self, trained_on: Collection[str]) -> None:
         """`trained_on` fills with the device types on which the job takes optimizer steps."""
         self._trained_on = trained_on
-        self._torch: Any = None
         self._forked = False
-        self._mps_is_mute = False
+        self._mps_needs_a_step = False
         # For each device in use, the series to read and where the statistics keep each.
         self._used: dict[tuple[str, int], dict[Series, tuple[str, ...]]] = {}
 
-    def start(self) -> None:
-        self.sink.when_imported("torch", self._attach)
-
-    @needed_for(_WHAT)
-    def _attach(self, torch: Any) -> None:
+    def attach(self, torch: Any) -> None:
         self._built_for = built_for(torch)
         custom_allocators.watch(torch)
-        self._torch = torch
-        self._read_before_resets(torch)
+        self.undo.callback(self._declare_at_end)
+        with self.needed_for("a peak that the job resets between two samples"):
+            for name in _RESETS:
+                if wrapper := read_before_reset(torch._C, name, partial(uncompiled, torch)):
+                    keep_from_compiling(torch, wrapper.__code__)
 
-    @needed_for("a peak that the job resets between two samples")
-    def _read_before_resets(self, torch: Any) -> None:
-        for name in _RESETS:
-            if wrapper := read_before_reset(torch._C, name, lambda read: uncompiled(torch, read)):
-                keep_from_compiling(torch, wrapper.__code__)
-
-    @needed_for(_WHAT)
-    def sample(self) -> Readings:
-        torch = self._torch
-        if torch is None:
-            return {}
+    def read(self, torch: Any) -> Readings:
         readings: dict[Series, float | None] = {}
         for kind, index in self._open_devices():
-            readings.update(self._read(kind, index))
+            readings.update(self._read_device(kind, index))
         if self._built_for == "MPS" and not self._forked:
             readings.update(self._read_mps())
         # Such a build cannot change its mind, and the job may be killed before `stop`.
@@ -89,7 +85,7 @@ class Allocators(Collector):
 
     def _open_devices(self) -> Iterator[tuple[str, int]]:
         # `is_initialized` only tests flags, and is False in a fork of a process that was.
-        torch = self._torch
+        torch = self.module
         if torch.cuda.is_initialized():
             # In some versions `device_count` would ask NVML or AMD's SMI, and keep the answer.
             for index in range(torch._C._cuda_getDeviceCount()):
@@ -100,9 +96,9 @@ class Allocators(Collector):
             yield from (("xpu", index) for index in range(torch.xpu.device_count()))
 
     def _allocator(self, kind: str) -> str:
-        return str(self._torch.cuda.get_allocator_backend() if kind == "cuda" else kind.upper())
+        return str(self.module.cuda.get_allocator_backend() if kind == "cuda" else kind.upper())
 
-    def _read(self, kind: str, index: int) -> Readings:
+    def _read_device(self, kind: str, index: int) -> Readings:
         paths = self._used.get((kind, index))
         if paths == {}:
             return {}
@@ -111,8 +107,8 @@ class Allocators(Collector):
             self._give_up(kind, index, _OWN_ALLOCATOR)
             return {}
         try:
-            with relaxed(self._torch) if allocator == "cudaMallocAsync" else nullcontext():
-                stats = getattr(self._torch, kind).memory_stats_as_nested_dict(index)
+            with relaxed(self.module) if allocator == "cudaMallocAsync" else nullcontext():
+                stats = getattr(self.module, kind).memory_stats_as_nested_dict(index)
         except (RuntimeError, AttributeError) as error:
             # A pluggable allocator raises, and XPU had no statistics before PyTorch 2.6.
             if paths or allocator == "native":
@@ -134,7 +130,7 @@ class Allocators(Collector):
         self._used[kind, index] = {}
 
     def _first_use(self, kind: str, index: int) -> dict[Series, tuple[str, ...]]:
-        device = describe(self._torch, kind, index)
+        device = describe(self.module, kind, index)
         self.sink.declare(DeviceSeen(device=device))
         self._declare_settings(device.name)
         allocator = self._allocator(kind)
@@ -150,21 +146,21 @@ class Allocators(Collector):
 
     def _declare_settings(self, device: str) -> None:
         # Newer versions also tell what the job has set in its code.
-        latest = getattr(self._torch._C, "_accelerator_getAllocatorSettings", str)()
+        latest = getattr(self.module._C, "_accelerator_getAllocatorSettings", str)()
         name = next((name for name in _SETTINGS if name in os.environ), _SETTINGS[-1])
         values = ",".join(filter(None, dict.fromkeys((os.environ.get(name), latest))))
         self.sink.declare(AllocatorSeen(device=device, settings=values and f"{name}={values}"))
 
     def _read_mps(self) -> Readings:
         """Any of `torch.mps`'s own calls would start Metal, after which a fork may crash."""
-        torch, peak_bytes = self._torch, None
+        torch, peak_bytes = self.module, None
         try:
             if not torch._C._accelerator_isAllocatorInitialized():
                 return {}
             peak_bytes = torch._C._accelerator_getDeviceStats(0)["allocated_bytes"]["all"]["peak"]
         except (RuntimeError, AttributeError):
             # In older versions, an optimizer is the only safe sign that MPS is in use.
-            self._mps_is_mute = True
+            self._mps_needs_a_step = True
             if "mps" not in self._trained_on:
                 return {}
         allocated_bytes = torch.mps.current_allocated_memory()
@@ -184,29 +180,27 @@ class Allocators(Collector):
         for kind in trained_on - {"cpu", "meta", "cuda", "xpu", "mps"}:
             reason = "Stormlog does not know this backend"
             self.sink.declare(Unmeasured(what=f"PyTorch's memory on {kind}", reason=reason))
-        if self._mps_is_mute and not (trained_on or self._forked):
-            self.sink.declare(Unmeasured(what="PyTorch's memory on mps", reason=_MUTE_MPS))
+        if self._mps_needs_a_step and not (trained_on or self._forked):
+            self.sink.declare(Unmeasured(what="PyTorch's memory on mps", reason=_MPS_NEEDS_A_STEP))
         # A GPU job's launcher and workers use no GPU either, but they take no steps.
         on_cpu = trained_on == {"cpu"} or not (trained_on or self._built_for or self._forked)
         if on_cpu and not (self._used or self._has_added_backend()):
-            self.sink.declare(Unmeasured(what=_WHAT, reason=NO_CPU_COUNTERS))
+            self.sink.declare(Unmeasured(what=self.measures, reason=NO_CPU_COUNTERS))
 
     def _has_added_backend(self) -> bool:
         """Packages such as torch_npu and torch_xla give a CPU build an accelerator."""
-        added = self._torch._C._get_privateuse1_backend_name() != "privateuseone"
+        added = self.module._C._get_privateuse1_backend_name() != "privateuseone"
         return added or "torch_xla" in sys.modules
 
     def forked(self) -> None:
         self._forked = True
         self._used = {}
 
-    @needed_for(_WHAT)
-    def stop(self) -> None:
-        if self._torch is not None:
-            self._explain_absence()
-            for (kind, index), paths in list(self._used.items()):
-                if paths:
-                    self._declare_settings(f"{kind}:{index}")
+    def _declare_at_end(self) -> None:
+        self._explain_absence()
+        for (kind, index), paths in list(self._used.items()):
+            if paths:
+                self._declare_settings(f"{kind}:{index}")
 
 
 def _follow(stats: Any, path: tuple[str, ...]) -> Any:

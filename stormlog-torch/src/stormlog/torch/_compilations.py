@@ -7,23 +7,18 @@ called at the recompile limit. Its logs would have to be switched on, which the 
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
-from types import FrameType, FunctionType, MethodType
 from typing import Any
 
-import attrs
-
-from stormlog._plugins.kit.collector import needed_for, when_imported
 from stormlog.plugin import (
-    Collector,
     Compilation,
+    Definition,
+    FrameworkCollector,
     Unmeasured,
-    is_user_file,
+    callers,
     user_location,
 )
 from stormlog.torch._guards import ADVICE, explain
 
-_WHAT = "torch.compile's compilations"
 # Dynamo hands each report to these. The second is older, and a setting can switch it off.
 _REPORT_READERS = ("add_compilation_metrics_to_chromium", "log_compilation_event")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
@@ -31,42 +26,28 @@ _AT_LIMIT = re.compile(r"(?:recompile|cache) ?_?(?:size_)?limit", re.IGNORECASE)
 _MOST_FUNCTIONS = 4096
 
 
-@attrs.frozen
-class _Function:
-    name: str
-    file: str | None = None
-    line: int | None = None
+class Compilations(FrameworkCollector):
+    module_name, measures = "torch._dynamo.utils", "torch.compile's compilations"
 
-
-class Compilations(Collector):
     def __init__(self) -> None:
-        self._detach: Callable[[], None] = lambda: None
         # By Dynamo's frame id. Reports of a backward pass, or of the limit, name no function.
-        self._functions: OrderedDict[str, _Function] = OrderedDict()
+        self._functions: OrderedDict[str, Definition] = OrderedDict()
 
-    def start(self) -> None:
-        when_imported(self.sink, "torch._dynamo.utils", self._attach, _WHAT)
-
-    def _attach(self, utils: Any) -> None:
+    def attach(self, utils: Any) -> None:
         name = next((name for name in _REPORT_READERS if hasattr(utils, name)), None)
         if name is None:
-            self.sink.declare(Unmeasured(what=_WHAT, reason="this PyTorch does not report them"))
+            self.sink.declare(
+                Unmeasured(what=self.measures, reason="this PyTorch does not report them")
+            )
             return
-        record, read = self.sink.guard(self._record), getattr(utils, name)
+        record, read = self.guard(self._record), getattr(utils, name)
 
         def record_and_read(metrics: Any) -> Any:
             record(metrics)
             return read(metrics)
 
-        def detach() -> None:
-            # A later wrapper that calls ours must stay. Ours does nothing by now.
-            if getattr(utils, name) is record_and_read:
-                setattr(utils, name, read)
+        self.patch(utils, name, record_and_read)
 
-        setattr(utils, name, record_and_read)
-        self._detach = detach
-
-    @needed_for(_WHAT)
     def _record(self, metrics: Any) -> None:
         fields = vars(metrics)
         if fields.get("is_runtime"):
@@ -89,9 +70,9 @@ class Compilations(Collector):
                 subject=f"{function.name} (backward)" if backward else function.name,
                 duration_s=None if gave_up else duration_s,
                 location=user_location(),
-                defined_at=function.file and f"{function.file}:{function.line}",
+                defined_at=function.defined_at,
                 # A backward pass follows from its forward pass, which alone should be blamed.
-                library=backward or not (function.file and is_user_file(function.file)),
+                library=backward or function.is_library,
                 cause=cause,
                 detail=detail,
                 advice=ADVICE.get(cause or ""),
@@ -99,19 +80,19 @@ class Compilations(Collector):
             )
         )
 
-    def _function(self, frame_id: str, fields: dict[str, Any]) -> _Function:
+    def _function(self, frame_id: str, fields: dict[str, Any]) -> Definition:
         name, file = fields.get("co_name"), fields.get("co_filename")
         if not name:
-            return self._functions.get(frame_id, _Function("a function"))
+            return self._functions.get(frame_id, Definition("a function"))
         if file and file.endswith("external_utils.py") and (wrapped := _wrapped_function()):
             return wrapped
         # The code after a graph break has the break's line, so each part is counted by itself.
         while resumed := _RESUMED.fullmatch(name):
             name = resumed[1]
-        return _Function(name, file, fields.get("co_firstlineno"))
+        return Definition(name, file, fields.get("co_firstlineno"))
 
     def _difference(
-        self, frame_id: str, function: _Function, fields: dict[str, Any]
+        self, frame_id: str, function: Definition, fields: dict[str, Any]
     ) -> tuple[str | None, str | None]:
         if reason := fields.get("recompile_reason"):
             return explain(reason)
@@ -122,29 +103,12 @@ class Compilations(Collector):
             return "new_function", "its code object is new, or torch.compiler.reset() was called"
         return None, None
 
-    def stop(self) -> None:
-        self._detach()
 
-
-def _wrapped_function() -> _Function | None:
+def _wrapped_function() -> Definition | None:
     """What the job compiled, when Dynamo had to put a function of its own around it."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not (
-        "fn" in frame.f_code.co_freevars and frame.f_code.co_filename.endswith("eval_frame.py")
-    ):
-        frame = frame.f_back
-    # The snapshot that this leaves holds the call's arguments, which the frame holds anyway.
-    target = frame.f_locals.get("fn") if frame else None
-    for _ in range(16):
-        if isinstance(target, MethodType):
-            target = target.__func__
-        elif isinstance(target, FunctionType) and "__wrapped__" in vars(target):
-            target = vars(target)["__wrapped__"]
-    if isinstance(target, FunctionType):
-        return _Function(
-            target.__name__, target.__code__.co_filename, target.__code__.co_firstlineno
-        )
-    if target is None:
-        return None
-    code = getattr(getattr(type(target), "forward", None), "__code__", None)
-    return _Function(type(target).__name__, code and code.co_filename, code and code.co_firstlineno)
+    for frame in callers(sys._getframe(1)):
+        if "fn" in frame.f_code.co_freevars and frame.f_code.co_filename.endswith("eval_frame.py"):
+            # The snapshot that this leaves holds the call's arguments, as the frame does anyway.
+            target = frame.f_locals.get("fn")
+            return None if target is None else Definition.of(target, "forward")
+    return None

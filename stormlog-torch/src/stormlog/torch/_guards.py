@@ -2,7 +2,7 @@
 
 import re
 
-from stormlog._model.redaction.text import code, without_keys
+from stormlog.plugin import redact_code, redact_keys
 
 _LONGEST_DETAIL = 160
 _NUMBER = r"-?(?:\d[\d.]*(?:e[-+]?\d+)?|inf|nan)"
@@ -44,8 +44,8 @@ def explain(reason: str) -> tuple[str, str | None]:
         guard = "the backend is another object"
     elif not re.search(r"mismatch|deallocated|changed|failure|Unable", guard):
         guard = f"{guard} no longer holds"
-    guard = without_keys(guard)
+    guard = redact_keys(guard)
     # A tensor's guard has no values, and the quotes in it are around a name.
     if not guard.startswith("tensor '"):
-        guard = code(guard, is_source=False)
+        guard = redact_code(guard, is_source=False)
     return cause, guard[:_LONGEST_DETAIL]

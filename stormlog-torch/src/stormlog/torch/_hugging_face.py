@@ -1,19 +1,20 @@
 """The callback for the Trainer of Hugging Face Transformers."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from stormlog import trainers
-from stormlog._base import lazy
-from stormlog.trainers import harmless
+from stormlog.plugin import callers
 
-_CALLBACKS = "transformers.trainer_callback"
+_CALLBACKS = trainers.require("transformers.trainer_callback", "Transformers")
 
 if TYPE_CHECKING:
     TrainerCallback = object
 else:
-    TrainerCallback = lazy.require(_CALLBACKS).TrainerCallback
+    TrainerCallback = _CALLBACKS.TrainerCallback
 
 
+@trainers.guard_hooks
 class _LoaderOfEvaluation:
     """No hook comes before an evaluation's first batch, but the handler is given the loader then.
 
@@ -23,82 +24,70 @@ class _LoaderOfEvaluation:
     def __set__(self, handler: Any, loader: object) -> None:
         vars(handler)["eval_dataloader"] = loader
         if loader is not None:
-            _evaluation_begins(handler)
+            self.evaluation_begins(handler)
 
-
-@harmless
-def _evaluation_begins(handler: Any) -> None:
-    if any(isinstance(callback, HuggingFaceCallback) for callback in handler.callbacks):
-        _enter_evaluation()
+    def evaluation_begins(self, handler: Any) -> None:
+        if any(isinstance(callback, HuggingFaceCallback) for callback in handler.callbacks):
+            _enter_evaluation()
 
 
 def _enter_evaluation() -> None:
-    if call := trainers.running("evaluate", "predict"):
-        function = call.f_code.co_name
+    functions = (frame.f_code.co_name for frame in callers(sys._getframe(1)))
+    if function := next((name for name in functions if name in ("evaluate", "predict")), None):
         trainers.enter("predict" if function == "predict" else "validate", function)
 
 
-lazy.require(_CALLBACKS).CallbackHandler.eval_dataloader = _LoaderOfEvaluation()
+_CALLBACKS.CallbackHandler.eval_dataloader = _LoaderOfEvaluation()
 
 
+@trainers.guard_hooks
 class HuggingFaceCallback(TrainerCallback):
     """Marks steps and phases for Stormlog, and adds memory figures to the Trainer's logs."""
 
-    @harmless
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._precede_loggers()
 
-    @harmless
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._precede_loggers()
         trainers.leave()
 
-    @harmless
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainers.enter("train", "train")
 
-    @harmless
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainers.enter("train", "train")
 
-    @harmless
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainers.count_step()
         # No hook comes between this one and the end of the evaluation's first batch.
         if control.should_evaluate:
             trainers.enter("validate", "train")
 
-    @harmless
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainers.leave()
         if control.should_evaluate:
             trainers.enter("validate", "train")
 
-    @harmless
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._precede_loggers()
         _enter_evaluation()
 
-    @harmless
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
         trainers.leave("validate")
         # These were the logs. A search for hyperparameters takes their sum as its objective.
-        for name in trainers.NAMES if metrics else ():
+        for name in trainers.FIGURES if metrics else ():
             metrics.pop(name, None)
 
-    @harmless
     def on_predict(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
         trainers.leave("predict")
 
-    @harmless
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainers.leave()
 
-    @harmless
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs is not None:
             figures = trainers.figures()
@@ -108,4 +97,4 @@ class HuggingFaceCallback(TrainerCallback):
 
     def _precede_loggers(self) -> None:
         # The first callback is the one that decides when to evaluate.
-        trainers.go_first(self, _CALLBACKS, after=1)
+        trainers.move_first(self, _CALLBACKS.__name__, after=1)

@@ -3,17 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 from stormlog import trainers
-from stormlog._base import lazy
-from stormlog.trainers import harmless
+from stormlog.plugin import is_installed
 
 
 def _base() -> type:
     """Each package takes only its own class, and one is installed with the other."""
     homes = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
     bases, errors = [], []
-    for package in [name for name in homes if lazy.is_installed(name)] or ["lightning"]:
+    for package in [name for name in homes if is_installed(name)] or ["lightning"]:
         try:
-            bases.append(lazy.require(homes[package]).Callback)
+            bases.append(trainers.require(homes[package], "Lightning").Callback)
         except ImportError as error:
             errors.append(error)
     if not bases:
@@ -27,22 +26,20 @@ else:
     Callback = _base()
 
 
+@trainers.guard_hooks
 class LightningCallback(Callback):
     """Marks steps and phases for Stormlog, and sends memory figures to the trainer's loggers."""
 
     _global_step = 0
 
-    @harmless
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         trainers.enter("train")
 
-    @harmless
     def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._global_step = trainer.global_step
         # Validation may have come in the middle of the epoch.
         trainers.enter("train")
 
-    @harmless
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         # Otherwise the batch has only added to the gradients.
         if trainer.global_step != self._global_step:
@@ -51,41 +48,32 @@ class LightningCallback(Callback):
             if every and (step + 1) % every == 0:
                 _log(trainer, step)
 
-    @harmless
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         _finish(trainer)
 
-    @harmless
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         trainers.enter("sanity check" if trainer.sanity_checking else "validate")
 
-    @harmless
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         trainers.leave()
         if trainer.state.fn == "validate":
             _finish(trainer)
 
-    @harmless
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         trainers.enter("test")
 
-    @harmless
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
         _finish(trainer)
 
-    @harmless
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         trainers.enter("predict")
 
-    @harmless
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         _finish(trainer)
 
-    @harmless
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         _finish(trainer)
 
-    @harmless
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         trainers.leave()
 

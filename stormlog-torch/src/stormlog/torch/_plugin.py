@@ -3,8 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from stormlog._base.lazy import is_installed
-from stormlog.plugin import Advice, Collector, Device, FailedRequest, Inspector, hookimpl
+from stormlog.plugin import (
+    Advice,
+    Collector,
+    Device,
+    FailedRequest,
+    Inspector,
+    hookimpl,
+    is_installed,
+)
 from stormlog.torch import _devices, _oom
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
 from stormlog.torch._compilations import Compilations

@@ -4,8 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from stormlog._plugins.kit.collector import needed_for
-from stormlog.plugin import Collector, write_atomically
+from stormlog.plugin import FrameworkCollector, write_atomically
 from stormlog.torch._custom_allocators import custom_allocators
 
 _FILE = "allocator-snapshot.pickle"
@@ -14,40 +13,33 @@ _MOST_PAST_ALLOCATIONS = 20_000
 _MOST_ENTRIES, _MOST_BLOCKS, _MOST_FRAMES = 10_000, 50_000, 32
 
 
-class Snapshots(Collector):
+class Snapshots(FrameworkCollector):
     """History is neither switched on nor changed, so stacks are there only if the job has them."""
 
-    every_s = 60.0
+    module_name, measures = "torch", "the snapshot of PyTorch's allocator"
 
-    def __init__(self) -> None:
-        self._torch: Any = None
-
-    def start(self) -> None:
-        self.sink.when_imported("torch", self._attach)
-
-    def _attach(self, torch: Any) -> None:
-        self._torch = torch
+    def attach(self, torch: Any) -> None:
         self.sink.watch_errors(torch.cuda.OutOfMemoryError)
 
     def out_of_memory(self, folder: Path) -> Path | None:
-        return self._write(folder) or None
-
-    @needed_for("the snapshot of PyTorch's allocator")
-    def _write(self, folder: Path) -> Path | None:
-        cuda = self._torch.cuda if self._torch else None
-        if not (cuda and cuda.is_initialized() and cuda.get_allocator_backend() == "native"):
-            return None
-        snapshot = None if custom_allocators.any_made else _take(self._torch)
-        if not (snapshot and snapshot["segments"]):
+        snapshot = None
+        with self.needed_for(self.measures):
+            if self.module and (whole := _take(self.module)) and whole["segments"]:
+                snapshot = _bounded(whole)
+        if not snapshot:
             return None
         import pickle  # not at the top: every job loads this module as it starts
 
-        write_atomically(folder / _FILE, pickle.dumps(_bounded(snapshot), protocol=4))
+        write_atomically(folder / _FILE, pickle.dumps(snapshot, protocol=4))
         return folder / _FILE
 
 
 def _take(torch: Any) -> Any:
-    cuda, devices = torch.cuda, range(torch._C._cuda_getDeviceCount())
+    cuda = torch.cuda
+    is_native = cuda.is_initialized() and cuda.get_allocator_backend() == "native"
+    if not is_native or custom_allocators.any_made:
+        return None
+    devices = range(torch._C._cuda_getDeviceCount())
     used = filter(torch._C._cuda_hasPrimaryContext, devices)
     past = sum(cuda.memory_stats_as_nested_dict(i)["allocation"]["all"]["allocated"] for i in used)
     if past <= _MOST_PAST_ALLOCATIONS or not torch._C._cuda_isHistoryEnabled():

@@ -3,11 +3,9 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-from stormlog._plugins.kit.collector import needed_for
-from stormlog.plugin import Collector
+from stormlog.plugin import FrameworkCollector, callers
 from stormlog.torch._dynamo import uncompiled
 
 _MOST_OPTIMIZERS = 4096
@@ -16,23 +14,25 @@ _MOST_OPTIMIZERS = 4096
 _listeners: list[Callable[[Any], None]] = []
 
 
-class Steps(Collector):
+class Steps(FrameworkCollector):
+    module_name, measures = "torch", "optimizer steps"
+    pass_functions = (
+        *("torch/*:_call_impl", "torch/*:_engine_run_backward", "torch/*:step"),
+        *("transformers/*:generate", "transformers/*:evaluation_loop"),
+    )
+
     def __init__(self) -> None:
         # Where the job's optimizers keep their parameters: "cpu", "cuda", "mps" and so on.
         self.device_types: set[str] = set()
         self._optimizer_ids: set[int] = set()
 
-    def start(self) -> None:
-        self._listener = self.sink.guard(self._stepped)
-        self.sink.when_imported("torch", self._attach)
-
-    @needed_for("optimizer steps")
-    def _attach(self, torch: Any) -> None:
+    def attach(self, torch: Any) -> None:
         self._torch = torch
         optimizers = sys.modules["torch.optim.optimizer"]
         self._step_file = optimizers.__file__
         _install_hook(torch, optimizers)
-        _listeners.append(self._listener)
+        _listeners.append(listener := self.sink.guard(self._stepped))
+        self.undo.callback(_listeners.remove, listener)
 
     def _stepped(self, optimizer: Any) -> None:
         if self._steps_under_way() > 1:
@@ -47,21 +47,12 @@ class Steps(Collector):
 
     def _steps_under_way(self) -> int:
         """More than one when a `step` calls that of its base class, or of an inner optimizer."""
-        count = 0
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            code = frame.f_code
-            count += code.co_name == "wrapper" and code.co_filename == self._step_file
-            frame = frame.f_back
-        return count
+        codes = (frame.f_code for frame in callers(sys._getframe(1)))
+        return sum(c.co_name == "wrapper" and c.co_filename == self._step_file for c in codes)
 
     def forked(self) -> None:
         self.device_types.clear()
         self._optimizer_ids.clear()
-
-    def stop(self) -> None:
-        if self._listener in _listeners:
-            _listeners.remove(self._listener)
 
 
 @functools.cache

@@ -7,15 +7,15 @@ import enum
 import functools
 import inspect
 import itertools
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from types import FunctionType, MemberDescriptorType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from stormlog._model.redaction.text import without_keys
 from stormlog._model.redaction.values import is_value
+from stormlog._model.source import is_user_file
 
 _MOST_OBJECTS = 4096
 _MOST_ARGUMENTS = 20_000
@@ -24,29 +24,22 @@ _LONGEST_TEXT = 60
 _DEEPEST = 6
 # When several things differ, the first of these is blamed. A static length follows a shape.
 _CAUSES = ("shape", "dtype", "python_scalar", "static_argument", "new_function")
-SWEEP_ADVICE = (
-    "A sweep has to trace each of its models. If they are all alike, build one and reset its"
-    " weights for each round."
-)
 
 # By name, the cause that a change would be and the value as text. An array is the cause "shape"
 # and a text such as "f32[20,32]".
 Arguments = dict[str, tuple[str, str]]
 
 
-class CallHistory:
-    def __init__(self) -> None:
-        self._numbers: OrderedDict[int, tuple[weakref.ref[Any], int]] = OrderedDict()
-        self._next_number = itertools.count(1)
-        self._definitions: OrderedDict[Hashable, None] = OrderedDict()
-        self._hashes: OrderedDict[int, None] = OrderedDict()
-        self._hidden: OrderedDict[int, int] = OrderedDict()
-        self._last: OrderedDict[Hashable, Arguments] = OrderedDict()
-        self._argument_count = 0
+class Definition(NamedTuple):
+    """Where a compiled function was written."""
 
-    @staticmethod
-    def definition(function: object) -> tuple[str, str | None, int | None]:
-        """The name, file and line of what `function` finally calls."""
+    name: str
+    file: str | None = None
+    line: int | None = None
+
+    @classmethod
+    def of(cls, function: object, method: str = "call") -> "Definition":
+        """Of what `function` finally calls. A model's `__call__` runs the user's `method`."""
         for _ in range(32):
             if type(function) is MethodType:
                 function = function.__func__
@@ -57,20 +50,46 @@ class CallHistory:
             else:
                 break
         name = function.__name__ if type(function) is FunctionType else type(function).__name__
-        # Keras's `__call__` is the same for every model, and runs the user's `call`.
-        methods = (inspect.getattr_static(function, name, None) for name in ("call", "__call__"))
+        methods = (inspect.getattr_static(function, name, None) for name in (method, "__call__"))
         for candidate in (function, *methods):
             if type(candidate) is FunctionType:
-                return name, candidate.__code__.co_filename, candidate.__code__.co_firstlineno
-        return name, None, None
+                return cls(name, candidate.__code__.co_filename, candidate.__code__.co_firstlineno)
+        return cls(name)
+
+    @property
+    def defined_at(self) -> str | None:
+        return self.file and f"{self.file}:{self.line}"
+
+    @property
+    def is_library(self) -> bool:
+        return not (self.file and is_user_file(self.file))
+
+
+class CallHistory:
+    NEW_SESSION_ADVICE = (
+        "A sweep has to trace each of its models. If they are all alike, build one and reset its"
+        " weights for each round."
+    )
+
+    def __init__(self) -> None:
+        self._numbers: OrderedDict[int, tuple[weakref.ref[Any], int]] = OrderedDict()
+        self._next_number = itertools.count(1)
+        self._definitions: OrderedDict[Hashable, None] = OrderedDict()
+        self._hashes: OrderedDict[int, None] = OrderedDict()
+        self._hidden: OrderedDict[int, int] = OrderedDict()
+        self._last: OrderedDict[Hashable, Arguments] = OrderedDict()
+        self._sessions: OrderedDict[Hashable, weakref.ref[Any]] = OrderedDict()
+        self._argument_count = 0
 
     def compare(
-        self, definition: Hashable, function: object, arguments: Arguments
+        self, definition: Hashable, function: object, arguments: Arguments, session: object = None
     ) -> tuple[str | None, str | None]:
         """The cause and a detail. A definition's first compilation has neither.
 
         `function` is the object that the framework caches by, or None if that is not known.
+        A new function is no mistake in a new `session`.
         """
+        is_new_session = self.is_new_session(definition, session)
         owner = function.__self__ if type(function) is MethodType else function
         met_before = self._number_of(owner) is not None
         key = definition, self._identity(function)
@@ -82,8 +101,16 @@ class CallHistory:
         if last is not None:
             return ("other", None) if repeated else self._difference(key, last, arguments)
         if known and function is not None and not met_before:
-            return "new_function", None
+            return "new_session" if is_new_session else "new_function", None
         return None, None
+
+    def is_new_session(self, key: Hashable, session: object) -> bool:
+        """`session` is an object that the framework replaces when the job clears its state."""
+        if session is None:
+            return False
+        last = self._sessions.get(key)
+        _put(self._sessions, key, weakref.ref(session))
+        return last is not None and last() is not session
 
     def _difference(self, key: Hashable, last: Arguments, now: Arguments) -> tuple[str, str | None]:
         # A bucket that comes round again differs too, but a value never seen is more to blame.
@@ -170,28 +197,6 @@ class CallHistory:
         except TypeError:
             return f"{id(value):x}"
         return str(number)
-
-
-class Sessions:
-    """Notice `keras.backend.clear_session()`, which replaces Keras's global state."""
-
-    def __init__(self) -> None:
-        self._last: dict[Hashable, weakref.ref[Any]] = {}
-
-    def cleared_since_last(self, key: Hashable) -> bool:
-        module = sys.modules.get("keras.src.backend.common.global_state")
-        state = getattr(module, "GLOBAL_STATE_TRACKER", None)
-        if state is None:
-            return False
-        if len(self._last) > _MOST_OBJECTS:
-            self._last.clear()
-        last, self._last[key] = self._last.get(key), weakref.ref(state)
-        return last is not None and last() is not state
-
-    def cause(self, key: Hashable, cause: str | None) -> str | None:
-        """Of a compilation. A new function in a new session is no mistake."""
-        is_new = self.cleared_since_last(key)
-        return "new_session" if is_new and cause == "new_function" else cause
 
 
 def _put(recent: OrderedDict[Any, Any], key: Hashable, value: object) -> None:

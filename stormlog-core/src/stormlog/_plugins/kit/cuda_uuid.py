@@ -1,11 +1,12 @@
 """Ask the CUDA driver which GPU an ordinal is, for the frameworks that do not say."""
 
-import ctypes
 import os
 
 
 def cuda_uuid(ordinal: int, model: str | None) -> str | None:
     """NVML's name for `cuda:ordinal`, or None unless the job has itself started the driver."""
+    import ctypes
+
     device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from stormlog._base.text import MIB, size
 from stormlog.jax._estimate import graphs
 from stormlog.jax._estimate.compiling import Compiled, compile_program
 from stormlog.jax._estimate.result import ProgramEstimate
 from stormlog.jax._estimate.tracing import Call, Program
 from stormlog.jax._estimate.what_if import Baseline, estimating
-from stormlog.plugin import Estimate, StormlogError
+from stormlog.plugin import Estimate, StormlogError, format_size
 
-_LARGE_CONSTANT_BYTES = MIB
+_LARGE_CONSTANT_BYTES = 2**20
 
 
 def estimate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ProgramEstimate:
@@ -33,7 +32,7 @@ def estimate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prog
         program = call.trace(call.inputs)
         compiled = compile_program(program)
     captured = [
-        f"Warning: {size(part.bytes)} is compiled in as a constant ({part.name}"
+        f"Warning: {format_size(part.bytes)} is compiled in as a constant ({part.name}"
         f"{f', used at {part.location}' if part.location else ''}). Pass it as an argument, or"
         " each compilation keeps a copy."
         for part in compiled.constants
@@ -65,7 +64,7 @@ def estimate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prog
 
 def _notes(program: Program, compiled: Compiled) -> Iterator[str]:
     if compiled.alias_bytes:
-        yield f"{size(compiled.alias_bytes)} of further outputs reuse donated arguments."
+        yield f"{format_size(compiled.alias_bytes)} of further outputs reuse donated arguments."
     if compiled.workspace_bytes:
         yield (
             "The kernel workspace is not from XLA, which reports none for the CPU. It is a model,"

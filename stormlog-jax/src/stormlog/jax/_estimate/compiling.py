@@ -67,7 +67,7 @@ def compile_program(program: Program) -> Compiled:
     chosen = [
         a if isinstance(a, jax.sharding.Sharding) else c for a, c in zip(asked, chosen, strict=True)
     ]
-    placed = [*zip(program.inputs, chosen, strict=True), *((b, None) for b in program.bystanders)]
+    placed = [*zip(program.inputs, chosen, strict=True), *((b, None) for b in program.unused)]
     module = Module(compiled.as_text() or "")
     constants = graphs.constants(program.jaxpr)
     # On an accelerator, the size of the code includes the constants.

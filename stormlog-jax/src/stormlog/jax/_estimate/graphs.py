@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from stormlog._model.source import locate
 from stormlog.jax._stack import size_of
-from stormlog.plugin import Location, Part, is_user_file
+from stormlog.plugin import Location, Part, is_user_file, locate
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from stormlog._model.source import locate
-from stormlog.plugin import Location, Part, is_user_file
+from stormlog.plugin import Location, Part, is_user_file, locate
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?")

@@ -15,9 +15,8 @@ import jax
 from jax._src import core
 from jax._src.interpreters import ad
 from stormlog.jax._estimate.graphs import equations_in, programs_in
-from stormlog.jax._estimate.patching import replaced
 from stormlog.jax._estimate.tracing import Arrays
-from stormlog.plugin import StormlogError
+from stormlog.plugin import StormlogError, patched_for_thread
 
 POLICIES = (
     "nothing_saveable",
@@ -42,10 +41,10 @@ def rematerialising(policy: Callable[..., Any]) -> Iterator[set[str]]:
     """The set that it gives fills with the places where the policy was put."""
     places: set[str] = set()
 
-    def linearize(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def linearize(function: Any, *args: Any, **kwargs: Any) -> Any:
         return original(_checkpointed(function, policy, places), *args, **kwargs)
 
-    with replaced(ad, "linearize", linearize), _trace_key()(object()):
+    with patched_for_thread(ad, "linearize", linearize) as original, _trace_key()(object()):
         yield places
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from stormlog.jax._estimate.patching import replaced
+from stormlog.plugin import patched_for_thread
 
 
 def states_used(run: Callable[[Any], object], shapes: Any) -> Sequence[Any]:
@@ -46,11 +46,11 @@ def traced_apart() -> Iterator[None]:
         return
     mark = object()
 
-    def marked(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def marked(*args: Any, **kwargs: Any) -> Any:
         key = original(*args, **kwargs)
         return key._replace(static_args=(key.static_args, mark))
 
-    with replaced(module, "get_arg_cache_key", marked):
+    with patched_for_thread(module, "get_arg_cache_key", marked) as original:
         yield
 
 

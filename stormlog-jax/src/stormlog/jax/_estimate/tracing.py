@@ -19,7 +19,7 @@ from stormlog.plugin import Location, StormlogError, is_user_file
 # The name of the argument that BrainState's states make up between them.
 STATE = "State"
 # Wrappers convert a scalar or split a key on the way to the jitted function.
-_TRIFLING_BYTES = 256
+_SMALL_BYTES = 256
 
 
 @attrs.frozen(kw_only=True)
@@ -39,7 +39,7 @@ class Program:
     jaxpr: Any
     inputs: list[Input]
     # Arrays among the call's arguments that never reach the jitted function.
-    bystanders: list[Input] = attrs.field(factory=list)
+    unused: list[Input] = attrs.field(factory=list)
     # For `jax.jit`, or None if the function is not jitted.
     options: dict[str, Any] | None = None
 
@@ -131,7 +131,7 @@ class Call:
                 return self._run(arrays[:count]) + Arrays.of(written())
 
         whole = jax.make_jaxpr(estimated)(*(each.shape for each in inputs))
-        work = [equation for equation in whole.eqns if not _is_trifling(equation)]
+        work = [equation for equation in whole.eqns if not _is_negligible(equation)]
         names = [equation.primitive.name for equation in work]
         if "xla_pmap" in names:
             raise StormlogError("An estimate under pmap needs JAX 0.8 or later.")
@@ -160,8 +160,8 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     return [*names[:count], *(f"{rest}[{index}]" for index in range(count - len(names)))]
 
 
-def _is_trifling(equation: Any) -> bool:
-    small = all(size_of(output.aval) <= _TRIFLING_BYTES for output in equation.outvars)
+def _is_negligible(equation: Any) -> bool:
+    small = all(size_of(output.aval) <= _SMALL_BYTES for output in equation.outvars)
     return small and not any(programs_in(equation))
 
 
@@ -190,7 +190,7 @@ def _jitted(call: Any, whole: Any, given: list[Input]) -> Program:
     return Program(
         jaxpr=jaxpr,
         inputs=_spread(jaxpr, inputs),
-        bystanders=[each for variable, each in known.items() if variable not in passed],
+        unused=[each for variable, each in known.items() if variable not in passed],
         options=options,
     )
 

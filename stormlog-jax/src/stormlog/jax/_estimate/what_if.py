@@ -9,12 +9,11 @@ from typing import Any
 import attrs
 
 import jax
-from stormlog._base.text import printable, size
 from stormlog.jax._compilations import unrecorded
 from stormlog.jax._estimate import graphs, remat, stateful
 from stormlog.jax._estimate.compiling import Compiled, compile_program
 from stormlog.jax._estimate.tracing import STATE, Call, Input, Program
-from stormlog.plugin import StormlogError, cannot_estimate
+from stormlog.plugin import StormlogError, cannot_estimate, format_size, printable
 
 # Alignment and a few scalars move the peak by about this share.
 _NOISE = 0.001
@@ -47,13 +46,15 @@ class WhatIf:
     def _outcome(self) -> str:
         assert self.peak_bytes is not None and self.saved_bytes is not None
         share = self.saved_bytes / max(self.peak_bytes + self.saved_bytes, 1)
-        words = f"saves {size(self.saved_bytes)} ({share:.0%})"
+        words = f"saves {format_size(self.saved_bytes)} ({share:.0%})"
         if share < _NOISE:
             words = f"the compiler shows no saving for {self.backend}"
-            words += f", but {size(-self.saved_bytes)} more" if share < -_NOISE else ""
+            words += f", but {format_size(-self.saved_bytes)} more" if share < -_NOISE else ""
         if self.modelled_bytes:
             change = "less" if self.modelled_bytes > 0 else "more"
-            words += f", counting {size(abs(self.modelled_bytes))} {change} modelled workspace"
+            words += (
+                f", counting {format_size(abs(self.modelled_bytes))} {change} modelled workspace"
+            )
         if self.flops is None or self.extra_flops is None:
             return f"{words}; FLOPs unknown"
         more = self.extra_flops / max(self.flops - self.extra_flops, 1)

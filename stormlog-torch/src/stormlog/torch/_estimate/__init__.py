@@ -7,13 +7,11 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from unittest.mock import patch
 
-from stormlog.plugin import Estimate, StormlogError, cannot_estimate
+from stormlog.plugin import Estimate, StormlogError, cannot_estimate, patched
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.functions import Functions
 from stormlog.torch._estimate.operations import Operations
-from stormlog.torch._estimate.patching import estimating
 from stormlog.torch._estimate.summary import summarize
 from stormlog.torch._estimate.values import Unsupported, needs_values
 
@@ -41,7 +39,6 @@ def estimate(job: Callable[[], object]) -> Estimate:
             return summarize(_running[0])
         operations = Operations()
         _running.append(operations)
-        estimating.add(threading.get_ident())
         try:
             _run(job, operations)
         except StormlogError:
@@ -52,7 +49,6 @@ def estimate(job: Callable[[], object]) -> Estimate:
             raise cannot_estimate(error, _NEEDS_VALUES if needs_values(error) else None) from error
         finally:
             _running.clear()
-            estimating.clear()
         return summarize(operations)
 
 
@@ -79,7 +75,7 @@ def _check(job: Callable[[], object]) -> None:
 def _quiet() -> Iterator[None]:
     """Hide what PyTorch would say of our hooks, and its log of an error that it also raises."""
     log = logging.getLogger("torch._subclasses.fake_tensor")
-    with warnings.catch_warnings(), patch.object(log, "disabled", True):
+    with warnings.catch_warnings(), patched(log, "disabled", True):
         warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
         yield
 

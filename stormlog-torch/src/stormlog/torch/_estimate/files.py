@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from stormlog.torch._estimate.patching import replaced
+from stormlog.plugin import patched_for_thread
 
 
 @contextlib.contextmanager
@@ -38,11 +38,11 @@ def files_spared() -> Iterator[None]:
             real_replace(src, dst, **folders)
 
     with (
-        replaced(builtins, "open", open_),
-        replaced(io, "open", open_),
-        replaced(os, "remove", unlink),
-        replaced(os, "unlink", unlink),
-        replaced(os, "rename", replace),
-        replaced(os, "replace", replace),
+        patched_for_thread(builtins, "open", open_),
+        patched_for_thread(io, "open", open_),
+        patched_for_thread(os, "remove", unlink),
+        patched_for_thread(os, "unlink", unlink),
+        patched_for_thread(os, "rename", replace),
+        patched_for_thread(os, "replace", replace),
     ):
         yield

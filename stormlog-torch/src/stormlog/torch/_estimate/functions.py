@@ -14,9 +14,9 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
+from stormlog.plugin import patched, patched_for_thread
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.operations import Operations
-from stormlog.torch._estimate.patching import replaced
 from stormlog.torch._estimate.values import NeedsValues, Unsupported
 from stormlog.torch._estimate.workspace import attention_bytes
 
@@ -133,12 +133,12 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             raise Unsupported("a lazy module cannot hold fake tensors. Give the layer its sizes.")
 
         with (
-            replaced(torch.nn.modules.lazy.LazyModuleMixin, "__init__", refuse_lazy),
-            replaced(torch.autograd, "_engine_run_backward", backward),
-            replaced(DataLoader, "__iter__", iterate),
-            patch.object(FakeTensor, "tolist", lambda tensor: self._list(tensor)),
+            patched_for_thread(torch.nn.modules.lazy.LazyModuleMixin, "__init__", refuse_lazy),
+            patched_for_thread(torch.autograd, "_engine_run_backward", backward),
+            patched_for_thread(DataLoader, "__iter__", iterate),
+            patched(FakeTensor, "tolist", lambda tensor: self._list(tensor)),
             # `Module.to` swaps fake parameters, which PyTorch refuses for their weak references.
-            replaced(torch.utils, "swap_tensors", self._swap),
+            patched_for_thread(torch.utils, "swap_tensors", self._swap),
             # Transformers would load weights on other threads, where tensors are real.
             patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
             _without_compiler(),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stormlog.torch._estimate.patching import replaced
+from stormlog.plugin import patched_for_thread
 
 _ACCELERATOR = re.compile(r"(?:cuda|mps|xpu)(?::(\d+))?")
 # CUDA's autocast runs these in float32, and the CPU's does not.
@@ -113,11 +113,11 @@ def pretended() -> Iterator[None]:
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
     with (
-        replaced(torch.autocast, "__init__", autocast),
+        patched_for_thread(torch.autocast, "__init__", autocast),
         # Otherwise a gradient scaler warns, and switches itself off.
-        replaced(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        patched_for_thread(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
         contextlib.ExitStack() as stack,
     ):
         for name, function in _WITHOUT_A_GPU.items():
-            stack.enter_context(replaced(torch.cuda, name, function))
+            stack.enter_context(patched_for_thread(torch.cuda, name, function))
         yield

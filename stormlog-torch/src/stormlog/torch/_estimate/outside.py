@@ -5,16 +5,16 @@ import io
 import pickle
 import random
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from stormlog.plugin import patched, patched_for_thread
 from stormlog.torch._estimate.files import files_spared
-from stormlog.torch._estimate.patching import here, replaced
 from stormlog.torch._estimate.values import NeedsValues
 
 
@@ -102,21 +102,22 @@ class Outside:
 def _nothing_saved() -> Iterator[None]:
     """Another thread's checkpoint is written, unless it is saving fakes for the job."""
     save, check = torch.save, torch.serialization._check_save_filelike
-    is_job = here(lambda _: True, _holds_fakes)
+    thread = threading.get_ident()
 
     def save_real(obj: object, *args: Any, **kwargs: Any) -> None:
-        if not is_job(obj):
+        if not _holds_fakes(obj):
             save(obj, *args, **kwargs)
 
     # For `from torch import save`. It is called before the file is opened.
     def refuse(file: object) -> None:
-        if is_job(sys._getframe(1).f_locals.get("obj")):
+        if threading.get_ident() == thread or _holds_fakes(sys._getframe(1).f_locals.get("obj")):
             raise NeedsValues
         check(file)
 
     with (
-        patch.object(torch, "save", save_real),
-        patch.object(torch.serialization, "_check_save_filelike", refuse),
+        patched(torch, "save", save_real),
+        patched_for_thread(torch, "save", lambda *_, **__: None),
+        patched(torch.serialization, "_check_save_filelike", refuse),
     ):
         yield
 
@@ -142,7 +143,7 @@ def _before(kind: type, method: str, keep: Callable[[Any], None]) -> Any:
         keep(self)
         return original(self, *args, **kwargs)
 
-    return replaced(kind, method, keeping)
+    return patched_for_thread(kind, method, keeping)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,6 @@ from torch.optim.optimizer import (
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.ledger import Block, Category
 from stormlog.torch._estimate.outside import Outside
-from stormlog.torch._estimate.patching import here
 from stormlog.torch._estimate.values import tensors_in
 
 
@@ -122,6 +122,12 @@ class Roles:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        # The hooks are global, and other threads may be training.
+        def here(hook: Callable[..., None]) -> Callable[..., None]:
+            return lambda *args: hook(*args) if threading.get_ident() == thread else None
+
         with (
             modules.register_module_forward_pre_hook(here(self._enter)),
             modules.register_module_forward_hook(here(self._leave), always_call=True),
