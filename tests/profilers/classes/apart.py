@@ -28,6 +28,9 @@ ENVIRONMENT = {
     "TF_ENABLE_ONEDNN_OPTS": "0",
     "MPLBACKEND": "Agg",
 }
+# A program that starts with this finds no framework, and none of their plugins.
+_ABSENT = [f"{ours}{name}" for name in ("torch", "jax", "tensorflow") for ours in ("", "stormlog.")]
+CORE_ALONE = f"import sys; sys.modules.update(dict.fromkeys({_ABSENT}))"
 
 
 def python(*arguments, cwd):

@@ -1,9 +1,7 @@
 """The checks that need a process of their own."""
 
 import pytest
-from profilers.classes.apart import HERE, checks_in, failures_in, python
-
-import stormlog
+from profilers.classes.apart import CORE_ALONE, checks_in, failures_in, python
 
 MODULES = ("with_numpy", "with_torch", "with_jax", "with_tensorflow")
 
@@ -14,6 +12,10 @@ def test_apart(module, check):
     assert failure is None, failure
 
 
-def test_a_program_written_for_0_4_passes(tmp_path):
-    output = python(HERE / "program_for_0_4.py", cwd=tmp_path)
-    assert output.endswith(f"6 parts passed on Stormlog {stormlog.__version__}\n")
+@pytest.mark.parametrize(
+    "part", ["the_cpu_profiler", "the_cpu_tracker_and_its_files", "a_device_of_our_own"]
+)
+def test_a_program_written_for_0_4_passes_with_the_core_alone(part, tmp_path):
+    """Its other parts run where their frameworks are loaded."""
+    program = f"from profilers.classes.program_for_0_4 import {part}; {part}()"
+    python("-c", f"{CORE_ALONE}; {program}", cwd=tmp_path)

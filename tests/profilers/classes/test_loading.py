@@ -1,4 +1,4 @@
-"""0.4's names load on first use, and say what to install."""
+"""Public names load on first use, and say what to install."""
 
 import json
 
@@ -40,7 +40,18 @@ PLOT = "p = stormlog.CPUMemoryProfiler(); p.profile_function(int); stormlog.Memo
                 "import inspect; inspect.getmembers(stormlog)": "",
             },
         ),
-        ("stormlog.torch", {"stormlog.profile_context": "pip install ./stormlog-torch"}),
+        (
+            "stormlog.torch",
+            {
+                "stormlog.profile_context": "pip install ./stormlog-torch",
+                "stormlog.MemoryTracker()": "pip install ./stormlog-torch",
+                "stormlog.get_gpu_info()": "pip install ./stormlog-torch",
+                "stormlog.profiler.GPUMemoryProfiler()": "pip install ./stormlog-torch",
+                "from stormlog import MemorySnapshot, get_gpu_info": "",
+                "from stormlog.context_profiler import *": "",
+                "import inspect; inspect.getmembers(stormlog)": "",
+            },
+        ),
     ],
 )
 def test_a_missing_package_is_named_with_its_remedy(absent, remedies, tmp_path):

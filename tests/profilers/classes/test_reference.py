@@ -24,4 +24,4 @@ def test_the_reference_describes_every_public_name(tmp_path):
         assert set(package.__all__) - named == {"__version__"}
     assert "CPUMemoryTracker(sampling_interval: float = 0.5, max_events: int = 10000" in text
     assert "- `clear_events() -> None` Forget the events, the peak and the totals." in text
-    assert "._legacy" not in text
+    assert "._profilers" not in text

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import signal
 import weakref
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from profilers.classes import own_process, program_for_0_4
 from profilers.classes.apart import the_brief_array_is_in_every_peak
 
 import stormlog
 from stormlog.jax import JAXMemoryProfiler, JAXProfiler, MemoryTracker, MemoryWatchdog
 from stormlog.jax import context_profiler as ambient
+from stormlog.jax.cli import main
 from support import MIB, wait_until
 
 SHARDING = NamedSharding(Mesh(np.array(jax.devices()), ["x"]), PartitionSpec("x"))
@@ -133,6 +136,21 @@ def check_the_watchdog_cleans_up_only_above_its_threshold():
         watchdog.stop()
     assert set(calls) == {1}
     assert gc.get_stats()[2]["collections"] > collections
+
+
+def check_the_command_tracks_itself_until_a_signal():
+    results = own_process.results_of_tracking_until(signal.SIGINT, main, "track --threshold 1")
+    own_process.check_series(results, 1)
+
+
+def check_the_command_refuses_an_unknown_device():
+    before = set(Path().iterdir())
+    errors = own_process.output_of(main, "diagnose --device 7 --output bundle", 2)
+    assert "Unknown device '7'" in errors and set(Path().iterdir()) == before
+
+
+def check_a_program_written_for_0_4():
+    program_for_0_4.with_jax()
 
 
 class GPU:

@@ -1,15 +1,19 @@
 """TensorFlow's classes, on the CPU, and last with its runtime told that it has GPUs."""
 
+import signal
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from profilers.classes import own_process, program_for_0_4
 from profilers.classes.apart import the_brief_array_is_in_every_peak
 from tensorflow.python.eager.context import PhysicalDevice, context
 
 import stormlog
 from stormlog.tensorflow import TensorFlowAnalyzer, TensorFlowMemoryTracker, TFMemoryProfiler
 from stormlog.tensorflow import context_profiler as ambient
+from stormlog.tensorflow.cli import main
 from support import MIB, wait_until
 
 
@@ -83,6 +87,15 @@ def check_loops_hand_a_model_what_0_4_does():
     loops.profile_inference(lambda batch, training: seen.append(batch.numpy().sum()), np.ones(3), 2)
     assert seen == ["first", "second", [1, 2], [3], 2, 1]
     assert loops.profiler.capture_snapshot("now", operation_name="load").operation_name == "load"
+
+
+def check_the_command_tracks_itself_until_a_signal():
+    line = "track --threshold 1 --device /CPU:0"
+    own_process.check_series(own_process.results_of_tracking_until(signal.SIGTERM, main, line), MIB)
+
+
+def check_a_program_written_for_0_4():
+    program_for_0_4.with_tensorflow()
 
 
 def check_a_gpu_is_read_from_its_allocator():

@@ -1,14 +1,19 @@
 """PyTorch's classes, on a real PyTorch whose C functions for two GPUs are stood in for."""
 
+import json
 import pickle
+import signal
 import time
+import types
 from pathlib import Path
 
 import pytest
 import torch
+from profilers.classes import own_process, program_for_0_4
 from stormlog_torch.hardware import CAPACITY, Accelerator
 
 import stormlog
+from stormlog.cli import main
 from stormlog.context_profiler import get_global_profiler
 from support import MIB, wait_until
 
@@ -22,6 +27,16 @@ def check_without_an_accelerator_the_cpu_classes_are_named():
         for device in ("cpu", "nonsense", -1):
             with pytest.raises(ValueError, match=str(device)):
                 build(device)
+
+
+def check_without_an_accelerator_the_command_reads_the_host():
+    assert "Detected Backend: cpu" in own_process.output_of(main, "info --detailed")
+    own_process.output_of(main, "info --device 1", 2)
+    own_process.results_of_tracking_until(signal.SIGTERM, main, "track --format json")
+
+
+def check_a_program_written_for_0_4():
+    program_for_0_4.plots_and_utilities()
 
 
 def allocate(index, size, spike=0):
@@ -147,6 +162,25 @@ def check_a_device_that_fails_does_not_hide_the_jobs_own_error():
         raise KeyError
     gpus.before_reading = lambda: None
     assert profiler.results == []
+
+
+def check_the_command_reads_a_gpu_of_its_own():
+    cuda, about = torch.cuda, {"major": 9, "minor": 0, "multi_processor_count": 1}
+    gpus.allocate(1, CAPACITY * 9 // 10 - cuda.memory_allocated(1))
+    cuda.mem_get_info = lambda index: (CAPACITY // 20, CAPACITY)
+    cuda.get_device_properties = lambda index: types.SimpleNamespace(
+        **vars(cuda._get_device_properties(index)), **about
+    )
+    cuda.empty_cache = lambda: print("emptied")
+    line = "track --device 1 --duration 0.1 --watchdog --output t.csv"
+    assert "at 90.0%\nemptied" in own_process.output_of(main, line)
+    (use,) = stormlog.analyze("t.csv").devices
+    assert (use.name, use.peak_bytes) == ("cuda:1", 14_400 * MIB)
+    own_process.output_of(main, "diagnose --device 1 --duration 0.1 --native-history --output b", 3)
+    summary = json.loads(Path("b/diagnostic_summary.json").read_text())
+    assert summary["risk_flags"]["high_utilization"]
+    assert Path("b/cuda_allocator_snapshot.pickle").exists()
+    own_process.output_of(main, "monitor --device 2", 2)
 
 
 def check_what_mps_does_not_count_is_named():

@@ -8,13 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from profilers.classes.apart import CORE_ALONE
+from profilers.classes.own_process import FLAGS, check_files, has_samples
 from profilers.files.made import monitored, run, saved
 
 import stormlog
+from stormlog._analysis.live.tail import Tail
 from stormlog._profilers.commands.arguments import parse
+from stormlog._profilers.commands.readings import SERIES
 from stormlog._profilers.commands.replay import Replay
 from stormlog.plugin import Series
-from stormlog.telemetry import load_telemetry_sessions
+from stormlog.telemetry_sink import TelemetrySinkConfig
 from stormlog.testing import RecordingBuilder
 from support import MIB, ROOT, cli, wait_until
 
@@ -43,10 +47,6 @@ def finish(process, code=0):
 
 def read(name):
     return json.loads(Path(name).read_text())
-
-
-def has_samples(sink):
-    return any('"sample"' in path.read_text() for path in Path(sink).glob("*.jsonl"))
 
 
 def test_help_and_analyze_import_no_framework(tmp_path):
@@ -105,31 +105,14 @@ def test_stormlog_query_is_refused_by_name(tmp_path):
     assert process.returncode == 2 and "`stormlog query` of Stormlog 0.4" in process.stderr
 
 
-@pytest.mark.parametrize(
-    ("line", "stop"),
-    [
-        ("tfmemprof track --threshold 1 --device /CPU:0", signal.SIGTERM),
-        ("jaxmemprof track --threshold 1", signal.SIGINT),
-        ("gpumemprof track --format json", signal.SIGTERM),
-    ],
-)
-def test_tracking_itself_says_so_and_a_signal_saves_the_results(line, stop):
-    sink = "--telemetry-sink-dir sink --telemetry-flush-seconds 0.01"
-    process = start(f"{line} --interval 0.05 --output t.json {sink}")
+def test_with_the_core_alone_gpumemprof_tracks_itself_until_a_signal():
+    program = f"{CORE_ALONE}; from stormlog.cli import main; sys.exit(main())"
+    process = start("python -c", program, "track", "--format", "json", *FLAGS.split())
     wait_until(lambda: has_samples("sink"), 180)
-    process.send_signal(stop)
-    assert "watches nothing" in finish(process)
-    for path in ("t.json", "sink"):
-        (session,) = load_telemetry_sessions(path)
-        assert (session.summary.status, session.summary.pid) == ("completed", process.pid)
-        report = stormlog.analyze(path)
-        assert report.devices[0].name == "host" and report.peak_bytes > 50 * MIB
-    if not line.startswith("gpumemprof"):
-        results, unit = read("t.json"), 1 if line.startswith("jax") else MIB
-        assert max(results["memory_usage"]) * unit == pytest.approx(report.peak_bytes, rel=0.1)
-        assert results["alerts"] and results["session_status"] == "completed"
-        assert results["gap_analysis"] == results["collective_attribution"] == []
-        assert results["collector_failure_event_count"] == results["history_dropped_events"] == 0
+    process.terminate()
+    output = finish(process)
+    assert "watches nothing" in output and "PyTorch has no accelerator here" in output
+    check_files(process.pid, least_bytes=10 * MIB)
 
 
 def test_a_running_process_is_watched_and_left_running():
@@ -185,36 +168,6 @@ def test_running_out_of_memory_leaves_a_bundle_and_is_a_risk():
     assert read(bundle / "report.json")["verdict"]["exit_code"] == 3
 
 
-def test_gpumemprof_reads_a_gpu_of_its_own_if_there_is_one(tmp_path):
-    code = """if True:
-        import types
-        from stormlog_torch.hardware import CAPACITY, Accelerator, torch
-        from stormlog.cli import main
-
-        assert main(["info", "--detailed"]) == 0 and main(["info", "--device", "1"]) == 2
-        gpus, cuda = Accelerator("cuda", ["aa", "bb"]), torch.cuda
-        gpus.initialise(0, 1)
-        gpus.allocate(1, CAPACITY * 9 // 10)
-        cuda.is_available, cuda.device_count, cuda.current_device = lambda: True, lambda: 2, int
-        cuda.mem_get_info = lambda index: (CAPACITY // 20, CAPACITY)
-        about = {"major": 9, "minor": 0, "multi_processor_count": 1}
-        cuda.get_device_properties = lambda index: types.SimpleNamespace(
-            **vars(cuda._get_device_properties(index)), **about
-        )
-        cuda.empty_cache = lambda: print("emptied")
-        assert main("track --device 1 --duration 0.1 --watchdog --output t.csv".split()) == 0
-        assert main("diagnose --device 1 --duration 0.1 --output bundle".split()) == 3
-        assert main("monitor --device 2".split()) == 2
-    """
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert "Detected Backend: cpu" in output and "at 90.0%\nemptied" in output
-    assert [(use.name, use.peak_bytes) for use in stormlog.analyze("t.csv").devices] == [
-        ("cuda:1", 14_400 * MIB)
-    ]
-    assert read("bundle/diagnostic_summary.json")["risk_flags"]["high_utilization"]
-
-
 @pytest.mark.parametrize(("device", "levels"), [(None, [300, 300, 500]), ("host", [50, 50, 50])])
 def test_a_jobs_events_are_the_sum_of_its_processes_on_its_device(device, levels, tmp_path):
     builder = RecordingBuilder(tmp_path / "recording")
@@ -228,10 +181,20 @@ def test_a_jobs_events_are_the_sum_of_its_processes_on_its_device(device, levels
     assert {event.device_id for event in capture.events} == {-1 if device else 1}
 
 
-def test_an_unknown_device_is_refused():
-    process = start("jaxmemprof diagnose --device 7 --output bundle")
-    assert "Unknown device '7'" in process.communicate()[1]
-    assert process.returncode == 2 and os.listdir() == []
+def test_a_long_job_is_followed_without_losing_a_sample(tmp_path):
+    folder, levels = tmp_path / "recording", [MIB + tick % 7 for tick in range(590)]
+    builder = RecordingBuilder(folder)
+    tail = Tail([folder], SERIES, exact_s=60)
+    builder.samples(Series("rss_bytes"), levels, interval_s=0.1)
+    builder.finish()
+    _, options = parse(stormlog.cli._Tool(), ["track"])
+    options.identity, options.sink = {}, TelemetrySinkConfig("sink")
+    replay = Replay(options, None)
+    for until_s in (10.0, 10.0, 58.95):
+        replay.catch_up(tail.read(), until_s)
+    samples = stormlog.load_telemetry_events("sink")[1:]
+    assert [event.allocator_allocated_bytes for event in samples] == levels
+    assert sum(event.allocator_change_bytes for event in samples) == levels[-1] - levels[0]
 
 
 @pytest.mark.parametrize("framework", ["tf", "jax", "torch"])

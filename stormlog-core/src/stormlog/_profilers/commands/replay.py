@@ -35,8 +35,8 @@ class Replay:
         self._session = new_session(f"{options.tool.name} {options.action}", **options.identity)
         self._sink = AppendOnlyTelemetrySink(options.sink) if options.sink else None
         # The time of the last sample that the sink and the terminal have been given.
-        self._sent_s: float | None = None
-        self._has_alerted = False
+        self._sent_s = -math.inf
+        self._has_started = self._has_alerted = False
 
     def _read(self, recording: Recording, since_s: float, until_s: float) -> None:
         options = self._options
@@ -55,15 +55,14 @@ class Replay:
     def catch_up(self, recording: Recording, until_s: float) -> None:
         """Give the sink and the terminal what is new."""
         if recording.processes:
-            self._read(recording, self._sent_s or 0.0, until_s)
+            self._read(recording, self._sent_s, until_s)
             self._send()
 
     def _send(self) -> None:
-        if self._sent_s is None:
-            self._sent_s = -1.0
-            if self._sink:
-                self._sink.start_session(self._session)
-                self._sink.append(vars(self._start()))
+        if self._sink and not self._has_started:
+            self._has_started = True
+            self._sink.start_session(self._session)
+            self._sink.append(vars(self._start()))
         times_s = self._readings.times_s
         for event in self._samples(int(times_s.searchsorted(self._sent_s, side="right"))):
             # Each sample above a threshold is an alert, but the terminal shows only the first.
@@ -77,7 +76,7 @@ class Replay:
             self._sink.flush()
 
     def finish(self, recording: Recording, report: Report) -> Capture:
-        self._read(recording, 0.0, recording.duration_s)
+        self._read(recording, -math.inf, recording.duration_s)
         self._send()
         history = self._history()
         # While a command runs on, its high-water mark may be from after --duration.

@@ -15,7 +15,7 @@ from stormlog._profilers.profiling.collectors import (
     DeviceMemorySample,
     MeterCollector,
 )
-from stormlog._profilers.profiling.listener import log
+from stormlog._profilers.profiling.listener import call_each, log
 from stormlog._profilers.profiling.meters import Meter
 from stormlog._profilers.profiling.oom_capture import CapturesOOM
 from stormlog._profilers.profiling.ticker import check_positive
@@ -90,7 +90,7 @@ class _EventTracker(Tracker):
         }
 
     def get_statistics(self) -> dict[str, Any]:
-        return super().get_statistics() | self._statistics(self._look())
+        return super().get_statistics() | self._statistics(self._read_now())
 
 
 def _last(events: list[TrackingEvent], count: int | None) -> list[TrackingEvent]:
@@ -267,7 +267,7 @@ class DeviceTracker(_EventTracker, CapturesOOM):
 
     def _out_of_memory(self, event: TrackingEvent) -> None:
         self._history.alerts.append(event)
-        self._notify(event)
+        call_each(self.alert_callbacks, event)
 
     def _statistics(self, now: DeviceMemorySample) -> dict[str, Any]:
         capabilities = self.collector_capabilities

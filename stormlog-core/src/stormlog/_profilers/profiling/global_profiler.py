@@ -11,7 +11,7 @@ from stormlog._profilers.profiling.series_profiler import SeriesProfiler
 P = TypeVar("P", bound=SeriesProfiler[Any])
 
 
-class Ambient(Generic[P]):
+class GlobalProfiler(Generic[P]):
     def __init__(self, create: Callable[[], P]) -> None:
         self._create = create
         self._profiler: P | None = None

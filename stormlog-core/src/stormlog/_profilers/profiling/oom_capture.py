@@ -52,7 +52,7 @@ class CapturesOOM(Tracker):
             return None
         details = {"oom_reason": reason}
         self._out_of_memory(
-            self._record("error", f"OOM detected ({reason})", details, sample=self._look())
+            self._record("error", f"OOM detected ({reason})", details, sample=self._read_now())
         )
         if self._sink:
             self._sink.flush()

@@ -112,5 +112,4 @@ class SeriesTracker(Tracker):
                 "current_memory_mb": None if now is None else now / MIB,
                 **{f"{name}_memory_mb": level / MIB for name, level in levels.items()},
                 **self._meter.origin(bool(history.samples)),
-                **history.counts(len(self._events), self._events.dropped),
             }

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from stormlog._base.errors import describe
 from stormlog._base.text import MIB
 from stormlog._process.signal_handlers import contained
 from stormlog._process.threads import fork_safe_lock, within
@@ -26,7 +25,7 @@ from stormlog._profilers.profiling.collectors import (
     supported,
 )
 from stormlog._profilers.profiling.history import History, Recent
-from stormlog._profilers.profiling.listener import log
+from stormlog._profilers.profiling.listener import call_each, log
 from stormlog._profilers.profiling.meters import Meter, Span, resident
 from stormlog._profilers.profiling.ticker import Ticker, check_positive
 from stormlog._profilers.profiling.tracker_phases import PhaseHandle, PhaseStacks
@@ -37,7 +36,7 @@ Self = TypeVar("Self", bound="Tracker")
 
 # The kernel's mark and its current count are both approximate, so a smaller gap is no spike.
 _LEAST_SPIKE_BYTES = MIB
-_PATIENCE_S = 2.0
+_COLLECTOR_TIMEOUT_S = 2.0
 
 
 @dataclass
@@ -63,18 +62,6 @@ class TrackingEvent:
     device_free: int | None = None
     device_total: int | None = None
     backend: str = "cuda"
-
-
-# An event's counters, each with its name in a sample.
-_FROM_SAMPLE = {
-    "memory_allocated": "allocated_bytes",
-    "memory_reserved": "reserved_bytes",
-    "active_memory": "active_bytes",
-    "inactive_memory": "inactive_bytes",
-    "device_used": "used_bytes",
-    "device_free": "free_bytes",
-    "device_total": "total_bytes",
-}
 
 
 class Tracker:
@@ -187,11 +174,13 @@ class Tracker:
             sample = checked(sample, self._counters)
         return sample, highest
 
-    def _look(self) -> DeviceMemorySample:
+    def _read_now(self) -> DeviceMemorySample:
         """The counters as they are now. A user's collector is waited for only so long."""
         if not self._failures:
             with contained():
-                return (self._read() if self._built_in else within(_PATIENCE_S, self._read))[0]
+                if self._built_in:
+                    return self._read()[0]
+                return within(_COLLECTOR_TIMEOUT_S, self._read)[0]
         return empty_sample(self._device_id)
 
     def _sampled(self, reading: tuple[DeviceMemorySample, int | None]) -> None:
@@ -218,7 +207,7 @@ class Tracker:
             self._history.add_sample(time.time(), sample.allocated_bytes or 0)
             self._record("sample", "Collected telemetry sample.", change=change)
         for alert in alerts:
-            self._notify(alert)
+            call_each(self.alert_callbacks, alert)
 
     def _record_spike(self, highest: int) -> None:
         self._history.peak = highest
@@ -330,8 +319,14 @@ class Tracker:
             "host": session.host,
             **self.distributed_identity,
             "device_id": event.device_id,
-            **{COUNTERS[name]: getattr(event, field) for field, name in _FROM_SAMPLE.items()},
+            "allocator_allocated_bytes": event.memory_allocated,
+            "allocator_reserved_bytes": event.memory_reserved,
+            "allocator_active_bytes": event.active_memory,
+            "allocator_inactive_bytes": event.inactive_memory,
             "allocator_change_bytes": event.memory_change,
+            "device_used_bytes": event.device_used,
+            "device_free_bytes": event.device_free,
+            "device_total_bytes": event.device_total,
             "context": event.context,
             "metadata": {
                 **(event.metadata or {}),
@@ -345,13 +340,6 @@ class Tracker:
             events = list(self._events)
             session = self._session or new_session(self.session_source)
         return [self._as_record(event, session) for event in events]
-
-    def _notify(self, alert: object) -> None:
-        for callback in list(self.alert_callbacks):
-            try:
-                callback(alert)
-            except Exception as error:  # noqa: BLE001 - the user's code, and sampling must go on
-                log.warning("An alert callback failed. %s", describe(error))
 
     def add_alert_callback(self, callback: Callable[[Any], object]) -> None:
         """Call `callback` with each alert, on the sampling thread. Its errors are logged."""
@@ -380,7 +368,7 @@ class Tracker:
 
     def _record_phase(self, phases: PhaseStacks, context: str, scope: dict[str, Any]) -> None:
         # A user's collector may be slow, so the job's thread does not call it for each phase.
-        sample = self._look() if self._built_in else None
+        sample = self._read_now() if self._built_in else None
         with self._lock:
             if self.is_tracking and phases is self._phases:
                 kind = f"phase_{scope['action']}"
@@ -416,9 +404,8 @@ class Tracker:
                 "memory_source": self.collector_capabilities.sampling_source,
                 "total_events": len(self._events),
                 "tracking_duration_seconds": ended - started,
-                "history_window_limit_events": self._events.maxlen,
-                "history_retained_events": len(self._events),
-                "history_dropped_events": self._events.dropped,
+                **self._history.counts(len(self._events), self._events.dropped),
+                "history_window_limit_events": self._limit,
                 "collector_failure_event_count": self._degradations,
                 **self._health(),
                 "collector_last_error": self._whole_error if self._failures else self._error,

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from stormlog._profilers.profiling import loops
-from stormlog._profilers.profiling.global_profiler import Ambient
+from stormlog._profilers.profiling.global_profiler import GlobalProfiler
 from stormlog._profilers.profiling.profiler import name_of
 from stormlog.jax._profilers.profiler import JAXMemoryProfiler, ProfileResult
 
-_ambient = Ambient(JAXMemoryProfiler)
-get_global_profiler = _ambient.get_global_profiler
-set_global_profiler = _ambient.set_global_profiler
-clear_global_profiler = _ambient.clear_global_profiler
-profile_function = _ambient.profile_function
-profile_context = _ambient.profile_context
+_global = GlobalProfiler(JAXMemoryProfiler)
+get_global_profiler = _global.get_global_profiler
+set_global_profiler = _global.set_global_profiler
+clear_global_profiler = _global.clear_global_profiler
+profile_function = _global.profile_function
+profile_context = _global.profile_context
 
 
 class ProfiledFunction:

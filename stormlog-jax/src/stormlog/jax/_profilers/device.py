@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stormlog._base.lazy import is_installed, require
-from stormlog._model import series_names
-from stormlog._process.signal_handlers import contained
+from stormlog._profilers.profiling import contained, is_installed, require, series_names
 from stormlog._profilers.profiling.machine import is_apple_silicon, machine_info
 from stormlog._profilers.profiling.meters import DeviceMeter, Meter, Source
 from stormlog.jax import _devices

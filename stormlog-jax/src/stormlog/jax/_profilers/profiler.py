@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from stormlog._base.text import MIB
+from stormlog._profilers.profiling import MIB
 from stormlog._profilers.profiling.meters import resident
 from stormlog._profilers.profiling.series_profiler import Profiled, SeriesProfiler
 from stormlog._profilers.profiling.series_tracker import Sourced

@@ -8,17 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stormlog._base.errors import describe
-from stormlog._base.lazy import require
-from stormlog._base.text import MIB
 from stormlog._profilers.formats.files import StrPath
 from stormlog._profilers.formats.sessions import SessionSummary
 from stormlog._profilers.formats.sink import TelemetrySinkConfig
-from stormlog._profilers.profiling.listener import log
+from stormlog._profilers.profiling import MIB, describe, require, unused
+from stormlog._profilers.profiling.listener import call_each, log
 from stormlog._profilers.profiling.oom_capture import CapturesOOM
 from stormlog._profilers.profiling.series_tracker import SeriesTracker, Timed, Tracked
 from stormlog._profilers.profiling.ticker import Ticker, check_positive
-from stormlog._storage.write.user_files import unused
 from stormlog.jax._profilers.device import jax_meter, resolve_devices
 
 
@@ -177,11 +174,7 @@ class MemoryWatchdog:
 
     def force_cleanup(self, aggressive: bool = False) -> None:
         """Run the callbacks and the garbage collector. `aggressive` drops compiled code too."""
-        for callback in list(self.cleanup_callbacks):
-            try:
-                callback()
-            except Exception as error:  # noqa: BLE001 - the user's code, and the rest must run
-                log.warning("A cleanup callback failed. %s", describe(error))
+        call_each(self.cleanup_callbacks)
         if aggressive:
             require("jax").clear_caches()
         gc.collect()

@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from stormlog._base.lazy import require
-from stormlog._profilers.profiling import loops
-from stormlog._profilers.profiling.global_profiler import Ambient
+from stormlog._profilers.profiling import loops, require
+from stormlog._profilers.profiling.global_profiler import GlobalProfiler
 from stormlog._profilers.profiling.ticker import check_positive
 from stormlog.tensorflow._profilers.profiler import ProfileResult, TFMemoryProfiler
 
-_ambient = Ambient(TFMemoryProfiler)
-get_global_profiler = _ambient.get_global_profiler
-set_global_profiler = _ambient.set_global_profiler
-clear_global_profiler = _ambient.clear_global_profiler
-profile_function = _ambient.profile_function
-profile_context = _ambient.profile_context
+_global = GlobalProfiler(TFMemoryProfiler)
+get_global_profiler = _global.get_global_profiler
+set_global_profiler = _global.set_global_profiler
+clear_global_profiler = _global.clear_global_profiler
+profile_function = _global.profile_function
+profile_context = _global.profile_context
 
 
 def _train_on(model: Any, batch: Any) -> None:

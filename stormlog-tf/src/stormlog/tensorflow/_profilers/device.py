@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from stormlog._base.lazy import is_installed, require
+from stormlog._profilers.profiling import is_installed, require
 from stormlog._profilers.profiling.machine import is_apple_silicon, machine_info
 from stormlog._profilers.profiling.meters import DeviceMeter, Meter, Source
 from stormlog.plugin import HOST, Readings

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stormlog._base.text import MIB
 from stormlog._profilers.formats.sink import TelemetrySinkConfig
+from stormlog._profilers.profiling import MIB
 from stormlog._profilers.profiling.series_tracker import SeriesTracker, Timed, Tracked
 from stormlog.tensorflow._profilers.device import tf_meter
 

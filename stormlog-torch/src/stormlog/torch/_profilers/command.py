@@ -4,9 +4,9 @@ import gc
 from argparse import Namespace
 from typing import Any
 
-from stormlog._base.lazy import require
 from stormlog._profilers.commands.arguments import oom_settings
 from stormlog._profilers.commands.console import USAGE, CommandError, say
+from stormlog._profilers.profiling import require
 from stormlog._profilers.profiling.event_trackers import DeviceTracker
 from stormlog.torch._profilers.device import TorchCollector, get_gpu_info
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stormlog._process.threads import fork_safe_lock
+from stormlog._profilers.profiling import fork_safe_lock
 from stormlog._profilers.profiling.profiler import decorator
 from stormlog.torch._profilers.profiler import GPUMemoryProfiler
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stormlog._base.lazy import require
-from stormlog._model import series_names
+from stormlog._profilers.profiling import require, series_names
 from stormlog._profilers.profiling.collectors import (
     DeviceMemoryCapabilities,
     DeviceMemoryCollector,

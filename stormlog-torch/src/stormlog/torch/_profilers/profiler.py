@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stormlog._model import series_names
+from stormlog._profilers.profiling import series_names
 from stormlog._profilers.profiling.call_profilers import (
     CallProfiler,
     MemorySnapshot,
