@@ -11,7 +11,7 @@ import stormlog
 from stormlog._analysis.live import follow
 from stormlog._analysis.live.gauges import SERIES, device_gauges, process_gauges
 from stormlog._analysis.live.tail import Tail
-from stormlog._cli.live.sheets import sheets, sparkline
+from stormlog._cli.live.tables import sheets, sparkline
 from stormlog._model.events import DeviceSeen, Ended, ProcessSeen
 from stormlog._model.format import Closed, Manifest, Placement
 from stormlog._model.observations import Forecast

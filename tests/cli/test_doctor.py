@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stormlog._cli import diagnosis
+from stormlog._cli import doctor_child
 from stormlog._plugins.discovery import Plugin
 from support import cli
 
@@ -102,8 +102,8 @@ def test_check_passes_when_every_device_works(install, tmp_path):
 def test_a_probe_that_fails_is_named(install, monkeypatch, body, error):
     install("probe", f"@hookimpl\ndef stormlog_devices(): {body}")
     if "sleep" in body:
-        monkeypatch.setattr(diagnosis, "_TIMEOUT_S", 2)
-    assert error in diagnosis.examine(Plugin(name="probe"), check=False).error
+        monkeypatch.setattr(doctor_child, "_TIMEOUT_S", 2)
+    assert error in doctor_child.examine(Plugin(name="probe"), check=False).error
 
 
 def test_a_mix_of_install_routes_is_a_problem(install, tmp_path):

@@ -10,7 +10,7 @@ from reports.recordings import JOB, cluster, on_host, phase
 import stormlog
 from stormlog._model.format import RolledUp
 from stormlog._reports.charts import charts_of
-from stormlog._reports.heat import heat_maps
+from stormlog._reports.heat_map import heat_maps
 from stormlog._reports.thinning import thinned
 from stormlog.plugin import Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder

@@ -11,7 +11,7 @@ from stormlog._base.blocks import Block, line, listing
 from stormlog._base.text import size
 from stormlog._builtin.host.limits import read_limits
 from stormlog._cli import installation
-from stormlog._cli.diagnosis import Examination, examine
+from stormlog._cli.doctor_child import Examination, examine
 from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._cli.plugins import describe_plugin
 from stormlog._cli.progress import progress

@@ -21,9 +21,9 @@ from stormlog._model.recording import Recording
 from stormlog._model.records import HOST, Device, Series
 from stormlog._readers.log_failures import Failures
 from stormlog._readers.log_lines import Line, Speaker, bare_lines
-from stormlog._readers.screen import is_screen, screens
 from stormlog._readers.smi_drawn import FORMAT_NAME, Tables
 from stormlog._readers.tracebacks import user_line
+from stormlog._readers.watch_screen import is_screen, screens
 from stormlog._storage.foreign.input import Input
 from stormlog._storage.foreign.reader import Reader
 from stormlog._storage.read.draft import Draft

@@ -15,7 +15,7 @@ from stormlog._model.recording import Recording
 from stormlog._model.records import Location
 from stormlog._reports import words
 from stormlog._reports.charts import Chart, charts_of
-from stormlog._reports.heat import HeatMap, heat_maps
+from stormlog._reports.heat_map import HeatMap, heat_maps
 from stormlog._reports.scales import COLORS, HEAT_COLORS, Unit, byte_unit, time_unit
 
 _WIDTH_IN, _LINE_IN, _CHART_IN, _BAR_IN, _LANE_IN = 10.0, 0.2, 3.1, 1.3, 0.28

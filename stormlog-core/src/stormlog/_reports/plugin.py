@@ -10,7 +10,7 @@ from stormlog._base.text import printable
 from stormlog._model.interfaces import Exporter
 from stormlog._model.recording import Recording, Timeline
 from stormlog._plugins.hookspecs import hookimpl
-from stormlog._reports.parquet import write_parquet
+from stormlog._reports.tables import write_parquet
 
 _LABELS = ("host", "pid", "role", "rank", "device", "series", "unit", "kind", "plugin")
 _VIEWS = ("html", "perfetto", "png", "svg")

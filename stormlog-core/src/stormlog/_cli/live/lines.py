@@ -5,7 +5,7 @@ from datetime import timedelta
 from stormlog._analysis.live.follow import Follower, View
 from stormlog._base.blocks import GAP, line
 from stormlog._base.text import size
-from stormlog._cli.live.sheets import device_name, findings, heading, sheets
+from stormlog._cli.live.tables import device_name, findings, heading, sheets
 from stormlog._cli.pipes import reader_has_left
 from stormlog._model.records import HOST, Finding
 from stormlog._reports.layout import finding_blocks

@@ -17,7 +17,7 @@ from textual.strip import Strip
 
 from stormlog._analysis.live.follow import Follower, View
 from stormlog._base.text import duration
-from stormlog._cli.live.sheets import Sheet, findings, heading, sheets
+from stormlog._cli.live.tables import Sheet, findings, heading, sheets
 from stormlog._reports.terminal import console, text, wrapped
 
 _SHEETS = ("devices", "ranks", "processes")

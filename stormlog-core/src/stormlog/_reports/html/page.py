@@ -28,7 +28,7 @@ from stormlog._model.recording import Recording
 from stormlog._model.records import Location
 from stormlog._reports import words
 from stormlog._reports.charts import Chart, Charts, charts_of
-from stormlog._reports.heat import HeatMap, heat_maps
+from stormlog._reports.heat_map import HeatMap, heat_maps
 from stormlog._reports.scales import COLORS, HEAT_COLORS, Unit, byte_unit, time_unit
 
 _LONGEST_TEXT = 4_000

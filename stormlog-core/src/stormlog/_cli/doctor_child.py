@@ -1,6 +1,6 @@
 """Examine this machine. Each plugin is asked in a child process, where it is free to crash.
 
-Run as a module, this is that child: `python -m stormlog._cli.diagnosis PLUGIN FILE [check]`.
+Run as a module, this is that child: `python -m stormlog._cli.doctor_child PLUGIN FILE [check]`.
 """
 
 import json
