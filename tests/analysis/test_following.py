@@ -11,7 +11,7 @@ import stormlog
 from stormlog._analysis.live import follow
 from stormlog._analysis.live.gauges import SERIES, device_gauges, process_gauges
 from stormlog._analysis.live.tail import Tail
-from stormlog._cli.live.tables import sheets, sparkline
+from stormlog._cli.live.tables import sparkline, tables
 from stormlog._model.events import DeviceSeen, Ended, ProcessSeen
 from stormlog._model.format import Closed, Manifest, Placement
 from stormlog._model.observations import Forecast
@@ -126,7 +126,7 @@ def test_ranks_that_have_gone_come_first_and_then_the_fullest(writer, tmp_path):
         own.add_event(0, None, DeviceSeen(device=gpu))
         levels = [(20, 95, 10, 5)[rank] * MIB] * seconds
         write(own, levels, series=Series("allocated_bytes", gpu.name))
-    made = sheets(follower_of(tmp_path).first)
+    made = tables(follower_of(tmp_path).first)
     ranks = [made["ranks"].line(index, 80).plain.split() for index in range(4)]
     assert [(words[0], words[3]) for words in ranks] == [
         ("2", "ended"),

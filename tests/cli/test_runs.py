@@ -8,13 +8,14 @@ import sys
 import time
 
 import pytest
+from commands import cli_here
 
 from stormlog._model.events import Raised
 from stormlog._model.observations import OutOfMemory
 from stormlog._process.host.identity import birth_of, boot_id, host_name
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
-from support import STORMLOG, cli, wait_until
+from support import STORMLOG, wait_until
 
 
 def made(path, *, days_ago=0, command="train.py", exit_code=0):
@@ -30,16 +31,16 @@ def everything(folder):
 
 
 def test_recordings_are_listed_oldest_first_and_text_stays_text(tmp_path):
-    assert "0 recordings" in cli("runs", cwd=tmp_path).stdout
+    assert "0 recordings" in cli_here("runs", cwd=tmp_path).stdout
     made(tmp_path / "stormlog-runs/z", exit_code=3, command="\x1b[31m[bold]x.py")
     made(tmp_path / "stormlog-runs/a")
     (tmp_path / "stormlog-runs/notes").mkdir()
-    listed = json.loads(cli("runs", "--format", "json", cwd=tmp_path).stdout)
+    listed = json.loads(cli_here("runs", "--format", "json", cwd=tmp_path).stdout)
     assert [(run["path"], run["state"], run["exit_code"]) for run in listed] == [
         ("stormlog-runs/z", "ended", 3),
         ("stormlog-runs/a", "ended", 0),
     ]
-    shown = cli("runs", "stormlog-runs", cwd=tmp_path).stdout
+    shown = cli_here("runs", "stormlog-runs", cwd=tmp_path).stdout
     assert r"\x1b[31m[bold]x.py" in shown and "exit 3" in shown
 
 
@@ -56,7 +57,7 @@ def test_recordings_are_listed_oldest_first_and_text_stays_text(tmp_path):
 def test_each_limit_removes_the_oldest(tmp_path, options, left):
     for name, days_ago in (("old", 10), ("middle", 5), ("new", 0)):
         made(tmp_path / name, days_ago=days_ago)
-    assert cli("runs", "prune", ".", *options, cwd=tmp_path).returncode == 0
+    assert cli_here("runs", "prune", ".", *options, cwd=tmp_path).returncode == 0
     assert set(os.listdir(tmp_path)) == left
 
 
@@ -87,7 +88,7 @@ def test_nothing_else_is_ever_deleted(tmp_path):
     (root / "mixed/block-test-1-abcdef").symlink_to(next(outside.glob("block-*")))
 
     before = everything(tmp_path)
-    result = cli("runs", "prune", root, "--keep", "0", cwd=tmp_path)
+    result = cli_here("runs", "prune", root, "--keep", "0", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert before - everything(tmp_path) == ours - {f"runs/mixed/{writer.name}"}
     assert "but not the other files in it" in result.stdout
@@ -101,7 +102,7 @@ def test_what_a_kill_leaves_half_made_goes_too(tmp_path):
         (tmp_path / "killed" / name).mkdir()
     for name in ("recorder-node-7-0a1b2c/manifest.json", "members/seat-0-0-1"):
         (tmp_path / "killed" / name).touch()
-    cli("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
+    cli_here("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
     assert everything(tmp_path) == set()
 
 
@@ -112,9 +113,9 @@ def test_a_running_job_is_spared_until_it_ends(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, env=env, stdin=subprocess.PIPE):
         wait_until(lambda: list(tmp_path.glob("*/*/watcher-*/samples-*")))
         before = everything(tmp_path)
-        assert "1 recording kept, 1 still running" in cli(*prune, cwd=tmp_path).stdout
+        assert "1 recording kept, 1 still running" in cli_here(*prune, cwd=tmp_path).stdout
         assert before <= everything(tmp_path)
-    cli(*prune, cwd=tmp_path)
+    cli_here(*prune, cwd=tmp_path)
     assert everything(tmp_path) == {"stormlog-runs"}
 
 
@@ -123,7 +124,7 @@ def test_a_job_on_another_host_counts_as_running_while_it_has_written_lately(tmp
         RecordingBuilder(tmp_path / name).samples(Series("rss_bytes"), [1])
         for file in (tmp_path / name).rglob("*"):
             os.utime(file, (time.time() - 60 * minutes_ago,) * 2)
-    cli("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
+    cli_here("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
     assert os.listdir(tmp_path) == ["live"]
 
 
@@ -136,7 +137,7 @@ def test_a_silent_job_in_a_container_is_known_by_its_birth_and_not_by_its_id(tmp
         file.write_text(json.dumps(json.loads(file.read_text()) | here))
         for file in (tmp_path / name).rglob("*"):
             os.utime(file, (time.time() - 10,) * 2)
-    cli("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
+    cli_here("runs", "prune", ".", "--keep", "0", cwd=tmp_path)
     assert os.listdir(tmp_path) == ["paused"]
 
 
@@ -151,6 +152,6 @@ def test_a_silent_job_in_a_container_is_known_by_its_birth_and_not_by_its_id(tmp
 )
 def test_bad_input_removes_nothing(tmp_path, arguments, words):
     before = everything(made(tmp_path / "one", days_ago=99))
-    result = cli("runs", *arguments, cwd=tmp_path)
+    result = cli_here("runs", *arguments, cwd=tmp_path)
     assert result.returncode == 2 and words in result.stderr
     assert everything(tmp_path / "one") == before

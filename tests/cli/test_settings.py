@@ -74,7 +74,7 @@ def test_settings_reach_subcommands_and_commands_with_no_such_flag(command, proj
         ("interval = true", "not true"),
         ('max-disk = "12 parsecs"', "not a size"),
         ("max_disk = 10", "at least 1 MB"),
-        ('disable = ["trch"]', "no 'trch'"),
+        ('disable = ["trch"]', "disable 'trch'"),
         ('accept = [{holder = "x"}]', "one word"),
         ('accept = "size=3"', "the fields are"),
         ("prometheus = 70000", "no address"),

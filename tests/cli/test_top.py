@@ -8,6 +8,7 @@ import sys
 
 import pexpect
 import pytest
+from commands import cli_here
 
 import stormlog
 from stormlog._analysis.live.follow import Follower
@@ -154,5 +155,5 @@ def test_a_terminal_without_textual_gets_the_install_command(tmp_path):
 
 @pytest.mark.parametrize("refresh", ["0", "nan"])
 def test_a_refresh_that_cannot_be_kept_is_refused(tmp_path, refresh):
-    result = cli("top", ".", "--refresh", refresh, cwd=tmp_path)
+    result = cli_here("top", ".", "--refresh", refresh, cwd=tmp_path)
     assert (result.returncode, "--refresh takes" in result.stderr) == (2, True)

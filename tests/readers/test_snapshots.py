@@ -200,5 +200,5 @@ def test_malformed_parts_are_left_out(read, snapshot):
 
 @pytest.mark.parametrize("content", [{"weights": [1]}, [1, 2], 5])
 def test_another_pickle_is_refused(read, content):
-    with pytest.raises(stormlog.StormlogError, match="no memory snapshot"):
+    with pytest.raises(stormlog.StormlogError, match="not a memory snapshot"):
         read(pickle.dumps(content))

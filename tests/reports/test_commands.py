@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import matplotlib
 import matplotlib.image
 import pytest
+from commands import cli_here
 from reports.recordings import GIB, HOSTILE_SHOWN, JOB, MESSAGE, cluster
 
 import stormlog
@@ -31,7 +32,7 @@ def test_the_summarys_last_line_makes_the_report_of_a_killed_job(tmp_path):
     write_job(tmp_path, source)
     last = cli("run", "job.py", cwd=tmp_path).stderr.splitlines()[-1].split()
     assert last[:3] == ["Next:", "stormlog", "report"]
-    result = cli(*last[2:], cwd=tmp_path)
+    result = cli_here(*last[2:], cwd=tmp_path)
     (page,) = tmp_path.glob("*.html")
     assert (result.returncode, result.stderr) == (0, f"stormlog: wrote {page.name}\n")
     assert "<h1>Killed after" in page.read_text()
@@ -47,14 +48,14 @@ def test_a_log_on_standard_input_gives_a_page_without_scripts(tmp_path):
 
 
 def test_export_names_its_file_after_the_recording(oom, tmp_path):
-    result = cli("export", oom.path, "--to", "perfetto", cwd=tmp_path)
+    result = cli_here("export", oom.path, "--to", "perfetto", cwd=tmp_path)
     assert result.stderr == "stormlog: wrote recording.perfetto.json\n"
     assert json.loads((tmp_path / "recording.perfetto.json").read_text())["traceEvents"]
 
 
 def test_the_report_never_replaces_the_file_that_it_reads(tmp_path):
     (tmp_path / "train.log").write_text(MESSAGE)
-    result = cli("report", "train.log", "-o", "train.log", cwd=tmp_path)
+    result = cli_here("report", "train.log", "-o", "train.log", cwd=tmp_path)
     assert (result.returncode, (tmp_path / "train.log").read_text()) == (2, MESSAGE)
     assert "is the file that is being read" in result.stderr
 

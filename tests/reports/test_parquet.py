@@ -7,13 +7,14 @@ import time
 import duckdb
 import pyarrow.parquet
 import pytest
+from commands import cli_here
 
 import stormlog
 from stormlog._model.format import Manifest
 from stormlog._model.records import Series
 from stormlog._storage.rendezvous.folder import claim
 from stormlog._storage.write.writer import Writer
-from support import MIB, ROOT, cli
+from support import MIB, ROOT
 
 PAGE = (ROOT / "docs/tasks/many-jobs.md").read_text()
 LARGEST, OUTLIERS, SLOPES = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
@@ -56,7 +57,7 @@ def test_the_schema_is_the_documented_one(exported):
 
 
 def test_the_command_writes_every_reading(exported):
-    result = cli("export", "run3", "--to", "parquet", "-o", "one.parquet", cwd=exported)
+    result = cli_here("export", "run3", "--to", "parquet", "-o", "one.parquet", cwd=exported)
     assert result.returncode == 0, result.stderr
     table = pyarrow.parquet.read_table(exported / "one.parquet")
     assert len(table) == sum(len(t.values) for t in stormlog.load(exported / "run3").timelines())

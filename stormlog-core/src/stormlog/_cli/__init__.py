@@ -15,6 +15,7 @@ from stormlog._base.text import printable
 from stormlog._base.version import __version__
 from stormlog._cli.pipes import outlive_readers
 from stormlog._cli.settings import settings
+from stormlog._plugins.discovery import DISABLE_VARIABLE
 
 # Each command, in the order of the help, and its module here, which has a function of that name.
 _COMMANDS = {
@@ -64,8 +65,6 @@ def _defaults(command: Any, found: dict[str, Callable[[], Any]]) -> dict[str, An
         return {name: _defaults(inner, found) for name, inner in command.commands.items()}
     names = {flag: parameter.name for parameter in command.params for flag in parameter.opts}
     if "disable" in found and "--disable" not in names:
-        from stormlog._plugins.discovery import DISABLE_VARIABLE
-
         # Such a command starts no job, which would see the change.
         os.environ[DISABLE_VARIABLE] = ",".join(found["disable"]())
     return {names[f"--{key}"]: value for key, value in found.items() if f"--{key}" in names}

@@ -2,10 +2,12 @@
 
 import gc
 from enum import Enum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from stormlog._analysis.report import Report
 from stormlog._analysis.report import analyze as analyze_recording
 from stormlog._cli.options import (
     AcceptOption,
@@ -17,6 +19,7 @@ from stormlog._cli.options import (
     print_result,
 )
 from stormlog._cli.progress import progress
+from stormlog._model.recording import Recording
 from stormlog._model.records import SEVERITIES
 from stormlog._plugins.load import load
 from stormlog._reports.layout import report_blocks
@@ -36,13 +39,19 @@ def analyze(
     columns: ColumnsOption = None,
 ) -> None:
     """Say what a recording, a log, a memory snapshot or a profile shows."""
-    with progress(f"Reading {path}") as show:
-        recording = load(path, *(more or ()), columns=columns)
-        # It stays until the end, so the collector need not scan its millions of objects.
-        gc.freeze()
-        show(f"Analysing {path}")
-        report = analyze_recording(recording, accept=accept or ())
+    _, report = analysed([path, *(more or ())], columns, accept)
     print_result(output_format, report, report_blocks(report))
     failing = SEVERITIES[SEVERITIES.index(fail_on.value) :] if fail_on else ()
     if any(finding.severity in failing and not finding.accepted for finding in report.findings):
         raise typer.Exit(1)
+
+
+def analysed(
+    paths: list[Path], columns: str | None, accept: list[str] | None
+) -> tuple[Recording, Report]:
+    with progress(f"Reading {paths[0]}") as show:
+        recording = load(*paths, columns=columns)
+        # It stays until the end, so the garbage collector need not scan its millions of objects.
+        gc.freeze()
+        show(f"Analysing {paths[0]}")
+        return recording, analyze_recording(recording, accept=accept or ())

@@ -14,6 +14,8 @@ from stormlog._cli.options import ColumnsOption
 from stormlog._cli.progress import progress
 from stormlog._model.redaction.commands import value_of
 from stormlog._plugins.load import load
+from stormlog._readers.bundles.write import write_bundle
+from stormlog._storage.write.user_files import unused
 
 # The environment is not included, but for the settings that decide how memory is used.
 _SETTINGS = ("PYTORCH_", "XLA_", "TF_GPU_", "TF_FORCE_", "JAX_PLATFORM", "MALLOC_", "STORMLOG_")
@@ -37,9 +39,6 @@ def diagnose(
     columns: ColumnsOption = None,
 ) -> None:
     """Write one file for a bug report, with user names, home paths and secrets left out."""
-    from stormlog._readers.bundles.write import write_bundle
-    from stormlog._storage.write.user_files import unused
-
     with progress(f"Reading {path}"):
         recording = None if path is None else load(path, columns=columns)
     settings = {
@@ -53,4 +52,4 @@ def diagnose(
         write_bundle(output, machine, recording)
     print(printable(f"Wrote {output} ({size(output.stat().st_size)})."))
     if recording:
-        print("It holds the job's command, error messages and blamed lines. Look before you share.")
+        print("It has the job's command, errors and some lines of its code. Look before you share.")

@@ -9,11 +9,9 @@ import typer
 from stormlog._analysis.diff.comparison import compare
 from stormlog._analysis.diff.gate import parse_limit
 from stormlog._analysis.diff.run import Run
-from stormlog._analysis.report import analyze as analyze_recording
 from stormlog._base.errors import StormlogError
+from stormlog._cli.analyze import analysed
 from stormlog._cli.options import AcceptOption, ColumnsOption, print_result
-from stormlog._cli.progress import progress
-from stormlog._plugins.load import load
 from stormlog._reports.diff import diff_blocks
 from stormlog._reports.markdown import to_markdown
 from stormlog._reports.terminal import console
@@ -54,9 +52,7 @@ def diff(
         raise StormlogError("Only one of BEFORE and AFTER can be standard input.")
     runs = []
     for path in (before, after):
-        with progress(f"Reading {path}"):
-            recording = load(path, columns=columns)
-            report = analyze_recording(recording, accept=accept or ())
+        recording, report = analysed([path], columns, accept)
         runs.append(Run(path=str(path), recording=recording, report=report))
     result = compare(runs[0], runs[1], limit)
     if output_format is DiffFormat.markdown:

@@ -1,4 +1,4 @@
-"""Examine this machine. Each plugin is asked in a child process, where it is free to crash.
+"""Examine this machine for `doctor`. Each plugin is asked in a child process, where it may crash.
 
 Run as a module, this is that child: `python -m stormlog._cli.doctor_child PLUGIN FILE [check]`.
 """

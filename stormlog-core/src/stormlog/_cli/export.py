@@ -13,6 +13,7 @@ from stormlog._cli.options import ColumnsOption, MoreRecordings, RecordingArgume
 from stormlog._cli.progress import progress
 from stormlog._plugins.export import export as export_recording
 from stormlog._plugins.load import load
+from stormlog._storage.write.user_files import default_name
 
 
 def _or_stdout(path: Path | None) -> Path | None:
@@ -53,8 +54,6 @@ def export(
 
 def destination(output: Path | None, path: Path, ending: str) -> AbstractContextManager[Path]:
     """The user's `output`, or else a file that is named after `path`."""
-    from stormlog._storage.write.user_files import default_name
-
     # The name keeps its own ending, so that run.csv and run.json do not give the same file.
     name = "stdin" if str(path) == "-" else os.path.basename(os.path.abspath(path))
     return nullcontext(output) if output else default_name(f"{name}.{ending}")

@@ -8,7 +8,7 @@ import sys
 from typing import Any, TextIO
 
 
-class _Outlet(io.FileIO):
+class _Pipe(io.FileIO):
     is_unread = False
 
     def write(self, data: Any) -> int:
@@ -26,7 +26,7 @@ def outlive_readers() -> None:
 def reader_has_left() -> bool:
     """For a command that would otherwise print for ever."""
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
-    return isinstance(raw, _Outlet) and raw.is_unread
+    return isinstance(raw, _Pipe) and raw.is_unread
 
 
 def _lasting(stream: TextIO) -> TextIO:
@@ -34,7 +34,7 @@ def _lasting(stream: TextIO) -> TextIO:
     if not is_original or not isinstance(stream, io.TextIOWrapper) or stream.isatty():
         return stream
     return io.TextIOWrapper(
-        io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False)),
+        io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False)),
         encoding=stream.encoding,
         errors="backslashreplace",
         line_buffering=stream.line_buffering or stream.write_through,

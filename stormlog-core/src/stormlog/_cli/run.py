@@ -15,9 +15,9 @@ from stormlog._base.text import size
 from stormlog._capture.claiming import claim_in_time
 from stormlog._capture.watcher import WatchOptions, run_job
 from stormlog._cli.options import AcceptOption
+from stormlog._cli.settings import plugins_without
 from stormlog._cli.summary import conclude, stand_by, summarize
 from stormlog._model.redaction.commands import command_line
-from stormlog._plugins.discovery import ESCALATION, Plugin, disabled_names, discover
 from stormlog._process.notices import notice
 from stormlog._sampling.prometheus.destinations import ENDPOINT_VARIABLE, TEXTFILE_VARIABLE, outputs
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
@@ -31,21 +31,26 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="DIR",
-        help="A new or empty folder. By default, a new one under stormlog-runs.",
+        help="Where to record: a new or empty folder. By default, one under stormlog-runs.",
         readable=False,
     ),
 ]
 Interval = Annotated[float, typer.Option(metavar="SECONDS", help="The time between samples.")]
 Disable = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME", help="Switch a plugin, or `escalation`, off. Can be repeated."),
+    typer.Option(
+        metavar="NAME",
+        help="Switch a plugin off, or with `escalation` the search for the variables and lines"
+        " that hold memory. Can be repeated.",
+    ),
 ]
 MaxDisk = Annotated[
     str | None,
     typer.Option(
         metavar="SIZE",
         envvar=CAP_VARIABLE,
-        help=f"Roll old samples up to stay under this. By default, {size(DEFAULT_CAP_BYTES)}.",
+        help="Keep the recording under this size, by thinning old samples to their lows and peaks."
+        f" By default, {size(DEFAULT_CAP_BYTES)}.",
     ),
 ]
 Endpoint = Annotated[
@@ -53,7 +58,7 @@ Endpoint = Annotated[
     typer.Option(
         metavar="PORT | HOST:PORT",
         envvar=ENDPOINT_VARIABLE,
-        help="Serve metrics, on loopback unless a host is given.",
+        help="Serve metrics for Prometheus, on localhost unless a host is given.",
     ),
 ]
 Textfile = Annotated[
@@ -61,7 +66,7 @@ Textfile = Annotated[
     typer.Option(
         metavar="PATH",
         envvar=TEXTFILE_VARIABLE,
-        help="Keep metrics in a *.prom file, or in one of their own in a folder.",
+        help="Write metrics for Prometheus to this *.prom file, or to a new one in this folder.",
     ),
 ]
 
@@ -100,11 +105,11 @@ def run(
     prometheus: Endpoint = None,
     prometheus_textfile: Textfile = None,
 ) -> None:
-    """Run a job, record its memory, and say what happened. Exits as the job did."""
+    """Run a job, record its memory, and say what happened. Exits with the job's exit code."""
     command, name = _command(job)
     check_interval(interval)
     options = WatchOptions(cap_bytes(max_disk), outputs(prometheus, prometheus_textfile))
-    plugins, accepted = _plugins(disable or []), rules(accept or ())
+    plugins, accepted = plugins_without(disable or []), rules(accept or ())
     folder = claim_in_time(output, name, find_launch(command))
     standby = stand_by(folder, plugins, accepted)
     try:
@@ -130,19 +135,11 @@ def watch(
     process = find_process(pid)
     check_interval(interval)
     options = WatchOptions(cap_bytes(max_disk), outputs(prometheus, prometheus_textfile))
-    plugins, accepted = _plugins(disable or []), rules(())
+    plugins, accepted = plugins_without(disable or []), rules(())
     folder = claim(output, f"pid{pid}")
     notice(f"watching process {pid}. Ctrl+C stops watching, and leaves it running.")
     outcome = watch_process(process, folder, interval, plugins, options)
     summarize(folder.path, outcome, plugins, accepted)
-
-
-def _plugins(disable: list[str]) -> list[Plugin]:
-    plugins = discover(disable)
-    names = {ESCALATION, *(plugin.name for plugin in plugins)}
-    for name in disabled_names(disable) - disabled_names() - names:
-        raise StormlogError(f"Cannot disable {name!r}. There are: {', '.join(sorted(names))}.")
-    return plugins
 
 
 def name_of(command: list[str]) -> str:

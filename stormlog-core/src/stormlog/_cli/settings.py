@@ -8,9 +8,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from stormlog._analysis.accept import rules
 from stormlog._base.errors import StormlogError
+from stormlog._model.records import SEVERITIES
+from stormlog._plugins.discovery import ESCALATION, Plugin, disabled_names, discover
+from stormlog._sampling.prometheus.destinations import outlets
+from stormlog._sampling.sampler import check_interval
+from stormlog._storage.retention.cap import cap_bytes
+
+T = TypeVar("T")
 
 _FILE = "pyproject.toml"
 _OUR_TABLE = re.compile(
@@ -39,75 +47,45 @@ def _one_of(choices: tuple[str, ...], value: object) -> str:
     return word
 
 
-def _interval(value: object) -> float:
-    from stormlog._sampling.sampler import check_interval
-
+def _seconds(value: object) -> float:
     try:
-        seconds = float(_word(value))
+        return float(_word(value))
     except ValueError:
         raise StormlogError(f"{value!r} is not a number of seconds.") from None
-    check_interval(seconds)
-    return seconds
 
 
-def _max_disk(value: object) -> str:
-    from stormlog._storage.retention.cap import cap_bytes
-
-    return str(cap_bytes(_word(value)))
-
-
-def _disable(value: object) -> list[str]:
-    from stormlog._plugins.discovery import ESCALATION, disabled_names, discover
-
-    known = {ESCALATION, *(plugin.name for plugin in discover(_words(value)))}
-    for name in disabled_names(_words(value)) - known:
-        raise StormlogError(f"There is no {name!r}. There are: {', '.join(sorted(known))}.")
-    return _words(value)
+def plugins_without(disable: list[str]) -> list[Plugin]:
+    """A name that only the environment gives may be that of a plugin on another machine."""
+    plugins = discover(disable)
+    names = {ESCALATION, *(plugin.name for plugin in plugins)}
+    for name in disabled_names(disable) - disabled_names() - names:
+        raise StormlogError(f"Cannot disable {name!r}. Choose from {', '.join(sorted(names))}.")
+    return plugins
 
 
-def _accept(value: object) -> list[str]:
-    from stormlog._analysis.accept import rules
-
-    return [rule.text for rule in rules(_words(value))]
-
-
-def _endpoint(value: object) -> str:
-    from stormlog._sampling.prometheus.destinations import outputs
-
-    outputs(_word(value), None)
-    return _word(value)
-
-
-def _textfile(value: object) -> str:
-    from stormlog._sampling.prometheus.destinations import outputs
-
-    outputs(None, _word(value))
-    return _word(value)
-
-
-def _limit(value: object) -> str:
+def _limit(text: str) -> object:
+    # Not at the top, since it would bring NumPy into the start of every job.
     from stormlog._analysis.diff.gate import parse_limit
 
-    return parse_limit(_word(value)).text
+    return parse_limit(text)
 
 
-def _severity(value: object) -> str:
-    from stormlog._model.records import SEVERITIES
-
-    return _one_of(SEVERITIES, value)
+def _passing(convert: Callable[[object], T], check: Callable[[T], object], value: object) -> T:
+    check(converted := convert(value))
+    return converted
 
 
 # Each is named as its option is. The function checks a value, and returns it as the option's.
 _CHECKS: dict[str, Callable[[object], object]] = {
-    "accept": _accept,
-    "disable": _disable,
-    "fail-on": _severity,
+    "accept": partial(_passing, _words, rules),
+    "disable": partial(_passing, _words, plugins_without),
+    "fail-on": partial(_one_of, SEVERITIES),
     "format": partial(_one_of, ("text", "json")),
-    "interval": _interval,
-    "max-disk": _max_disk,
-    "max-increase": _limit,
-    "prometheus": _endpoint,
-    "prometheus-textfile": _textfile,
+    "interval": partial(_passing, _seconds, check_interval),
+    "max-disk": partial(_passing, _word, cap_bytes),
+    "max-increase": partial(_passing, _word, _limit),
+    "prometheus": partial(_passing, _word, lambda address: outlets(address, None)),
+    "prometheus-textfile": partial(_passing, _word, lambda path: outlets(None, path)),
 }
 
 

@@ -24,7 +24,7 @@ def stand_by(folder: RunFolder, plugins: list[Plugin], accepted: list[Rule]) -> 
     # Of the commands that share a recording, only one will have to sum it up.
     if not folder.seat and all(map(_analyzes_in_a_fork, plugins)):
         with suppress(OSError, RuntimeError):
-            return Standby(lambda: _rehearsed(folder.path, plugins, accepted))
+            return Standby(lambda: _warmed_up(folder.path, plugins, accepted))
     return None
 
 
@@ -81,7 +81,7 @@ def _analyzes_in_a_fork(plugin: Plugin) -> bool:
     return is_ours or "stormlog_analyze" not in plugin.hooks
 
 
-def _rehearsed(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> Callable[[], str]:
+def _warmed_up(path: Path, plugins: list[Plugin], accepted: list[Rule]) -> Callable[[], str]:
     """Most of a short job's summary is imports and generated code, which need not wait for it."""
     with suppress(Exception):
         _summary(path, list(map(copy, plugins)), accepted)

@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
+from stormlog._analysis.accept import rules
 from stormlog._base.errors import StormlogError
 from stormlog._base.lazy import check_installed
 from stormlog._cli.options import AcceptOption, ColumnsOption, MoreRecordings, RecordingArgument
 from stormlog._cli.progress import progress
+from stormlog._plugins.discovery import discover
 from stormlog._plugins.load import load as load_recording
 
 _ON_SCREEN_S = 1.0
@@ -21,7 +23,7 @@ _REFRESH_RANGE_S = 0.25, 3600.0
 def top(
     path: RecordingArgument,
     more: MoreRecordings = None,
-    once: Annotated[bool, typer.Option("--once", help="Print how things stand, and exit.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Print one view, and exit.")] = False,
     refresh: Annotated[
         float | None,
         typer.Option(
@@ -45,10 +47,9 @@ def top(
             raise StormlogError(f"{error} `stormlog top | cat` works without it.") from None
     # Its idle threads would spin on every core, for no linear algebra.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from stormlog._analysis.accept import rules
     from stormlog._analysis.live.follow import Follower
     from stormlog._analysis.report import build_report
-    from stormlog._plugins.discovery import discover
+    from stormlog._cli.live.lines import print_view, print_views
 
     load = partial(load_recording, path, *(more or ()), columns=columns)
     analyze = partial(build_report, plugins=discover(), accepted=rules(accept or ()))
@@ -58,13 +59,10 @@ def top(
         from stormlog._cli.live.screen import show
 
         show(follower, refresh or _ON_SCREEN_S)
+    elif once:
+        print_view(follower.first)
     else:
-        from stormlog._cli.live.lines import print_view, print_views
-
-        if once:
-            print_view(follower.first)
-        else:
-            print_views(follower, refresh or _IN_LINES_S)
+        print_views(follower, refresh or _IN_LINES_S)
 
 
 def _has_terminal() -> bool:

@@ -20,7 +20,7 @@ from stormlog._model.oom.figures import Figures
 from stormlog._model.recording import Recording
 from stormlog._model.records import HOST, Device, Series
 from stormlog._readers.log_failures import Failures
-from stormlog._readers.log_lines import Line, Speaker, bare_lines
+from stormlog._readers.log_lines import Line, Origin, bare_lines
 from stormlog._readers.smi_drawn import FORMAT_NAME, Tables
 from stormlog._readers.tracebacks import user_line
 from stormlog._readers.watch_screen import is_screen, screens
@@ -40,9 +40,9 @@ _NO_LOG = {
     "HTML or XML of no known kind": re.compile(r"<(?:\?xml|!doctype|html|svg)", re.I),
 }
 _ONLY_SEARCHED = (
-    "It is of no other known kind, so it was only searched for the messages that Stormlog knows."
-    " That shows nothing of a job's memory use or leaks, and a job that is killed for its memory"
-    " often prints no error. `stormlog run` measures a job."
+    "Stormlog read it as a log, and only searched it for the error messages that it knows. That"
+    " shows nothing of a job's memory use or leaks, and a job that is killed for its memory often"
+    " prints no error. To measure a job, use `stormlog run`."
 )
 
 
@@ -126,9 +126,9 @@ def _read(source: Input) -> Recording:
             " whether the job survived it."
         )
     if failures.left_out:
-        draft.note(f"Left out {counted(failures.left_out, 'message')} of further processes.")
+        draft.note(f"Left out {counted(failures.left_out, 'message')}, from too many processes.")
     if failures.made_do:
-        draft.note("The allocator warned that it had to make do with less, which is no failure.")
+        draft.note("The allocator warned that it got less than it asked for, but went on.")
     if not reported:
         _refuse_other_text(source)
         draft.note("No out-of-memory error was found in this text.")
@@ -145,12 +145,12 @@ def _read(source: Input) -> Recording:
 
 def _scan(before: list[Line], lines: list[Line], after: list[Line], failures: Failures) -> None:
     """Take the messages that start in `lines`. Each process's output is read apart."""
-    by_speaker: dict[Speaker, tuple[list[Line], ...]] = defaultdict(lambda: ([], [], []))
+    by_origin: dict[Origin, tuple[list[Line], ...]] = defaultdict(lambda: ([], [], []))
     for part, some in enumerate((before, lines, after)):
         for line in some:
-            by_speaker[line.speaker][part].append(line)
+            by_origin[line.origin][part].append(line)
     found = []
-    for earlier, own, later in by_speaker.values():
+    for earlier, own, later in by_origin.values():
         stream = earlier + own + later[:_OVERLAP]
         texts, skipped = [line.text for line in stream], max(len(earlier) - _OVERLAP, 0)
         for near in hinted_ranges(texts[skipped:], _LINES_BEFORE, _OVERLAP) if own else ():

@@ -11,9 +11,9 @@ from stormlog._model.file_events import OomReported
 from stormlog._model.oom.figures import settings_on
 from stormlog._model.records import Location
 from stormlog._model.redaction import text
-from stormlog._readers.log_lines import Line, Speaker
+from stormlog._readers.log_lines import Line, Origin
 
-_MOST_SPEAKERS = 64
+_MOST_ORIGINS = 64
 _LONGEST_TEXT = 1000
 # A message that recommends a setting is no sign that it is on.
 _RECOMMENDED = re.compile(
@@ -79,7 +79,7 @@ class Failures:
         self.made_do = False
         self.first_mention: int | None = None
         self._settings: set[str] = set()
-        self._streams: dict[Speaker, _Stream] = {}
+        self._streams: dict[Origin, _Stream] = {}
 
     def notice(self, lines: Sequence[str], context: int) -> None:
         """Note settings and warnings. The first lines are only `context`, and were seen before."""
@@ -96,12 +96,12 @@ class Failures:
             return
         # The kernel and the scheduler are no rank, whatever line theirs follows.
         is_system = message.figures.framework == "system"
-        speaker = Speaker() if is_system else line.speaker
-        if speaker not in self._streams and len(self._streams) >= _MOST_SPEAKERS and not is_system:
+        origin = Origin() if is_system else line.origin
+        if origin not in self._streams and len(self._streams) >= _MOST_ORIGINS and not is_system:
             self.left_out += 1
             return
-        stream = self._streams.setdefault(speaker, _Stream())
-        line = Line(line.number, speaker, line.text.strip()[:_LONGEST_TEXT])
+        stream = self._streams.setdefault(origin, _Stream())
+        line = Line(line.number, origin, line.text.strip()[:_LONGEST_TEXT])
         failure = _Failure(line, message, None if is_system else location)
         if stream.report and (whole := continued(stream.report.message, message)):
             stream.report = _Failure(line, whole, failure.location or stream.report.location)
@@ -123,7 +123,7 @@ class Failures:
             if (wording.vague, wording.suspected) > (other.vague, other.suspected):
                 return one.cause in ("unknown", of.cause)
             # A launcher repeats a rank's error without the rank's tag.
-            is_repeated = one.line.speaker == Speaker() != of.line.speaker
+            is_repeated = one.line.origin == Origin() != of.line.origin
             return is_repeated and one.message.figures == of.message.figures
 
         told = [one for one in every if not any(is_echo(one, other) for other in every)]
@@ -131,19 +131,19 @@ class Failures:
 
     def reported(self) -> list[OomReported]:
         told = self._worth_telling()
-        last = {one.line.speaker: one for one in told if not one.message.wording.vague}
+        last = {one.line.origin: one for one in told if not one.message.wording.vague}
         return [
             OomReported(
                 figures=attrs.evolve(
                     one.message.figures, settings=one.message.figures.settings | self._settings
                 ),
                 location=one.location,
-                rank=one.line.speaker.rank,
-                pid=one.message.pid or one.line.speaker.pid,
+                rank=one.line.origin.rank,
+                pid=one.message.pid or one.line.origin.pid,
                 line=one.line.number,
                 text=text.message(one.line.text),
                 count=1 if one.message.wording.vague else one.count,
-                outlived=last.get(one.line.speaker, one).line.number > one.line.number,
+                outlived=last.get(one.line.origin, one).line.number > one.line.number,
                 caught=one.is_caught,
                 suspected=one.message.wording.suspected,
             )

@@ -38,7 +38,9 @@ _BORDER = " \t│|"
 _MOST_WRAPS = 12
 
 
-class Speaker(NamedTuple):
+class Origin(NamedTuple):
+    """The process that printed a line, as far as its tags tell."""
+
     rank: int | None = None
     pid: int | None = None
     host: str | None = None
@@ -46,12 +48,12 @@ class Speaker(NamedTuple):
 
 class Line(NamedTuple):
     number: int
-    speaker: Speaker
+    origin: Origin
     text: str
 
 
 def bare_lines(text: str, first_number: int) -> Iterator[Line]:
-    speaker, untagged = Speaker(), 0
+    origin, untagged = Origin(), 0
     text = _ESCAPES.sub("", text).replace("\xa0", " ")
     for number, raw in enumerate(text.removesuffix("\n").split("\n"), first_number):
         for content in _unpacked(raw):
@@ -63,10 +65,10 @@ def bare_lines(text: str, first_number: int) -> Iterator[Line]:
                     tags[prefix.lastgroup] = prefix[prefix.lastgroup]
             untagged = 0 if tags else untagged + 1
             if tags:
-                speaker = _speaker(tags)
+                origin = _origin(tags)
             elif untagged > _MOST_WRAPS or content.startswith("Traceback"):
-                speaker = Speaker()
-            yield Line(number, speaker, content[start:].rstrip(_BORDER))
+                origin = Origin()
+            yield Line(number, origin, content[start:].rstrip(_BORDER))
 
 
 def _unpacked(line: str) -> list[str]:
@@ -83,7 +85,7 @@ def _unpacked(line: str) -> list[str]:
     return _ANOTHER_RANK.split(line) if "[rank" in line else [line]
 
 
-def _speaker(tags: dict[str, str]) -> Speaker:
+def _origin(tags: dict[str, str]) -> Origin:
     rank = tags.get("rank") or tags.get("mpi") or tags.get("task") or tags.get("pmi")
     pid, host = tags.get("pid"), tags.get("service") or tags.get("pod") or tags.get("host")
-    return Speaker(int(rank) if rank else None, int(pid) if pid else None, host)
+    return Origin(int(rank) if rank else None, int(pid) if pid else None, host)

@@ -56,7 +56,7 @@ def steady(unix_s: Any, levels: Any, *, is_local: bool) -> Steady:
         step_s, after = times_s[row - 1] + usual_s - times_s[row], _shown(unix_s[row - 1])
         if step_s > 0.9 * np.ptp(times_s[earlier]) and _jumps(levels, row):
             logs[row:] += 1
-            notes.append(f"After {after}, another log of the same hours begins. It is read apart.")
+            notes.append(f"After {after}, another log of the same hours begins, shown apart.")
         else:
             times_s[row:] += step_s
             notes.append(

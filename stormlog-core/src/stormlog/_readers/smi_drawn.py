@@ -85,10 +85,10 @@ class Tables:
         return is_loop or (self.count > 0 and line_count <= 2 * self._lines)
 
     def read(self, lines: Iterable[Line]) -> None:
-        for number, speaker, raw in lines:
+        for number, origin, raw in lines:
             if not (text := " ".join(raw[:_LONGEST_LINE].split()).strip("| ")):
                 continue
-            host = speaker.host or ("" if speaker.rank is None else f"rank {speaker.rank}")
+            host = origin.host or ("" if origin.rank is None else f"rank {origin.rank}")
             if host not in self._tables and len(self._tables) >= _MOST_GPUS:
                 continue
             self._lines += self._take(text, host)

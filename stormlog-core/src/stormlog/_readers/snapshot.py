@@ -55,7 +55,7 @@ def _read(source: Input) -> Recording:
     whole = sum(_add_segment(segment, devices) for segment in snapshot["segments"])
     if skipped := len(snapshot["segments"]) - whole:
         if not whole:
-            raise StormlogError(f"{source.name} is no memory snapshot: it has no valid segment.")
+            raise StormlogError(f"{source.name} is not a memory snapshot: it has no valid segment.")
         draft.partial(f"{counted(skipped, 'segment')} could not be understood")
     for device in devices.values():
         in_blocks = sum(size for size, _ in device.blocks.values())
@@ -87,7 +87,7 @@ def _read(source: Input) -> Recording:
         _add_device(draft, f"cuda:{index}", device, times_s, end_s, settings)
     if entries <= len(devices):
         draft.note(
-            "It has no history, so the peak is that of the dump itself. To get one, call"
+            "It shows one moment, and the job's peak may be higher. To record a history, call"
             " torch.cuda.memory._record_memory_history() early in the job."
         )
     return draft.finish(dump=True)
@@ -102,7 +102,7 @@ def _load(source: Input, draft: Draft) -> dict[str, Any]:
             content, damage = parse_json(decoded(data)), None
     except NotPlainError as error:
         raise StormlogError(
-            f"{source.name} is no memory snapshot: it is a pickle that refers to code"
+            f"{source.name} is not a memory snapshot: it is a pickle that refers to code"
             f" ({str(error)[:100]}), which Stormlog refuses to load. Nothing was run."
         ) from None
     except TooDeepError as error:
@@ -119,7 +119,7 @@ def _load(source: Input, draft: Draft) -> dict[str, Any]:
     snapshot = {"segments": content} if isinstance(content, list) else content
     if not (isinstance(snapshot, dict) and isinstance(snapshot.get("segments"), list)):
         raise StormlogError(
-            f"{source.name} is a pickle, but no memory snapshot: it has no segments."
+            f"{source.name} is a pickle, but not a memory snapshot: it has no segments."
         )
     _refuse_repeats(source, snapshot, len(data))
     return snapshot
@@ -209,7 +209,7 @@ def _add_device(
     # Many blocks may share one list of frames, which is read once.
     places = {key: _made_at(frames) for key, frames in {id(f): f for _, f in alive}.items()}
     made = ((places[id(frames)], int(size), 1) for size, frames in alive)
-    moment = "at the peak" if len(device.trace) > 1 else "at the dump"
+    moment = "at the peak" if len(device.trace) > 1 else "in the snapshot"
     draft.event(holdings(name, moment, made, end_s if times_s is None else float(times_s[peak])))
     if failure:
         draft.event(attrs.evolve(failure, time_s=end_s))

@@ -133,7 +133,7 @@ class _Trace:
     def ledgers(self) -> Iterator[_Counter]:
         for index, ledger in enumerate(ledgers_to_draw(self._recording)):
             where = f" on {ledger.hardware.host}" if ledger.hardware.host else ""
-            pid = self._id(index, "process_name", f"ledger of {ledger.device}{where}")
+            pid = self._id(index, "process_name", f"breakdown of {ledger.device}{where}")
             for name, label in labels_of(ledger.at(0)).items():
                 if (values := ledger.parts[name]) is not None:
                     yield _Counter(pid, f"{label} (bytes)", ledger.times_s, values)

@@ -10,7 +10,8 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from stormlog._analysis.report import Report
-from stormlog._base.text import counted, printable, size
+from stormlog._base.text import counted, printable, shortened, size
+from stormlog._model.inventory import with_source
 from stormlog._model.recording import Recording
 from stormlog._model.records import Location
 from stormlog._reports import words
@@ -102,7 +103,7 @@ def _verdict(report: Report) -> Iterator[_Line]:
         yield _Line(finding.title, words.badge(finding), _TONES.get(finding.severity, _QUIET))
         for label, value in words.details(finding):
             if isinstance(value, Location):
-                yield _Line(f"{label} {value}   {value.source or ''}")
+                yield _Line(f"{label} {with_source(value)}")
             elif label == "held by":
                 yield _Line(f"{label} {value}")
 
@@ -110,7 +111,7 @@ def _verdict(report: Report) -> Iterator[_Line]:
 def _plain(text: str) -> str:
     # XML has no way to write the last two code points.
     text = printable(text).replace("\ufffe", "\\ufffe").replace("\uffff", "\\uffff")
-    return text if len(text) <= _LINE_LENGTH else f"{text[:_LINE_LENGTH]}…"
+    return shortened(text, _LINE_LENGTH)
 
 
 def _in(unit: Unit) -> str:
@@ -146,7 +147,7 @@ def _draw_timeline(row: Any, chart: Chart, x: Unit, end_s: float) -> None:
 
     plot([chart.peak], "o", color=_INK, markersize=4, label="peak", clip_on=False)
     if chart.spikes:
-        plot(chart.spikes, "^", color=_INK, markersize=4, label="a high between two samples")
+        plot(chart.spikes, "^", color=_INK, markersize=4, label="a spike between two samples")
     if ahead := chart.forecast:
         plot([ahead.start, ahead.end], "--", color=_INK, label=ahead.label)
     for limit in chart.limits:

@@ -1,10 +1,12 @@
-"""A recording as one Parquet table, which docs/parquet.md describes."""
+"""A recording's samples as one table: CSV, JSON or Parquet."""
 
+import csv
+import json
 from pathlib import Path
 from typing import Any
 
-from stormlog._base.errors import StormlogError
 from stormlog._base.lazy import require
+from stormlog._base.text import printable
 from stormlog._model.format import FORMAT_VERSION
 from stormlog._model.recording import Recording, Timeline
 
@@ -25,14 +27,13 @@ _LABELS = {
     "kind": "string",
     "plugin": "string",
 }
+# Those of CSV and JSON.
+_SHORT_LABELS = ("host", "pid", "role", "rank", "device", "series", "unit", "kind", "plugin")
 _ROWS_IN_GROUP = 250_000
 
 
-def write_parquet(recording: Recording, path: Path) -> None:
-    try:
-        arrow, parquet = require("pyarrow"), require("pyarrow.parquet")
-    except ImportError as error:
-        raise StormlogError(str(error)) from None
+def _write_parquet(recording: Recording, path: Path) -> None:
+    arrow, parquet = require("pyarrow"), require("pyarrow.parquet")
     figures = {"time": arrow.timestamp("ms", "UTC"), "time_s": "float64", "value": "float64"}
     schema = arrow.schema((_LABELS | figures).items(), {"stormlog_format": str(FORMAT_VERSION)})
     # Given a file and not its name, pyarrow leaves the errors to Python and takes it for no URL.
@@ -80,3 +81,53 @@ def _labels(recording: Recording, timeline: Timeline) -> dict[str, object]:
 def _valid(label: object) -> object:
     """Parquet's text is UTF-8, which a file's name need not be."""
     return label.encode(errors="backslashreplace").decode() if isinstance(label, str) else label
+
+
+def _short_labels(recording: Recording, timeline: Timeline) -> dict[str, object]:
+    labels = _labels(recording, timeline)
+    return {name: labels[name] for name in _SHORT_LABELS}
+
+
+def _columns(timeline: Timeline) -> tuple[list[float], list[float]]:
+    values = [int(value) if value.is_integer() else value for value in timeline.values.tolist()]
+    return timeline.times_s.round(3).tolist(), values
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _write_csv(recording: Recording, path: Path) -> None:
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["time_s", *_SHORT_LABELS, "value"])
+        for timeline in recording.timelines():
+            labels = [_as_text(label) for label in _short_labels(recording, timeline).values()]
+            rows = zip(*_columns(timeline), strict=True)
+            table.writerows((time_s, *labels, value) for time_s, value in rows)
+
+
+def _write_json(recording: Recording, path: Path) -> None:
+    document = {
+        "command": recording.command,
+        "started_unix_s": recording.started_unix_s,
+        "duration_s": round(recording.duration_s, 3),
+        "timelines": [
+            _short_labels(recording, timeline)
+            | dict(zip(("times_s", "values"), _columns(timeline), strict=True))
+            for timeline in recording.timelines()
+        ],
+        "events": [
+            {"host": source.manifest.host, "pid": source.process and source.process.pid, **fields}
+            for fields, source in recording._events
+        ],
+    }
+    with open(path, "w", encoding="utf-8") as file:
+        json.dump(document, file)
+
+
+WRITERS = {"csv": _write_csv, "json": _write_json, "parquet": _write_parquet}

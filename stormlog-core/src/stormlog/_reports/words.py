@@ -64,7 +64,7 @@ def headline(report: Report) -> str:
 def _file_headline(report: Report) -> str:
     words = report.file.format if report.file else "recording"
     if report.file and report.file.partial:
-        words += ", partial"
+        words += ", read in part"
     if report.duration_s:
         words += f", covering {duration(report.duration_s)}"
     return f"out of memory ({words})" if report.status == "oom" else words

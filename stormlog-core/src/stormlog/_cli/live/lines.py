@@ -5,7 +5,7 @@ from datetime import timedelta
 from stormlog._analysis.live.follow import Follower, View
 from stormlog._base.blocks import GAP, line
 from stormlog._base.text import size
-from stormlog._cli.live.tables import device_name, findings, heading, sheets
+from stormlog._cli.live.tables import device_name, findings, heading, tables
 from stormlog._cli.pipes import reader_has_left
 from stormlog._model.records import HOST, Finding
 from stormlog._reports.layout import finding_blocks
@@ -19,14 +19,14 @@ def print_view(view: View) -> None:
     target = console()
     width = min(target.width, _WIDTH)
     print_blocks(heading(view))
-    for name, sheet in sheets(view).items():
-        if sheet:
+    for name, table in tables(view).items():
+        if table:
             target.print()
-            target.print(sheet.header(width), style="bold")
-            for index in range(min(len(sheet), _MOST_ROWS)):
-                target.print(sheet.line(index, width, ascii_only=target.options.ascii_only))
-            if len(sheet) > _MOST_ROWS:
-                target.print(text(f"and {len(sheet) - _MOST_ROWS:,} more {name}", "dim"))
+            target.print(table.header(width), style="bold")
+            for index in range(min(len(table), _MOST_ROWS)):
+                target.print(table.line(index, width, ascii_only=target.options.ascii_only))
+            if len(table) > _MOST_ROWS:
+                target.print(text(f"and {len(table) - _MOST_ROWS:,} more {name}", "dim"))
     print_blocks([GAP, line("Findings", "title"), *findings(view), GAP])
 
 

@@ -17,10 +17,10 @@ from textual.strip import Strip
 
 from stormlog._analysis.live.follow import Follower, View
 from stormlog._base.text import duration
-from stormlog._cli.live.tables import Sheet, findings, heading, sheets
+from stormlog._cli.live.tables import LiveTable, findings, heading, tables
 from stormlog._reports.terminal import console, text, wrapped
 
-_SHEETS = ("devices", "ranks", "processes")
+_TABLES = ("devices", "ranks", "processes")
 # Findings that are fresher than this need no date.
 _FRESH_S = 10.0
 # The heading and the keys.
@@ -86,7 +86,7 @@ class Top(App[Exception]):
         self._ascii_only = console().options.ascii_only
 
     def compose(self) -> ComposeResult:
-        for name in ("heading", *_SHEETS, "findings", "keys"):
+        for name in ("heading", *_TABLES, "findings", "keys"):
             pane = _Pane(id=name, classes="ascii" * self._ascii_only)
             pane.can_focus = name not in ("heading", "keys")
             yield pane
@@ -126,8 +126,8 @@ class Top(App[Exception]):
         view, width = self._view, screen.width
         top = [next(wrapped([block], self.console, 1000)) for block in heading(view)]
         self._pane("heading").show(len(top), lambda number, width: top[number])
-        for name, sheet in sheets(view).items():
-            self._draw_sheet(self._pane(name), sheet)
+        for name, table in tables(view).items():
+            self._draw_table(self._pane(name), table)
 
         # Tables are slow to lay out, and findings change only with an analysis.
         shown = view.report.findings, view.report.notes, view.is_live, width
@@ -140,19 +140,19 @@ class Top(App[Exception]):
         self._pane("findings").show(
             len(lines) + 1, lambda number, width: lines[number - 1] if number else Text(title)
         )
-        wanted = {name: self._pane(name).virtual_size.height for name in (*_SHEETS, "findings")}
+        wanted = {name: self._pane(name).virtual_size.height for name in (*_TABLES, "findings")}
         heights = _shared(screen.height - _FIXED_LINES, wanted)
-        for name in _SHEETS:
+        for name in _TABLES:
             self._pane(name).styles.height = heights[name]
 
-    def _draw_sheet(self, pane: _Pane, sheet: Sheet) -> None:
+    def _draw_table(self, pane: _Pane, table: LiveTable) -> None:
         def line(number: int, width: int) -> Text:
             if not number:
-                return sheet.header(width)
-            return sheet.line(number - 1, width, ascii_only=self._ascii_only)
+                return table.header(width)
+            return table.line(number - 1, width, ascii_only=self._ascii_only)
 
-        pane.display = bool(sheet)
-        pane.show(len(sheet) + bool(sheet), line)
+        pane.display = bool(table)
+        pane.show(len(table) + bool(table), line)
 
 
 def _shared(lines: int, wanted: dict[str, int]) -> dict[str, int]:

@@ -30,7 +30,7 @@ class _Row:
     remark: str = ""
 
 
-class Sheet:
+class LiveTable:
     def __init__(self, rows: Sequence[_Row], until_s: float) -> None:
         self._rows, self._until_s = rows, until_s
         self._widths = {
@@ -88,7 +88,7 @@ def sparkline(levels: Sequence[float | None], blocks: str = _BLOCKS) -> str:
     return "".join(" " if v is None else blocks[max(round(v / step), 0)] for v in levels)
 
 
-def sheets(view: View) -> dict[str, Sheet]:
+def tables(view: View) -> dict[str, LiveTable]:
     now = ">Now" if view.is_live else ">Last"
     has_hosts = len({gauge.host for gauge in view.devices}) > 1
     ranks = [g for g in view.processes if g.process.role == "main" and g.process.rank is not None]
@@ -103,7 +103,7 @@ def sheets(view: View) -> dict[str, Sheet]:
         # A file may name no process.
         "processes": [_process_row(gauge, has_hosts) for gauge in others if gauge.process.pid],
     }
-    return {name: Sheet(own, view.report.duration_s) for name, own in rows.items()}
+    return {name: LiveTable(own, view.report.duration_s) for name, own in rows.items()}
 
 
 def _device_row(gauge: DeviceGauge, now: str, has_hosts: bool) -> _Row:

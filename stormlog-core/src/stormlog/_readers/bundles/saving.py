@@ -28,11 +28,11 @@ def documents(recording: Recording) -> dict[str, Any]:
     events: dict[Source, list[Any]] = {source: [] for source in recording._sources}
     for fields, source in recording._events:
         events[source].append({**fields, "time_s": round(fields["time_s"] - source.start_s, 6)})
-    keepers = _keepers(recording)
+    last_writers = _last_writers(recording)
     for number, timeline in enumerate(recording.timelines(), 1):
         declared = SeriesDeclared(id=number, series=timeline.series, plugin=timeline.plugin)
         fields = {"kind": declared.kind, **converter.unstructure(declared)}
-        events[keepers[timeline.host]].append(fields)
+        events[last_writers[timeline.host]].append(fields)
     for source, own in events.items():
         # Its samples may now be another's, so they no longer show how long it lived.
         own.append({"kind": "last_seen", "time_s": round(source.end_s - source.start_s, 6)})
@@ -50,9 +50,9 @@ def encoded(name: str, document: Any) -> bytes:
 
 def sample_files(recording: Recording) -> Iterator[tuple[str, bytes]]:
     """They hold numbers only."""
-    keepers = _keepers(recording)
+    last_writers = _last_writers(recording)
     for number, timeline in enumerate(recording.timelines(), 1):
-        source = keepers[timeline.host]
+        source = last_writers[timeline.host]
         for start in range(0, len(timeline.values), _ROWS_IN_SEGMENT):
             part = slice(start, start + _ROWS_IN_SEGMENT)
             times_s = (timeline.times_s[part] - round(source.start_s, 3)).round(6).tolist()
@@ -62,7 +62,7 @@ def sample_files(recording: Recording) -> Iterator[tuple[str, bytes]]:
             yield f"{_folder(recording, source)}/{name}", text.encode()
 
 
-def _keepers(recording: Recording) -> dict[str, Source]:
+def _last_writers(recording: Recording) -> dict[str, Source]:
     """A timeline may join several writers' readings. Each host's last writer takes them all."""
     return {s.manifest.host: s for s in sorted(recording._sources, key=lambda s: s.end_s)}
 

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import math
 import re
-from collections.abc import Iterator
 from datetime import datetime, timezone
 from importlib.resources import files
 from pathlib import Path
@@ -14,20 +13,14 @@ import jinja2
 import numpy as np
 
 from stormlog._analysis.report import Report
-from stormlog._base.text import counted, duration, printable, size
+from stormlog._base.text import counted, duration, printable, shortened, size
 from stormlog._base.version import __version__
 from stormlog._model.file_events import Holdings
-from stormlog._model.inventory import (
-    bound_sign,
-    census_caveats,
-    holder_name,
-    holder_summary,
-    role_bytes,
-)
+from stormlog._model.inventory import contents_blocks
 from stormlog._model.recording import Recording
 from stormlog._model.records import Location
 from stormlog._reports import words
-from stormlog._reports.charts import Chart, Charts, charts_of
+from stormlog._reports.charts import Chart, Charts, Lane, charts_of
 from stormlog._reports.heat_map import HeatMap, heat_maps
 from stormlog._reports.scales import COLORS, HEAT_COLORS, Unit, byte_unit, time_unit
 
@@ -67,11 +60,7 @@ def write_page(recording: Recording, report: Report, path: Path) -> None:
         data=_data(charts, timelines, maps),
         holdings=recording.events(Holdings),
         phases=[words.phase_row(use) for _, use in sorted(highest)],
-        role_bytes=role_bytes,
-        bound_sign=bound_sign,
-        holder_name=holder_name,
-        holder_summary=holder_summary,
-        census_caveats=census_caveats,
+        contents_blocks=contents_blocks,
         version=__version__,
         scripts=scripts,
         hashes=list(map(_hash, scripts)),
@@ -97,11 +86,7 @@ def _as_text(value: Any) -> Any:
     """The template escapes markup. This deals with control codes and endless strings."""
     if hasattr(value, "__html__"):
         return value
-    return _label(str(value), _LONGEST_TEXT)
-
-
-def _label(text: str, most: int = _LONGEST_LABEL) -> str:
-    return printable(text if len(text) <= most else f"{text[:most]}…")
+    return printable(shortened(str(value), _LONGEST_TEXT))
 
 
 def _hash(script: str) -> str:
@@ -134,41 +119,37 @@ def _data(charts: Charts, timelines: list[Chart], maps: list[HeatMap]) -> dict[s
         "end": x(charts.end_s),
         "colors": COLORS,
         "heatColors": HEAT_COLORS.title(),
-        "charts": [dict(_chart_data(chart, x)) for chart in timelines],
+        "charts": [_chart_data(chart, x) for chart in timelines],
         "maps": [_map_data(each, x) for each in maps],
     }
 
 
-def _chart_data(chart: Chart, x: _Axis) -> Iterator[tuple[str, Any]]:
+def _chart_data(chart: Chart, x: _Axis) -> dict[str, Any]:
     y = _Axis(byte_unit(chart.ceiling_bytes), chart.ceiling_bytes, _BYTE_DIGITS)
 
     def points(*some: Any) -> dict[str, Any]:
         return {"x": x([p.time_s for p in some]), "y": y([p.bytes for p in some])}
 
-    yield "unit", y.unit.name
-    yield "ceiling", y(chart.ceiling_bytes)
-    yield "times", x(chart.times_s)
-    yield (
-        "layers",
-        [
+    def lane(each: Lane) -> dict[str, Any]:
+        label = printable(shortened(each.label, _LONGEST_LABEL))
+        spans = x([(span.start_s, span.end_s) for span in each.spans])
+        return {"kind": each.kind, "label": label, "spans": spans}
+
+    return {
+        "unit": y.unit.name,
+        "ceiling": y(chart.ceiling_bytes),
+        "times": x(chart.times_s),
+        "layers": [
             {"label": p.label, "color": p.color, "y": y(p.values), "isOffScale": p.is_off_scale}
             for p in chart.layers
         ],
-    )
-    yield "peak", points(chart.peak) | {"label": f"peak {size(chart.peak.bytes)}"}
-    yield "spikes", points(*chart.spikes)
-    yield "limits", [{"label": mark.label, "at": y(mark.at)} for mark in chart.limits]
-    yield "failures", [{"label": mark.label, "at": x(mark.at)} for mark in chart.failures]
-    yield "forecast", chart.forecast and points(chart.forecast.start, chart.forecast.end)
-    lanes = [
-        {
-            "kind": k.kind,
-            "label": _label(k.label),
-            "spans": x([(s.start_s, s.end_s) for s in k.spans]),
-        }
-        for k in chart.lanes
-    ]
-    yield "lanes", lanes
+        "peak": points(chart.peak) | {"label": f"peak {size(chart.peak.bytes)}"},
+        "spikes": points(*chart.spikes),
+        "limits": [{"label": mark.label, "at": y(mark.at)} for mark in chart.limits],
+        "failures": [{"label": mark.label, "at": x(mark.at)} for mark in chart.failures],
+        "forecast": chart.forecast and points(chart.forecast.start, chart.forecast.end),
+        "lanes": list(map(lane, chart.lanes)),
+    }
 
 
 def _map_data(heat: HeatMap, x: _Axis) -> dict[str, Any]:
