@@ -2,9 +2,11 @@
 
 import json
 import math
+import sys
 
 import pexpect
 import pytest
+from commands import cli_here
 
 from stormlog import StormlogError
 from stormlog._base.sizes import parse_size
@@ -121,6 +123,16 @@ def test_a_terminal_shows_progress(folder, monkeypatch):
         terminal.expect("950 is the largest")
 
 
+@pytest.fixture
+def fit_here(folder, monkeypatch):
+    monkeypatch.syspath_prepend(folder)
+    before = set(sys.modules)
+    yield lambda *arguments: cli_here("fit", *arguments, cwd=folder)
+    for name in set(sys.modules) - before:
+        if str(getattr(sys.modules[name], "__file__", None)).startswith(str(folder)):
+            del sys.modules[name]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -138,8 +150,8 @@ def test_a_terminal_shows_progress(folder, monkeypatch):
         (["both.py:step"], "Add --framework with one of tensorflow, torch"),
     ],
 )
-def test_bad_input_is_explained(fit, arguments, words):
-    result = fit("--memory", "1GiB", *arguments)
+def test_bad_input_is_explained(fit_here, arguments, words):
+    result = fit_here("--memory", "1GiB", *arguments)
     assert (result.returncode, result.stdout) == (2, "")
     assert words in result.stderr
     assert "Traceback" not in result.stderr

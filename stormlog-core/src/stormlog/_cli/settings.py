@@ -14,7 +14,7 @@ from stormlog._analysis.accept import rules
 from stormlog._base.errors import StormlogError
 from stormlog._model.records import SEVERITIES
 from stormlog._plugins.discovery import ESCALATION, Plugin, disabled_names, discover
-from stormlog._sampling.prometheus.destinations import outlets
+from stormlog._sampling.prometheus.destinations import outputs
 from stormlog._sampling.sampler import check_interval
 from stormlog._storage.retention.cap import cap_bytes
 
@@ -84,8 +84,8 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "interval": partial(_passing, _seconds, check_interval),
     "max-disk": partial(_passing, _word, cap_bytes),
     "max-increase": partial(_passing, _word, _limit),
-    "prometheus": partial(_passing, _word, lambda address: outlets(address, None)),
-    "prometheus-textfile": partial(_passing, _word, lambda path: outlets(None, path)),
+    "prometheus": partial(_passing, _word, lambda address: outputs(address, None)),
+    "prometheus-textfile": partial(_passing, _word, lambda path: outputs(None, path)),
 }
 
 
