@@ -10,6 +10,7 @@ from pathlib import Path
 from fuzz import seeds
 
 import stormlog
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.oom.verdict import oom_finding
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._base.sizes import parse_size
@@ -55,7 +56,7 @@ def as_folder(data):
 
 def as_message(data):
     figures = parse_oom(data.decode(errors="replace"))
-    return bool(figures and oom_finding(figures))
+    return bool(figures and oom_finding(figures, Advisor()))
 
 
 def as_pickle(data):
