@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+import stormlog
 from stormlog._builtin.host.limits import device_of, read_limits
 from stormlog._capture.tree import ProcessTree
 from stormlog._process.host import shares
@@ -18,32 +19,50 @@ from stormlog._process.host.identity import birth_of
 from stormlog._process.host.listing import parent_of
 from stormlog._process.host.machine import Machine
 from stormlog._process.host.process import read_memory
-from support import MIB, run_job, wait_until, write_job
+from support import MIB, STORMLOG, run_job, wait_until, write_job
 
 GIB = 2**30
 
 
-def test_pages_shared_by_forks_count_once(tmp_path):
+def recorded_until(start, folder, source, processes, least_bytes, **variables):
+    """The job prints when it is ready, and ends with its input, once its total has been read."""
+    write_job(folder, source)
+    watcher = start(STORMLOG, "run", "-o", "recording", "job.py", env=os.environ | variables)
+    watcher.stdout.readline()
+
+    def is_read():
+        recording = stormlog.load(folder / "recording")
+        has_all = len(recording.timelines("pss_bytes")) == processes
+        return has_all and (total := recording.timeline("job_bytes")) and total.peak > least_bytes
+
+    wait_until(is_read)
+    watcher.communicate()
+    assert watcher.returncode == 0
+    return folder / "recording"
+
+
+def test_pages_shared_by_forks_count_once(start, tmp_path):
     source = """
-        import os, time
+        import os
         shared = b"x" * (150 * 2**20)
         for _ in range(3):
             if os.fork() == 0:
                 own = b"y" * (30 * 2**20)
-                time.sleep(2)
+                os.read(0, 1)
                 os._exit(0)
+        print(flush=True)
         for _ in range(3):
             os.wait()
     """
-    run = run_job(tmp_path, source)
-    assert sum(t.peak for t in run.recording.timelines("rss_bytes")) > 4 * 150 * MIB
+    path = recorded_until(start, tmp_path, source, 4, 240 * MIB)
+    assert sum(t.peak for t in stormlog.load(path).timelines("rss_bytes")) > 4 * 150 * MIB
     # The rest is Python itself, and the pages that each fork copies.
-    assert 240 * MIB < run.report["peak_bytes"] < 340 * MIB
+    assert 240 * MIB < stormlog.analyze(path).peak_bytes < 340 * MIB
 
 
-def test_queued_shared_memory_counts_once_and_only_if_it_is_the_jobs(tmp_path):
+def test_queued_shared_memory_counts_once_and_only_if_it_is_the_jobs(start, tmp_path):
     source = """
-        import mmap, os, tempfile, time
+        import mmap, os, tempfile
 
         def filled(file):
             os.posix_fallocate(file.fileno(), 0, 100 * 2**20)
@@ -57,15 +76,16 @@ def test_queued_shared_memory_counts_once_and_only_if_it_is_the_jobs(tmp_path):
         theirs = open(os.environ["THEIRS"], "r+b")
         if os.fork() == 0:
             read[::4096]
-            time.sleep(2)
+            print(flush=True)
+            os.read(0, 1)
             os._exit(0)
         os.wait()
         os.remove(named)
     """
     with tempfile.NamedTemporaryFile(dir="/dev/shm") as theirs:
         os.posix_fallocate(theirs.fileno(), 0, 100 * MIB)
-        run = run_job(tmp_path, source, env={"THEIRS": theirs.name})
-    assert 400 * MIB < run.report["peak_bytes"] < 490 * MIB
+        path = recorded_until(start, tmp_path, source, 2, 400 * MIB, THEIRS=theirs.name)
+    assert 400 * MIB < stormlog.analyze(path).peak_bytes < 490 * MIB
 
 
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])

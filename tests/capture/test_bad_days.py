@@ -9,9 +9,11 @@ import sys
 import time
 
 import pytest
+from typer.testing import CliRunner
 
 import stormlog
 from stormlog._capture.attached import find_process, watch_process
+from stormlog._cli import build_app
 from stormlog._storage.rendezvous.folder import claim
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
@@ -81,10 +83,16 @@ def test_a_failing_disk_gives_one_warning_and_the_job_goes_on(start, tmp_path, f
 def test_running_out_of_descriptors_for_a_while_loses_nothing(tmp_path):
     source = """
         import resource, time, stormlog
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        from stormlog._capture.recorder import active
+        limits, turns = resource.getrlimit(resource.RLIMIT_NOFILE), set()
         stormlog.step()
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-        time.sleep(1.2)
+        sampler = active[0].sampler
+        sampler.observers.append(lambda *sample: turns.add("sampled"))
+        sampler.chores.append(lambda: turns and turns.add(time.monotonic()))
+        # A sample, and then two flushes, of which the first has ended.
+        while len(turns) < 3:
+            time.sleep(0.05)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         stormlog.step()
     """
@@ -125,16 +133,23 @@ def inputs(tmp_path):
         ("analyze newer", "uses format 99"),
     ],
 )
-def test_bad_input_exits_2_names_its_cause_and_touches_nothing(inputs, command, message):
+def test_bad_input_names_its_cause_and_touches_nothing(inputs, monkeypatch, command, message):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in inputs.rglob("*")}
 
-    before = contents()
-    result = cli(*command.split(), cwd=inputs)
-    assert (result.returncode, result.stdout) == (2, "")
-    assert message in result.stderr
-    assert result.stderr.count("\n") == 1
+    monkeypatch.chdir(inputs)
+    before, words = contents(), command.split()
+    result = CliRunner().invoke(build_app(words[:1]), words)
+    assert (isinstance(result.exception, stormlog.StormlogError), result.output) == (True, "")
+    assert message in str(result.exception)
+    assert "\n" not in str(result.exception)
     assert contents() == before
+
+
+def test_bad_input_exits_2_with_one_line(inputs):
+    result = cli("run", "-o", "notes", "job.py", cwd=inputs)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert "notes holds other files" in result.stderr
 
 
 def test_a_python_without_stormlog_is_watched_from_outside(tmp_path):

@@ -8,8 +8,10 @@ import time
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import stormlog
+from stormlog._cli import build_app
 from stormlog.plugin import Buffer, Contents, Inspector, hookimpl
 from stormlog.testing import FakeDevice, registered
 from support import MIB, STORMLOG, cli, run_job, wait_until, write_job
@@ -71,13 +73,19 @@ def test_one_forecast_names_the_limit_that_binds(leaking):
         (["kind=leak"], 0),
         (["container"], 0),
         (["kind=images", "image"], 1),
-        (["colour=red"], 2),
     ],
 )
 def test_only_growth_that_was_not_accepted_fails(leaking, accepted, exit_code):
     options = [word for pattern in accepted for word in ("--accept", pattern)]
-    result = cli("analyze", leaking.folder, "--fail-on", "medium", *options, cwd=leaking.folder)
-    assert result.returncode == exit_code
+    command = ["analyze", str(leaking.folder), "--fail-on", "medium", *options]
+    result = CliRunner().invoke(build_app(["analyze"]), command, catch_exceptions=False)
+    assert result.exit_code == exit_code
+
+
+@needs_proc
+def test_a_rule_for_an_unknown_field_is_refused(leaking):
+    result = cli("analyze", leaking.folder, "--accept", "colour=red", cwd=leaking.folder)
+    assert result.returncode == 2
 
 
 @needs_proc

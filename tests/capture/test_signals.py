@@ -86,12 +86,11 @@ def test_a_signal_sent_twice_while_the_listener_waits_for_a_core_is_not_repeated
     assert job.further_signals() == []
 
 
-@pytest.mark.parametrize("pattern", ["job.py", "stormlog run", "python"])
-def test_signalling_processes_by_their_command_line_reaches_the_job_once(job, pattern):
-    for process in [p for p in reversed(job.processes()) if pattern in " ".join(p.cmdline())]:
-        process.terminate()
-    assert job.next_signal() == SIGTERM
-    assert job.further_signals() == []
+def test_signalling_processes_by_their_command_line_reaches_the_job_once(job):
+    for pattern, number in (("job.py", SIGTERM), ("stormlog run", SIGHUP), ("python", SIGUSR1)):
+        for process in [p for p in reversed(job.processes()) if pattern in " ".join(p.cmdline())]:
+            process.send_signal(number)
+        assert (job.next_signal(), job.further_signals()) == (number, []), pattern
 
 
 def test_a_job_that_left_the_group_still_gets_the_groups_signals(start, tmp_path):

@@ -12,6 +12,7 @@ from support import cli, run_job, wait_until, write_job
 # A FIFO that nobody reads blocks `open`, as a dead file server does.
 STALL = """
 import glob, os, time
+import stormlog
 from stormlog._capture.recorder import active
 from stormlog.plugin import Collector, Series
 
@@ -35,8 +36,12 @@ class Flood(Collector):
         return dict.fromkeys(self.series, Flood.samples) if Flood.samples <= 70 else {}
 
 path = stall("recorder")
-time.sleep(1.6)
-active[0].sampler.add("flood", Flood())
+sampler = active[0].sampler
+# Until a write has been stuck for a while. A step gives it something to write.
+while sampler._samples_taken - (sampler._write_began or sampler._samples_taken) < 20:
+    stormlog.step()
+    time.sleep(0.05)
+sampler.add("flood", Flood())
 while Flood.samples <= 70:
     time.sleep(0.05)
 reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

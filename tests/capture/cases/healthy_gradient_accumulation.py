@@ -5,12 +5,12 @@ import time
 import torch
 
 torch.set_num_threads(1)
-model = torch.nn.Sequential(torch.nn.Linear(64, 1024), torch.nn.Tanh(), torch.nn.Linear(1024, 1))
+model = torch.nn.Sequential(torch.nn.Linear(8, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 for _ in range(12):
     total = 0
     for _ in range(20):
-        total = total + model(torch.randn(512, 64)).square().mean()
+        total = total + model(torch.randn(512, 8)).square().mean()
         time.sleep(0.015)
     total.backward()
     optimizer.step()

@@ -9,5 +9,5 @@ for index in range(120):
     shards.append(np.full((512, 512), float(index)))
     time.sleep(0.02)
 for step in range(160):
-    (shards[step % 120][:64] @ shards[0]).sum()
+    (shards[step % 120][:4] @ shards[0]).sum()
     time.sleep(0.02)
