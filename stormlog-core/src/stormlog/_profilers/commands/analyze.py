@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ from typing import Any
 import cattrs
 
 from stormlog._analysis.leak.by_sample import LEAST_LEAK_SAMPLES
-from stormlog._analysis.report import Report, analyze
+from stormlog._analysis.report import analyze
 from stormlog._base.lazy import require
 from stormlog._base.text import MIB, printable
 from stormlog._model.format import RUN_FILE, converter
@@ -30,113 +29,98 @@ from stormlog._profilers.commands.console import (
     check_writable,
     say,
 )
-from stormlog._profilers.formats.events import TelemetryEventV4
 from stormlog._profilers.formats.files import replacing, write_json
 from stormlog._profilers.formats.samples import Stream, streams_of
-from stormlog._profilers.formats.saved import Saved, open_saved, stated_in
-from stormlog._profilers.formats.sessions import SessionSummary
+from stormlog._profilers.formats.saved import open_saved, stated_in
 from stormlog._profilers.plots.figures import Lines, draw
 from stormlog._profilers.profiling.units import format_bytes
 from stormlog._storage.foreign.input import Input
 from stormlog._storage.write.user_files import default_name
 
 
-@dataclass
 class _Analysis:
-    saved: Saved
-    session: SessionSummary | None
-    events: list[TelemetryEventV4]
-    streams: list[Stream]
-    stated: dict[str, Any]
-    engine: Report
-    findings: list[Finding]
-    # The findings were made while the job ran, from far more than this file holds.
-    is_judged: bool
+    def __init__(self, name: str, session_id: str | None) -> None:
+        if Path(name, RUN_FILE).is_file():
+            raise CommandError(f"{name} is a recording. Use: stormlog analyze {name}", BAD_INPUT)
+        try:
+            with ExitStack() as stack:
+                self.saved = open_saved(source := Input(Path(name), stack))
+            sessions = job_of(self.saved, session_id)
+        except FileNotFoundError as error:
+            raise CommandError(f"Input file {error.filename} not found.", BAD_INPUT) from None
+        except OSError as error:
+            raise CommandError(
+                f"Cannot read {error.filename}: {error.strerror}.", BAD_INPUT
+            ) from None
+        except ValueError as error:
+            raise CommandError(str(error), BAD_INPUT) from None
+        self.session = sessions[0].summary if sessions else None
+        self.events = [event for session in sessions for event in session.events]
+        self.streams, self.stated = streams_of(self.events), stated_in(self.saved, sessions)
+        engine = analyze(recording_of(source, self.saved, sessions))
+        self.notes, self.findings, self.is_judged = engine.notes, engine.findings, False
+        # Findings that were made while the job ran come from far more than this file holds.
+        with suppress(KeyError, TypeError, cattrs.BaseValidationError):
+            self.findings = converter.structure(self.stated["findings"], list[Finding])
+            self.is_judged = True
+        # The fullest accelerator, or else the host.
+        main = max(self.streams, key=lambda s: (s.device != HOST, _highest(s)), default=None)
+        known = [(t, level) for t, level in (main.points if main else ()) if level is not None]
+        self.times_s, self.levels = [t for t, _ in known], [level for _, level in known]
+        self.peak_bytes = engine.peak_bytes or max(self.levels, default=None)
 
-    @property
-    def series(self) -> tuple[list[float], list[int]]:
-        """The times and levels of the fullest accelerator, or else of the host."""
-        if not self.streams:
-            return [], []
-        stream = max(
-            self.streams, key=lambda s: (s.device != HOST, max(filter(None, s.levels), default=0))
-        )
-        known = [(time_s, level) for time_s, level in _points(stream) if level is not None]
-        return [time_s for time_s, _ in known], [level for _, level in known]
 
-    @property
-    def peak_bytes(self) -> int | None:
-        return self.engine.peak_bytes or max(self.series[1], default=None)
+def _highest(stream: Stream) -> int:
+    return max(filter(None, stream.levels), default=0)
 
 
 def run(options: Namespace) -> int:
-    analysis = _open(options.input, options.session_id)
+    analysis = _Analysis(options.input, options.session_id)
     with ExitStack() as stack:
+        text_path, json_path, plot_path = paths = _outputs(analysis, options, stack)
+        for path in filter(None, paths):
+            if Path(path).resolve() == Path(options.input).resolve():
+                raise CommandError(f"{path} is the input. Write the report to another file.", ERROR)
+            check_writable(path)
+        if plot_path:
+            _check_picture(plot_path)
 
-        def ours(folder: str | None, name: str) -> Path:
-            return stack.enter_context(default_name(Path(folder or "", name)))
-
-        plot_path = None
-        if not options.tool.saves_series:
-            is_text = options.format == "txt"
-            text_path, json_path = (options.output, None) if is_text else (None, options.output)
-            if options.visualization:
-                is_ranked = len({event.rank for event in analysis.events}) > 1
-                name = "cross_rank_timeline.png" if is_ranked else PLOT_NAME
-                plot_path = ours(options.plot_dir, name)
-        else:
-            text_path = options.report
-            json_path = options.output and ours(options.output, "analysis.json")
-            if options.plot:
-                plot_path = Path(options.output or "", options.plot)
-            elif options.visualize or options.plot == "":
-                plot_path = ours(options.output, PLOT_NAME)
-        _tell(analysis, options, text_path, json_path, plot_path)
+        report, takes_flags = _report(analysis), options.tool.saves_series
+        lines = [*_overview(analysis, options.input), *_findings(analysis, report)]
+        lines += _asked_for(analysis, options) if takes_flags else _grade(analysis, report)
+        say(*lines)
+        if text_path:
+            with replacing(text_path) as file:
+                file.writelines(f"{printable(line)}\n" for line in lines)
+        if json_path:
+            write_json(json_path, report)
+        say(*(f"Analysis report saved to {path}" for path in (text_path, json_path) if path))
+        if plot_path:
+            say(_plot(analysis.streams, plot_path))
     return 0
 
 
-def _tell(
-    analysis: _Analysis,
-    options: Namespace,
-    text_path: str | None,
-    json_path: str | Path | None,
-    plot_path: Path | None,
-) -> None:
-    for path in filter(None, (text_path, json_path, plot_path)):
-        if Path(path).resolve() == Path(options.input).resolve():
-            raise CommandError(f"{path} is the input. Write the report to another file.", ERROR)
-        check_writable(path)
-    if plot_path:
-        _check_picture(plot_path)
+def _outputs(
+    analysis: _Analysis, options: Namespace, stack: ExitStack
+) -> tuple[str | None, str | Path | None, Path | None]:
+    """Where the text, the JSON and the plot go."""
 
-    report = _report(analysis)
-    lines = [*_overview(analysis, options.input), *_findings(analysis, report)]
-    lines += (
-        _asked_for(analysis, options) if options.tool.saves_series else _grade(analysis, report)
-    )
-    say(*lines)
-    if text_path:
-        with replacing(text_path) as file:
-            file.writelines(f"{printable(line)}\n" for line in lines)
-    if json_path:
-        write_json(json_path, report)
-    for path in filter(None, (text_path, json_path)):
-        say(f"Analysis report saved to {path}")
-    if plot_path and analysis.streams:
-        ranked = len({stream.samples[0].rank for stream in analysis.streams}) > 1
-        labels = [f"rank {s.samples[0].rank}, " * ranked + s.device for s in analysis.streams]
-        draw(
-            [
-                Lines(
-                    "Memory over time",
-                    dict(zip(labels, map(_points, analysis.streams), strict=True)),
-                )
-            ],
-            plot_path,
+    def ours(folder: str | None, name: str) -> Path:
+        return stack.enter_context(default_name(Path(folder or "", name)))
+
+    if not options.tool.saves_series:
+        is_ranked = len({event.rank for event in analysis.events}) > 1
+        name = "cross_rank_timeline.png" if is_ranked else PLOT_NAME
+        plot = ours(options.plot_dir, name) if options.visualization else None
+        return (
+            (options.output, None, plot)
+            if options.format == "txt"
+            else (None, options.output, plot)
         )
-        say(f"Visualization saved to {plot_path}")
-    elif plot_path:
-        say("Visualization skipped: there are no samples to draw.")
+    plot = Path(options.output or "", options.plot) if options.plot else None
+    if not plot and (options.visualize or options.plot == ""):
+        plot = ours(options.output, PLOT_NAME)
+    return options.report, options.output and ours(options.output, "analysis.json"), plot
 
 
 def _check_picture(path: Path) -> None:
@@ -145,39 +129,13 @@ def _check_picture(path: Path) -> None:
         raise CommandError(f"Cannot draw {path}. End it in one of: {', '.join(kinds)}.", USAGE)
 
 
-def _open(name: str, session_id: str | None) -> _Analysis:
-    try:
-        if Path(name, RUN_FILE).is_file():
-            raise ValueError(f"{name} is a recording. Use: stormlog analyze {name}")
-        with ExitStack() as stack:
-            saved = open_saved(source := Input(Path(name), stack))
-        sessions = job_of(saved, session_id)
-    except FileNotFoundError as error:
-        raise CommandError(f"Input file {error.filename} not found.", BAD_INPUT) from None
-    except OSError as error:
-        raise CommandError(f"Cannot read {error.filename}: {error.strerror}.", BAD_INPUT) from None
-    except ValueError as error:
-        raise CommandError(str(error), BAD_INPUT) from None
-    events = [event for session in sessions for event in session.events]
-    engine, stated = analyze(recording_of(source, saved, sessions)), stated_in(saved, sessions)
-    judged = None
-    with suppress(KeyError, TypeError, cattrs.BaseValidationError):
-        judged = converter.structure(stated["findings"], list[Finding])
-    return _Analysis(
-        saved=saved,
-        session=sessions[0].summary if sessions else None,
-        events=events,
-        streams=streams_of(events),
-        stated=stated,
-        engine=engine,
-        findings=engine.findings if judged is None else judged,
-        is_judged=judged is not None,
-    )
-
-
-def _points(stream: Stream) -> list[tuple[float, int | None]]:
-    pairs = zip(stream.samples, stream.levels, strict=True)
-    return [(event.timestamp_ns / 1e9, level) for event, level in pairs]
+def _plot(streams: list[Stream], path: Path) -> str:
+    if not streams:
+        return "Visualization skipped: there are no samples to draw."
+    is_ranked = len({stream.samples[0].rank for stream in streams}) > 1
+    series = {f"rank {s.samples[0].rank}, " * is_ranked + s.device: s.points for s in streams}
+    draw([Lines("Memory over time", series)], path)
+    return f"Visualization saved to {path}"
 
 
 def _report(analysis: _Analysis) -> dict[str, Any]:
@@ -197,12 +155,12 @@ def _report(analysis: _Analysis) -> dict[str, Any]:
         "history_dropped_events": None,
         **{name: count for name, count in stated.items() if name.startswith("history_")},
         "findings": converter.unstructure(analysis.findings),
-        "notes": analysis.engine.notes,
+        "notes": analysis.notes,
     }
 
 
 def _overview(analysis: _Analysis, name: str) -> Iterator[str]:
-    times_s, levels = analysis.series
+    times_s, levels = analysis.times_s, analysis.levels
     yield from ("Stormlog Memory Analysis Report", "=" * 40, f"Input file: {name}")
     if session := analysis.session:
         yield f"Telemetry session selected: {session.session_id} ({session.status})"
@@ -217,7 +175,7 @@ def _overview(analysis: _Analysis, name: str) -> Iterator[str]:
         yield f"{label} Memory: {words}{in_mb}"
     if times_s:
         yield f"Duration: {times_s[-1] - times_s[0]:.2f} seconds"
-    yield from (f"Note: {note}" for note in analysis.engine.notes)
+    yield from (f"Note: {note}" for note in analysis.notes)
 
 
 def _findings(analysis: _Analysis, report: dict[str, Any]) -> Iterator[str]:
@@ -243,15 +201,14 @@ def _grade(analysis: _Analysis, report: dict[str, Any]) -> Iterator[str]:
     score = report["optimization_score"]
     graded = f"{score['score']}/100, grade {score['grade']}. " if score["grade"] else ""
     yield from ("", f"Optimization score: {graded}{score['description']}.")
-    if 0 < len(analysis.series[1]) < LEAST_LEAK_SAMPLES and not analysis.is_judged:
+    if 0 < len(analysis.levels) < LEAST_LEAK_SAMPLES and not analysis.is_judged:
         yield f"There are too few samples to show a leak: it takes {LEAST_LEAK_SAMPLES}."
 
 
 def _asked_for(analysis: _Analysis, options: Namespace) -> Iterator[str]:
-    analyzer = options.tool.analyzer()
-    times_s, levels = analysis.series
+    analyzer, levels = options.tool.analyzer(), analysis.levels
     result = SimpleNamespace(
-        timestamps=times_s,
+        timestamps=analysis.times_s,
         memory_usage=[] if analysis.is_judged else [level / analyzer._UNIT for level in levels],
         peak_memory=analysis.peak_bytes,
         average_memory=fmean(levels or [0]),
@@ -277,11 +234,7 @@ def _asked_for(analysis: _Analysis, options: Namespace) -> Iterator[str]:
         score = analyzer.score_optimization(result, analysis.events)
         overall = min(score["overall_score"], SCORE_WITH_LEAK if serious else 10)
         yield from ("", "Optimization Analysis:")
-        yield (
-            f"Overall Score: {overall:.1f}/10"
-            if score["categories"]
-            else "Overall Score: not measured"
-        )
+        yield "Overall Score: " + (f"{overall:.1f}/10" if score["categories"] else "not measured")
         yield from (f"  {name}: {value:.1f}/10" for name, value in score["categories"].items())
         advice = [f.advice for f in serious if f.advice] or score["top_recommendations"]
         yield from ["Top Recommendations:"] if advice else ()

@@ -26,7 +26,7 @@ from stormlog._profilers.commands.console import (
 )
 from stormlog._profilers.commands.info import environment
 from stormlog._profilers.commands.sampling import sample
-from stormlog._profilers.formats.files import system_info, write_json
+from stormlog._profilers.formats.files import new_folder, system_info, write_json
 from stormlog._profilers.formats.sessions import session_fields
 
 _DURATION_S = 5.0
@@ -64,11 +64,7 @@ def _new_bundle(output: str | None, tool: str) -> Path:
     check_writable(root, folder=True)
     name = f"{tool}-diagnose-{time.strftime('%Y%m%d-%H%M%S')}"
     attempts = (root / f"{name}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-    while not is_new:
-        with suppress(FileExistsError):
-            (bundle := next(attempts)).mkdir()
-            return bundle
-    return root
+    return root if is_new else new_folder(attempts)
 
 
 def _write(capture: Capture, options: Namespace) -> int:
@@ -137,10 +133,9 @@ def _summary(capture: Capture, options: Namespace) -> dict[str, Any]:
     # The fullest moment, since a job's last sample shows it tearing down.
     top = max(capture.samples, key=lambda event: event.allocator_allocated_bytes or 0)
     allocated, reserved = top.allocator_allocated_bytes or 0, top.allocator_reserved_bytes
-    on_host, inactive = (
-        capture.facts["memory_source"] == "process_rss",
-        top.allocator_inactive_bytes,
-    )
+    on_host = capture.facts["memory_source"] == "process_rss"
+    inactive = top.allocator_inactive_bytes
+    unused = None if on_host or reserved is None else max(reserved - allocated, 0)
     total = top.device_total_bytes or (
         device_of(Machine(os.getpid())).capacity_bytes if on_host else None
     )
@@ -150,9 +145,7 @@ def _summary(capture: Capture, options: Namespace) -> dict[str, Any]:
         "reserved_bytes": reserved,
         "peak_bytes": capture.peak_bytes,
         "total_bytes": total,
-        "allocator_gap_bytes": None
-        if on_host or reserved is None
-        else max(reserved - allocated, 0),
+        "allocator_gap_bytes": unused,
         "utilization_ratio": used / total if total else None,
         "fragmentation_ratio": inactive / reserved if reserved and inactive is not None else None,
         "num_ooms": sum(finding.kind == "oom" for finding in capture.findings),

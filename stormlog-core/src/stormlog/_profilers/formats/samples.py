@@ -35,6 +35,12 @@ class Stream:
         known = any(level is not None for level in allocated)
         return allocated if known else self.counter("device_used_bytes")
 
+    @property
+    def points(self) -> list[tuple[float, int | None]]:
+        """Each sample's time in seconds, and its level."""
+        pairs = zip(self.samples, self.levels, strict=True)
+        return [(event.timestamp_ns / 1e9, level) for event, level in pairs]
+
 
 def streams_of(events: Iterable[TelemetryEventV4]) -> list[Stream]:
     ordered = sorted(events, key=lambda event: event.timestamp_ns)
