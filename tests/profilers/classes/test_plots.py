@@ -48,6 +48,18 @@ def test_the_timeline_shows_a_peak_that_no_snapshot_has(tmp_path):
     assert path.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_plot_that_fails_leaves_the_earlier_file(tmp_path, monkeypatch):
+    def fail(figure, path, dpi):
+        path.write_text("half")
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fail)
+    (tmp_path / "timeline.png").write_text("earlier")
+    with pytest.raises(OSError, match="full"):
+        stormlog.MemoryVisualizer().plot_memory_heatmap(RESULTS, tmp_path / "timeline")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
 def test_names_stay_text_in_pictures_pages_and_spreadsheets(tmp_path):
     visualizer = stormlog.MemoryVisualizer()
     (bars,) = visualizer.plot_function_comparison(RESULTS, save_path=tmp_path / "bars.svg").data

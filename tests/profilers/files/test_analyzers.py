@@ -21,6 +21,10 @@ GAPS = {
     "brief drift": ([n * GIB for n in range(5)], [("persistent_drift", "critical")]),
     "step": ([GIB] * 6 + [3 * GIB] * 6, [("persistent_drift", "warning")]),
     "spike": ([GIB] * 6 + [4 * GIB] + [GIB] * 5, [("transient_spike", "warning")]),
+    "spike at the end": ([GIB] * 11 + [4 * GIB], [("transient_spike", "warning")]),
+    "start-up": ([4 * GIB] + [GIB] * 11, []),
+    "warm-up": ([0] + [GIB] * 11, []),
+    "sawtooth": ([n % 4 * GIB for n in range(20)], []),
     "noise": ([GIB] * 6 + [GIB + 2 * MIB] + [GIB] * 5, []),
     "small": ([n * 20 * MIB for n in range(12)], []),
     "nothing": ([], []),
@@ -85,6 +89,31 @@ def ranks(ticks, context=None):
 def test_a_spike_is_a_collectives_if_it_is_marked_or_on_every_rank(events, expected):
     found = stormlog.MemoryAnalyzer().analyze_collective_attribution(events)
     assert [one.classification for one in found] == expected
+
+
+def test_a_spike_in_a_long_phase_that_names_a_collective_has_its_interval_and_phase():
+    events = [event(10 * n, gap=GIB + 3 * GIB * (n == 10)) for n in range(20)]
+    events += [phase(50, "enter", "all_reduce"), phase(150, "exit", "all_reduce")]
+    (found,) = stormlog.MemoryAnalyzer().analyze_collective_attribution(events)
+    assert found.interval_start_ns < events[10].timestamp_ns < found.interval_end_ns
+    assert (found.evidence.marker_hits, found.evidence.peak_gap_bytes) == (1, 4 * GIB)
+    assert found.phase_attribution.phase_path == "all_reduce"
+
+
+def test_a_marker_at_the_top_of_a_slow_spike_counts():
+    gaps = [0] * 8 + [GIB, 2 * GIB, 3 * GIB, 2 * GIB, GIB] + [0] * 18
+    events = [event(n, gap=gap, context="nccl" * (n == 10)) for n, gap in enumerate(gaps)]
+    (found,) = stormlog.MemoryAnalyzer().analyze_collective_attribution(events)
+    assert (found.evidence.marker_hits, found.evidence.peak_gap_bytes) == (1, 3 * GIB)
+
+
+def test_each_session_has_its_own_gap():
+    steady = [event(n, gap=GIB) for n in range(12)]
+    drifting = [event(n, gap=n * GIB // 4, session_id="two") for n in range(12)]
+    (found,) = stormlog.MemoryAnalyzer().analyze_memory_gaps(steady + drifting)
+    assert found.evidence["gap_end_bytes"] == 11 * GIB // 4
+    assert found.evidence["slope_bytes_per_sec"] == pytest.approx(2.5 * GIB)
+    assert found.evidence_timestamp_ns == drifting[-1].timestamp_ns
 
 
 def test_sensitivity_is_checked_and_applied():

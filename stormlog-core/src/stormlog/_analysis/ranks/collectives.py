@@ -86,43 +86,45 @@ def jumps_of(
     *,
     near_s: float = _NEAR_S,
     least_bytes: float = _LEAST_BYTES,
-    from_zero: bool = False,
+    by_sample: bool = False,
 ) -> Iterator[Jump]:
-    """A rise from zero is the device's context being made, and counts only with `from_zero`."""
+    """With `by_sample`, for a short series, a jump is any stretch above the usual level."""
     outside, process = tenant.rest, tenant.process
     assert outside and process
     if np.ptp(outside.values) < least_bytes:
         return
     times_s, values = outside.times_s, outside.values
-    before = held(outside, times_s - near_s / 2, values[0])
-    rises = np.where((before > 0) | from_zero, values - before, 0.0)
+    before = np.median(values) if by_sample else held(outside, times_s - near_s / 2, values[0])
+    # What came before the context was there is the context.
+    rises = np.where(by_sample | (before > 0), values - before, 0.0)
     rising = stretches(rises >= least_bytes)
-    found = [(rises[a:b].max(), times_s[a], times_s[b - 1]) for a, b in rising]
+    found = [(rises[a:b].max(), times_s[a], times_s[b - 1 if by_sample else a]) for a, b in rising]
     for amount, time_s, end_s in np.array(sorted(found, reverse=True)[:_MOST_JUMPS]).tolist():
         # A steady climb is as steep before and after.
         earlier = held(outside, np.array([time_s - 1.5 * near_s, time_s - near_s]), values[0])
         slope = held(outside, np.array([time_s + near_s, time_s + 1.5 * near_s]))
-        if max(np.diff(earlier)[0], np.diff(slope)[0]) < amount / 2:
+        if by_sample or max(np.diff(earlier)[0], np.diff(slope)[0]) < amount / 2:
             yield Jump(
                 process=process,
                 ledger=ledger,
                 time_s=time_s,
                 end_s=end_s,
                 bytes=amount,
-                calls=_calls_near(recording, process, time_s, near_s),
+                calls=_calls_near(recording, process, time_s, end_s, near_s),
                 in_start_up=time_s <= settled_s(recording, tenant),
             )
 
 
-def _calls_near(recording: Recording, process: Process, time_s: float, near_s: float) -> list[str]:
-    calls = [
-        (abs(c.time_s - time_s), c.what) for c in recording.events(Collective, process=process)
-    ]
+def _calls_near(
+    recording: Recording, process: Process, time_s: float, end_s: float, near_s: float
+) -> list[str]:
+    collectives = recording.events(Collective, process=process)
+    calls = [(max(time_s - c.time_s, c.time_s - end_s), c.what) for c in collectives]
     is_named = any(COLLECTIVE_NAME.search(r.path[-1]) for r in phase_totals(recording))
     for runs in recording.events(PhaseRuns, process=process) if is_named else ():
         if COLLECTIVE_NAME.search(runs.path[-1]):
             # The event is written once the runs have ended.
-            apart_s = max(time_s - runs.time_s, runs.time_s - runs.duration_s - time_s, 0.0)
+            apart_s = max(time_s - runs.time_s, runs.time_s - runs.duration_s - end_s, 0.0)
             calls.append((apart_s, f"the phase {runs.path[-1]}"))
     return [what for apart_s, what in sorted(calls) if apart_s <= near_s]
 

@@ -97,7 +97,7 @@ def _outliers(gap: Gap, limits: Thresholds) -> Iterator[Jump]:
     for ledger in ledgers_of(recording):
         for tenant in (tenant for tenant in ledger.tenants if tenant.rest):
             jumps = jumps_of(
-                recording, ledger, tenant, near_s=near_s, least_bytes=least, from_zero=True
+                recording, ledger, tenant, near_s=near_s, least_bytes=least, by_sample=True
             )
             yield from (j for j in jumps if _top(j, gap)[1] >= limits.robust_zscore_threshold)
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import attrs
+import numpy as np
 
 from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._analysis.ranks.collectives import COLLECTIVE_NAME
@@ -85,16 +86,16 @@ def recording_of(source: Input, saved: Saved, sessions: list[LoadedTelemetrySess
         draft.status = sessions[0].summary.status
     if others := [one.summary for one in saved.sessions if all(one is not s for s in sessions)]:
         draft.note(
-            f"This is session {sessions[0].summary.session_id}. For the {len(others):,} more here,"
-            f" such as {others[0].session_id}, use `gpumemprof analyze --session-id`."
+            f"This is session {sessions[0].summary.session_id}. The file has {len(others):,} more."
+            f" To see one, run `gpumemprof analyze` with `--session-id {others[0].session_id}`."
         )
     if not streams:
-        draft.note("It holds no measurement of memory: any zeros in it are placeholders.")
+        draft.note("This file has no measurement of memory. Any zeros in it are placeholders.")
     if failures := [e for e in events if e.event_type == "collector_degraded"]:
         reason = failures[-1].metadata.get("collector_last_error") or failures[-1].context
-        draft.note(f"The collector was degraded {counted(len(failures), 'time')}: {reason}")
+        draft.note(f"Reading the memory failed {counted(len(failures), 'time')}: {reason}")
     if path := stated.get("recording"):
-        draft.note(f"This was taken from a full recording, which says more: {path}")
+        draft.note(f"The job's full recording has more detail: stormlog analyze {path}")
     for note in saved.notes:
         draft.note(note)
     return draft.finish()
@@ -122,53 +123,47 @@ class _Builder:
     def _add(self, event: Event, origin: TelemetryEventV4) -> None:
         self._draft.event(event, pid=self._pid(origin), host=origin.host)
 
-    def _series(self, series: Series, events: list[TelemetryEventV4], counter: str) -> None:
-        times_s = [self._time_s(event.timestamp_ns) for event in events]
-        values = [measured(event, counter) for event in events]
-        for origin in events[:1]:
-            self._draft.samples(series, times_s, values, pid=self._pid(origin), host=origin.host)  # type: ignore[arg-type]
-
     def add_samples(self, stream: Stream) -> None:
-        device, samples = stream.device, stream.samples
+        device, first = stream.device, stream.samples[0]
+
+        def add(series: Series, counter: str) -> None:
+            events = stream.peaks if series.kind == "peak" else stream.samples
+            times_s = [self._time_s(event.timestamp_ns) for event in events]
+            values = np.array([measured(event, counter) for event in events], float)
+            self._draft.samples(series, times_s, values, pid=self._pid(first), host=first.host)
+
         if device == HOST:
-            self._series(Series(series_names.RSS), samples, _ALLOCATED)
-            self._series(Series(series_names.RSS_PEAK, kind="peak"), stream.peaks, _ALLOCATED)
+            add(Series(series_names.RSS), _ALLOCATED)
+            add(Series(series_names.RSS_PEAK, kind="peak"), _ALLOCATED)
             return
-        seen = Device(name=device, capacity_bytes=stream.total_bytes)
-        self._add(DeviceSeen(device=seen), samples[0])
-        self._series(Series(series_names.ALLOCATED, device), samples, _ALLOCATED)
-        self._series(
-            Series(series_names.ALLOCATED_PEAK, device, kind="peak"), stream.peaks, _ALLOCATED
-        )
+        self._add(DeviceSeen(device=Device(name=device, capacity_bytes=stream.total_bytes)), first)
+        add(Series(series_names.ALLOCATED, device), _ALLOCATED)
+        add(Series(series_names.ALLOCATED_PEAK, device, kind="peak"), _ALLOCATED)
         # Where 0.4 could not read a counter, it copied the one before.
         allocated, used = stream.counter(_ALLOCATED), stream.counter("device_used_bytes")
         has_driver = used not in (allocated, stream.counter("allocator_reserved_bytes"))
         for counter, name in _OF_PROCESS.items():
             if has_driver or stream.counter(counter) != allocated:
-                self._series(Series(name, device), samples, counter)
+                add(Series(name, device), counter)
         if has_driver:
-            self._series(Series(series_names.DRIVER, device), samples, "device_used_bytes")
-            self._series(
-                Series(series_names.FREE, device, scope="device"), samples, "device_free_bytes"
-            )
+            add(Series(series_names.DRIVER, device), "device_used_bytes")
+            add(Series(series_names.FREE, device, scope="device"), "device_free_bytes")
 
     def add_phases(self, stream: Stream) -> None:
-        first, levels = stream.samples[0], stream.levels
-        times_ns = [event.timestamp_ns for event in stream.samples]
+        times_ns, levels = [event.timestamp_ns for event in stream.samples], stream.levels
         for span in spans_of(stream.events):
             start_ns = span.entered.timestamp_ns
             inside = levels[bisect_left(times_ns, start_ns) : bisect_right(times_ns, span.end_ns)]
-            peak = max(filter(None, inside), default=None)
+            top = max(filter(None, inside), default=0)
+            peak = PhasePeak(device=stream.device, peak_bytes=top, exact=False)
             runs = PhaseRuns(
                 time_s=self._time_s(span.end_ns),
                 path=span.path,
                 count=int(span.left),
                 duration_s=(span.end_ns - start_ns) / 1e9,
-                peaks=(PhasePeak(device=stream.device, peak_bytes=peak, exact=False),)
-                if peak
-                else (),
+                peaks=(peak,) if top else (),
             )
-            self._add(runs, first)
+            self._add(runs, stream.samples[0])
 
     def add_collectives(self, stream: Stream) -> None:
         for event in stream.events:

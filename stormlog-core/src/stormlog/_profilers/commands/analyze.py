@@ -37,6 +37,8 @@ from stormlog._profilers.profiling.units import format_bytes
 from stormlog._storage.foreign.input import Input
 from stormlog._storage.write.user_files import default_name
 
+_TOO_FEW = f"There are too few samples to look for a leak. That needs {LEAST_LEAK_SAMPLES}."
+
 
 class _Analysis:
     def __init__(self, name: str, session_id: str | None) -> None:
@@ -202,7 +204,7 @@ def _grade(analysis: _Analysis, report: dict[str, Any]) -> Iterator[str]:
     graded = f"{score['score']}/100, grade {score['grade']}. " if score["grade"] else ""
     yield from ("", f"Optimization score: {graded}{score['description']}.")
     if 0 < len(analysis.levels) < LEAST_LEAK_SAMPLES and not analysis.is_judged:
-        yield f"There are too few samples to show a leak: it takes {LEAST_LEAK_SAMPLES}."
+        yield _TOO_FEW
 
 
 def _asked_for(analysis: _Analysis, options: Namespace) -> Iterator[str]:
@@ -229,7 +231,7 @@ def _asked_for(analysis: _Analysis, options: Namespace) -> Iterator[str]:
         elif len(levels) >= LEAST_LEAK_SAMPLES:
             yield "No memory leaks detected"
         else:
-            yield f"There are too few samples to tell: it takes {LEAST_LEAK_SAMPLES}."
+            yield _TOO_FEW
     if options.optimize:
         score = analyzer.score_optimization(result, analysis.events)
         overall = min(score["overall_score"], SCORE_WITH_LEAK if serious else 10)

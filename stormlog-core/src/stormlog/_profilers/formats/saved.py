@@ -114,9 +114,9 @@ def _file(data: Any, path: Path, warnings: list[str]) -> Saved:
         inner = [r[key] for r in data.get("results", ()) for key in moments if r.get(key)]
         return Saved("snapshots", _whole(_snapshots([*data["snapshots"], *inner]), path))
     if keys >= {"optimization_score", "summary"}:
-        said = [f"It says: {gap['description']}" for gap in data.get("gap_analysis", ())]
+        said = [f"The report says: {gap['description']}" for gap in data.get("gap_analysis", ())]
         return Saved(
-            "report", [], notes=["This is a report, and not the samples behind it.", *said]
+            "report", [], notes=["This file is a report. It has no samples to analyse.", *said]
         )
     first = data[0] if isinstance(data, list) and data else None
     if isinstance(first, dict) and first.keys() & _SNAPSHOT_KEYS:
@@ -163,7 +163,7 @@ def _notes(data: Record) -> Iterator[str]:
     if data.get("process_memory_bytes") and not (data.get("memory_usage") or data.get("allocated")):
         yield f"At the end the process held {size(data['process_memory_bytes'])} of host memory."
     if dropped := data.get("history_dropped_samples"):
-        yield f"The history had dropped its oldest {counted(dropped, 'sample')}."
+        yield f"The history was full, so it lacks the oldest {counted(dropped, 'sample')}."
 
 
 def _timeline(data: Record, path: Path) -> list[Record]:
@@ -199,10 +199,10 @@ def _snapshots(snapshots: list[Record]) -> list[Record]:
     return records
 
 
-def _level(snapshot: Record, *names: str) -> int | None:
+def _level(snapshot: Record, *names: str) -> float | None:
     units = ("", 1), ("_bytes", 1), ("_mb", MIB)
     levels = (scaled(snapshot, name + suffix, unit) for name in names for suffix, unit in units)
-    return next((level for level in levels if level is not None), None)
+    return next((float(level) for level in levels if level is not None), None)
 
 
 def _whole(records: list[Record], path: Path) -> list[LoadedTelemetrySession]:
