@@ -8,6 +8,7 @@ import pytest
 from profilers.files.made import GIB, START_S, event, monitored, phase, record, run, saved
 
 import stormlog
+from stormlog._plugins.discovery import discover
 from stormlog._profilers.formats.files import write_events
 from support import MIB
 
@@ -42,6 +43,16 @@ TEXTS = {
     .replace("\n", "\r\n")
     .encode("utf-16"),
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plugins_found_once():
+    """Finding the plugins takes longer than reading any of these files."""
+    with pytest.MonkeyPatch.context() as patch:
+        plugins = discover()
+        for module in ("stormlog._analysis.report", "stormlog._plugins.load"):
+            patch.setattr(f"{module}.discover", lambda: plugins)
+        yield
 
 
 def assert_peak(path, capsys, peak, words):
