@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stormlog
-from stormlog._capture.escalation.follower import Follower
+from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._capture.escalation.schedule import SearchSchedule
 from stormlog._model.observations import Census, DeviceContents, Gain, Holder, Search
 from stormlog.plugin import Series
@@ -58,7 +58,7 @@ def test_a_later_census_is_shown_only_if_it_is_about_as_full_as_the_fullest(tmp_
 
 @pytest.mark.parametrize("leak_s", range(200, 300, 19))
 def test_a_leak_after_a_long_start_up_gets_its_censuses_in_quick_succession(leak_s):
-    follower, begun_s = Follower(None), []
+    follower, begun_s = GrowthFollower(None), []
     schedule = SearchSchedule(follower)
     searcher = SimpleNamespace(is_curious=False, is_settled=False, waited_s=0)
     for now_s in np.arange(0, leak_s + 30, 0.1).tolist():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stormlog
-from stormlog._capture.escalation.follower import Follower
+from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._capture.escalation.forecast import Forecaster
 from stormlog._model.observations import Census, DeviceContents, Gain, Holder, Search
 from stormlog._process.host.headroom import Limit
@@ -36,7 +36,7 @@ class Process:
         self.forecasts, self.free, self.group = [], 16 * GIB, group
         self.notes, self.device = Notes(folder, {"gpu": "GPU-1"}), device
         forecaster = Forecaster(self.forecasts.append, {"gpu": 80 * GIB}, self, self.notes)
-        self.follower = Follower(forecaster)
+        self.follower = GrowthFollower(forecaster)
 
     def own(self):
         return None

@@ -63,7 +63,7 @@ def inspect() -> Inventory:
     try:
         snapshot = surveyor.take(time.sleep, is_wide=True)
     except StoppedError as error:
-        raise StormlogError(f"Cannot take a census: {error}.") from None
+        raise StormlogError(f"Cannot find out what holds memory: {error}.") from None
     census = Census(devices=naming.contents(snapshot, levels))
     for recorder in active:
         recorder.sampler.emit(census)
@@ -98,7 +98,7 @@ def _collect(waiting: dict[int, Request], root: int, timeout_s: float) -> Iterat
             if (result := request.result()) is not None:
                 answered = True
                 if isinstance(result, str):
-                    yield Inventory(pid=pid, devices=(), notes=(f"No census: {result}.",))
+                    yield _unknown(pid, result)
                 else:
                     yield Inventory(pid=pid, devices=result.devices)
             elif psutil.pid_exists(pid) and (request.is_accepted or waited_s < _ACCEPT_TIMEOUT_S):
@@ -106,10 +106,15 @@ def _collect(waiting: dict[int, Request], root: int, timeout_s: float) -> Iterat
             del waiting[pid]
     for pid in waiting:
         answered = True
-        yield Inventory(pid=pid, devices=(), notes=(f"No census within {timeout_s:g} s.",))
+        yield _unknown(pid, f"it did not answer within {timeout_s:g} s")
     if not answered:
         raise StormlogError(
             f"Neither process {root} nor any of its children answers. A job must run under"
-            " `stormlog run` or `stormlog.record()`, with escalation on, and must not be stopped"
-            " or inside one long call that holds the interpreter."
+            " `stormlog run` or `stormlog.record()`, without `--disable escalation`. It cannot"
+            " answer while it is suspended, or inside one long call that holds the GIL."
         )
+
+
+def _unknown(pid: int, reason: str) -> Inventory:
+    note = f"Stormlog could not find out what holds this process's memory: {reason}."
+    return Inventory(pid=pid, devices=(), notes=(note,))

@@ -40,5 +40,5 @@ class Marks:
             if series.name in (series_names.RSS_PEAK, series_names.ALLOCATED_PEAK):
                 yield Unmeasured(
                     what=f"the exact peak on {series.device}",
-                    reason="the process was higher before the block, so this is the highest sample",
+                    reason="an earlier peak was higher, so this is the highest sample",
                 )

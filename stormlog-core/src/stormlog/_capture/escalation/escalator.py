@@ -12,7 +12,7 @@ import attrs
 from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
 from stormlog._capture.escalation import requests
-from stormlog._capture.escalation.follower import Follower
+from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._capture.escalation.forecast import Forecaster
 from stormlog._capture.escalation.schedule import LEAST_PAUSE_S, Allowance, SearchSchedule
 from stormlog._census import naming
@@ -49,7 +49,7 @@ if hasattr(os, "register_at_fork"):
 def only_census(timeout_s: float) -> Iterator[None]:
     lock = _working[0]
     if not lock.acquire(timeout=max(timeout_s, 0)):
-        raise StoppedError("another census was running")
+        raise StoppedError("another look at the job's objects was still running")
     try:
         yield
     finally:
@@ -71,7 +71,7 @@ class Escalator:
         self._for_peaks = Allowance(initial_s=5.0, share=0.005, least_cost_s=0.25)
         self._notes = Notes(folder, sampler.uuids)
         forecaster = Forecaster(sampler.emit, sampler.capacities, Headroom(), self._notes)
-        self._follower = Follower(forecaster)
+        self._follower = GrowthFollower(forecaster)
         self._modules: float | None = None
         self._imported_s = 0.0
         # The last search could not be made.

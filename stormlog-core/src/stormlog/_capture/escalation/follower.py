@@ -23,7 +23,7 @@ _TRENDS = (series_names.HEAP_FREE, series_names.HEAP_USED, series_names.WRITABLE
 _EXPLAINED = 0.3
 
 
-class Follower:
+class GrowthFollower:
     def __init__(self, forecaster: Forecaster) -> None:
         self._forecaster = forecaster
         self._histories: dict[str, History] = {}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from stormlog._capture.escalation.follower import Follower
+from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._census.search import Searcher
 from stormlog._model.growth import LEAST_BYTES, STEPS_OF_A_TREND, Growth
 from stormlog._process.budget import Budget
@@ -31,7 +31,7 @@ class Allowance:
 class SearchSchedule:
     """Censuses follow each other ever more slowly as a growth ages, until another one begins."""
 
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: GrowthFollower) -> None:
         self._follower = follower
         self._allowance = Allowance(initial_s=60.0, share=0.02, least_cost_s=1.0)
         self._allowed_s = self._due_s = self._expires_s = 0.0

@@ -194,7 +194,7 @@ class _Extension:
         elif words == ["free"]:
             before = levels()
             release(self._shell)
-            print("Stormlog: let go of the cells' results and the last traceback.")
+            print("Stormlog: released the cells' results and the last traceback.")
             print(*(f"  {change}" for change in changes(before, levels())), sep="\n")
         else:
             raise StormlogError(_USAGE)

@@ -85,7 +85,7 @@ class Limits:
         if self._rises:
             self._list_hungriest(terminalreporter)
         if self._doubts:
-            terminalreporter.write_sep("=", f"{self._mark}: passed on samples alone", yellow=True)
+            terminalreporter.write_sep("=", f"{self._mark}: passed on inexact peaks", yellow=True)
             terminalreporter.write_line(
                 f"A brief spike may have been missed in {counted(len(self._doubts), 'test')}, since"
                 " no new high-water mark was set. To be sure of one, run it alone."

@@ -33,12 +33,14 @@ def outputs(endpoint: str | None, textfile: str | os.PathLike[str] | None) -> Ou
         raise StormlogError(str(error)) from None
     path = Path(textfile).absolute() if textfile else None
     if path and path.suffix != ".prom" and not os.path.isdir(path):
-        raise StormlogError(f"{textfile} is no folder, and a textfile's name must end in .prom.")
+        raise StormlogError(f"{textfile} must be a folder, or a file whose name ends in .prom.")
     return Outputs(address=_address(endpoint) if endpoint else None, textfile=path)
 
 
 def _address(text: str) -> tuple[str, int]:
     match = _ADDRESS.fullmatch(text)
     if not (match and 0 < int(match["port"]) < 2**16):
-        raise StormlogError(f"{text!r} is no address. Give a port from 1 to 65535, or HOST:PORT.")
+        raise StormlogError(
+            f"Cannot listen on {text!r}. Give a port from 1 to 65535, or HOST:PORT."
+        )
     return match["v6"] or match["host"] or "127.0.0.1", int(match["port"])

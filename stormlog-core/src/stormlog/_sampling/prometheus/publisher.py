@@ -43,7 +43,7 @@ class Publisher:
 
     def _spawn(self, work: Callable[[], None]) -> None:
         def failed(error: BaseException) -> None:
-            notice(f"no more metrics ({describe(error)}). The job goes on.")
+            notice(f"stopped publishing Prometheus metrics ({describe(error)}). The job goes on.")
 
         try:
             self._threads.append(spawn(work, failed))
