@@ -85,7 +85,7 @@ class Month:
 
 
 def simulate(path, *, days, interval_s, cap, leak_per_day=LEAK_PER_DAY):
-    """The real writer and keeper, on a made-up clock. No high-water mark shows the one spike."""
+    """The real writer and cap, on a made-up clock. No high-water mark shows the one spike."""
     folder, noise = claim(path, "month"), random.Random(0)
     manifest = Manifest(
         run_id=folder.run_id,

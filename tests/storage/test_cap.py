@@ -50,7 +50,7 @@ def make_noise():
 """
 
 
-def new_keeper(path, kind="block"):
+def new_enforcer(path, kind="block"):
     folder = claim(path, "made-up")
     manifest = Manifest(
         run_id=folder.run_id,
@@ -64,11 +64,11 @@ def new_keeper(path, kind="block"):
     return Capped(Writer(folder.path, manifest), MIB)
 
 
-def finish(keeper, time_s):
+def finish(enforcer, time_s):
     for event in (Ended(exit_code=0), Closed()):
-        keeper.add_event(time_s, None, event)
-        keeper.flush(time_s)
-    return stormlog.load(keeper.folder.parent)
+        enforcer.add_event(time_s, None, event)
+        enforcer.flush(time_s)
+    return stormlog.load(enforcer.folder.parent)
 
 
 def test_a_month_stays_under_the_cap_with_its_true_peak_and_its_slow_leak(tmp_path):
@@ -91,13 +91,13 @@ def test_rolling_up_makes_no_leak_of_a_sawtooth(tmp_path):
 
 @pytest.fixture(scope="module")
 def rolled(tmp_path_factory):
-    keeper, noise = new_keeper(tmp_path_factory.mktemp("rolled")), random.Random(1)
+    enforcer, noise = new_enforcer(tmp_path_factory.mktemp("rolled")), random.Random(1)
     truth = np.array([[noise.getrandbits(40) for _ in "ab"] for _ in range(40_000)])
     for time_s, (a, b) in enumerate(truth.tolist()):
-        keeper.add_samples(time_s, None, {Series("a"): a, Series("b"): b})
+        enforcer.add_samples(time_s, None, {Series("a"): a, Series("b"): b})
         if time_s % 200 == 0:
-            keeper.flush(time_s)
-    return finish(keeper, time_s), truth
+            enforcer.flush(time_s)
+    return finish(enforcer, time_s), truth
 
 
 def test_each_window_keeps_its_low_and_peak_and_nothing_is_made_up(rolled):
@@ -122,19 +122,19 @@ def test_the_other_figures_at_a_peak_are_those_of_that_moment(rolled):
 
 @pytest.mark.parametrize("take_turns", [True, False])
 def test_a_roll_up_adds_only_what_processes_held_on_a_gpu_together(tmp_path, take_turns):
-    keeper, noise = new_keeper(tmp_path), random.Random(1)
+    enforcer, noise = new_enforcer(tmp_path), random.Random(1)
     first, second = (Series("allocated_bytes", "cuda:0", pid=ENDED_PID + n) for n in (0, 1))
     for pid in (first.pid, second.pid):
-        keeper.add_event(0, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
+        enforcer.add_event(0, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
     true_peak = 0
     for time_s in range(40_000):
         is_busy = [time_s % 2 == n for n in (0, 1)] if take_turns else [True, time_s < 5000]
         levels = [(1000 * busy + noise.randrange(10)) * MIB for busy in is_busy]
         true_peak = max(true_peak, sum(levels))
-        keeper.add_samples(time_s, None, dict(zip((first, second), levels, strict=True)))
+        enforcer.add_samples(time_s, None, dict(zip((first, second), levels, strict=True)))
         if time_s % 200 == 0:
-            keeper.flush(time_s)
-    report = stormlog.analyze(finish(keeper, time_s))
+            enforcer.flush(time_s)
+    report = stormlog.analyze(finish(enforcer, time_s))
     assert report.retention.rolled_up_until_s > 5000
     assert 0.99 * true_peak <= report.peak_bytes <= true_peak
     assert any("joint peak is a lower bound" in note for note in report.notes)
@@ -167,7 +167,7 @@ def test_a_worker_that_is_pooled_while_the_recording_is_read_is_left_out(tmp_pat
 
 
 def test_a_flood_of_events_does_not_wash_out_the_evidence(tmp_path):
-    keeper = new_keeper(tmp_path)
+    enforcer = new_enforcer(tmp_path)
     evidence = {
         3000: Search(device="host"),
         3001: Forecast(device="host", limit="RAM", free_bytes=1, bytes_per_s=1, full_in_s=1),
@@ -176,11 +176,11 @@ def test_a_flood_of_events_does_not_wash_out_the_evidence(tmp_path):
     for time_s in range(8000):
         used = 10**9 if time_s == 2500 else time_s
         contents = DeviceContents(device="host", used_bytes=used, roles={}, holders=())
-        keeper.add_event(time_s, "p", Census(devices=(contents,)))
-        keeper.add_event(time_s, "p", evidence.get(time_s) or Compilation(subject="step"))
+        enforcer.add_event(time_s, "p", Census(devices=(contents,)))
+        enforcer.add_event(time_s, "p", evidence.get(time_s) or Compilation(subject="step"))
         if time_s % 100 == 0:
-            keeper.flush(time_s)
-    recording = finish(keeper, time_s)
+            enforcer.flush(time_s)
+    recording = finish(enforcer, time_s)
     assert long_runs.disk_use(tmp_path)[0] <= MIB
     for time_s, event in evidence.items():
         assert [kept.time_s for kept in recording.events(type(event))] == [time_s]
@@ -192,44 +192,44 @@ def test_a_flood_of_events_does_not_wash_out_the_evidence(tmp_path):
 
 
 def test_other_jobs_processes_do_not_pile_up(tmp_path):
-    keeper = new_keeper(tmp_path)
+    enforcer = new_enforcer(tmp_path)
     for number in range(5000):
         neighbour = Series("neighbour_bytes", "gpu:0", scope="device", pid=number)
-        keeper.add_samples(number * 60, "p", {neighbour: 10**9 + number})
+        enforcer.add_samples(number * 60, "p", {neighbour: 10**9 + number})
         if number % 20 == 0:
-            keeper.flush(number * 60)
-    recording = finish(keeper, number * 60)
+            enforcer.flush(number * 60)
+    recording = finish(enforcer, number * 60)
     assert long_runs.disk_use(tmp_path)[0] <= MIB
     assert recording.skipped_records == 0
 
 
 def test_thousands_of_workers_become_a_count_but_the_largest_and_the_failed_stay(tmp_path):
-    keeper = new_keeper(tmp_path)
-    keeper.flush(0)
+    enforcer = new_enforcer(tmp_path)
+    enforcer.flush(0)
     blocks = []
     largest, failed = ENDED_PID + 500, ENDED_PID + 700
     for time_s, pid in enumerate(range(ENDED_PID, ENDED_PID + 2000)):
         manifest = attrs.evolve(
-            keeper.manifest, writer="recorder", pid=pid, parent_pid=1, started_monotonic_s=time_s
+            enforcer.manifest, writer="recorder", pid=pid, parent_pid=1, started_monotonic_s=time_s
         )
         level = 900 * MIB if pid == largest else 50 * MIB
-        keeper.add_event(time_s, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
-        keeper.add_samples(time_s, "host", {Series("rss_bytes", pid=pid): level})
+        enforcer.add_event(time_s, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
+        enforcer.add_samples(time_s, "host", {Series("rss_bytes", pid=pid): level})
         # Half have no recorder, like the tools that a job calls.
         if pid % 2 == 0:
-            worker = Capped(Writer(tmp_path, manifest), keeper.cap)
+            worker = Capped(Writer(tmp_path, manifest), enforcer.cap)
             worker.add_samples(0, "host", {Series("rss_bytes"): level})
             if pid == failed:
                 worker.add_event(0, None, Failure(chain=(Raised(type="KeyError", message=""),)))
             worker.flush(0)
         if time_s % 16 == 0:
-            keeper.flush(time_s)
+            enforcer.flush(time_s)
         if time_s in (960, 1920):
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     # To remember anything of each worker would take a block each.
     assert blocks[1] - blocks[0] < 960 / 2, blocks
-    recording = finish(keeper, time_s)
+    recording = finish(enforcer, time_s)
     used, files = long_runs.disk_use(tmp_path)
     assert used <= MIB and files < 200
     assert recording.skipped_records == 0
@@ -242,13 +242,13 @@ def test_thousands_of_workers_become_a_count_but_the_largest_and_the_failed_stay
 
 @pytest.mark.parametrize("ids", [7, 50])
 def test_a_worker_that_is_given_the_id_of_a_pooled_one_keeps_its_readings(tmp_path, ids):
-    keeper = new_keeper(tmp_path)
+    enforcer = new_enforcer(tmp_path)
     for time_s in range(0, 400, 2):
         pid = ENDED_PID + time_s // 2 % ids
-        keeper.add_event(time_s, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
-        keeper.add_samples(time_s, "host", {Series("rss_bytes", pid=pid): MIB + time_s})
-        keeper.flush(time_s)
-    recording = finish(keeper, time_s)
+        enforcer.add_event(time_s, None, ProcessSeen(pid=pid, parent_pid=1, command="worker"))
+        enforcer.add_samples(time_s, "host", {Series("rss_bytes", pid=pid): MIB + time_s})
+        enforcer.flush(time_s)
+    recording = finish(enforcer, time_s)
     assert recording.skipped_records == 0
     (pool,) = stormlog.analyze(recording).pools
     assert pool.pooled > 150
@@ -258,67 +258,67 @@ def test_a_worker_that_is_given_the_id_of_a_pooled_one_keeps_its_readings(tmp_pa
 @pytest.mark.parametrize("late_s", [0.001, 0.9, 5])
 @pytest.mark.parametrize("first", ["sighting", "recorder"])
 def test_a_worker_heard_of_again_after_its_end_counts_once(tmp_path, first, late_s):
-    """A keeper has the time at which its flush began, and a sighting is stamped afterwards."""
-    keeper = new_keeper(tmp_path)
-    keeper.flush(0)
+    """A enforcer has the time at which its flush began, and a sighting is stamped afterwards."""
+    enforcer = new_enforcer(tmp_path)
+    enforcer.flush(0)
     for number in range(30):
         ids = {"pid": ENDED_PID + number, "parent_pid": 1, "birth": 100 + number}
 
         def sighting(time_s, ids=ids):
-            keeper.add_event(time_s, None, ProcessSeen(**ids, command="worker"))
-            keeper.add_samples(time_s, "host", {Series("rss_bytes", pid=ids["pid"]): MIB})
+            enforcer.add_event(time_s, None, ProcessSeen(**ids, command="worker"))
+            enforcer.add_samples(time_s, "host", {Series("rss_bytes", pid=ids["pid"]): MIB})
 
         def recorder(time_s, ids=ids):
             own = attrs.evolve(
-                keeper.manifest, **ids, writer="recorder", started_monotonic_s=time_s
+                enforcer.manifest, **ids, writer="recorder", started_monotonic_s=time_s
             )
-            Capped(Writer(tmp_path, own), keeper.cap).flush(0)
+            Capped(Writer(tmp_path, own), enforcer.cap).flush(0)
 
         early, late = (sighting, recorder) if first == "sighting" else (recorder, sighting)
         time_s = 10 + 10 * number
         early(time_s)
-        keeper.flush(time_s)
+        enforcer.flush(time_s)
         late(time_s + late_s)
-    (pool,) = stormlog.analyze(finish(keeper, time_s + 10)).pools
+    (pool,) = stormlog.analyze(finish(enforcer, time_s + 10)).pools
     assert pool.pooled > 20
     assert pool.workers == 30
 
 
-def test_a_worker_whose_note_comes_as_the_keeper_closes_counts_once(tmp_path, monkeypatch):
-    keeper = new_keeper(tmp_path)
-    keeper.flush(0)
+def test_a_worker_whose_note_comes_as_the_enforcer_closes_counts_once(tmp_path, monkeypatch):
+    enforcer = new_enforcer(tmp_path)
+    enforcer.flush(0)
     for pid in range(ENDED_PID, ENDED_PID + 30):
-        keeper.add_event(1, None, ProcessSeen(pid=pid, parent_pid=1, command="worker", birth=pid))
+        enforcer.add_event(1, None, ProcessSeen(pid=pid, parent_pid=1, command="worker", birth=pid))
 
     def write_and_end(pid):
         ids = {"pid": pid, "parent_pid": 1, "birth": pid}
-        own = attrs.evolve(keeper.manifest, **ids, writer="recorder", started_monotonic_s=1)
-        Capped(Writer(tmp_path, own), keeper.cap).flush(0)
+        own = attrs.evolve(enforcer.manifest, **ids, writer="recorder", started_monotonic_s=1)
+        Capped(Writer(tmp_path, own), enforcer.cap).flush(0)
         return False
 
     monkeypatch.setattr("stormlog._storage.retention.enforcer.exists", write_and_end)
-    keeper.add_event(1, None, Closed())
-    keeper.flush(1)
+    enforcer.add_event(1, None, Closed())
+    enforcer.flush(1)
     (pool,) = stormlog.analyze(tmp_path).pools
     assert pool.pooled > 20
     assert pool.workers == 30
 
 
 def test_ranks_are_never_pooled(tmp_path):
-    keeper = new_keeper(tmp_path, "watcher")
-    keeper.flush(0)
+    enforcer = new_enforcer(tmp_path, "watcher")
+    enforcer.flush(0)
     for rank in range(40):
         manifest = attrs.evolve(
-            keeper.manifest,
+            enforcer.manifest,
             writer="recorder",
             pid=ENDED_PID + rank,
             rank=rank,
             started_monotonic_s=1000.0,
         )
-        writer = Capped(Writer(tmp_path, manifest), keeper.cap)
+        writer = Capped(Writer(tmp_path, manifest), enforcer.cap)
         writer.add_samples(0, "host", {Series("rss_bytes"): MIB})
         writer.flush(0)
-    assert sorted(process.rank for process in finish(keeper, 1001).processes) == list(range(40))
+    assert sorted(process.rank for process in finish(enforcer, 1001).processes) == list(range(40))
 
 
 def test_real_forked_and_spawned_workers_are_one_pool(tmp_path):

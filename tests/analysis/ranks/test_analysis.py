@@ -177,7 +177,7 @@ def test_two_processes_with_one_pid_keep_their_own_readings(tmp_path):
         (1, None, {2 * GIB}),
     ]
     assert (
-        "1 pid came round again. Each use is a process of its own."
+        "A process id was reused 1 time. Each use counts as one process."
         in stormlog.analyze(recording).notes
     )
 

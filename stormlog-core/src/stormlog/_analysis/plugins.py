@@ -6,6 +6,7 @@ an analyzer is imported only for a recording that it applies to.
 
 from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 
 from stormlog._model import series_names
 from stormlog._model.recording import Recording
@@ -13,24 +14,26 @@ from stormlog._model.records import Finding
 from stormlog._plugins.hookspecs import hookimpl
 
 
-class _Analyzer:
-    def __init__(self, module: str, applies: Callable[[Recording], object] = bool) -> None:
-        self._module, self._applies = f"{__package__}.{module}", applies
-
+def _analyzer(module: str, applies: Callable[[Recording], object] = bool) -> ModuleType:
     @hookimpl
-    def stormlog_analyze(self, recording: Recording) -> list[Finding]:
-        if not self._applies(recording):
+    def stormlog_analyze(recording: Recording) -> list[Finding]:
+        if not applies(recording):
             return []
-        return list(import_module(self._module).findings_in(recording))
+        return list(import_module(f"{__package__}.{module}").findings_in(recording))
+
+    # Any other object would be registered anew for each analysis and each recorded block.
+    plugin = ModuleType(module)
+    vars(plugin).update(stormlog_analyze=stormlog_analyze)
+    return plugin
 
 
 def _used_a_device(recording: Recording) -> bool:
     return any(map(recording.timelines, (series_names.ALLOCATED, series_names.DRIVER)))
 
 
-ending = _Analyzer("ending")
-leak = _Analyzer("leak.analyzer")
-ledger = _Analyzer("ledger.analyzer", _used_a_device)
-phases = _Analyzer("peak.phases")
-ranks = _Analyzer("ranks.analyzer", lambda recording: recording._places)
-recompilation = _Analyzer("compilation.analyzer")
+ending = _analyzer("ending")
+leak = _analyzer("leak.analyzer")
+ledger = _analyzer("ledger.analyzer", _used_a_device)
+phases = _analyzer("peak.phases")
+ranks = _analyzer("ranks.analyzer", lambda recording: recording._places)
+recompilation = _analyzer("compilation.analyzer")

@@ -33,7 +33,7 @@ _SAME_SAMPLE_S = 0.02
 
 
 @attrs.frozen(kw_only=True)
-class Fate:
+class RankOutcome:
     process: Process
     how: How
     time_s: float
@@ -41,7 +41,7 @@ class Fate:
     # As `subprocess` gives it: -N for signal N.
     returncode: int | None = None
     # The launcher found it dead, so the launcher did not kill it.
-    is_told: bool = False
+    is_reported: bool = False
     # How much later than `time_s` it may have died.
     doubt_s: float = 0.0
 
@@ -52,42 +52,44 @@ class Fate:
     @property
     def surely_by_s(self) -> float:
         """For ordering, with the benefit of the doubt to an error, which explains itself."""
-        if self.is_told and self.how == "signal":
+        if self.is_reported and self.how == "signal":
             return self.time_s - _UNWRITTEN_S - _NOTICED_LATE_S
         return self.time_s + (-_NOTICED_LATE_S if self.how == "error" else self.doubt_s)
 
 
 @attrs.frozen(kw_only=True)
-class Collapse:
+class FailedAttempt:
     """One attempt at the job, which `first` ended."""
 
-    first: Fate
-    others: list[Fate]
+    first: RankOutcome
+    others: list[RankOutcome]
     # Those that also died with no word, too close to `first` to tell the order.
-    tied: list[Fate]
+    tied: list[RankOutcome]
     was_restarted: bool
 
 
-def collapses(recording: Recording) -> list[Collapse]:
+def failed_attempts(recording: Recording) -> list[FailedAttempt]:
     """One for each attempt in which a rank failed, in order."""
     if not is_of_many_ranks(recording):
         return []
-    attempts = grouped(_fates(recording), lambda fate: fate.process.restart)
+    attempts = grouped(_outcomes(recording), lambda outcome: outcome.process.restart)
     has_failed = any(
         e.exit_code and not (e.signal or e.interrupted) for e in recording.events(Ended)
     )
     found = (
-        _collapse(fates, has_failed, was_restarted=number < max(attempts))
-        for number, fates in sorted(attempts.items())
-        if not _was_just_run_again(recording, fates, attempts.get(number + 1, []))
+        _failed_attempt(outcomes, has_failed, was_restarted=number < max(attempts))
+        for number, outcomes in sorted(attempts.items())
+        if not _was_just_run_again(recording, outcomes, attempts.get(number + 1, []))
     )
     return list(filter(None, found))
 
 
-def _was_just_run_again(recording: Recording, fates: list[Fate], later: list[Fate]) -> bool:
+def _was_just_run_again(
+    recording: Recording, outcomes: list[RankOutcome], later: list[RankOutcome]
+) -> bool:
     """Ranks that leave by `os._exit` vanish too, but no peer suffers and no launcher counts it."""
-    counts = {recording._places[fate.process].restart for fate in (*fates, *later)}
-    is_quiet = all(fate.how in ("vanished", "ended") for fate in fates)
+    counts = {recording._places[outcome.process].restart for outcome in (*outcomes, *later)}
+    is_quiet = all(outcome.how in ("vanished", "ended") for outcome in outcomes)
     return bool(later) and len(counts) == 1 and is_quiet
 
 
@@ -96,35 +98,37 @@ def is_of_many_ranks(recording: Recording) -> bool:
     return len(places) > 1 or any((place.world_size or 1) > 1 for place in places.values())
 
 
-def _collapse(fates: list[Fate], has_failed: bool, *, was_restarted: bool) -> Collapse | None:
-    suspects = [fate for fate in fates if fate.is_own_fault]
+def _failed_attempt(
+    outcomes: list[RankOutcome], has_failed: bool, *, was_restarted: bool
+) -> FailedAttempt | None:
+    suspects = [outcome for outcome in outcomes if outcome.is_own_fault]
     # Ranks that vanish all at once were killed together, unless their launcher lived to fail.
-    last_s = max(fate.time_s for fate in fates)
-    if all(fate.how == "vanished" for fate in fates) and not has_failed:
+    last_s = max(outcome.time_s for outcome in outcomes)
+    if all(outcome.how == "vanished" for outcome in outcomes) and not has_failed:
         suspects = [f for f in suspects if last_s - f.time_s > 2 * max(f.doubt_s, _UNWRITTEN_S)]
-    suspects = suspects or [fate for fate in fates if fate.how == "peer_error"]
+    suspects = suspects or [outcome for outcome in outcomes if outcome.how == "peer_error"]
     if not suspects:
         return None
-    first = min(suspects, key=lambda fate: fate.surely_by_s)
-    others = [fate for fate in fates if fate is not first]
+    first = min(suspects, key=lambda outcome: outcome.surely_by_s)
+    others = [outcome for outcome in outcomes if outcome is not first]
     tied = [
-        fate
-        for fate in others
-        if {fate.how, first.how} <= {"vanished", "signal"}
-        and fate.time_s <= first.surely_by_s + _SAME_SAMPLE_S
+        outcome
+        for outcome in others
+        if {outcome.how, first.how} <= {"vanished", "signal"}
+        and outcome.time_s <= first.surely_by_s + _SAME_SAMPLE_S
     ]
-    return Collapse(first=first, others=others, tied=tied, was_restarted=was_restarted)
+    return FailedAttempt(first=first, others=others, tied=tied, was_restarted=was_restarted)
 
 
-def _fates(recording: Recording) -> list[Fate]:
+def _outcomes(recording: Recording) -> list[RankOutcome]:
     ranks = recording._places
     by_pid = grouped(ranks, lambda process: (process.host, process.pid))
-    told: dict[Process, tuple[float, int | None]] = {}
+    reported: dict[Process, tuple[float, int | None]] = {}
     for seen, source in (*recording._sourced(RankEnded), *_quoted_ends(recording)):
         process = _alive(recording, by_pid.get((source.manifest.host, seen.pid)), seen.time_s)
         # What became of a rank that was told to stop is the launcher's doing.
-        if process and process not in told:
-            told[process] = seen.time_s, seen.returncode
+        if process and process not in reported:
+            reported[process] = seen.time_s, seen.returncode
     gone = {
         _alive(recording, by_pid.get((source.manifest.host, seen.pid)), seen.time_s): seen
         for seen, source in recording._sourced(ProcessGone)
@@ -132,15 +136,19 @@ def _fates(recording: Recording) -> list[Fate]:
     ends = _ends_of_commands(recording)
     spawned = _spawned(recording)
     last_attempt = max(process.restart for process in ranks)
-    fates = []
+    outcomes = []
     for process in ranks:
         ended, is_own = ends.get(process, (None, False))
         ended = ended if is_own or process.restart == last_attempt else None
-        fate = _fate(recording, process, told.get(process), gone.get(process), ended, is_own)
-        if process in spawned and fate.how != "error":
-            fate = attrs.evolve(spawned[process], time_s=min(fate.time_s, spawned[process].time_s))
-        fates.append(fate)
-    return fates
+        outcome = _outcome(
+            recording, process, reported.get(process), gone.get(process), ended, is_own
+        )
+        if process in spawned and outcome.how != "error":
+            outcome = attrs.evolve(
+                spawned[process], time_s=min(outcome.time_s, spawned[process].time_s)
+            )
+        outcomes.append(outcome)
+    return outcomes
 
 
 def _quoted_ends(recording: Recording) -> Iterator[tuple[RankEnded, Source]]:
@@ -160,23 +168,23 @@ def _alive(recording: Recording, processes: list[Process] | None, time_s: float)
     return max(started, key=lambda source: source.start_s).process if started else None
 
 
-def _fate(
+def _outcome(
     recording: Recording,
     process: Process,
-    told: tuple[float, int | None] | None,
+    reported: tuple[float, int | None] | None,
     gone: ProcessGone | None,
     ended: Ended | None,
     is_own: bool,
-) -> Fate:
+) -> RankOutcome:
     source = next(reversed(recording._sources_of.get(process, ())), None)
     times_s = [float(timeline.times_s[-1]) for timeline in recording.timelines(process=process)]
     time_s, code = max([*times_s, source.end_s if source else 0.0]), None
     unwritten_s = _UNWRITTEN_S + (max(source.manifest.interval_s - 0.5, 0) if source else 0)
     if gone:
         time_s, code = gone.time_s, gone.returncode
-    if told and told[1] is not None:
+    if reported and reported[1] is not None:
         # torchrun tells of a death only once it has stopped the others.
-        time_s, code = min(told[0], time_s + unwritten_s), told[1]
+        time_s, code = min(reported[0], time_s + unwritten_s), reported[1]
     elif ended and is_own:
         time_s, code = ended.time_s, -ended.signal if ended.signal else ended.exit_code
         # A shell between us and the rank reports signal N as 128 + N.
@@ -189,21 +197,25 @@ def _fate(
     elif failure:
         how, time_s = _kind_of(failure), failure.time_s
         # A handler may answer the launcher's signal with an exception.
-        how = "stopped" if how == "error" and told and told[1] is None and told[0] < time_s else how
-    elif (told and told[1] is None) or (ended and ended.interrupted):
+        how = (
+            "stopped"
+            if how == "error" and reported and reported[1] is None and reported[0] < time_s
+            else how
+        )
+    elif (reported and reported[1] is None) or (ended and ended.interrupted):
         how = "stopped"
     elif code:
         how = "stopped" if -code in _ASKED_TO_STOP else "signal" if code < 0 else "exit"
     elif source and not source.closed:
         how = "running" if not gone and is_writing(recording, source) else "vanished"
     doubt_s = unwritten_s if how == "vanished" and not gone else 0.0
-    return Fate(
+    return RankOutcome(
         process=process,
         how=how,
         time_s=time_s,
         failure=failure,
         returncode=code,
-        is_told=bool(told),
+        is_reported=bool(reported),
         doubt_s=doubt_s,
     )
 
@@ -245,7 +257,7 @@ def _ends_of_commands(recording: Recording) -> dict[Process, tuple[Ended, bool]]
     return found
 
 
-def _spawned(recording: Recording) -> dict[Process, Fate]:
+def _spawned(recording: Recording) -> dict[Process, RankOutcome]:
     """The ranks whose error or exit code only their parent has told."""
     found = {}
     for failure, parent in recording._sourced(Failure):
@@ -253,19 +265,21 @@ def _spawned(recording: Recording) -> dict[Process, Fate]:
         children = _ranks_below(recording, parent) if match else []
         if match and int(match[1]) < len(children):
             process = children[int(match[1])]
-            fate = Fate(process=process, how="error", time_s=failure.time_s)
+            outcome = RankOutcome(process=process, how="error", time_s=failure.time_s)
             if match[2]:
-                found[process] = attrs.evolve(fate, how="exit", returncode=int(match[2]))
+                found[process] = attrs.evolve(outcome, how="exit", returncode=int(match[2]))
             elif number := getattr(signal, match[3] or "", None):
-                found[process] = attrs.evolve(fate, how="signal", returncode=-int(number))
+                found[process] = attrs.evolve(outcome, how="signal", returncode=-int(number))
             else:
                 # The parent quotes the rank's traceback, whose last line is the error.
                 last = failure.chain[0].message.strip().rpartition("\n")[2]
                 kind, _, message = last.partition(": ")
                 quoted = Failure(chain=(Raised(type=kind, message=message),), process=process)
-                found[process] = attrs.evolve(fate, failure=quoted)
+                found[process] = attrs.evolve(outcome, failure=quoted)
             stopped = [child for child in children if child is not process]
-            found |= {c: Fate(process=c, how="stopped", time_s=failure.time_s) for c in stopped}
+            found |= {
+                c: RankOutcome(process=c, how="stopped", time_s=failure.time_s) for c in stopped
+            }
     return found
 
 

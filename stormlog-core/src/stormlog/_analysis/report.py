@@ -15,7 +15,7 @@ from stormlog._analysis.oom.after_growth import told_as_one
 from stormlog._analysis.peak.contents import PeakContents, peak_contents
 from stormlog._analysis.peak.devices import DeviceUse, device_uses
 from stormlog._analysis.peak.phases import PhaseUse, phase_uses
-from stormlog._analysis.ranks.presence import Roster, roster_notes, roster_of
+from stormlog._analysis.ranks.presence import RankList, rank_list, rank_notes
 from stormlog._analysis.ranks.shared import once_for_all_ranks
 from stormlog._analysis.retention import (
     HealthChange,
@@ -70,7 +70,7 @@ class Report(Displayed):
     steps: int | None
     file: FileRead | None = None
     # None unless the job has several ranks.
-    ranks: Roster | None = None
+    ranks: RankList | None = None
 
     # IPython prefers a class's own `__repr__` to what it inherits.
     _repr_pretty_ = Displayed._repr_pretty_
@@ -136,7 +136,7 @@ def build_report(
         duration_s=round(recording.duration_s, 3),
         steps=steps,
         file=file,
-        ranks=roster_of(recording),
+        ranks=rank_list(recording),
     )
 
 
@@ -149,16 +149,16 @@ def _storable(findings: list[Finding]) -> list[Finding]:
 def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Iterator[str]:
     if recording._sources and not any(source.process for source in recording._sources):
         yield (
-            "Watched from outside only: no recorder ran in the job, so there are no framework"
-            " figures, steps or lines. That takes `stormlog run` and Stormlog in the job's Python."
+            "Watched from outside only, so there are no framework figures, steps or source lines."
+            " To get them, install Stormlog in the job's Python and start it with `stormlog run`."
         )
-    yield from roster_notes(recording)
+    yield from rank_notes(recording)
     for read in recording.events(Imported):
         yield from (f"This result is partial: {reason}." for reason in read.partial)
         yield from read.notes
     if status == "incomplete" and not recording.events(Imported):
         if recording.events(Ended):
-            yield "The process ended, but only its parent can learn its exit code."
+            yield "The process ended. Its exit code is unknown, since Stormlog did not start it."
         else:
             yield "The recording stops before the job's end, so how it ended is unknown."
     for unmeasured in recording.events(Unmeasured):

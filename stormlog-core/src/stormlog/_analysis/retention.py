@@ -96,10 +96,10 @@ def retention_notes(recording: Recording) -> Iterator[str]:
     kept = retention_of(recording)
     if kept.window_s and kept.rolled_up_until_s:
         yield (
-            f"To stay under the cap of {size(recording.events(RolledUp)[-1].cap_bytes)}, the first"
-            f" {duration(kept.rolled_up_until_s)} are rolled up to the lows and peaks of windows"
-            f" of up to {duration(kept.window_s)}: {counted(kept.readings_kept, 'reading')} kept,"
-            f" {kept.readings_rolled_up:,} dropped."
+            f"To stay under the cap of {size(recording.events(RolledUp)[-1].cap_bytes)} on disk,"
+            f" the first {duration(kept.rolled_up_until_s)} keep only the lowest and highest"
+            f" readings of every {duration(kept.window_s)} or less:"
+            f" {counted(kept.readings_kept, 'reading')} kept, {kept.readings_rolled_up:,} dropped."
         )
         for hardware in hardware_of(recording):
             users = {

@@ -6,7 +6,7 @@ from typing import Literal
 import attrs
 
 from stormlog._analysis.oom_text.message import parse_oom
-from stormlog._analysis.rank_outcomes import Fate, collapses, is_of_many_ranks
+from stormlog._analysis.rank_outcomes import RankOutcome, failed_attempts, is_of_many_ranks
 from stormlog._model import series_names
 from stormlog._model.events import Ended, FailedRequest, Failure, Imported, Raised
 from stormlog._model.observations import OutOfMemory
@@ -36,7 +36,7 @@ class Ending:
     oom: tuple[Raised, Figures] | None = None
     kernel_oom_kills: int = 0
     # Of several ranks, the one that took the others with it.
-    first_rank: Fate | None = None
+    first_rank: RankOutcome | None = None
 
 
 def ending_of(recording: Recording) -> Ending:
@@ -45,7 +45,7 @@ def ending_of(recording: Recording) -> Ending:
         return Ending(status="running")
     if ended and ended.exit_code == 0:
         return Ending(status="completed", ended=ended)
-    last = next(reversed(collapses(recording)), None)
+    last = next(reversed(failed_attempts(recording)), None)
     if last is None or last.was_restarted:
         return _unsuccessful(recording, ended)
 
@@ -105,7 +105,7 @@ def oom_in(failure: Failure) -> tuple[Raised, Figures] | None:
     return next(((raised, figures) for raised, figures in said if figures), None)
 
 
-def oom_kills_at(recording: Recording, fate: Fate) -> int:
+def oom_kills_at(recording: Recording, fate: RankOutcome) -> int:
     """The kernel's kills on a rank's host at about the time that it died unannounced."""
     if fate.how != "vanished" and fate.returncode != -_SIGKILL:
         return 0

@@ -115,7 +115,7 @@ def run_job(
         "plugins": {name: f"{e.module}:{e.attr or ''}" for name, e in wanted.items() if e},
         "sees": search_places({"PYTHONPATH": search_path}),
         "is_watched": True,
-        "cap": attrs.asdict(Cap.kept_by(writer, options.cap_bytes)),
+        "cap": attrs.asdict(Cap.enforced_by(writer, options.cap_bytes)),
         "figures_folder": watcher.publisher and watcher.publisher.folder,
     }
     environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}

@@ -15,7 +15,7 @@ from stormlog._base.sizes import parse_size
 from stormlog._base.text import counted, duration, printable, shortened, size
 from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._storage.rendezvous.folder import DEFAULT_ROOT
-from stormlog._storage.retention.listing import Shelved, chosen, recordings_in, remove
+from stormlog._storage.retention.listing import Listed, chosen, recordings_in, remove
 
 _AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", re.ASCII)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -37,7 +37,7 @@ class _ListsByDefault(TyperGroup):
 runs = typer.Typer(cls=_ListsByDefault, help="List recordings, or prune them.")
 
 
-def _recordings(root: Path) -> list[Shelved]:
+def _recordings(root: Path) -> list[Listed]:
     return [] if root == Path(DEFAULT_ROOT) and not root.exists() else recordings_in(root)
 
 
@@ -52,7 +52,7 @@ def list_runs(root: Root = Path(DEFAULT_ROOT), output_format: FormatOption = For
     print_result(output_format, [attrs.asdict(run) for run in found], blocks)
 
 
-def _row(run: Shelved) -> tuple[str, ...]:
+def _row(run: Listed) -> tuple[str, ...]:
     if run.state == "unreadable":
         return run.path.name, "", "", run.state, "", ""
     program, _, arguments = (run.command or "").partition(" ")

@@ -79,7 +79,7 @@ def _finding(recording: Recording, process: Process, storm: Storm, others: list[
     why = ": ".join(filter(None, [_WHY.get(storm.cause or ""), example.detail]))
     gave_up = any(event.gave_up for event in everything)
     if gave_up:
-        why = "; ".join(filter(None, [why, "at its limit, the framework stopped compiling it"]))
+        why = "; ".join(filter(None, [why, "the framework hit its limit and stopped compiling it"]))
     costly = (time_s or 0) > max(10, 0.25 * recording.duration_s) or (grown or 0) > 1024 * MIB
     severity: Severity = "high" if costly else "medium"
     return Finding(

@@ -18,7 +18,7 @@ def obstacles(before: Run, after: Run) -> Iterator[str]:
         if run.device is None:
             yield f"The peak of {side} is unknown."
     if before.measure and after.measure and before.measure != after.measure:
-        yield f"The peak of BEFORE is of {before.measure}, and that of AFTER of {after.measure}."
+        yield f"The peaks measure different things: {before.measure} before, {after.measure} after."
     if after.shortfall:
         yield f"AFTER {after.shortfall}, so the job may need more than its peak shows."
 

@@ -25,10 +25,10 @@ def explain(
     recording: Recording, process: Process, timeline: Timeline, growth: Growth
 ) -> list[Explanation]:
     """One explanation for each holder, the largest first. Without holders, there is just one."""
-    return _Inquiry(recording, process, timeline, growth).explain()
+    return _Diagnosis(recording, process, timeline, growth).explain()
 
 
-class _Inquiry:
+class _Diagnosis:
     def __init__(
         self, recording: Recording, process: Process, timeline: Timeline, growth: Growth
     ) -> None:

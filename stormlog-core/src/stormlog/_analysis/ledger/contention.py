@@ -34,15 +34,15 @@ def idle_pool(ledger: Ledger, victim: Allocator, time_s: float) -> tuple[Allocat
 
 
 def two_frameworks(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
-    told = set()
+    reported = set()
     for victim in ledger.allocators:
         live = victim.live
         time_s = float(live.times_s[::-1][live.values[::-1].argmax()])
         found = idle_pool(ledger, victim, time_s) if live.peak else None
-        if found is None or found[0] in told:
+        if found is None or found[0] in reported:
             continue
         owner, idle = found
-        told.add(owner)
+        reported.add(owner)
         is_short = victim.count(series_names.OOMS) or retries_of(recording, victim).total
         yield Finding(
             kind="contention",
@@ -102,7 +102,7 @@ def other_processes(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
         kind="contention",
         # A device that was shared from the start, with room for all, is shared on purpose.
         severity="medium" if grew or retried else "low",
-        title=f"Other processes squeeze the job: they hold {size(taken)} of {ledger.device}",
+        title=f"Other processes crowd the job out: they hold {size(taken)} of {ledger.device}",
         cause="other_process",
         why=why,
         advice="Stop them or move the job to another device. If the device must be shared, give"

@@ -30,7 +30,7 @@ def crowded_gpus(recording: Recording) -> Iterator[Finding]:
     for same in grouped(found, lambda finding: finding.cause).values():
         worst = max(same, key=lambda finding: finding.bytes or 0)
         ranks = sorted({rank for finding in same for rank in finding.evidence["ranks"]})
-        why = f"{worst.why}. It is so on {len(same):,} hosts" if len(same) > 1 else worst.why
+        why = f"{worst.why}. {len(same):,} hosts have this" if len(same) > 1 else worst.why
         evidence = {**worst.evidence, "ranks": ranks, "hosts": len(same)}
         advice = " ".join([_ADVICE, *Advisor.of(recording).of_all_frameworks(worst.kind)])
         yield attrs.evolve(worst, why=why, advice=advice, evidence=evidence)

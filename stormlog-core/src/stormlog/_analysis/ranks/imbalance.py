@@ -28,7 +28,7 @@ _LARGE_HOST_SHARE, _LARGE_HOST_BYTES = 1.0, 1024 * MIB
 
 _MORE = (
     "Look for what only this rank does: logging, evaluation, checkpoints, gathered results or"
-    " longer samples. If ranks differ by design, as pipeline stages do, accept `imbalance`."
+    " longer samples. If ranks differ by design, as pipeline stages do, use --accept imbalance."
 )
 _LESS = "Check that this rank gets its share of the data and the model."
 
@@ -169,5 +169,5 @@ def _as_one(findings: list[Finding]) -> Finding:
     if others:
         ranks = [finding.process.rank for finding in others if finding.process]
         worst.evidence["similar_ranks"] = sorted(rank for rank in ranks if rank is not None)
-        worst = attrs.evolve(worst, why=f"{worst.why}. Less so: {ranks_named(ranks)}")
+        worst = attrs.evolve(worst, why=f"{worst.why}. Smaller difference: {ranks_named(ranks)}")
     return worst

@@ -1,4 +1,4 @@
-"""Tell a fault that several ranks share once."""
+"""Report a fault that several ranks share once."""
 
 import re
 
@@ -71,8 +71,8 @@ def _merged(same: list[Finding]) -> list[Finding]:
         return same
 
     def weight(finding: Finding) -> tuple[object, ...]:
-        told = (finding.evidence.get("led_to_oom"), finding.cause != "unknown", finding.location)
-        return *map(bool, told), SEVERITIES.index(finding.severity), finding.bytes or 0
+        known = (finding.evidence.get("led_to_oom"), finding.cause != "unknown", finding.location)
+        return *map(bool, known), SEVERITIES.index(finding.severity), finding.bytes or 0
 
     worst = max(same, key=weight)
     evidence = {
@@ -87,17 +87,17 @@ def _merged(same: list[Finding]) -> list[Finding]:
 
 
 def _without_attributed(findings: list[Finding]) -> list[Finding]:
-    """A step or a spike that was put down to communication is not also told as unexplained."""
+    """A step or a spike that was put down to communication is not also reported as unexplained."""
     buffers = [f for f in findings if (f.kind, f.cause) == ("hidden_memory", "communication")]
 
-    def is_told(finding: Finding) -> bool:
+    def is_covered(finding: Finding) -> bool:
         time_s = finding.evidence.get("time_s", 0)
         return any(
-            _rank(finding) in told.evidence.get("ranks", ())
-            and any(abs(time_s - t) < _SAME_MOMENT_S for t in told.evidence.get("times_s", ()))
-            and SEVERITIES.index(finding.severity) <= SEVERITIES.index(told.severity)
-            for told in buffers
+            _rank(finding) in covering.evidence.get("ranks", ())
+            and any(abs(time_s - t) < _SAME_MOMENT_S for t in covering.evidence.get("times_s", ()))
+            and SEVERITIES.index(finding.severity) <= SEVERITIES.index(covering.severity)
+            for covering in buffers
         )
 
     jumps = [("hidden_memory", "step"), ("hidden_memory", "spike")]
-    return [f for f in findings if not ((f.kind, f.cause) in jumps and is_told(f))]
+    return [f for f in findings if not ((f.kind, f.cause) in jumps and is_covered(f))]

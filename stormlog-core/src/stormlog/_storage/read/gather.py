@@ -7,7 +7,7 @@ import attrs
 from stormlog._base.errors import StormlogError
 from stormlog._model.format import MANIFEST_FILE, RUN_FILE, Header, Manifest, read_header
 from stormlog._storage.read.part import Part, read_part
-from stormlog._storage.read.process_roles import Lineage
+from stormlog._storage.read.process_roles import ProcessRoles
 from stormlog._storage.rendezvous.claims import seats_in
 
 # As in HOST/stormlog-runs/NAME, when each host's working directory was copied.
@@ -73,7 +73,7 @@ def _folder(path: Path) -> _Folder:
         try:
             manifests[file.parent] = read_header(file, Manifest)
         except FileNotFoundError:
-            continue  # a worker that was folded into its pool just now
+            continue  # a worker that was replaced by a count just now
         except ValueError as error:
             unread.append(f"all of {file.parent.name}, for lack of its {MANIFEST_FILE} ({error})")
     return _Folder(path, header, manifests, unread)
@@ -102,7 +102,7 @@ def _fit_together(folders: list[_Folder], parts: dict[Path, Part]) -> bool:
     sizes = set()
     for folder in folders:
         if own := [parts[path] for path in folder.manifests if path in parts]:
-            places = Lineage(own, [part.manifest.started_unix_s for part in own]).places
+            places = ProcessRoles(own, [part.manifest.started_unix_s for part in own]).places
             # An elastic job gives a rank to another host when it restarts.
             ranks = {(p.rank, p.host if is_one_id else None) for p in places}
             if ranks & taken or not (ranks or is_one_id):

@@ -18,8 +18,8 @@ _OVERLAP_S = 2.0
 
 
 @attrs.define(kw_only=True, eq=False)
-class _Life:
-    """One process, of those that may have had its pid in turn."""
+class _Node:
+    """One process in the job's tree. Others may have had its pid before or after it."""
 
     host: str
     pid: int
@@ -35,7 +35,7 @@ class _Life:
     # From its environment, and from its framework.
     given: Placement | None = None
     joined: Joined | None = None
-    parent: "_Life | None" = None
+    parent: "_Node | None" = None
     is_rank: bool = False
     restart: int = 0
 
@@ -54,32 +54,34 @@ class _Life:
             return given
         return Placement(rank=rank, world_size=size, restart=given.restart if given else 0)
 
-    def ancestors(self) -> Iterator["_Life"]:
-        seen, life = {self}, self.parent
-        while life and life not in seen:
-            yield life
-            seen.add(life)
-            life = life.parent
+    def ancestors(self) -> Iterator["_Node"]:
+        seen, node = {self}, self.parent
+        while node and node not in seen:
+            yield node
+            seen.add(node)
+            node = node.parent
 
 
-class Lineage:
+class ProcessRoles:
     def __init__(self, parts: Sequence[Part], starts_s: Sequence[float]) -> None:
-        self._lives: dict[object, _Life] = {}
-        self._by_pid: dict[tuple[str, int], list[_Life]] = defaultdict(list)
-        self._writers: dict[int, _Life] = {}
+        self._nodes: dict[object, _Node] = {}
+        self._by_pid: dict[tuple[str, int], list[_Node]] = defaultdict(list)
+        self._writers: dict[int, _Node] = {}
         for number, (part, start_s) in enumerate(zip(parts, starts_s, strict=True)):
             self._read(number, part, start_s)
-        lives = sorted(self._lives.values(), key=lambda life: life.start_s)
-        for life in lives:
-            self._by_pid[life.host, life.pid].append(life)
-        for life in lives:
-            if life.parent_pid is not None and (
-                kin := self._kin(life.host, life.parent_pid, life.watcher)
+        nodes = sorted(self._nodes.values(), key=lambda node: node.start_s)
+        for node in nodes:
+            self._by_pid[node.host, node.pid].append(node)
+        for node in nodes:
+            if node.parent_pid is not None and (
+                found := self._with_pid(node.host, node.parent_pid, node.watcher)
             ):
-                life.parent = kin[max(bisect_right([k.start_s for k in kin], life.start_s) - 1, 0)]
-        _find_ranks(lives)
-        _count_restarts(lives)
-        self._processes = {life: self._process(life) for life in self._lives.values()}
+                node.parent = found[
+                    max(bisect_right([n.start_s for n in found], node.start_s) - 1, 0)
+                ]
+        _find_ranks(nodes)
+        _count_restarts(nodes)
+        self._processes = {node: self._process(node) for node in self._nodes.values()}
         self._unseen: dict[tuple[str, int], Process] = {}
 
     @property
@@ -89,8 +91,8 @@ class Lineage:
     @property
     def places(self) -> dict[Process, Placement]:
         """Of each rank's own process."""
-        lives = self._processes.items()
-        return {process: life.place for life, process in lives if life.is_rank and life.place}
+        nodes = self._processes.items()
+        return {process: node.place for node, process in nodes if node.is_rank and node.place}
 
     def writer(self, number: int) -> Process | None:
         """The process that wrote a part, unless that is a watcher."""
@@ -98,27 +100,27 @@ class Lineage:
 
     def owners(self, number: int, host: str, pid: int) -> list[tuple[float, Process]]:
         """Who had a pid that a part speaks of, and from when."""
-        if lives := self._kin(host, pid, number):
-            return [(life.start_s, self._processes[life]) for life in lives]
+        if nodes := self._with_pid(host, pid, number):
+            return [(node.start_s, self._processes[node]) for node in nodes]
         unseen = Process(pid=pid, role="child", host=host)
         return [(0.0, self._unseen.setdefault((host, pid), unseen))]
 
-    def _kin(self, host: str, pid: int, watcher: int | None) -> list[_Life]:
-        lives = self._by_pid.get((host, pid), [])
-        return [life for life in lives if life.watcher in (None, watcher)] or lives
+    def _with_pid(self, host: str, pid: int, watcher: int | None) -> list[_Node]:
+        nodes = self._by_pid.get((host, pid), [])
+        return [node for node in nodes if node.watcher in (None, watcher)] or nodes
 
     def _read(self, number: int, part: Part, start_s: float) -> None:
         manifest = part.manifest
 
-        def life_of(pid: int, birth: object, parent_pid: int | None, time_s: float) -> _Life:
-            new = _Life(host=manifest.host, pid=pid, start_s=time_s, parent_pid=parent_pid)
-            life = self._lives.setdefault((manifest.host, manifest.boot_id, pid, str(birth)), new)
-            life.start_s = min(life.start_s, time_s)
-            return life
+        def node_of(pid: int, birth: object, parent_pid: int | None, time_s: float) -> _Node:
+            new = _Node(host=manifest.host, pid=pid, start_s=time_s, parent_pid=parent_pid)
+            node = self._nodes.setdefault((manifest.host, manifest.boot_id, pid, str(birth)), new)
+            node.start_s = min(node.start_s, time_s)
+            return node
 
         own = None
         if manifest.writer != "watcher":
-            own = life_of(manifest.pid, manifest.birth, manifest.parent_pid, start_s)
+            own = node_of(manifest.pid, manifest.birth, manifest.parent_pid, start_s)
             given = None if manifest.rank is None else Placement(rank=manifest.rank)
             own.command, own.given = manifest.command, manifest.placement or given
             own.has_recorder, self._writers[number] = True, own
@@ -129,47 +131,47 @@ class Lineage:
             if event["kind"] == ProcessSeen.kind and isinstance(event.get("pid"), int):
                 parent_pid = event.get("parent_pid")
                 parent_pid = parent_pid if isinstance(parent_pid, int) else None
-                life = life_of(
+                node = node_of(
                     event["pid"], event.get("birth"), parent_pid, start_s + event["time_s"]
                 )
-                life.command, life.watcher = str(event.get("command")), number
+                node.command, node.watcher = str(event.get("command")), number
                 # `srun stormlog run -- ./solver` has a rank, though no recorder.
-                if parent_pid == manifest.pid and not (own or life.has_recorder):
-                    life.given = manifest.placement
+                if parent_pid == manifest.pid and not (own or node.has_recorder):
+                    node.given = manifest.placement
             elif own and event["kind"] == Joined.kind:
                 with suppress(cattrs.BaseValidationError):
                     own.joined = converter.structure(event, Joined)
 
-    def _process(self, life: _Life) -> Process:
-        above = list(life.ancestors())
-        rank = next((each for each in (life, *above) if each.is_rank), None)
+    def _process(self, node: _Node) -> Process:
+        above = list(node.ancestors())
+        rank = next((each for each in (node, *above) if each.is_rank), None)
         place = rank.place if rank else None
         # A shell or a launcher above a process does not make it a worker.
-        is_top = not above or (life.has_recorder and not any(a.has_recorder for a in above))
+        is_top = not above or (node.has_recorder and not any(a.has_recorder for a in above))
         return Process(
-            pid=life.pid,
-            role="main" if life.is_rank or is_top else "child",
+            pid=node.pid,
+            role="main" if node.is_rank or is_top else "child",
             rank=place.rank if place else None,
-            host=life.host,
-            command=life.command,
+            host=node.host,
+            command=node.command,
             restart=rank.restart if rank else 0,
-            reuse=self._by_pid[life.host, life.pid].index(life),
+            reuse=self._by_pid[node.host, node.pid].index(node),
         )
 
 
-def _find_ranks(lives: list[_Life]) -> None:
+def _find_ranks(nodes: list[_Node]) -> None:
     """Workers inherit a rank's variables, and under srun so does the torchrun that starts it."""
-    for life in lives:
-        above = [ancestor for ancestor in life.ancestors() if ancestor.has_recorder]
-        is_inherited = above and (above[0].given == life.given or any(a.joined for a in above))
-        life.is_rank = bool(life.joined or (life.given and not is_inherited))
-    for life in [life for life in lives if life.is_rank]:
-        for ancestor in life.ancestors():
-            if ancestor.is_rank and not ancestor.joined and not _are_peers(ancestor, life):
+    for node in nodes:
+        above = [ancestor for ancestor in node.ancestors() if ancestor.has_recorder]
+        is_inherited = above and (above[0].given == node.given or any(a.joined for a in above))
+        node.is_rank = bool(node.joined or (node.given and not is_inherited))
+    for node in [node for node in nodes if node.is_rank]:
+        for ancestor in node.ancestors():
+            if ancestor.is_rank and not ancestor.joined and not _are_peers(ancestor, node):
                 ancestor.is_rank = False
 
 
-def _are_peers(parent: _Life, child: _Life) -> bool:
+def _are_peers(parent: _Node, child: _Node) -> bool:
     """Rank 0 may start the other ranks itself."""
     first, second = parent.place, child.place
     assert first and second
@@ -177,21 +179,21 @@ def _are_peers(parent: _Life, child: _Life) -> bool:
     return is_one_world and first.rank != second.rank
 
 
-def _count_restarts(lives: list[_Life]) -> None:
+def _count_restarts(nodes: list[_Node]) -> None:
     """torchrun does not count the restarts that it makes because a host came or went."""
-    ranks = [(life, place) for life in lives if life.is_rank and (place := life.place)]
-    latest: dict[tuple[int, str], tuple[_Life, Placement]] = {}
+    ranks = [(node, place) for node in nodes if node.is_rank and (place := node.place)]
+    latest: dict[tuple[int, str], tuple[_Node, Placement]] = {}
     resized: dict[int | None, int] = {}
     newcomers = []
-    for life, place in ranks:
-        life.restart = place.restart
-        if (place.rank, life.command) in latest:
-            earlier, was = latest[place.rank, life.command]
-            was_cut_short = not earlier.finished and earlier.end_s < life.start_s + _OVERLAP_S
-            life.restart = earlier.restart + max(place.restart - was.restart, was_cut_short)
-            resized.setdefault(place.world_size, life.restart)
+    for node, place in ranks:
+        node.restart = place.restart
+        if (place.rank, node.command) in latest:
+            earlier, was = latest[place.rank, node.command]
+            was_cut_short = not earlier.finished and earlier.end_s < node.start_s + _OVERLAP_S
+            node.restart = earlier.restart + max(place.restart - was.restart, was_cut_short)
+            resized.setdefault(place.world_size, node.restart)
         elif place.world_size != ranks[0][1].world_size:
-            newcomers.append((life, place))
-        latest[place.rank, life.command] = life, place
-    for life, place in newcomers:
-        life.restart = resized.get(place.world_size, life.restart)
+            newcomers.append((node, place))
+        latest[place.rank, node.command] = node, place
+    for node, place in newcomers:
+        node.restart = resized.get(place.world_size, node.restart)

@@ -16,7 +16,7 @@ from stormlog._storage.foreign.parsing import uncollected
 from stormlog._storage.read.clocks import starts_unix_s
 from stormlog._storage.read.gather import gather
 from stormlog._storage.read.part import Part
-from stormlog._storage.read.process_roles import Lineage
+from stormlog._storage.read.process_roles import ProcessRoles
 from stormlog._storage.read.sample_rows import Floats
 
 _Piece = tuple[Floats, Floats]
@@ -43,14 +43,14 @@ def assemble(path: Path, parts: list[Part], unread: Sequence[str] = ()) -> Recor
     starts, clocks_ahead_s = starts_unix_s(parts)
     started_unix_s = min(starts, default=0.0)
     starts_s = [start - started_unix_s for start in starts]
-    lineage = Lineage(parts, starts_s)
+    roles = ProcessRoles(parts, starts_s)
     sources, events = [], []
     pieces: dict[tuple[Series, str | None, str, Process | None], list[_Piece]] = defaultdict(list)
     for number, (part, start_s) in enumerate(zip(parts, starts_s, strict=True)):
         manifest = part.manifest
         source = Source(
             manifest=manifest,
-            process=lineage.writer(number),
+            process=roles.writer(number),
             start_s=start_s,
             end_s=start_s + part.end_s,
             closed=any(event["kind"] == Closed.kind for event in part.events),
@@ -65,7 +65,7 @@ def assemble(path: Path, parts: list[Part], unread: Sequence[str] = ()) -> Recor
             elif source.process and series.pid == manifest.pid:
                 pieces[series, plugin, manifest.host, source.process].append(piece)
             else:
-                owners = lineage.owners(number, manifest.host, series.pid)
+                owners = roles.owners(number, manifest.host, series.pid)
                 for owner, own in _divided(piece, owners):
                     pieces[series, plugin, manifest.host, owner].append(own)
         # So that a piece is freed once it has been merged.
@@ -91,13 +91,13 @@ def assemble(path: Path, parts: list[Part], unread: Sequence[str] = ()) -> Recor
         command=parts[0].manifest.command if parts else "",
         started_unix_s=started_unix_s,
         duration_s=max((source.end_s for source in sources), default=0.0),
-        processes=lineage.processes,
+        processes=roles.processes,
         skipped_records=len(unread) + sum(part.skipped for part in parts),
         unread=[*unread, *(name for part in parts for name in part.unread)],
         sources=sources,
         timelines=timelines,
         events=sorted(events, key=lambda pair: pair[0]["time_s"]),
-        places=lineage.places,
+        places=roles.places,
         clocks_ahead_s=clocks_ahead_s,
     )
 

@@ -1,6 +1,6 @@
 """Keep the folders of one tree of processes under their cap.
 
-A writer only ever appends to its last segments, so the keeper may replace the others at any time.
+A writer only ever appends to its last segments, so the enforcer may replace the others at any time.
 It runs on the thread that writes its own folder, and so may rewrite all of that.
 """
 
@@ -26,16 +26,16 @@ from stormlog._process.host.listing import exists
 from stormlog._process.originals import os
 from stormlog._storage import segments
 from stormlog._storage.retention import files, rollup
-from stormlog._storage.retention.pool import Member, Pool, forget_events
+from stormlog._storage.retention.pool import JobProcess, Pool, forget_events
 from stormlog._storage.write.atomic import write_atomically
 from stormlog._storage.write.writer import Writer
 
-# Shares of the cap. The rest is for what is written before the keeper's next look.
+# Shares of the cap. The rest is for what is written before the enforcer's next look.
 _ROLL_FROM, _ROLL_TO = 0.7, 0.5
 _ROLLUP_SHARES = {SAMPLES: 0.25, EVENTS: 0.1}
 _LEAST_ROLLUP_BYTES = 4000
 _MOST_FILES = 1024
-# So much is read at a time, and then the keeper's own samples get written.
+# So much is read at a time, and then the enforcer's own samples get written.
 _BATCH_BYTES = 2 * MIB
 _MEASURE_ALL_EVERY_S = 30.0
 _CHECK_ENDS_EVERY_S = 2.0
@@ -49,8 +49,8 @@ _MOST_UNREAD = 10_000
 @attrs.define(kw_only=True)
 class _Folder:
     path: Path
-    # None for the keeper's own.
-    member: Member | None = None
+    # None for the enforcer's own.
+    process: JobProcess | None = None
     started_s: float = 0.0
     # For samples and for events, the size of each segment.
     sizes: dict[str, dict[Path, int]] = attrs.field(factory=dict)
@@ -69,14 +69,14 @@ class _Folder:
         return self.other_bytes + sum(sum(sizes.values()) for sizes in self.sizes.values())
 
     def span_s(self, now_s: float) -> float:
-        return max(((self.member and self.member.ended_s) or now_s) - self.started_s, 1.0)
+        return max(((self.process and self.process.ended_s) or now_s) - self.started_s, 1.0)
 
     def closed(self, pattern: str) -> dict[Path, int]:
-        has_ended = self.member and self.member.ended_s is not None
+        has_ended = self.process and self.process.ended_s is not None
         return dict(list(self.sizes.get(pattern, {}).items())[: None if has_ended else -1])
 
 
-class Keeper:
+class Enforcer:
     def __init__(self, writer: Writer, cap_bytes: int) -> None:
         self._writer, self._cap_bytes = writer, cap_bytes
         self._own = _Folder(path=writer.folder)
@@ -84,7 +84,7 @@ class Keeper:
         self._inbox = writer.folder / INBOX
         self._has_inbox = False
         self._seen: deque[tuple[float, ProcessSeen]] = deque(maxlen=_MOST_UNREAD)
-        self._live: dict[int, Member] = {}
+        self._live: dict[int, JobProcess] = {}
         spared = min(max(cap_bytes // _BYTES_PER_SPARED_WORKER, _FEWEST_SPARED), _MOST_SPARED)
         self._pool = Pool(writer.folder, spared)
         self._own_segments = 0
@@ -95,7 +95,7 @@ class Keeper:
         """Any thread may call this."""
         self._seen.append((time_s, seen))
 
-    def tend(self, now_s: float, last: bool) -> None:
+    def enforce(self, now_s: float, last: bool) -> None:
         if self._is_over:
             return
         self._is_over = last
@@ -107,7 +107,7 @@ class Keeper:
             # One that has only just ended may have left a note, and there is no next look.
             self._admit()
         if surplus := self._pool.surplus(now_s if last else now_s - _SETTLE_S, self._live):
-            self._fold(surplus, now_s)
+            self._replace_with_count(surplus, now_s)
         if surplus or self._own_segments != self._writer.segments_begun:
             self._own_segments = self._writer.segments_begun
             stale.append(self._own)
@@ -124,7 +124,7 @@ class Keeper:
         """Learn of new processes, and return the folders that have grown."""
         while self._seen:
             time_s, seen = self._seen.popleft()
-            self._member(seen, time_s)
+            self._process(seen, time_s)
         if not self._has_inbox:
             self._inbox.mkdir(exist_ok=True)
             self._has_inbox = True
@@ -137,53 +137,53 @@ class Keeper:
                 grown.append(self._folders.get(path) or self._new_folder(path))
         return grown
 
-    def _member(self, heard: ProcessSeen | Manifest, time_s: float) -> Member:
+    def _process(self, heard: ProcessSeen | Manifest, time_s: float) -> JobProcess:
         pid, birth = heard.pid, heard.birth
         # Its recorder's note and the watcher's sighting can fall on either side of its end.
-        member = self._live.get(pid) or self._pool.find(pid, birth, time_s)
-        if not member:
+        process = self._live.get(pid) or self._pool.find(pid, birth, time_s)
+        if not process:
             parent = self._live.get(heard.parent_pid or 0)
             rank = parent.rank if parent else None
-            member = self._live[pid] = Member(
+            process = self._live[pid] = JobProcess(
                 pid=pid, birth=birth, parent_pid=heard.parent_pid, first_s=time_s, rank=rank
             )
-        member.first_s = min(member.first_s, time_s)
-        if member.ended_s is not None:
-            member.ended_s = max(member.ended_s, time_s)
-        return member
+        process.first_s = min(process.first_s, time_s)
+        if process.ended_s is not None:
+            process.ended_s = max(process.ended_s, time_s)
+        return process
 
     def _new_folder(self, path: Path) -> _Folder:
         manifest, own = read_header(path / MANIFEST_FILE, Manifest), self._writer.manifest
         started_s = manifest.started_monotonic_s - own.started_monotonic_s
-        member = self._member(manifest, started_s)
-        parent = self._live.get(member.parent_pid or 0)
+        process = self._process(manifest, started_s)
+        parent = self._live.get(process.parent_pid or 0)
         above = parent.manifest if parent else None
-        if member.parent_pid == own.pid and own.writer != "watcher":
+        if process.parent_pid == own.pid and own.writer != "watcher":
             above = own
         alike = above and (above.rank, above.placement) == (manifest.rank, manifest.placement)
-        member.manifest, member.rank, member.is_worker = manifest, manifest.rank, bool(alike)
-        member.folders.append(path)
-        self._folders[path] = _Folder(path=path, member=member, started_s=started_s)
+        process.manifest, process.rank, process.is_worker = manifest, manifest.rank, bool(alike)
+        process.folders.append(path)
+        self._folders[path] = _Folder(path=path, process=process, started_s=started_s)
         return self._folders[path]
 
     def _notice_ends(self, now_s: float) -> None:
         for pid in [pid for pid in self._live if not exists(pid)]:
-            member = self._live.pop(pid)
-            member.ended_s = now_s
-            self._pool.members.append(member)
+            process = self._live.pop(pid)
+            process.ended_s = now_s
+            self._pool.processes.append(process)
             self._writer.end_series_of(pid)
-            for path in member.folders:
+            for path in process.folders:
                 self._folders[path].measure()
 
-    def _fold(self, members: list[Member], now_s: float) -> None:
-        for event in self._pool.totals(members):
+    def _replace_with_count(self, processes: list[JobProcess], now_s: float) -> None:
+        for event in self._pool.totals(processes):
             self._writer.add_event(now_s, None, event)
-        lost = sum((member.kinds for member in members), Counter[str]())
+        lost = sum((process.kinds for process in processes), Counter[str]())
         notable = {kind: count for kind, count in lost.items() if kind in rollup.EVIDENCE}
-        self._note(now_s, sum(member.readings for member in members), notable)
-        for path in (path for member in members for path in member.folders):
+        self._note(now_s, sum(process.readings for process in processes), notable)
+        for path in (path for process in processes for path in process.folders):
             del self._folders[path]
-        self._pool.remove(members)
+        self._pool.remove(processes)
 
     def _note(
         self,

@@ -37,7 +37,7 @@ _RUNNING = re.compile(r"running-\d+")
 
 
 @attrs.frozen(kw_only=True)
-class Shelved:
+class Listed:
     path: Path
     # "unreadable" is a newer format, or damage. Whose files those are is then unknown.
     state: Literal["running", "ended", "incomplete", "unreadable"]
@@ -48,7 +48,7 @@ class Shelved:
     command: str | None = None
 
 
-def recordings_in(root: Path) -> list[Shelved]:
+def recordings_in(root: Path) -> list[Listed]:
     """Oldest first. Links are not followed."""
     try:
         if (root / RUN_FILE).exists():
@@ -59,14 +59,14 @@ def recordings_in(root: Path) -> list[Shelved]:
     found = []
     for path in marked:
         with suppress(FileNotFoundError):
-            found.append(_shelved(path))
-    return sorted(found, key=lambda shelved: (shelved.started_unix_s, shelved.path))
+            found.append(_listed(path))
+    return sorted(found, key=lambda listed: (listed.started_unix_s, listed.path))
 
 
 def latest_in(root: Path) -> Path | None:
     """The recording that started last."""
-    shelf = recordings_in(root) if root.exists() else []
-    readable = [shelved for shelved in shelf if shelved.state != "unreadable"] or shelf
+    listing = recordings_in(root) if root.exists() else []
+    readable = [listed for listed in listing if listed.state != "unreadable"] or listing
     return readable[-1].path if readable else None
 
 
@@ -86,21 +86,21 @@ def _writers(path: Path, header: Header) -> Iterator[tuple[Path, Manifest]]:
                     yield folder, manifest
 
 
-def _shelved(path: Path) -> Shelved:
+def _listed(path: Path) -> Listed:
     marked_s = (path / RUN_FILE).lstat().st_mtime
-    shelved = Shelved(
+    listed = Listed(
         path=path, state="unreadable", started_unix_s=marked_s, written_unix_s=marked_s, bytes=0
     )
     with suppress(OSError, ValueError, StormlogError):
         if files.is_plain(path / RUN_FILE):
-            return _described(shelved, read_header(path / RUN_FILE, Header))
-    return shelved
+            return _described(listed, read_header(path / RUN_FILE, Header))
+    return listed
 
 
-def _described(shelved: Shelved, header: Header) -> Shelved:
+def _described(listed: Listed, header: Header) -> Listed:
     manifests, written_s, codes = [], [], []
-    total, is_running = files.disk_bytes(shelved.path / RUN_FILE), False
-    for folder, manifest in _writers(shelved.path, header):
+    total, is_running = files.disk_bytes(listed.path / RUN_FILE), False
+    for folder, manifest in _writers(listed.path, header):
         manifests.append(manifest)
         try:
             plain = list(filter(files.is_plain, folder.iterdir()))
@@ -108,7 +108,7 @@ def _described(shelved: Shelved, header: Header) -> Shelved:
             written_s.append(max(path.stat().st_mtime for path in plain))
             latest = [path for path in segments.current(folder, EVENTS)[-2:] if path in plain]
             last = {fields["kind"]: fields for fields in segments.events(latest)}
-        except FileNotFoundError:  # its keeper is at work
+        except FileNotFoundError:  # it is being rolled up
             is_running = True
             continue
         if Ended.kind in last:
@@ -116,13 +116,13 @@ def _described(shelved: Shelved, header: Header) -> Shelved:
         is_running |= Closed.kind not in last and may_be_writing(manifest, written_s[-1])
     first = min(manifests, key=lambda manifest: manifest.order, default=None)
     # With no writer yet, the job is starting or never did.
-    is_running |= not first and is_recent(shelved.written_unix_s, SILENCE_TO_DELETE_S)
+    is_running |= not first and is_recent(listed.written_unix_s, SILENCE_TO_DELETE_S)
     known = [code for code in codes if isinstance(code, int)]
     return attrs.evolve(
-        shelved,
+        listed,
         state="running" if is_running else "ended" if codes else "incomplete",
-        started_unix_s=first.started_unix_s if first else shelved.started_unix_s,
-        written_unix_s=max(written_s, default=shelved.written_unix_s),
+        started_unix_s=first.started_unix_s if first else listed.started_unix_s,
+        written_unix_s=max(written_s, default=listed.written_unix_s),
         bytes=total,
         exit_code=None if is_running else max(known, key=abs, default=None),
         command=first.command if first else None,
@@ -130,19 +130,19 @@ def _described(shelved: Shelved, header: Header) -> Shelved:
 
 
 def chosen(
-    shelf: list[Shelved], *, keep: int | None, older_than_s: float | None, most_bytes: int | None
-) -> list[Shelved]:
+    listing: list[Listed], *, keep: int | None, older_than_s: float | None, most_bytes: int | None
+) -> list[Listed]:
     """Those that any of the limits rules out. Running ones count, but are never chosen."""
-    readable = [shelved for shelved in shelf if shelved.state != "unreadable"]
-    unwanted, total = [], sum(shelved.bytes for shelved in readable)
-    for index, shelved in enumerate(readable):
-        if shelved.state != "running" and (
+    readable = [listed for listed in listing if listed.state != "unreadable"]
+    unwanted, total = [], sum(listed.bytes for listed in readable)
+    for index, listed in enumerate(readable):
+        if listed.state != "running" and (
             (keep is not None and index < len(readable) - keep)
-            or (older_than_s is not None and time.time() - shelved.written_unix_s > older_than_s)
+            or (older_than_s is not None and time.time() - listed.written_unix_s > older_than_s)
             or (most_bytes is not None and total > most_bytes)
         ):
-            unwanted.append(shelved)
-            total -= shelved.bytes
+            unwanted.append(listed)
+            total -= listed.bytes
     return unwanted
 
 

@@ -43,8 +43,8 @@ _LONG_LIFE = 0.25
 
 
 @attrs.define(eq=False, kw_only=True)
-class Member:
-    """A process of the keeper's tree. Its times are the keeper's."""
+class JobProcess:
+    """A process of the enforcer's tree. Its times are the enforcer's."""
 
     pid: int
     birth: int | None
@@ -63,7 +63,7 @@ class Member:
     peaks: dict[tuple[str, str], float] = attrs.field(factory=dict)
     kinds: Counter[str] = attrs.field(factory=Counter)
     readings: int = 0
-    # Its series among the keeper's own.
+    # Its series among the enforcer's own.
     series: set[int] = attrs.field(factory=set)
 
     def covers(self, time_s: float) -> bool:
@@ -71,105 +71,107 @@ class Member:
 
 
 class Pool:
-    """The members that have ended."""
+    """The processes that have ended."""
 
     def __init__(self, folder: Path, spared: int) -> None:
-        """`folder` is the keeper's. The latest `spared` of each sort stay whole."""
-        self.members: list[Member] = []
+        """`folder` is the enforcer's. The latest `spared` of each sort stay whole."""
+        self.processes: list[JobProcess] = []
         self._folder, self._spared = folder, spared
         self._crowded_at = 2 * spared
 
-    def find(self, pid: int, birth: int | None, time_s: float) -> Member | None:
-        """Only a birth is certain, since an end has the time at which the keeper's look began."""
-        for member in reversed(self.members):
-            if member.pid == pid and (
-                birth == member.birth if birth and member.birth else time_s <= (member.ended_s or 0)
+    def find(self, pid: int, birth: int | None, time_s: float) -> JobProcess | None:
+        """Only a birth is certain, since an end has the time at which the enforcer's look began."""
+        for process in reversed(self.processes):
+            if process.pid == pid and (
+                birth == process.birth
+                if birth and process.birth
+                else time_s <= (process.ended_s or 0)
             ):
-                return member
+                return process
         return None
 
-    def surplus(self, before_s: float, live: Mapping[int, Member]) -> list[Member]:
+    def surplus(self, before_s: float, live: Mapping[int, JobProcess]) -> list[JobProcess]:
         """Those that ended by then and are no longer worth their room, once there are many."""
-        if len(self.members) <= self._crowded_at:
+        if len(self.processes) <= self._crowded_at:
             return []
-        settled = [member for member in self.members if (member.ended_s or 0) <= before_s]
-        self._examine([member for member in settled if not member.is_examined])
-        highest: dict[tuple[str, str], Member] = {}
-        for member in settled:
-            for level, peak in member.peaks.items():
-                if peak > highest.setdefault(level, member).peaks[level]:
-                    highest[level] = member
+        settled = [process for process in self.processes if (process.ended_s or 0) <= before_s]
+        self._examine([process for process in settled if not process.is_examined])
+        highest: dict[tuple[str, str], JobProcess] = {}
+        for process in settled:
+            for level, peak in process.peaks.items():
+                if peak > highest.setdefault(level, process).peaks[level]:
+                    highest[level] = process
         spared, few = set(highest.values()), max(self._spared // 4, 1)
-        for sort in ([m for m in settled if m.is_worker], [m for m in settled if not m.is_worker]):
+        for sort in ([p for p in settled if p.is_worker], [p for p in settled if not p.is_worker]):
             spared.update(sort[-self._spared :])
             for kind in _TROUBLE:
-                troubled = [member for member in sort if member.kinds[kind]]
+                troubled = [process for process in sort if process.kinds[kind]]
                 spared.update(troubled[:few], troubled[-few:])
-        spared.update({m.rank: m for m in settled if not m.is_worker}.values())
-        spared.update(m for m in settled if (m.ended_s or 0) - m.first_s > _LONG_LIFE * before_s)
+        spared.update({p.rank: p for p in settled if not p.is_worker}.values())
+        spared.update(p for p in settled if (p.ended_s or 0) - p.first_s > _LONG_LIFE * before_s)
         # Who is a rank and who a worker is read from a process's ancestors.
-        parents = {member.pid: member for member in settled}
-        for member in [*spared, *live.values()]:
-            while (parent := parents.get(member.parent_pid or 0)) and parent not in spared:
-                spared.add(member := parent)
+        parents = {process.pid: process for process in settled}
+        for process in [*spared, *live.values()]:
+            while (parent := parents.get(process.parent_pid or 0)) and parent not in spared:
+                spared.add(process := parent)
         self._crowded_at = len(spared) + self._spared
-        return [member for member in settled if member not in spared]
+        return [process for process in settled if process not in spared]
 
-    def _examine(self, members: list[Member]) -> None:
-        if not members:
+    def _examine(self, processes: list[JobProcess]) -> None:
+        if not processes:
             return
-        by_pid = _by_pid(members)
-        since_s = min(member.first_s for member in members) - _EARLY_S
+        by_pid = _by_pid(processes)
+        since_s = min(process.first_s for process in processes) - _EARLY_S
         self._read(self._folder, since_s, lambda time_s, pid: _owner(by_pid, time_s, pid))
-        for member in members:
-            for folder in filter(Path.exists, member.folders):
-                self._read(folder, 0.0, lambda time_s, pid, member=member: member)  # type: ignore[misc]
-            member.is_examined = True
+        for process in processes:
+            for folder in filter(Path.exists, process.folders):
+                self._read(folder, 0.0, lambda time_s, pid, process=process: process)  # type: ignore[misc]
+            process.is_examined = True
 
     def _read(
-        self, folder: Path, since_s: float, owner: Callable[[float, object], Member | None]
+        self, folder: Path, since_s: float, owner: Callable[[float, object], JobProcess | None]
     ) -> None:
-        declared: dict[int, tuple[Member, tuple[str, str]]] = {}
+        declared: dict[int, tuple[JobProcess, tuple[str, str]]] = {}
         for fields in segments.events(_since(folder, EVENTS, since_s)):
             series = fields["series"] if fields["kind"] == SeriesDeclared.kind else None
-            if not (member := owner(fields["time_s"], (series or fields).get("pid"))):
+            if not (process := owner(fields["time_s"], (series or fields).get("pid"))):
                 continue
             if series:
-                declared[fields["id"]] = member, (series["name"], series["device"])
+                declared[fields["id"]] = process, (series["name"], series["device"])
                 if folder == self._folder:
-                    member.series.add(fields["id"])
+                    process.series.add(fields["id"])
             else:
-                member.kinds[fields["kind"]] += 1
+                process.kinds[fields["kind"]] += 1
             if fields["kind"] == Joined.kind:
-                member.rank, member.is_worker = fields["rank"], False
+                process.rank, process.is_worker = fields["rank"], False
         for _, number, value, _ in segments.rows(_since(folder, SAMPLES, since_s)):
             if number in declared:
-                member, level = declared[number]
-                member.readings += 1
+                process, level = declared[number]
+                process.readings += 1
                 if level[0] in _LEVELS:
-                    member.peaks[level] = max(value, member.peaks.get(level, 0))
+                    process.peaks[level] = max(value, process.peaks.get(level, 0))
 
-    def totals(self, members: list[Member]) -> Iterator[Event]:
+    def totals(self, processes: list[JobProcess]) -> Iterator[Event]:
         """What is to stand for them."""
         ranks = defaultdict(list)
-        for member in members:
-            ranks[member.rank].append(member)
+        for process in processes:
+            ranks[process.rank].append(process)
         for rank, alike in ranks.items():
-            peaks = (peak for m in alike for (name, _), peak in m.peaks.items() if name in _ON_HOST)
+            peaks = (peak for p in alike for (name, _), peak in p.peaks.items() if name in _ON_HOST)
             peak = max(peaks, default=None)
             yield Pooled(rank=rank, count=len(alike), peak_bytes=int(peak) if peak else None)
-        folders = [f for m in members if m.kinds[PhaseRuns.kind] for f in m.folders if f.exists()]
+        folders = [f for p in processes if p.kinds[PhaseRuns.kind] for f in p.folders if f.exists()]
         events = (
             fields for f in folders for fields in segments.events(segments.current(f, EVENTS))
         )
         for fields in totals.added_up(e for e in events if e["kind"] == PhaseRuns.kind):
             yield converter.structure(fields, PhaseRuns)
 
-    def remove(self, members: list[Member]) -> None:
-        gone, by_pid = set(members), _by_pid(members)
-        self.members = [member for member in self.members if member not in gone]
-        series = {number for member in members for number in member.series}
-        since_s = min(member.first_s for member in members) - _EARLY_S
+    def remove(self, processes: list[JobProcess]) -> None:
+        gone, by_pid = set(processes), _by_pid(processes)
+        self.processes = [process for process in self.processes if process not in gone]
+        series = {number for process in processes for number in process.series}
+        since_s = min(process.first_s for process in processes) - _EARLY_S
         # Rows go before their declarations, so that a reader never meets one without.
         for path in _since(self._folder, SAMPLES, since_s):
             if any(row[1] in series for row in segments.rows([path])):
@@ -180,8 +182,8 @@ class Pool:
             series,
             lambda fields: bool(_owner(by_pid, fields["time_s"], fields.get("pid"))),
         )
-        for member in members:
-            for folder in filter(Path.exists, member.folders):
+        for process in processes:
+            for folder in filter(Path.exists, process.folders):
                 files.remove_writer(folder)
 
 
@@ -201,17 +203,17 @@ def forget_events(
             write_atomically(path, segments.joined(map(segments.encoded, kept)))
 
 
-def _by_pid(members: list[Member]) -> dict[object, list[Member]]:
-    by_pid: dict[object, list[Member]] = defaultdict(list)
-    for member in members:
-        by_pid[member.pid].append(member)
+def _by_pid(processes: list[JobProcess]) -> dict[object, list[JobProcess]]:
+    by_pid: dict[object, list[JobProcess]] = defaultdict(list)
+    for process in processes:
+        by_pid[process.pid].append(process)
     return by_pid
 
 
-def _owner(by_pid: dict[object, list[Member]], time_s: float, pid: object) -> Member | None:
+def _owner(by_pid: dict[object, list[JobProcess]], time_s: float, pid: object) -> JobProcess | None:
     """Over a long run, an id belongs to many processes in turn."""
     holders = by_pid.get(pid, ()) if isinstance(pid, int) else ()
-    return next((member for member in holders if member.covers(time_s)), None)
+    return next((process for process in holders if process.covers(time_s)), None)
 
 
 def _since(folder: Path, pattern: str, since_s: float) -> list[Path]:
