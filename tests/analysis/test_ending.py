@@ -37,14 +37,20 @@ def test_an_impossible_array_is_an_oom_finding_with_its_line(tmp_path):
         except Exception as error:
             raise RuntimeError("the step failed") from error
     """
-    run = run_job(tmp_path, source, exit_code=1)
+    (tmp_path / "job").mkdir()
+    run = run_job(tmp_path / "job", source, exit_code=1)
     (finding,) = run.report["findings"]
     assert (run.report["status"], finding["kind"]) == ("oom", "oom")
     assert finding["cause"] == "request_too_large"
     assert finding["evidence"]["requested_bytes"] == 2**53
     assert finding["location"]["line"] == run.line_of("np.ones")
     assert "job.py:3   return np.ones" in run.process.stderr
-    assert cli("analyze", "recording", "--fail-on", "critical", cwd=tmp_path).returncode == 1
+
+    # The analysis needs only the recording.
+    os.rename(run.folder, tmp_path / "moved")
+    shutil.rmtree(tmp_path / "job")
+    result = cli("analyze", "moved", "--fail-on", "critical", cwd=tmp_path)
+    assert (result.returncode, "return np.ones((2**25, 2**25))" in result.stdout) == (1, True)
 
 
 @pytest.mark.parametrize("size", [MIB, 200])
@@ -85,14 +91,6 @@ def test_a_crash_exits_as_a_shell_would_report_it(tmp_path):
     report = run_job(tmp_path, source, exit_code=134).report
     assert (report["status"], report["exit_code"]) == ("failed", 134)
     assert report["findings"][0]["title"].startswith("Ended by signal 6")
-
-
-def test_analysis_needs_only_the_recording(tmp_path):
-    (tmp_path / "job").mkdir()
-    run = run_job(tmp_path / "job", "bytearray(2**60)", exit_code=1)
-    os.rename(run.folder, tmp_path / "moved")
-    shutil.rmtree(tmp_path / "job")
-    assert stormlog.analyze(tmp_path / "moved").findings[0].location.source == "bytearray(2**60)"
 
 
 def raised(kind, message="", time_s=0.0):

@@ -1,14 +1,16 @@
 """The recording's files, and what is made of damaged ones."""
 
 import csv
+import errno
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 import stormlog
-from stormlog._storage.write import writer
-from stormlog.plugin import Series, Unmeasured
+from stormlog._storage.write import atomic, writer
+from stormlog.plugin import Series, Unmeasured, write_atomically
 from stormlog.testing import RecordingBuilder
 from support import cli, run_job
 
@@ -93,3 +95,14 @@ def test_runs_get_a_folder_each_by_default(tmp_path, monkeypatch):
     with stormlog.record() as first, stormlog.record() as second:
         pass
     assert sorted((tmp_path / "stormlog-runs").iterdir()) == sorted([first.path, second.path])
+
+
+def test_a_replacement_that_fails_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
+    def full_disk(descriptor, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_atomically(tmp_path / "file", b"old")
+    monkeypatch.setattr(atomic, "os", SimpleNamespace(**vars(atomic.os) | {"write": full_disk}))
+    with pytest.raises(OSError, match="No space"):
+        write_atomically(tmp_path / "file", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from stormlog._base.errors import StormlogError
 from stormlog._sampling.shared_disks import interval_in
 from stormlog._storage.rendezvous.folder import claim
 from stormlog._storage.rendezvous.launch import find_launch, placement
-from support import analysis, cli, write_job
+from support import analysis, cli, wait_until, write_job
 
 # No rank ends before all have begun, as after a collective.
 MEET = """
@@ -28,8 +29,26 @@ MEET = """
 
 
 def test_srun_gives_one_recording_and_one_summary(tmp_path):
-    write_job(tmp_path, MEET + "    block = b'x' * 100 * 2**20\n    time.sleep(2)\n")
-    processes = together(tmp_path, [(slurm(rank, 3), "job.py") for rank in range(3)])
+    source = """\
+    block = b"x" * 100 * 2**20
+    # Every rank holds its block until the test has seen all three in the recording.
+    while not os.path.exists("seen"):
+        time.sleep(0.05)
+    """
+    write_job(tmp_path, MEET + source)
+
+    def holds_all_blocks():
+        with suppress(StormlogError):
+            job = stormlog.load(tmp_path / "stormlog-runs").timeline("job_bytes")
+            return job and job.peak > 300 * 2**20
+
+    with ThreadPoolExecutor(1) as pool:
+        ranks = pool.submit(together, tmp_path, [(slurm(rank, 3), "job.py") for rank in range(3)])
+        try:
+            wait_until(holds_all_blocks)
+        finally:
+            (tmp_path / "seen").touch()
+    processes = ranks.result()
     assert [process.returncode for process in processes] == [0, 0, 0]
     (summary,) = summaries(processes)
     assert "on 3 ranks" in summary
@@ -40,7 +59,7 @@ def test_srun_gives_one_recording_and_one_summary(tmp_path):
     assert 300 * 2**20 < report["peak_bytes"] < 500 * 2**20
 
 
-def test_the_rank_that_raised_is_named_and_not_those_that_lost_it(tmp_path):
+def test_the_rank_that_raised_is_named_and_not_those_that_lost_it(tmp_path, monkeypatch):
     source = """\
     if rank == 1:
         time.sleep(0.5)
@@ -60,9 +79,11 @@ def test_the_rank_that_raised_is_named_and_not_those_that_lost_it(tmp_path):
     assert finding["location"]["source"] == 'raise ValueError("a bad batch")'
     assert finding["evidence"]["other_ranks"] == {"peer_error": [0]}
 
-    for env in (slurm(2, 3, job=78), slurm(0, 2), {}):
-        refused = cli("run", "-o", "out", "job.py", cwd=tmp_path, env=env)
-        assert (refused.returncode, "another run's recording" in refused.stderr) == (2, True)
+    refused = cli("run", "-o", "out", "job.py", cwd=tmp_path, env=slurm(0, 2))
+    assert (refused.returncode, "another run's recording" in refused.stderr) == (2, True)
+    for env in (slurm(2, 3, job=78), {}):
+        with pytest.raises(StormlogError, match="another run's recording"):
+            claim(tmp_path / "out", "", launch_of(monkeypatch, env))
 
 
 def test_a_launcher_that_says_nothing_does_not_hide_the_rank_that_died(tmp_path):
@@ -200,10 +221,12 @@ def test_two_commands_of_one_batch_script_are_two_runs(tmp_path, monkeypatch):
     ]
 
 
-def test_two_commands_of_one_batch_script_are_not_analysed_as_one(tmp_path):
-    code = "import stormlog\nfor _ in 'ab':\n    with stormlog.record(): pass"
-    env = os.environ | {"SLURM_JOB_ID": "77"}
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, check=True)
+def test_two_commands_of_one_batch_script_are_not_analysed_as_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    for _ in "ab":
+        with stormlog.record():
+            pass
     with pytest.raises(StormlogError, match="several runs"):
         stormlog.load(tmp_path / "stormlog-runs")
 

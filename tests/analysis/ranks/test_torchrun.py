@@ -45,9 +45,8 @@ KILLED = """
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
     for step in range(1000):
-        model(torch.randn(8, 64)).sum().backward()
+        dist.all_reduce(torch.ones(64))
         time.sleep(0.1)
         if (dist.get_rank(), step) == (1, 10):
             os.kill(os.getpid(), signal.SIGKILL)
