@@ -1,5 +1,6 @@
 """`stormlog report` and the pictures, on real jobs and on other tools' files."""
 
+import csv
 import json
 import pickle
 import sys
@@ -12,6 +13,7 @@ from commands import cli_here
 from reports.recordings import GIB, HOSTILE_SHOWN, JOB, MESSAGE, cluster
 
 import stormlog
+from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
 from support import cli, write_job
 
@@ -51,6 +53,15 @@ def test_export_names_its_file_after_the_recording(oom, tmp_path):
     result = cli_here("export", oom.path, "--to", "perfetto", cwd=tmp_path)
     assert result.stderr == "stormlog: wrote recording.perfetto.json\n"
     assert json.loads((tmp_path / "recording.perfetto.json").read_text())["traceEvents"]
+
+
+def test_the_csv_tells_other_jobs_processes_apart(tmp_path):
+    builder = RecordingBuilder(tmp_path / "run")
+    for pid in (7, 8):
+        builder.samples(Series("neighbour_bytes", "cuda:0", scope="device", pid=pid), [GIB])
+    stormlog.export(builder.finish(), tmp_path / "run.csv", to="csv")
+    rows = csv.DictReader((tmp_path / "run.csv").read_text().splitlines())
+    assert {(row["pid"], row["role"]) for row in rows} == {("7", ""), ("8", "")}
 
 
 def test_the_report_never_replaces_the_file_that_it_reads(tmp_path):

@@ -104,7 +104,7 @@ def _tables(diff: Diff) -> Iterator[Block]:
         shown, rest = changes[:_MOST_ROWS], changes[_MOST_ROWS:]
         has_device = changes is not diff.devices
         headings = (title, *["Device"] * has_device, ">Before", ">After", ">Change", "")
-        rows = [
+        rows: list[tuple[Cell | str, ...]] = [
             (Cell(c.name, look), *[c.device or ""] * has_device, *_figures(c, absent, doubt))
             for c in shown
         ]

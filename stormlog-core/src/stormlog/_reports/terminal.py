@@ -56,8 +56,9 @@ def wrapped(blocks: Iterable[Block], target: Console, width: int) -> Iterator[Te
         if not block.rows:
             continue
         margin, first = " " * block.indent, block.rows[0][0]
-        if block.kind == "line" and (first.look == "command" or not first.text):
-            yield text((margin + first.text).rstrip(), first.look)
+        whole = text((margin + first.text).rstrip(), first.look)
+        if block.kind == "line" and (first.look == "command" or whole.cell_len <= width):
+            yield whole
             continue
         options = target.options.update(width=max(width - block.indent, _NARROWEST), no_wrap=False)
         for segments in target.render_lines(_grid(block), options, pad=False):
