@@ -154,7 +154,7 @@ def _resident(hardware: Hardware) -> Iterator[Ledger]:
         for timeline in timelines:
             total += held(timeline, times_s) * (times_s <= timeline.times_s[-1])
         yield Ledger(
-            hardware=hardware, total_bytes=None, tenants=[], times_s=times_s, parts={"job": total}
+            hardware=hardware, total_bytes=None, usages=[], times_s=times_s, parts={"job": total}
         )
 
 
@@ -192,7 +192,7 @@ class _Device:
         kept = thinned(ledger.times_s, [self._use, -self._use, own, top], most)
         kept = np.union1d(kept, spikes_in(self._use, most // 3))
 
-        is_own_figure = use and (ledger.tenants or self.is_host)
+        is_own_figure = use and (ledger.usages or self.is_host)
         entry = ledger.at_peak(use.peak_bytes if use and is_own_figure else None)
         labels, spikes, limits = labels_of(entry), self._spikes(), self._limits(use)
         peak = self._peak(use, spikes)

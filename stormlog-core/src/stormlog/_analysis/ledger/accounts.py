@@ -30,7 +30,7 @@ def accounts_of(recording: Recording) -> list[Account]:
         use = device_use(recording, ledger.hardware)
         if ledger.is_unused:
             continue
-        is_own_figure = use and (ledger.tenants or ledger.device == HOST)
+        is_own_figure = use and (ledger.usages or ledger.device == HOST)
         account = Account(
             device=ledger.device,
             host=ledger.hardware.host,
@@ -46,8 +46,8 @@ def accounts_of(recording: Recording) -> list[Account]:
 
 def knows_the_jobs_share(recording: Recording) -> bool:
     """Whether the driver's figure was found for each process on each accelerator that it used."""
-    tenants = [t for ledger in ledgers_of(recording) if not ledger.is_idle for t in ledger.tenants]
-    return bool(tenants) and all(tenant.driver for tenant in tenants)
+    usages = [t for ledger in ledgers_of(recording) if not ledger.is_idle for t in ledger.usages]
+    return bool(usages) and all(usage.driver for usage in usages)
 
 
 def entries(ledger: Ledger, start_s: float, end_s: float, count: int) -> list[Entry]:

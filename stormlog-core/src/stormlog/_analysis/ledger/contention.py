@@ -63,7 +63,7 @@ def two_frameworks(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
 
 def neighbours(ledger: Ledger, time_s: float) -> dict[int, int]:
     """The largest processes on the device that are not the job's, by the driver's ids."""
-    own = {tenant.driver.series.pid for tenant in ledger.tenants if tenant.driver}
+    own = {usage.driver.series.pid for usage in ledger.usages if usage.driver}
     sizes = {
         timeline.series.pid: int(timeline.at(time_s) or 0)
         for timeline in ledger.hardware.timelines(series_names.NEIGHBOUR)

@@ -10,7 +10,7 @@ from stormlog._analysis.leak.analyzer import warm_ups
 from stormlog._analysis.leak.by_sample import growth_by_sample, severity_by_sample
 from stormlog._analysis.leak.trend import growth_of
 from stormlog._analysis.ledger.ledger import Ledger
-from stormlog._analysis.ledger.process_usage import Tenant
+from stormlog._analysis.ledger.process_usage import ProcessUsage
 from stormlog._analysis.timelines.levels import cut, held, stretches
 from stormlog._base.text import MIB, duration, size
 from stormlog._model import series_names
@@ -61,23 +61,23 @@ def hidden_memory(
 ) -> Iterator[Finding]:
     """With `by_sample` every reading counts, however early or brief: a file may have only a few."""
     total = ledger.total_bytes or 0
-    for tenant in ledger.tenants:
-        outside, process = tenant.rest, tenant.process
-        if not (outside and process and tenant.is_itemised):
+    for usage in ledger.usages:
+        outside, process = usage.rest, usage.process
+        if not (outside and process and usage.is_itemised):
             continue
         end_s = outside.times_s[-1]
         if by_sample:
             settled, least, least_s = outside, _NOISE_SHARE * total, 0.0
             growth = growth_by_sample(outside.times_s, outside.values, least)
         else:
-            settled = cut(outside, settled_s(recording, tenant), end_s)
+            settled = cut(outside, settled_s(recording, usage), end_s)
             least, least_s = max(_JUMP_SHARE * total, _LEAST_JUMP_BYTES), _LEAST_SPIKE_S
             growth = _growth(recording, process, outside, total)
             # A job that ends gives its communicators back before its recorder stops.
             end_s -= min(0.1 * (end_s - settled.times_s[0]), 5.0)
         samples = len(outside.values) if by_sample else None
         lasting = _drift(growth, samples) if growth else _step(settled, end_s, least, least_s)
-        for change in filter(None, (lasting, _spike(tenant, settled, least, least_s))):
+        for change in filter(None, (lasting, _spike(usage, settled, least, least_s))):
             yield Finding(
                 kind="hidden_memory",
                 severity=change.severity or _severity(change, ledger),
@@ -94,13 +94,13 @@ def hidden_memory(
             )
 
 
-def settled_s(recording: Recording, tenant: Tenant) -> float:
+def settled_s(recording: Recording, usage: ProcessUsage) -> float:
     """When the context, the libraries' handles and the first collectives are surely there."""
-    start_s, end_s = tenant.span_s
-    steps = recording.timeline(series_names.STEPS, process=tenant.process)
+    start_s, end_s = usage.span_s
+    steps = recording.timeline(series_names.STEPS, process=usage.process)
     if steps and steps.last > WARM_UP_STEPS:
         return max(float(steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]), start_s)
-    lives = [allocator.live for allocator in tenant.allocators]
+    lives = [allocator.live for allocator in usage.allocators]
     first_use_s = max(live.times_s[(live.values > 0).argmax()] for live in lives)
     return float(first_use_s + _START_UP_SHARE * (end_s - first_use_s))
 
@@ -130,14 +130,16 @@ def _step(outside: Timeline, last_s: float, least_bytes: float, least_s: float) 
     return _Change("step", rise, time_s, f"a step up after {duration(time_s)}")
 
 
-def _spike(tenant: Tenant, outside: Timeline, least_bytes: float, least_s: float) -> _Change | None:
+def _spike(
+    usage: ProcessUsage, outside: Timeline, least_bytes: float, least_s: float
+) -> _Change | None:
     values, times_s = outside.values, outside.times_s
     lowest_after = np.minimum.accumulate(values[::-1])[::-1]
     heights = values - np.maximum(np.minimum.accumulate(values), lowest_after)
     # What the allocators cannot have held even at their own highest.
-    assert tenant.driver
-    beyond = held(tenant.driver, times_s) - (values - heights)
-    for allocator in tenant.allocators:
+    assert usage.driver
+    beyond = held(usage.driver, times_s) - (values - heights)
+    for allocator in usage.allocators:
         mark = allocator.timelines.get(series_names.RESERVED_PEAK)
         beyond -= mark.peak if mark else np.inf
     spikes = [

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stormlog._analysis.ledger.process_usage import Allocator, Tenant, tenants_of
+from stormlog._analysis.ledger.process_usage import Allocator, ProcessUsage, usages_of
 from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._analysis.timelines.levels import Floats, held, moments, released, remainder
 from stormlog._model import series_names
@@ -51,7 +51,7 @@ class Entry:
 class Ledger:
     hardware: Hardware
     total_bytes: int | None
-    tenants: list[Tenant]
+    usages: list[ProcessUsage]
     times_s: Floats
     # At each of `times_s`, those that are not None sum to `total_bytes`.
     parts: _Parts
@@ -62,19 +62,19 @@ class Ledger:
 
     @property
     def allocators(self) -> list[Allocator]:
-        return [allocator for tenant in self.tenants for allocator in tenant.allocators]
+        return [allocator for usage in self.usages for allocator in usage.allocators]
 
     @property
     def is_idle(self) -> bool:
         """Whether the job has only opened the device, as JAX does with all that it can see."""
         if self.allocators:
             return not any(allocator.live.peak for allocator in self.allocators)
-        return all(t.peak < _MOST_CONTEXT_BYTES for each in self.tenants for t in each.holdings)
+        return all(t.peak < _MOST_CONTEXT_BYTES for each in self.usages for t in each.holdings)
 
     @property
     def is_unused(self) -> bool:
         """Whether the job's processes are known to have held nothing at all on it."""
-        return bool(self.tenants) and not any(t.peak for e in self.tenants for t in e.holdings)
+        return bool(self.usages) and not any(t.peak for e in self.usages for t in e.holdings)
 
     @property
     def tight(self) -> NDArray[np.bool_]:
@@ -104,7 +104,7 @@ class Ledger:
         use = next(n for n in ("live", "job", "unexplained") if self.parts.get(n) is not None)
         levels, free = self.parts[use], self.parts.get("free")
         assert levels is not None
-        if self.tenants[1:] and self.times_s[-1] >= (from_s := self.hardware.rolled_up_until_s) > 0:
+        if self.usages[1:] and self.times_s[-1] >= (from_s := self.hardware.rolled_up_until_s) > 0:
             levels = np.where(self.times_s >= from_s, levels, -1)
         highest = np.flatnonzero(levels == levels.max())
         fullest = highest[0 if free is None else free[highest].argmin()]
@@ -135,18 +135,18 @@ def _ledgers(recording: Recording) -> Iterator[Ledger]:
     has_job = any(hardware.name == HOST for hardware in everything)
     for hardware in everything:
         total = hardware.capacity_bytes(series_names.USED, series_names.FREE)
-        tenants = [] if hardware.name == HOST else tenants_of(recording, hardware)
+        usages = [] if hardware.name == HOST else usages_of(recording, hardware)
         if hardware.name == HOST:
             found = _on_host(hardware, total)
-        elif tenants or not has_job:
-            found = _on_accelerator(hardware, total, tenants)
+        elif usages or not has_job:
+            found = _on_accelerator(hardware, total, usages)
         else:
             continue
         if found:
             times_s, parts = found
             parts = _balanced(parts, total, times_s)
             yield Ledger(
-                hardware=hardware, total_bytes=total, tenants=tenants, times_s=times_s, parts=parts
+                hardware=hardware, total_bytes=total, usages=usages, times_s=times_s, parts=parts
             )
 
 
@@ -166,26 +166,26 @@ def _on_host(hardware: Hardware, total: int | None) -> tuple[Floats, _Parts] | N
 
 
 def _on_accelerator(
-    hardware: Hardware, total: int | None, tenants: list[Tenant]
+    hardware: Hardware, total: int | None, usages: list[ProcessUsage]
 ) -> tuple[Floats, _Parts] | None:
     taken, reserve = _taken(hardware, total)
-    own = [t for each in tenants for t in (*each.holdings, *(a.live for a in each.allocators))]
+    own = [t for each in usages for t in (*each.holdings, *(a.live for a in each.allocators))]
     if not (own or taken):
         return None
     times_s = moments([*own, taken] if taken else own)
-    if tenants:
-        starts_s, ends_s = zip(*(tenant.span_s for tenant in tenants), strict=True)
+    if usages:
+        starts_s, ends_s = zip(*(usage.span_s for usage in usages), strict=True)
         times_s = times_s[(times_s >= min(starts_s)) & (times_s <= max(ends_s))]
-    parts: _Parts = _of_the_job(tenants, times_s) if tenants else {"job": None}
+    parts: _Parts = _of_the_job(usages, times_s) if usages else {"job": None}
 
-    lasting = [each for each in tenants if each.span_s[1] - each.span_s[0] > _BRIEF_S]
-    is_listed = bool(tenants) and all(each.driver for each in lasting or tenants)
-    if tenants and not is_listed:
+    lasting = [each for each in usages if each.span_s[1] - each.span_s[0] > _BRIEF_S]
+    is_listed = bool(usages) and all(each.driver for each in lasting or usages)
+    if usages and not is_listed:
         parts.setdefault("outside", None)
     parts["other_processes"] = None
     if taken is None:
         return times_s, parts | {"free": None}
-    rest = remainder(taken, [released(t) for each in tenants for t in each.holdings])
+    rest = remainder(taken, [released(t) for each in usages for t in each.holdings])
     levels = held(rest, times_s, rest.values[0])
     if reserve:
         parts["driver"] = np.minimum(levels, reserve)
@@ -204,12 +204,12 @@ def _taken(hardware: Hardware, total: int | None) -> tuple[Timeline | None, floa
     return attrs.evolve(free, values=total - free.values), reserve.last if reserve else unlisted
 
 
-def _of_the_job(tenants: list[Tenant], times_s: Floats) -> _Parts:
+def _of_the_job(usages: list[ProcessUsage], times_s: Floats) -> _Parts:
     sums: dict[str, Floats] = defaultdict(lambda: np.zeros_like(times_s))
-    unknown = [] if any(each.allocators for each in tenants) else ["live", "cached", "outside"]
-    for tenant in tenants:
-        present = times_s <= tenant.span_s[1]
-        for allocator in tenant.allocators:
+    unknown = [] if any(each.allocators for each in usages) else ["live", "cached", "outside"]
+    for usage in usages:
+        present = times_s <= usage.span_s[1]
+        for allocator in usage.allocators:
             live = held(allocator.live, times_s) * present
             sums["live"] += live
             unused = "pool" if allocator.seen.preallocated else "cached"
@@ -222,8 +222,8 @@ def _of_the_job(tenants: list[Tenant], times_s: Floats) -> _Parts:
                 sums["fragmented"] += fragmented
                 spare -= fragmented
             sums[unused] += spare
-        if tenant.rest:
-            sums["outside" if tenant.is_itemised else "job"] += held(tenant.rest, times_s) * present
+        if usage.rest:
+            sums["outside" if usage.is_itemised else "job"] += held(usage.rest, times_s) * present
     return {**dict.fromkeys([*unknown, "fragmented"]), **sums}
 
 

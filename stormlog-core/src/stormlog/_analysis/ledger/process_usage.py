@@ -38,7 +38,7 @@ class Allocator:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Tenant:
+class ProcessUsage:
     process: Process | None
     allocators: list[Allocator]
     # What the driver charges to it.
@@ -62,7 +62,7 @@ class Tenant:
         return min(t.times_s[0] for t in timelines), max(t.times_s[-1] for t in timelines)
 
 
-def tenants_of(recording: Recording, hardware: Hardware) -> list[Tenant]:
+def usages_of(recording: Recording, hardware: Hardware) -> list[ProcessUsage]:
     drivers = {timeline.process: timeline for timeline in hardware.timelines(series_names.DRIVER)}
     allocators: dict[Process | None, list[Allocator]] = defaultdict(list)
     for live in hardware.timelines(series_names.ALLOCATED):
@@ -72,7 +72,7 @@ def tenants_of(recording: Recording, hardware: Hardware) -> list[Tenant]:
         if alias := _under_another_id(recording, hardware, own):
             drivers[process] = attrs.evolve(alias, process=process)
 
-    tenants = []
+    usages = []
     for process in dict.fromkeys([*allocators, *drivers]):
         own, driver = allocators[process], drivers.get(process)
         rest = driver
@@ -81,8 +81,8 @@ def tenants_of(recording: Recording, hardware: Hardware) -> list[Tenant]:
             # The driver goes on reporting a process whose recorder has stopped.
             end_s = max(part.times_s[-1] for part in parts)
             rest = remainder(cut(driver, 0.0, end_s), parts)
-        tenants.append(Tenant(process=process, allocators=own, driver=driver, rest=rest))
-    return tenants
+        usages.append(ProcessUsage(process=process, allocators=own, driver=driver, rest=rest))
+    return usages
 
 
 def _allocator(recording: Recording, hardware: Hardware, live: Timeline) -> Allocator:

@@ -97,14 +97,14 @@ def _on_accelerator(said: Figures, ledger: Ledger, allocator: Allocator, time_s:
     reserved = max(_recent(allocator.reserved, time_s), live) if allocator.reserved else None
 
     entry = ledger.fullest(time_s - _NOTICED_S, time_s)
-    (tenant,) = (each for each in ledger.tenants if allocator in each.allocators)
+    (usage,) = (each for each in ledger.usages if allocator in each.allocators)
     others, outside = entry.parts.get("other_processes"), None
-    for sibling in ledger.tenants:
-        if sibling is not tenant and sibling.span_s[1] >= time_s - _NOTICED_S:
+    for sibling in ledger.usages:
+        if sibling is not usage and sibling.span_s[1] >= time_s - _NOTICED_S:
             others = (others or 0) + sum(_recent(t, time_s) for t in sibling.holdings)
-    if tenant.rest and reserved is not None:
-        outside = _recent(tenant.rest, time_s)
-    for second in tenant.allocators:
+    if usage.rest and reserved is not None:
+        outside = _recent(usage.rest, time_s)
+    for second in usage.allocators:
         if second is not allocator:
             outside = (outside or 0) + _recent(second.reserved or second.live, time_s)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from stormlog._analysis.ledger.hidden_memory import settled_s
 from stormlog._analysis.ledger.ledger import Ledger, ledgers_of
-from stormlog._analysis.ledger.process_usage import Tenant
+from stormlog._analysis.ledger.process_usage import ProcessUsage
 from stormlog._analysis.peak.phase_totals import phase_totals
 from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.timelines.levels import held, stretches
@@ -48,14 +48,14 @@ class Jump:
 
 
 def communication_buffers(recording: Recording) -> Iterator[Finding]:
-    tenants = [
-        (ledger, tenant)
+    usages = [
+        (ledger, usage)
         for ledger in ledgers_of(recording)
-        for tenant in ledger.tenants
-        if tenant.process in recording._places and tenant.rest and tenant.is_itemised
+        for usage in ledger.usages
+        if usage.process in recording._places and usage.rest and usage.is_itemised
     ]
-    attempts = grouped((t.process for _, t in tenants if t.process), lambda p: p.restart)
-    moments = simultaneous(jump for pair in tenants for jump in jumps_of(recording, *pair))
+    attempts = grouped((t.process for _, t in usages if t.process), lambda p: p.restart)
+    moments = simultaneous(jump for pair in usages for jump in jumps_of(recording, *pair))
     found = filter(None, (_judged(m, len(set(attempts[m[0].process.restart]))) for m in moments))
     # The same call, made every epoch, is one finding.
     same = grouped(found, lambda f: (f.severity == "info", f.evidence["call"]))
@@ -82,14 +82,14 @@ def simultaneous(jumps: Iterable[Jump], near_s: float = _NEAR_S) -> list[list[Ju
 def jumps_of(
     recording: Recording,
     ledger: Ledger,
-    tenant: Tenant,
+    usage: ProcessUsage,
     *,
     near_s: float = _NEAR_S,
     least_bytes: float = _LEAST_BYTES,
     by_sample: bool = False,
 ) -> Iterator[Jump]:
     """With `by_sample`, for a short series, a jump is any stretch above the usual level."""
-    outside, process = tenant.rest, tenant.process
+    outside, process = usage.rest, usage.process
     assert outside and process
     if np.ptp(outside.values) < least_bytes:
         return
@@ -111,7 +111,7 @@ def jumps_of(
                 end_s=end_s,
                 bytes=amount,
                 calls=_calls_near(recording, process, time_s, end_s, near_s),
-                in_start_up=time_s <= settled_s(recording, tenant),
+                in_start_up=time_s <= settled_s(recording, usage),
             )
 
 

@@ -95,9 +95,9 @@ def _outliers(gap: Gap, limits: Thresholds) -> Iterator[Jump]:
     least = max(limits.min_gap_bytes, limits.min_gap_ratio * (gap.total_bytes or 0))
     recording, near_s = gap.recording(), limits.marker_window_ns / 1e9
     for ledger in ledgers_of(recording):
-        for tenant in (tenant for tenant in ledger.tenants if tenant.rest):
+        for usage in (usage for usage in ledger.usages if usage.rest):
             jumps = jumps_of(
-                recording, ledger, tenant, near_s=near_s, least_bytes=least, by_sample=True
+                recording, ledger, usage, near_s=near_s, least_bytes=least, by_sample=True
             )
             yield from (j for j in jumps if _top(j, gap)[1] >= limits.robust_zscore_threshold)
 
