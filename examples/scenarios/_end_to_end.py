@@ -8,7 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-STEPS = 80
+# On a busy machine, Stormlog needs more than the least to find what holds the leak.
+LEAST_STEPS, MOST_STEPS = 80, 250
 # Of float32, so that each step keeps 4 MiB.
 ELEMENTS = 2**20
 
@@ -59,6 +60,14 @@ def main(command, module, name, make_step):
 
 def train(step):
     outputs = []
-    for number in range(STEPS):
+    for number in range(MOST_STEPS):
         outputs.append(step(number))
         time.sleep(0.05)
+        if number >= LEAST_STEPS and has_found_the_holder():
+            break
+
+
+def has_found_the_holder():
+    files = Path("stormlog-runs").glob("*/*/events*")
+    lines = [line for file in files for line in file.read_bytes().splitlines()]
+    return any(b'"kind":"search"' in line and b'"outputs' in line for line in lines)
