@@ -1,7 +1,8 @@
 # Build the virtual environments that scripts/demo, scripts/test and .ci/run use.
 # Source it from the repository's root. It keeps to bash 3.2, which macOS ships.
 
-PYTHONS='python3 python3.13 python3.12 python3.11 python3.10'
+# 3.14 comes last, since only the core has been tested on it.
+PYTHONS='python3 python3.13 python3.12 python3.11 python3.10 python3.14'
 TORCH_VERSION=2.13.0
 TORCH_CPU_INDEX=${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}
 # Upper bounds only, since older Pythons get older releases.
@@ -18,13 +19,13 @@ fail() {
 find_python() {
     local candidate
     for candidate in ${PYTHON:-$PYTHONS}; do
-        if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 14))' \
+        if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 15))' \
             2>/dev/null; then
             echo "$candidate"
             return
         fi
     done
-    fail "Found no Python from 3.10 to 3.13. Install one, or set PYTHON to its path."
+    fail "Found no Python from 3.10 to 3.14. Install one, or set PYTHON to its path."
 }
 
 # prepare FOLDER COMMAND...: run COMMAND to fill FOLDER, unless nothing has changed since it last did.

@@ -128,18 +128,23 @@ def test_a_traced_holder_is_freed_as_soon_as_the_job_drops_it():
 
 
 def test_a_traced_job_can_resize_its_array_and_an_images_resize_costs_no_line():
-    kept, censuses, rows = [], Censuses(), np.ones(8)
+    kept, censuses, lengths = [], Censuses(), []
     image = SimpleNamespace(resize=lambda size: np.ones(size, "u1"))
 
     def step():
         kept.append(image.resize(MIB))
-        rows.resize(
-            len(rows) + 1 if kept else 0,
-        )
+        rows = np.ones(8)
+        rows.resize(9)
+        # From 3.14 NumPy refuses a call with a branch in it, traced or not.
+        if sys.version_info < (3, 14):
+            rows.resize(
+                len(rows) if kept else 0,
+            )
+        lengths.append(len(rows))
 
     censuses.gains(step)
     assert censuses.line(step) == "kept.append(image.resize(MIB))"
-    assert len(rows) == 8 + len(kept)
+    assert lengths == [9] * len(kept)
 
 
 def test_a_thread_that_builds_tuples_survives_censuses_of_everything():

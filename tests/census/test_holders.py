@@ -106,6 +106,16 @@ stream = batches()
 def step():
     next(stream)
 """,
+    "everything in batches()": """
+def batches():
+    everything = block()
+    while True:
+        everything = np.concatenate([everything, block()])  # grows
+        yield
+stream = batches()
+def step():
+    next(stream)
+""",
     "load": """
 @functools.cache
 def load(key):

@@ -22,6 +22,7 @@ from stormlog._model import series_names
 from stormlog._model.error_text import harmless_description
 from stormlog._model.records import HOST
 from stormlog._plugins.kit.resets import before_each_reset
+from stormlog._process.free_threading import IS_FREE_THREADED
 from stormlog._process.notices import notice
 from stormlog._process.signal_handlers import contained
 from stormlog._process.stacks import callers, calls_of
@@ -157,7 +158,7 @@ class _TrainerPhase(phase):
         _phases[self._thread] = self
 
     def _is_abandoned(self) -> bool:
-        if self._is_over or self._call is None:
+        if self._is_over or self._call is None or IS_FREE_THREADED:
             return self._is_over
         return self._call not in (call[:2] for call in calls_of(self._thread))
 

@@ -13,8 +13,9 @@ from inspect import CO_OPTIMIZED
 from types import CellType, CodeType, FrameType
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
-# From 3.11 a frame object points to its data, where nine words come before the variables.
-_DATA_OFFSET, _FIRST_VARIABLE = object.__basicsize__ + _WORD, 9
+# From 3.11 a frame object points to its data, where some words come before the variables.
+_DATA_OFFSET = object.__basicsize__ + _WORD
+_FIRST_VARIABLE = 10 if sys.version_info >= (3, 14) else 9
 _Slots = ctypes.POINTER(ctypes.py_object)
 
 

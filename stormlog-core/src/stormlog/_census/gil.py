@@ -35,8 +35,7 @@ def c_api(name: str, *arguments: type) -> Callable[..., int]:
 
 @functools.cache
 def _address() -> int:
-    is_plain = sys.implementation.name == "cpython" and "t" not in getattr(sys, "abiflags", "")
-    if is_plain and ctypes.sizeof(ctypes.c_void_p) == _WORD:
+    if sys.implementation.name == "cpython" and ctypes.sizeof(ctypes.c_void_p) == _WORD:
         if sys.version_info >= (3, 12):
             start = c_api("PyInterpreterState_Get")()
         else:

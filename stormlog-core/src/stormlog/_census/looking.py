@@ -19,6 +19,7 @@ from stormlog._census import frozen, gil
 from stormlog._census.copy_safety import NoCopyError
 from stormlog._model.error_text import harmless_description
 from stormlog._model.source import is_own_file, is_user_file
+from stormlog._process import free_threading
 from stormlog._process.host.headroom import Headroom
 from stormlog._process.originals import time
 from stormlog._process.stacks import current_frames
@@ -66,6 +67,8 @@ def look(
     work: Callable[[Sight], T], rest: Rest, *, job_waits: bool, longest_s: float = LONGEST_S
 ) -> T:
     """`work` returns plain data. With `job_waits`, one of the job's threads stands by for it."""
+    if free_threading.IS_FREE_THREADED:
+        raise StoppedError(free_threading.REASON)
     sight = Sight(seconds=_WALKING_SHARE * longest_s)
     work_there = partial(work, attrs.evolve(sight, clock=time.monotonic))
     try:

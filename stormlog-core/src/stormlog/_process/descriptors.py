@@ -18,12 +18,12 @@ def _find_libc() -> Any:
     """Its calls keep the GIL, so the job comes between them only after a whole switch interval."""
     # A Python may be built without ctypes, and a sandbox may not keep the mark.
     with suppress(ImportError, OSError):
-        import ctypes
+        from stormlog._process.host.holding_gil import libc
 
-        libc, probe = ctypes.PyDLL(None), os.open(os.devnull, os.O_RDONLY | _MARK)
-        status = libc.fcntl(probe, _F_GETFL)
+        probe = os.open(os.devnull, os.O_RDONLY | _MARK)
+        status = libc().fcntl(probe, _F_GETFL)
         os.close(probe)
-        return libc if status >= 0 and status & _MARK else None
+        return libc() if status >= 0 and status & _MARK else None
     return None
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from contextlib import suppress
+from typing import Any
 
 from stormlog._process.threads import has_own_threads, job_has_threads
 
@@ -23,15 +24,20 @@ class _Message:
 _FILTER = ("ignore", _Message(), DeprecationWarning, None, 0)
 
 
+def _filters() -> Any:
+    """From 3.14 `catch_warnings` may keep its own list, as it does on a free-threaded build."""
+    return getattr(warnings, "_get_filters", lambda: warnings.filters)()
+
+
 def _remove() -> None:
     with suppress(ValueError):
-        warnings.filters.remove(_FILTER)  # type: ignore[attr-defined]
+        _filters().remove(_FILTER)
 
 
 def _add() -> None:
     _remove()
     if has_own_threads():
-        warnings.filters.insert(0, _FILTER)  # type: ignore[attr-defined]
+        _filters().insert(0, _FILTER)
 
 
 def excuse_own_threads() -> None:

@@ -8,6 +8,7 @@ the threshold, that is raised a little. Switching the collector off would be not
 import gc
 from _thread import get_ident
 
+from stormlog._process.free_threading import IS_FREE_THREADED
 from stormlog._process.originals import time
 
 # How many containers a sample, and a turn of a census, may make and keep.
@@ -24,6 +25,8 @@ _raised: set[int] = set()
 
 
 def postpone(room: int) -> None:
+    if IS_FREE_THREADED:
+        return
     threshold, wanted = gc.get_threshold()[0], gc.get_count()[0] + room
     is_raised = threshold in _raised
     if threshold and threshold < wanted:

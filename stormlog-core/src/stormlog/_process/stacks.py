@@ -2,6 +2,7 @@
 
 A frame that we held while the job ran would keep its variables past its return, and they would be
 finalized on our thread. So all that touches one is a single call into C, which keeps the GIL.
+On a free-threaded build no call is safe, so there every stack reads as empty.
 """
 
 import gc
@@ -13,6 +14,8 @@ from itertools import chain, compress
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from stormlog._process.free_threading import IS_FREE_THREADED
 
 
 class Call(NamedTuple):
@@ -28,6 +31,8 @@ def calling(functions: Iterable[Callable[[], Any]]) -> Iterator[Any]:
 
 def uninterrupted(work: Sequence[Callable[[], object]], *scratch: list[Any]) -> None:
     """Make C calls that keep the job's objects in `scratch`, and empty that before the job runs."""
+    if IS_FREE_THREADED:
+        return
     was_collecting: list[bool] = []
     # A collection would run the job's finalizers, and in 3.11 can hang `_current_frames`.
     note = partial(was_collecting.extend, calling([gc.isenabled]))

@@ -265,6 +265,9 @@ def of_unknown(
         why = "it was watched from outside only, so what holds the memory is unknown"
         advice = "Run it under `stormlog run`, in a Python that has Stormlog, to name the holder."
         return Explanation(cause="unknown", why=why, advice=advice)
+    if stopped and "free-threaded" in stopped:
+        advice = f"{_FIND_IT} Run it on a Python that has the GIL, to name the holder."
+        return Explanation(cause="unknown", why=f"the holder is unknown: {stopped}", advice=advice)
     facts = []
     if search and search.is_complete:
         facts.append("none of the variables that were searched grows by this much")

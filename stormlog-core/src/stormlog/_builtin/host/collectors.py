@@ -9,6 +9,7 @@ from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen, ProcessGone, Unmeasured
 from stormlog._model.interfaces import Collector, Readings
 from stormlog._model.records import Series
+from stormlog._process import free_threading
 from stormlog._process.budget import Budget
 from stormlog._process.host import heap, shm
 from stormlog._process.host.holding_gil import read_holding_gil
@@ -60,6 +61,11 @@ class OwnMemory(Collector):
     def __init__(self) -> None:
         self._levels = OwnLevels()
         self.latest: Memory | None = None
+
+    def start(self) -> None:
+        if free_threading.IS_FREE_THREADED:
+            what = "which variables hold the memory, and which lines were running"
+            self.sink.declare(Unmeasured(what=what, reason=free_threading.REASON))
 
     def quick_sample(self) -> Readings:
         levels = self._levels.read()

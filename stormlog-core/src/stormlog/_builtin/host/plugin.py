@@ -8,6 +8,7 @@ from stormlog._builtin.host.limits import device_of
 from stormlog._model.interfaces import Collector
 from stormlog._model.records import Device
 from stormlog._plugins.hookspecs import hookimpl
+from stormlog._process import free_threading
 from stormlog._process.host import heap
 from stormlog._process.host.machine import Machine
 from stormlog._process.host.process import read_memory, read_share
@@ -35,3 +36,5 @@ def stormlog_limitations() -> Iterator[str]:
         yield "No memory cgroup is visible, so a container's or scheduler's limit is unknown."
     if reason := heap.unreadable_reason():
         yield f"The C heap cannot be read: {reason}."
+    if free_threading.IS_FREE_THREADED:
+        yield f"{free_threading.REASON}. Memory is recorded, but a leak gets no holder or line."

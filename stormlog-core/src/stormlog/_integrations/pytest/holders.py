@@ -11,6 +11,7 @@ from stormlog._census.naming import Group
 from stormlog._census.search import Searcher
 from stormlog._model.observations import Search
 from stormlog._plugins.discovery import discover
+from stormlog._process import free_threading
 
 # Where pytest keeps what a test logs and prints.
 _CAPTURES = ("LogCaptureHandler", "CaptureIO", "TeeCaptureIO")
@@ -53,6 +54,8 @@ def is_sure(searcher: Searcher, group: Group, device: str) -> bool:
 
 def without_holder(searcher: Searcher, device: str) -> Explanation:
     """What to say of growth that no holder explains."""
+    if free_threading.IS_FREE_THREADED:
+        return explanations.of_unknown(None, free_threading.REASON, had_recorder=True)
     latest, advice = searcher.comparison.latest, tuple(searcher.surveyor.native_advice())
     if latest and latest.lengths and not latest.is_cut:
         return explanations.of_native_code(Search(device=device, native_advice=advice))

@@ -33,6 +33,7 @@ from stormlog._integrations.pytest.holders import (
 from stormlog._model import series_names
 from stormlog._model.growth import LEAST_BYTES, allocates_nothing, find_growth
 from stormlog._model.records import HOST, Series
+from stormlog._process.free_threading import IS_FREE_THREADED
 from stormlog._process.host.headroom import Headroom
 from stormlog._process.host.heap import read_heap, release_free_heap
 from stormlog._sampling.levels import levels_in
@@ -178,7 +179,7 @@ class _Trial:
     def _count_rounds(self, searcher: Searcher, batch: int) -> _Levels:
         """Take a census after each of a few batches of calls, and return what a call added."""
         __tracebackhide__ = True
-        searcher.take(clock=self.calls)
+        self._take_census(searcher)
         rates: _Levels = defaultdict(float)
         for _ in range(_ROUNDS):
             # Each round is read by itself, since a census takes memory too.
@@ -187,8 +188,13 @@ class _Trial:
                 self._call()
             for key, level in self._settled_levels().items():
                 rates[key] += (level - before.get(key, level)) / (batch * _ROUNDS)
-            searcher.take(clock=self.calls)
+            self._take_census(searcher)
         return rates
+
+    def _take_census(self, searcher: Searcher) -> None:
+        # Without any, the process's figures decide alone.
+        if not IS_FREE_THREADED:
+            searcher.take(clock=self.calls)
 
     def _blame(self, searcher: Searcher, steady: dict[str, float], batch: int) -> list[_Leak]:
         __tracebackhide__ = True
@@ -238,12 +244,15 @@ def _steady_rate(
     """What a call adds to the device, if the growth was steady and went on in the last rounds."""
     found = [0.0]
     least = {series_names.HEAP_USED: 0, series_names.ALLOCATED: 0, series_names.RSS: LEAST_BYTES}
+    # There the allocator reserves address space far ahead, so only its count of blocks rises.
+    gains_objects = IS_FREE_THREADED and rates.get((HOST, _BLOCKS), 0) > _LARGEST_BLOCK_BYTES / 2
     for name, least_bytes in least.items():
         levels, rate = rising.get((device, name)), rates.get((device, name), 0)
         others = (
             rates.get((HOST, other)) for other in (series_names.WRITABLE, series_names.HEAP_USED)
         )
-        if not levels or (name == series_names.RSS and allocates_nothing(rate, *others)):
+        only_fills = name == series_names.RSS and allocates_nothing(rate, *others)
+        if not levels or (only_fills and not gains_objects):
             continue
         step = -(-len(levels) // _MOST_POINTS)
         starts = range(0, len(levels), step)

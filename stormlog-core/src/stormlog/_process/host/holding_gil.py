@@ -4,6 +4,7 @@ import ctypes
 import functools
 from typing import Any
 
+from stormlog._process.free_threading import IS_FREE_THREADED
 from stormlog._process.originals import os
 
 # ctypes keeps its array types only weakly, and each new one would be garbage.
@@ -12,7 +13,8 @@ _array_of = functools.cache(lambda length: ctypes.c_char * length)
 
 @functools.cache
 def libc() -> Any:
-    return ctypes.PyDLL(None, use_errno=True)
+    # With no GIL to keep, PyDLL would only make the job's garbage collections wait for the call.
+    return (ctypes.CDLL if IS_FREE_THREADED else ctypes.PyDLL)(None, use_errno=True)
 
 
 def read_holding_gil(path: str, most_bytes: int = 16384) -> bytes:
