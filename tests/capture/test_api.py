@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stormlog
-from stormlog.plugin import Collector, hookimpl
+from stormlog.plugin import Collector, Series, hookimpl
 from stormlog.testing import FakeDevice, registered
 from support import MIB, run_job, wait_until, write_job
 
@@ -178,6 +178,28 @@ def test_a_block_is_not_charged_with_a_peak_from_before_it(tmp_path, device):
     assert (below.peak_bytes, above.peak_bytes) == (300, 1100)
     caveat = "the exact peak on fake:0"
     assert [caveat in " ".join(report.notes) for report in (below, above)] == [True, False]
+
+
+def test_a_phase_takes_a_collectors_quick_sample_and_the_recording_its_full_one(tmp_path):
+    allocated = Series("allocated_bytes", "fake:0")
+
+    class TwoWays(Collector):
+        inline = True
+
+        def sample(self):
+            return {allocated: 100}
+
+        def quick_sample(self):
+            return {allocated: 300}
+
+        @hookimpl
+        def stormlog_collectors(self):
+            return [self]
+
+    with registered(TwoWays()), stormlog.record(tmp_path), stormlog.phase("work"):
+        pass
+    assert peaks(tmp_path) == {"work": (300, False)}
+    assert stormlog.load(tmp_path).timeline("allocated_bytes", device="fake:0").peak == 100
 
 
 def test_a_blocks_host_peaks_are_its_own(tmp_path):
