@@ -6,7 +6,17 @@ from typing import Any
 from stormlog._profilers.profiling import loops
 from stormlog._profilers.profiling.global_profiler import GlobalProfiler
 from stormlog._profilers.profiling.profiler import name_of
-from stormlog.jax._profilers.profiler import JAXMemoryProfiler, ProfileResult
+from stormlog.jax.profiler import JAXMemoryProfiler, ProfileResult
+
+__all__ = [
+    "JAXProfiler",
+    "ProfiledFunction",
+    "clear_global_profiler",
+    "get_global_profiler",
+    "profile_context",
+    "profile_function",
+    "set_global_profiler",
+]
 
 _global = GlobalProfiler(JAXMemoryProfiler)
 get_global_profiler = _global.get_global_profiler

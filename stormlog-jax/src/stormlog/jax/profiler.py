@@ -9,8 +9,10 @@ from stormlog._profilers.profiling.meters import resident
 from stormlog._profilers.profiling.series_profiler import Profiled, SeriesProfiler
 from stormlog._profilers.profiling.series_tracker import Sourced
 from stormlog.jax._profilers.device import jax_meter, resolve_devices, statistics, waiter
-from stormlog.jax._profilers.tracker import InMegabytes
+from stormlog.jax.tracker import InMegabytes
 from stormlog.plugin import Readings
+
+__all__ = ["JAXMemoryProfiler", "MemorySnapshot", "ProfileResult"]
 
 
 @dataclass

@@ -18,6 +18,8 @@ from stormlog._profilers.profiling.series_tracker import SeriesTracker, Timed, T
 from stormlog._profilers.profiling.ticker import Ticker, check_positive
 from stormlog.jax._profilers.device import jax_meter, resolve_devices
 
+__all__ = ["MemoryTracker", "MemoryWatchdog", "TrackingResult"]
+
 
 class InMegabytes:
     peak_memory_bytes: int

@@ -8,7 +8,19 @@ import numpy as np
 from stormlog._profilers.profiling import loops, require
 from stormlog._profilers.profiling.global_profiler import GlobalProfiler
 from stormlog._profilers.profiling.ticker import check_positive
-from stormlog.tensorflow._profilers.profiler import ProfileResult, TFMemoryProfiler
+from stormlog.tensorflow.profiler import ProfileResult, TFMemoryProfiler
+
+__all__ = [
+    "ProfiledLayer",
+    "TensorFlowProfiler",
+    "clear_global_profiler",
+    "get_global_profiler",
+    "profile_context",
+    "profile_function",
+    "profile_keras_training",
+    "profile_model",
+    "set_global_profiler",
+]
 
 _global = GlobalProfiler(TFMemoryProfiler)
 get_global_profiler = _global.get_global_profiler

@@ -11,6 +11,8 @@ from stormlog._profilers.profiling.series_tracker import Sourced
 from stormlog.plugin import Readings
 from stormlog.tensorflow._profilers.device import tf_meter
 
+__all__ = ["MemorySnapshot", "ProfileResult", "TFMemoryProfiler"]
+
 # TensorFlow has no counters for these.
 _UNMEASURED = ("gpu_memory_reserved_mb", "gpu_utilization", "num_tensors", "tensor_sizes")
 _UNMEASURED_ON_HOST = ("gpu_memory_mb", *_UNMEASURED)

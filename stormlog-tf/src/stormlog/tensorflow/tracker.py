@@ -8,6 +8,8 @@ from stormlog._profilers.profiling import MIB
 from stormlog._profilers.profiling.series_tracker import SeriesTracker, Timed, Tracked
 from stormlog.tensorflow._profilers.device import tf_meter
 
+__all__ = ["MemoryTracker", "TrackingResult"]
+
 
 @dataclass
 class TrackingResult(Timed, Tracked):

@@ -1,1 +1,1 @@
-"""JAX's profiler classes."""
+"""JAX's part of the profiler classes."""

@@ -1,1 +1,1 @@
-"""TensorFlow's profiler classes."""
+"""TensorFlow's part of the profiler classes."""
