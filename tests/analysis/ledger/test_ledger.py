@@ -141,7 +141,7 @@ def test_the_host_is_accounted_against_its_cgroup(tmp_path):
 def test_analyze_shows_the_ledger_in_text_and_json(tmp_path):
     record(tmp_path, TORCH).finish()
     rows = [" ".join(line.split()) for line in cli("analyze", ".", cwd=tmp_path).stdout.split("\n")]
-    assert {f"fragmented{' 1.0 GiB' * 5}", f"in all{' 16.0 GiB' * 5}"} <= set(rows)
+    assert {f"fragmented{' 1.0 GiB' * 5}", f"total{' 16.0 GiB' * 5}"} <= set(rows)
     (account,) = analysis(tmp_path)["ledger"]
     assert account["total_bytes"] == sum(account["at_peak"]["parts"].values()) == TOTAL
 
