@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from stormlog._analysis.peak.phase_totals import phase_totals
+from stormlog._analysis.peak.phases import phase_totals
 from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._model import series_names
 from stormlog._model.events import Ended

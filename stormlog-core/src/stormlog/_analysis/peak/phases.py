@@ -1,13 +1,18 @@
 """The built-in `phases` analyzer: the peak of each named phase."""
 
-import attrs
+from collections.abc import Iterator
 
-from stormlog._analysis.peak.phase_totals import phase_totals
+import attrs
+import cattrs
+
 from stormlog._base.text import size
 from stormlog._model import series_names
 from stormlog._model.events import PhaseRuns
-from stormlog._model.recording import Recording, grouped
+from stormlog._model.format import converter
+from stormlog._model.recording import Recording, Source, grouped, per_recording
 from stormlog._model.records import HOST, Finding
+from stormlog._storage.segments import Fields
+from stormlog._storage.totals import total_of
 
 # A process's mark creeps up by a few pages as it runs.
 _MARK_TOLERANCE = 1.01
@@ -25,6 +30,29 @@ class PhaseUse:
     # The runs that ended, and their time in all.
     count: int
     duration_s: float
+
+
+@per_recording
+def phase_totals(recording: Recording) -> list[PhaseRuns]:
+    """Each process's runs of each phase, added up. A long recording has millions of them.
+
+    In order of appearance, each at the time of its last run. A phase may have several.
+    """
+    try:
+        return list(_totals(recording))
+    except (KeyError, TypeError, ArithmeticError, cattrs.BaseValidationError):
+        # One by one, the damaged events are left out and counted.
+        return recording.events(PhaseRuns)
+
+
+def _totals(recording: Recording) -> Iterator[PhaseRuns]:
+    def key(pair: tuple[Fields, Source]) -> object:
+        fields, source = pair
+        return id(source), tuple(fields["path"]), *[peak["device"] for peak in fields["peaks"]]
+
+    for group in grouped(recording._by_kind.get(PhaseRuns.kind, ()), key).values():
+        total = converter.structure(total_of([fields for fields, _ in group]), PhaseRuns)
+        yield attrs.evolve(total, process=group[0][1].process)
 
 
 def phase_uses(recording: Recording) -> list[PhaseUse]:

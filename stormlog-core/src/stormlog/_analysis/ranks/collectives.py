@@ -9,7 +9,7 @@ import numpy as np
 from stormlog._analysis.ledger.hidden_memory import settled_s
 from stormlog._analysis.ledger.ledger import Ledger, ledgers_of
 from stormlog._analysis.ledger.process_usage import ProcessUsage
-from stormlog._analysis.peak.phase_totals import phase_totals
+from stormlog._analysis.peak.phases import phase_totals
 from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.timelines.levels import held, stretches
 from stormlog._base.text import MIB, duration, size
