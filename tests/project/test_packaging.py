@@ -1,8 +1,8 @@
 """The root distribution is the sum of its five members, and imports run one way."""
 
 import ast
-import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -128,9 +128,13 @@ def test_a_plugin_requires_the_core_of_its_own_version_and_no_other_member(plugi
     assert ours == [f"{CORE}=={stormlog.__version__}"]
 
 
-def test_the_core_imports_no_framework_and_no_plugin():
-    banned = [*FRAMEWORKS, *map(subpackage, PLUGINS)]
-    assert [found for found in imports_of(CORE) if is_within(found[1], *banned)] == []
+def test_the_core_imports_no_framework():
+    """scripts/check_imports checks the imports between our own packages."""
+    assert [found for found in imports_of(CORE) if is_within(found[1], *FRAMEWORKS)] == []
+
+
+def test_at_most_three_private_modules_lie_loose_in_the_core():
+    assert len(list((ROOT / CORE / "src" / "stormlog").glob("_[a-z]*.py"))) <= 3
 
 
 def test_the_core_requires_exactly_what_it_imports():
@@ -144,55 +148,24 @@ def test_the_core_requires_exactly_what_it_imports():
 @pytest.mark.parametrize("plugin", PLUGINS)
 def test_a_plugin_reaches_the_engine_only_through_the_public_interface(plugin):
     public = [f"stormlog.plugin.{name}" for name in stormlog.plugin.__all__]
-    # Shared helpers and the 0.4 facades. They stay private, so each member pins the core's version.
-    helpers = ("_budget", "_calls", "_cuda_uuid", "_errors", "_lazy", "_legacy", "_series")
-    helpers += ("_harmless", "_internals", "_source", "_text", "_threads", "_trainers", "_version")
-    assert f"{CORE}=={stormlog.__version__}" in requirements(plugin)
+    public += ["stormlog.__version__", "stormlog.trainers"]
     libraries = [*sys.stdlib_module_names, "attrs", "numpy", "psutil", *OWN_FRAMEWORKS[plugin]]
-    allowed = [*public, *(f"stormlog.{name}" for name in helpers), *libraries, subpackage(plugin)]
+    # The profiler classes' base is private, so each member pins the core's version.
+    allowed = [*public, "stormlog._profilers", *libraries, subpackage(plugin)]
     assert [found for found in imports_of(plugin) if not is_within(found[1], *allowed)] == []
 
 
-def imported_when_run(node):
-    """The dotted names that a module imports, in functions too, but not for type checkers."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        children = node.orelse
-    else:
-        children = ast.iter_child_nodes(node)
-    if isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    for child in children:
-        yield from imported_when_run(child)
-
-
-def test_imports_between_the_cores_parts_run_one_way():
-    source = ROOT / CORE / "src" / "stormlog"
-    uses = {path.stem: set() for path in source.iterdir()}
-    for path in source.rglob("*.py"):
-        part = Path(path.relative_to(source).parts[0]).stem
-        names = [name.split(".") for name in imported_when_run(ast.parse(path.read_text()))]
-        uses[part] |= {name[1] for name in names if name[0] == "stormlog"} - {part}
-    # IPython asks a result for its own display, and only then is that module loaded.
-    uses["_records"].remove("_notebook")
-    order = list(graphlib.TopologicalSorter(uses).static_order())
-    layers = ["_records", "_storage", "_sampling", "_escalation", "_capture", "_cli"]
-    assert [part for part in order if part in layers] == layers
-
-
-def is_private(file):
-    return file.startswith("_") and file != "__init__.py"
-
-
-@pytest.mark.parametrize("member", MEMBERS)
-def test_the_engine_never_imports_the_facades(member):
-    source = ROOT / member / "src"
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_only_a_plugins_profiler_classes_use_their_base(plugin):
+    source = ROOT / plugin / "src"
     engine = [
         path
         for path in source.rglob("*.py")
-        if "_legacy" not in path.parts and any(map(is_private, path.relative_to(source).parts))
+        if "_profilers" not in path.parts
+        and re.search(r"/_[a-z]", path.relative_to(source).as_posix())
     ]
     assert engine
-    assert [path for path in engine if "stormlog._profilers" in path.read_text()] == []
+    assert [path for path in engine if "_profilers" in path.read_text()] == []
 
 
 @pytest.mark.parametrize(

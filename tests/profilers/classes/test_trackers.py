@@ -152,7 +152,13 @@ def test_the_statistics_count_what_was_allocated_and_freed():
     found = tracker.get_statistics()
     assert (found["total_allocations"], found["total_allocation_bytes"]) == (2, 40 * MIB)
     assert (found["total_deallocations"], found["total_deallocation_bytes"]) == (1, 40 * MIB)
-    assert found["rollover_count"] == 0
+    seconds = found["tracking_duration_seconds"]
+    assert found["average_allocation_size"] == 20 * MIB
+    assert found["average_deallocation_size"] == 40 * MIB
+    assert found["allocations_per_second"] == 2 / seconds
+    assert found["bytes_allocated_per_second"] == 40 * MIB / seconds
+    assert (found["events_last_hour"], found["rollover_count"]) == (found["total_events"], 0)
+    assert (list(tracker.events), tracker.stats.keys()) == (tracker.get_events(), found.keys())
 
 
 def test_the_history_is_bounded_and_a_restart_is_a_new_session():

@@ -1,7 +1,8 @@
 """The trackers whose history is a list of events: the CPU's, and that of one device."""
 
+import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,6 +30,16 @@ _ALERTS = ("warning", "critical", "error")
 class _EventTracker(Tracker):
     # Each list of the timeline, and the events' field that fills it.
     _TIMELINE: ClassVar = {"allocated": "memory_allocated", "reserved": "memory_reserved"}
+
+    @property
+    def events(self) -> deque[TrackingEvent]:
+        """The retained events, oldest first. While tracking, use `get_events`."""
+        return self._events
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """The same as `get_statistics()`."""
+        return self.get_statistics()
 
     @property
     def _has_always_failed(self) -> bool:
@@ -269,12 +280,28 @@ class DeviceTracker(_EventTracker, CapturesOOM):
         self._history.alerts.append(event)
         call_each(self.alert_callbacks, event)
 
+    def _activity(self) -> dict[str, Any]:
+        totals, (started, ended) = self._totals, self._span()
+        seconds, last = (ended - started) or math.inf, self.get_events("sample", last_n=1)
+        sizes = {
+            f"average_{kind}_size": totals[f"total_{kind}_bytes"] / (totals[f"total_{kind}s"] or 1)
+            for kind in ("allocation", "deallocation")
+        }
+        return sizes | {
+            "allocations_per_second": totals["total_allocations"] / seconds,
+            "bytes_allocated_per_second": totals["total_allocation_bytes"] / seconds,
+            "events_last_hour": len(self.get_events(since=time.time() - 3600)),
+            "tracking_start_time": self._session and started,
+            "last_memory_check": last[0].timestamp if last else None,
+        }
+
     def _statistics(self, now: DeviceMemorySample) -> dict[str, Any]:
         capabilities = self.collector_capabilities
         used = now.allocated_bytes if now.used_bytes is None else now.used_bytes
         has_peak = capabilities.supports_allocator_allocated and not self._has_always_failed
         has_used = capabilities.supports_device_used and not self._has_always_failed
         return super()._statistics(now) | {
+            **self._activity(),
             "peak_memory": self._history.peak if has_peak else None,
             "peak_device_used": self._totals["used"] if has_used else None,
             "current_memory_reserved": now.reserved_bytes,

@@ -83,6 +83,11 @@ class SeriesTracker(Tracker):
             log.warning(alert["message"])
         return [alert]
 
+    @property
+    def tracking(self) -> bool:
+        """Whether a session is running."""
+        return self.is_tracking
+
     def get_current_memory(self) -> float:
         """The memory in use now, in MB."""
         return self._meter.level(self._meter.read()) / MIB
