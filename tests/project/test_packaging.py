@@ -133,6 +133,13 @@ def test_the_core_imports_no_framework():
     assert [found for found in imports_of(CORE) if is_within(found[1], *FRAMEWORKS)] == []
 
 
+def test_the_core_reaches_into_no_plugins_private_module():
+    plugins = list(map(subpackage, PLUGINS))
+    assert [
+        found for found in imports_of(CORE) if is_within(found[1], *plugins) and "._" in found[1]
+    ] == []
+
+
 def test_at_most_three_private_modules_lie_loose_in_the_core():
     assert len(list((ROOT / CORE / "src" / "stormlog").glob("_[a-z]*.py"))) <= 3
 

@@ -48,7 +48,7 @@ class _Tool(Tool):
 
         backend, version, gpu = _backend(options), "Not installed", {"error": "No PyTorch"}
         if has_torch := is_installed("torch"):
-            from stormlog.torch._profilers.command import version_and_gpu
+            from stormlog.torch.cli import version_and_gpu
 
             version, gpu = version_and_gpu(options.device)
         system = system_info() | {
@@ -72,7 +72,7 @@ class _Tool(Tool):
         if options.native_history and backend not in ("cuda", "rocm"):
             raise CommandError(f"--native-history needs CUDA, and the backend is {backend}.", ERROR)
         if backend != "cpu":
-            from stormlog.torch._profilers.command import device_tracker
+            from stormlog.torch.cli import device_tracker
 
             return device_tracker(options, backend, settings)
         for flag in ("watchdog", "oom_flight_recorder"):

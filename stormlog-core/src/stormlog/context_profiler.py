@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from stormlog._base.lazy import lazy_imports
 
 if TYPE_CHECKING:
-    from stormlog.torch._profilers.context import (
+    from stormlog.torch import (
         get_global_profiler,
         profile_context,
         profile_function,

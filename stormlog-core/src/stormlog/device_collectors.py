@@ -10,7 +10,7 @@ from stormlog._profilers.profiling.collectors import (
 )
 
 if TYPE_CHECKING:
-    from stormlog.torch._profilers.device import (
+    from stormlog.torch import (
         build_device_memory_collector,
         detect_torch_runtime_backend,
     )

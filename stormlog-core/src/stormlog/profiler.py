@@ -6,7 +6,7 @@ from stormlog._base.lazy import lazy_imports
 from stormlog._profilers.profiling.call_profilers import MemorySnapshot, ProfileResult
 
 if TYPE_CHECKING:
-    from stormlog.torch._profilers.profiler import GPUMemoryProfiler
+    from stormlog.torch import GPUMemoryProfiler
 else:
     __getattr__, __dir__ = lazy_imports(globals())
 

@@ -6,7 +6,7 @@ from stormlog._base.lazy import lazy_imports
 from stormlog._profilers.profiling.units import convert_bytes, format_bytes
 
 if TYPE_CHECKING:
-    from stormlog.torch._profilers.device import get_gpu_info
+    from stormlog.torch import get_gpu_info
 else:
     __getattr__, __dir__ = lazy_imports(globals())
 
