@@ -13,7 +13,7 @@ from stormlog._census import copy_process, naming
 from stormlog._census.census import Surveyor
 from stormlog._census.compare import Comparison
 from stormlog._census.lines import LineWatch
-from stormlog._census.placing import probes_for
+from stormlog._census.probe_placement import probes_for
 from stormlog._census.tracing import tracing
 from stormlog._plugins.discovery import discover
 from support import wait_until

@@ -19,7 +19,7 @@ from censuses import Censuses, held
 import stormlog
 from stormlog._base.errors import StoppedError
 from stormlog._census import copy_safety, gil
-from stormlog._census.looking import look
+from stormlog._census.safe_read import look
 from stormlog._model.inspectors import Buffer, Contents, Inspector
 from stormlog._process.host import process
 from stormlog._process.host.headroom import Headroom, Limit
@@ -249,7 +249,7 @@ UNDER_THE_WATCHER = f"""
     import ctypes, os, resource, signal, sys, time
     sys.path.insert(0, {str(ROOT / "tests")!r})
     import psutil
-    from stormlog._census.looking import look
+    from stormlog._census.safe_read import look
     from stormlog._process.host.process import is_census
     from stormlog._process.threads import within
     from support import wait_until
@@ -307,7 +307,7 @@ def test_the_copys_memory_is_not_the_jobs(tmp_path):
         import os, sys, time
         sys.path.insert(0, {str(ROOT / "tests")!r})
         import numpy as np
-        from stormlog._census.looking import look
+        from stormlog._census.safe_read import look
 
         def work(sight):
             scratch, until = np.ones(2**26), time.monotonic() + 1.5

@@ -14,8 +14,8 @@ from stormlog._base.errors import StoppedError
 from stormlog._census import unreachable
 from stormlog._census.inspector_faults import Faults
 from stormlog._census.layouts import Kind, Step, Variable, unnamed
-from stormlog._census.looking import LONGEST_S, Rest, Sight, look
 from stormlog._census.roots import Roots
+from stormlog._census.safe_read import LONGEST_S, Rest, Sight, look
 from stormlog._census.tree import TOP, Node
 from stormlog._census.walk import Walk
 from stormlog._model.error_text import harmless_description

@@ -16,7 +16,7 @@ import attrs
 
 from stormlog._base.errors import StoppedError
 from stormlog._census import gil
-from stormlog._census.mailbox import Mailbox, SpoiltError
+from stormlog._census.copy_channel import Mailbox, SpoiltError
 from stormlog._process.host.holding_gil import libc
 from stormlog._process.host.mappings import let_go_of_data_files
 from stormlog._process.host.process import stat_fields, status_number

@@ -16,9 +16,9 @@ from operator import not_
 from typing import TypeVar
 
 from stormlog._census import copy_process, gil
+from stormlog._census.copy_channel import Mailbox, SpoiltError
 from stormlog._census.copy_process import Keeper
 from stormlog._census.copy_safety import NoCopyError, check_the_system, room_check
-from stormlog._census.mailbox import Mailbox, SpoiltError
 from stormlog._process.host.holding_gil import libc, read_holding_gil
 from stormlog._process.host.process import CENSUS_NAME
 from stormlog._process.originals import os, time

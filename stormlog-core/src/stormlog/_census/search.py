@@ -17,9 +17,9 @@ from stormlog._census.census import Snapshot, Surveyor
 from stormlog._census.compare import Comparison, Suspect
 from stormlog._census.layouts import Step
 from stormlog._census.lines import LineWatch
-from stormlog._census.looking import Rest
 from stormlog._census.naming import Group
-from stormlog._census.placing import probes_for
+from stormlog._census.probe_placement import probes_for
+from stormlog._census.safe_read import Rest
 from stormlog._census.tracing import tracing
 from stormlog._census.tree import weight
 from stormlog._model.events import Event

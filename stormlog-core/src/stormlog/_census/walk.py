@@ -12,8 +12,8 @@ from typing import Any
 
 from stormlog._census.arrays import Arrays
 from stormlog._census.layouts import Kind, Layout, Layouts, Step, Table, attribute, module_of
-from stormlog._census.looking import Sight
 from stormlog._census.roots import Root, Roots
+from stormlog._census.safe_read import Sight
 from stormlog._census.tree import TOP, Tree, add
 from stormlog._model.inspectors import Inspector
 from stormlog._model.records import HOST

@@ -10,11 +10,11 @@ from typing import Any
 from stormlog._census import frames, unreachable
 from stormlog._census.census import GARBAGE, UNNAMED, Surveyor
 from stormlog._census.layouts import Kind, Layouts, Table, cache_store, namespace_of
-from stormlog._census.looking import Rest, Sight, look
 from stormlog._census.naming import Group
 from stormlog._census.probes import Count, Probe, Rebinding, Swelling
 from stormlog._census.raw_memory import BODY, CLASS, WORD, read_words
 from stormlog._census.roots import Roots
+from stormlog._census.safe_read import Rest, Sight, look
 from stormlog._census.tree import Node
 from stormlog._model.inspectors import Inspector
 
