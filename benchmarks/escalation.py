@@ -17,7 +17,7 @@ from stormlog._capture.escalation.escalator import inspectors_of
 from stormlog._census import copy_process
 from stormlog._census.census import Surveyor
 from stormlog._census.lines import LineWatch
-from stormlog._census.probes import Count, Swelling
+from stormlog._census.probes import Count, InPlaceGrowth
 from stormlog._census.tracing import tracing
 from stormlog._plugins.discovery import discover
 from stormlog._process.threads import spawn
@@ -95,7 +95,7 @@ def measure_tracing():
         return time.thread_time() - started
 
     kept, on, off = [], threading.Event(), threading.Event()
-    watch = LineWatch([Swelling([Count(id(kept), id(list))])], allowance_s=600, longest_s=600)
+    watch = LineWatch([InPlaceGrowth([Count(id(kept), id(list))])], allowance_s=600, longest_s=600)
 
     def trace():
         with tracing(watch, lambda code: None):

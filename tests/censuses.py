@@ -1,5 +1,6 @@
 """Take censuses of the test's own process, with a step of a job in between."""
 
+import functools
 import gc
 import linecache
 import sys
@@ -15,7 +16,7 @@ from stormlog._census.compare import Comparison
 from stormlog._census.lines import LineWatch
 from stormlog._census.probe_placement import probes_for
 from stormlog._census.tracing import tracing
-from stormlog._plugins.discovery import discover
+from stormlog._plugins.discovery import discover, extra_plugins
 from support import wait_until
 
 
@@ -28,11 +29,17 @@ def with_no_copy():
     return mock.patch.dict(copy_process.CLONE_CALLS, clear=True)
 
 
+@functools.cache
+def _inspectors(registered):
+    """To find the plugins takes longer than a census, so it is done once for each set of them."""
+    return list(inspectors_of(discover()))
+
+
 class Censuses:
-    """`way` is "copy", "asked" for the job itself at its own request, or "glance" beside it."""
+    """`way` is "copy", "asked" for the job itself at its own request, or "pause" beside it."""
 
     def __init__(self, wide=False, way="copy"):
-        inspectors = list(inspectors_of(discover()))
+        inspectors = _inspectors(tuple(extra_plugins.values()))
         self.surveyor = Surveyor(inspectors=inspectors, failed=_fail, job_waits=way == "asked")
         self.comparison, self.wide = Comparison(), wide
         self.in_its_way = nullcontext if way == "copy" else with_no_copy

@@ -18,3 +18,5 @@ def without_the_other_tests(monkeypatch, request):
 
     monkeypatch.setattr(roots, "running_frames", lambda: list(filter(is_the_tests, running())))
     monkeypatch.setattr(roots.Roots, "_is_users", is_wanted)
+    # Or each copy would work out anew which of thousands of modules are the user's.
+    roots.Roots()

@@ -1,4 +1,4 @@
-"""The frozen copy in which a census is taken, and the glance that stands in where there is none."""
+"""The frozen copy in which a census is taken, and the brief pause that replaces it at need."""
 
 import ctypes
 import fcntl
@@ -10,16 +10,17 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
-from censuses import Censuses, held
+from censuses import Censuses, held, with_no_copy
 
 import stormlog
 from stormlog._base.errors import StoppedError
 from stormlog._census import copy_safety, gil
-from stormlog._census.safe_read import look
+from stormlog._census.safe_read import read_safely
 from stormlog._model.inspectors import Buffer, Contents, Inspector
 from stormlog._process.host import process
 from stormlog._process.host.headroom import Headroom, Limit
@@ -33,15 +34,15 @@ GIB = 1024 * MIB
 
 
 def in_a_copy(work, rest=time.sleep, **options):
-    def checked(sight):
-        assert sight.no_copy is None, sight.no_copy
+    def checked(limits):
+        assert limits.no_copy is None, limits.no_copy
         return work()
 
-    return look(checked, rest, job_waits=False, **options)
+    return read_safely(checked, rest, job_waits=False, **options)
 
 
 def why_no_copy(work=lambda: None):
-    return look(lambda sight: sight.no_copy or work(), time.sleep, job_waits=False)
+    return read_safely(lambda limits: limits.no_copy or work(), time.sleep, job_waits=False)
 
 
 def spin():
@@ -108,6 +109,27 @@ def test_a_copy_has_no_descriptor_and_is_the_kernels_first_victim():
     assert Path("/proc/self/oom_score_adj").read_text() != "1000\n"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="earlier tracers are each thread's own")
+@pytest.mark.parametrize("way", [nullcontext, with_no_copy])
+def test_the_jobs_coverage_tool_is_not_called_during_a_census(way):
+    monitoring, started = sys.monitoring, []
+
+    def work(limits):
+        return work.__code__ in started
+
+    monitoring.use_tool_id(tool := monitoring.OPTIMIZER_ID, "test")
+    try:
+        event = monitoring.events.PY_START
+        monitoring.register_callback(tool, event, lambda code, offset: started.append(code))
+        monitoring.set_local_events(tool, work.__code__, event)
+        with way():
+            assert not read_safely(work, time.sleep, job_waits=True)
+        assert work(None)
+    finally:
+        monitoring.set_local_events(tool, work.__code__, 0)
+        monitoring.free_tool_id(tool)
+
+
 def test_no_finalizer_runs_in_a_copy(tmp_path):
     class Temporary:
         def __del__(self):
@@ -126,7 +148,7 @@ def test_no_finalizer_runs_in_a_copy(tmp_path):
     [
         (lambda: ctypes.string_at(8), 600, "the copy of the process crashed"),
         (lambda: threading.Event().wait(), 600, "the copy of the process got stuck"),
-        (spin, 0.2, "its time was up"),
+        (spin, 0.2, "it took too long"),
     ],
 )
 def test_a_copy_that_fails_is_ended_and_leaves_no_trace(work, longest_s, reason, capfd):
@@ -249,7 +271,7 @@ UNDER_THE_WATCHER = f"""
     import ctypes, os, resource, signal, sys, time
     sys.path.insert(0, {str(ROOT / "tests")!r})
     import psutil
-    from stormlog._census.safe_read import look
+    from stormlog._census.safe_read import read_safely
     from stormlog._process.host.process import is_census
     from stormlog._process.threads import within
     from support import wait_until
@@ -258,7 +280,7 @@ UNDER_THE_WATCHER = f"""
         found = psutil.Process().parent().children(recursive=True)
         return [child for child in found if is_census(child.pid)]
 
-    def spin(sight):
+    def spin(limits):
         while True:
             pass
 
@@ -269,7 +291,7 @@ UNDER_THE_WATCHER = f"""
                 raise LookupError
 
         try:
-            within(600, lambda: look(spin, rest, job_waits=False))
+            within(600, lambda: read_safely(spin, rest, job_waits=False))
         except LookupError:
             pass
 """
@@ -307,9 +329,9 @@ def test_the_copys_memory_is_not_the_jobs(tmp_path):
         import os, sys, time
         sys.path.insert(0, {str(ROOT / "tests")!r})
         import numpy as np
-        from stormlog._census.safe_read import look
+        from stormlog._census.safe_read import read_safely
 
-        def work(sight):
+        def work(limits):
             scratch, until = np.ones(2**26), time.monotonic() + 1.5
             while time.monotonic() < until:
                 pass
@@ -322,7 +344,7 @@ def test_the_copys_memory_is_not_the_jobs(tmp_path):
         print(os.getpid(), flush=True)
         for _ in range(2):
             time.sleep(0.7)
-            look(work, time.sleep, job_waits=False)
+            read_safely(work, time.sleep, job_waits=False)
     """
     run = run_job(tmp_path, source, "--disable", "escalation")
     pid = int(run.process.stdout)
@@ -415,7 +437,7 @@ def test_with_no_copy_arrays_are_read_only_while_no_other_thread_runs_the_job(sl
         thread.join()
 
 
-def test_a_glance_finds_a_leak_among_more_than_it_can_measure(tmp_path):
+def test_a_brief_pause_finds_a_leak_among_more_than_it_can_measure(tmp_path):
     source = f"""
         import sys
         sys.path.insert(0, {str(ROOT / "tests")!r})
@@ -427,7 +449,7 @@ def test_a_glance_finds_a_leak_among_more_than_it_can_measure(tmp_path):
         def step():
             history.append(np.ones(2**15))
 
-        censuses = Censuses(way="glance")
+        censuses = Censuses(way="pause")
         gain = censuses.gains(step)[0]
         print(censuses.comparison.latest.is_cut, gain.holder.name, gain.bytes // gain.items // 1024)
         print(censuses.line(step))
@@ -475,4 +497,5 @@ def test_with_no_copy_a_leak_on_an_accelerator_gets_a_candidate_and_no_cause(tmp
         "kept",
         "kept.append(Slab())",
     )
-    assert "since this system cannot copy a process unnoticed; the best candidate" in leak.why
+    reason = "Stormlog cannot make a copy of the process on this system"
+    assert f"since {reason}; the best candidate" in leak.why

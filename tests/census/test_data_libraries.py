@@ -1,5 +1,7 @@
 """What pandas, Arrow and Pillow objects hold is sized as arrays are."""
 
+import io
+
 import numpy as np
 import pytest
 from censuses import Censuses, allocated
@@ -67,7 +69,9 @@ def test_an_image_counts_its_pixels(size_of, mode, pixel_bytes):
 def test_an_image_that_is_not_yet_decoded_has_no_pixels(size_of, tmp_path):
     Image.new("RGB", (1024, 1024)).save(tmp_path / "black.png")
     with Image.open(tmp_path / "black.png") as image:
-        assert size_of(image, bytes(MIB)) == pytest.approx(MIB, rel=0.05)
+        # Its open file has a buffer, of 128 KiB from Python 3.14.
+        expected = MIB + io.DEFAULT_BUFFER_SIZE
+        assert size_of(image, bytes(MIB)) == pytest.approx(expected, rel=0.05)
 
 
 def test_a_frame_that_is_extended_at_each_step_is_the_holder_and_gets_fitting_advice():

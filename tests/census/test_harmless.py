@@ -9,12 +9,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from censuses import Censuses, held
+from censuses import Censuses, held, small_heap
 
 from support import MIB
 
 CALLS = []
 WAYS = [(False, "copy"), (False, "asked"), (True, "asked")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_censuses():
+    with small_heap():
+        yield
 
 
 def tell(name, result=None):

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,10 @@ def test_a_job_under_coverage(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="the clock's stand-in needs gcc")
+@pytest.mark.skipif(
+    not sysconfig.get_config_var("HAVE_SEM_CLOCKWAIT"),
+    reason="this build times its locks by the wall clock, and the stand-in cannot fool the kernel",
+)
 def test_a_wall_clock_that_jumps_by_years(tmp_path):
     clock = tmp_path / "clock.so"
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", clock, GUESTS / "clock.c"], check=True)

@@ -309,7 +309,7 @@ class _OwnLoader(SourceFileLoader):
         return module
 
 
-class _Giver:
+class _ReusingLoader:
     """The loader of a module that has run already. It repeats the module's imports."""
 
     def __init__(self, module: "ModuleType") -> None:
@@ -387,7 +387,7 @@ class _Finder:
         if not _has_job or (loading and loading.is_ours()):
             return _own_spec(name, path) if _top(name) in _OURS else None
         if name in _hidden and _is_importing() and (_hidden.get(name) or _can_give(name)):
-            return ModuleSpec(name, _Giver(_own[name]))  # type: ignore[arg-type]
+            return ModuleSpec(name, _ReusingLoader(_own[name]))  # type: ignore[arg-type]
         # A plugin may import late. That must not run the job's file.
         if name in _STANDARD and _is_own_thread():
             found = ask_other_finders(cls, name)

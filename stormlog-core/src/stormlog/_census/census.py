@@ -15,7 +15,7 @@ from stormlog._census import unreachable
 from stormlog._census.inspector_faults import Faults
 from stormlog._census.layouts import Kind, Step, Variable, unnamed
 from stormlog._census.roots import Roots
-from stormlog._census.safe_read import LONGEST_S, Rest, Sight, look
+from stormlog._census.safe_read import LONGEST_S, Limits, Rest, read_safely
 from stormlog._census.tree import TOP, Node
 from stormlog._census.walk import Walk
 from stormlog._model.error_text import harmless_description
@@ -86,7 +86,7 @@ class Surveyor:
                 inspector.shield(code)
             except Exception as error:  # noqa: BLE001 - a plugin's code
                 self.failed(inspector, harmless_description(error))
-                raise StoppedError("its tracer could not be kept from a compiler") from None
+                raise StoppedError("tracing could have disturbed a compiler") from None
 
     def native_advice(self) -> Iterator[str]:
         for inspector in self.inspectors:
@@ -107,11 +107,11 @@ class Surveyor:
     ) -> Snapshot:
         """From the user's globals, and from the locals of every running function."""
 
-        def work(sight: Sight) -> Snapshot:
-            wide = is_wide and sight.lists_all
-            return _take(Roots(unwound), self, sight, clues or Clues(), is_wide=wide)
+        def work(limits: Limits) -> Snapshot:
+            wide = is_wide and limits.lists_all
+            return _take(Roots(unwound), self, limits, clues or Clues(), is_wide=wide)
 
-        snapshot = look(work, rest, job_waits=self.job_waits, longest_s=longest_s)
+        snapshot = read_safely(work, rest, job_waits=self.job_waits, longest_s=longest_s)
         for inspector in self.inspectors:
             if reason := snapshot.faults.get(id(inspector)):
                 self.failed(inspector, reason)
@@ -120,9 +120,9 @@ class Surveyor:
     def path_in_libraries(self, rest: Rest, identity: int) -> Sequence[Step]:
         """The shortest way to an object from any module's globals, if there is one."""
 
-        def work(sight: Sight) -> Sequence[Step]:
+        def work(limits: Limits) -> Sequence[Step]:
             roots = Roots()
-            walk = Walk(roots, self.inspectors, attrs.evolve(sight, names=_NAMES_IN_LIBRARIES))
+            walk = Walk(roots, self.inspectors, attrs.evolve(limits, names=_NAMES_IN_LIBRARIES))
             walk.enters_libraries = True
             walk.start_at(roots.of_library_modules())
             for _ in takewhile(lambda _: identity not in walk.seen, walk.expand()):
@@ -130,14 +130,14 @@ class Surveyor:
             ids = list(map(id, walk.tree.objects))
             return walk.tree.path(ids.index(identity)) if identity in ids else ()
 
-        return look(work, rest, job_waits=self.job_waits)
+        return read_safely(work, rest, job_waits=self.job_waits)
 
 
 def _take(
-    roots: Roots, surveyor: Surveyor, sight: Sight, clues: Clues, *, is_wide: bool
+    roots: Roots, surveyor: Surveyor, limits: Limits, clues: Clues, *, is_wide: bool
 ) -> Snapshot:
     time_s, blocks = time.monotonic(), sys.getallocatedblocks()
-    walk = Walk(roots, surveyor.inspectors, sight, is_wide=is_wide)
+    walk = Walk(roots, surveyor.inspectors, limits, is_wide=is_wide)
     for group in (roots.of_the_user, roots.of_library_frames):
         walk.start_at(group())
         walk.finish(clues.carriers)
@@ -155,7 +155,7 @@ def _take(
         graph_orders=walk.arrays.graph_orders.intersection(clues.graph_orders),
         lengths=lengths,
         is_cut=unread or bool(walk.tree.unfinished),
-        no_copy=sight.no_copy,
+        no_copy=limits.no_copy,
         python_blocks=blocks,
         faults=dict(walk.layouts.faults),
     )
@@ -165,7 +165,7 @@ def _from_elsewhere(walk: Walk, earlier: Lengths, *, seeks_garbage: bool) -> Len
     """Garbage, generators, containers that get longer, and arrays that nothing else leads to."""
     others = unreachable.all_but(walk.seen)
     garbage = unreachable.garbage(others) if seeks_garbage else []
-    generators, containers = unreachable.keepers(others)
+    generators, containers = unreachable.generators_and_containers(others)
     classes = dict(zip(map(id, map(type, others)), others, strict=True))
     of_arrays = {key for key, one in classes.items() if walk.layouts.of(one).kind is Kind.MEASURED}
     arrays = list(unreachable.of_types(others, of_arrays))

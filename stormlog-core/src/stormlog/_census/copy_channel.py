@@ -1,4 +1,4 @@
-"""The memory that a job shares with its frozen copy: two signs, and the copy's answer."""
+"""The memory that a job shares with its frozen copy: two flags, and the copy's answer."""
 
 import ctypes
 import io
@@ -24,7 +24,7 @@ _LENGTH = struct.Struct("Q")
 _Time = ctypes.c_long * 2
 
 
-class SpoiltError(StoppedError):
+class BadCopyError(StoppedError):
     """It may have caught another thread at a bad moment, so another copy is worth a try."""
 
 
@@ -34,7 +34,7 @@ class _Unpickler(pickle.Unpickler):
         return attrgetter(name)(__import__(module, fromlist=(name.partition(".")[0],)))
 
 
-class Mailbox:
+class Channel:
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _BYTES)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
@@ -84,7 +84,7 @@ class Mailbox:
     def result(self) -> Any:
         (length,) = _LENGTH.unpack_from(self._memory, _LENGTH_AT)
         if not length:
-            raise SpoiltError("the copy of the process crashed, or could not start")
+            raise BadCopyError("the copy of the process crashed, or could not start")
         result = _Unpickler(io.BytesIO(self._memory[_ANSWER_AT : _ANSWER_AT + length])).load()
         if isinstance(result, Exception):
             raise result

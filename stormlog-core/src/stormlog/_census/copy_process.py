@@ -1,4 +1,4 @@
-"""What runs in a frozen copy. The keeper makes the worker, and ends it if it takes too much.
+"""What runs in a frozen copy: a supervisor, and a worker that it ends if that takes too much.
 
 No code of the job's may run in either, since a finalizer could delete the job's files. So they
 come from one of our threads, which has no signal handler or tracer, and they never collect.
@@ -16,7 +16,7 @@ import attrs
 
 from stormlog._base.errors import StoppedError
 from stormlog._census import gil
-from stormlog._census.copy_channel import Mailbox, SpoiltError
+from stormlog._census.copy_channel import BadCopyError, Channel
 from stormlog._process.host.holding_gil import libc
 from stormlog._process.host.mappings import let_go_of_data_files
 from stormlog._process.host.process import stat_fields, status_number
@@ -42,11 +42,11 @@ def checked(pid: int) -> int:
 
 
 def first_calls() -> list[Callable[[], object]]:
-    """The C calls that a keeper must make before it runs any bytecode."""
+    """The C calls that a supervisor must make before it runs any bytecode."""
     return [
         *gil.renewal(),
         gc.disable,
-        *_mortality(),
+        *_to_die_quietly(),
         # The lock of `malloc` may have been copied shut.
         partial(libc().ualarm, _MALLOC_STUCK_US, 0),
         partial(bytes, mmap.PAGESIZE),
@@ -54,7 +54,7 @@ def first_calls() -> list[Callable[[], object]]:
     ]
 
 
-def _mortality() -> list[Callable[[], object]]:
+def _to_die_quietly() -> list[Callable[[], object]]:
     """A copy dies with its parent. A crash leaves no core file, traceback or line in any log."""
     names = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGALRM", "SIGTERM")
     fatal = [int(getattr(signal, name)) for name in names]
@@ -66,37 +66,37 @@ def _mortality() -> list[Callable[[], object]]:
 
 
 @attrs.frozen(kw_only=True)
-class Keeper:
+class Supervisor:
     work: Callable[[], object]
-    mailbox: Mailbox
+    channel: Channel
     check_room: Callable[[], None]
     deadline_s: float
     # The system's id of the thread that waits for the answer. It ends as the job ends or execs.
     asker: int
 
     def run(self) -> None:
-        with self.mailbox.answering_faults():
+        with self.channel.answering_faults():
             os.closerange(0, status_number(b"FDSize") or os.sysconf("SC_OPEN_MAX"))
             let_go_of_data_files()
-            self.mailbox.release_the_job()
+            self.channel.release_the_job()
             with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
                 file.write(b"1000")
             # So the worker's exit is discarded, and its memory is in nobody's totals.
             libc().signal(signal.SIGCHLD, ctypes.c_void_p(signal.SIG_IGN))
-            keeper = os.getpid()
+            supervisor = os.getpid()
             if worker := checked(clone(signal.SIGCHLD)()):
                 self._watch(worker)
             else:
-                self._work(keeper)
+                self._work(supervisor)
 
-    def _work(self, keeper: int) -> None:
-        for call in _mortality():
+    def _work(self, supervisor: int) -> None:
+        for call in _to_die_quietly():
             call()
         libc().prctl(_SET_DUMPABLE, ctypes.c_ulong(0))
         # What the job has frozen is in no list of the collector's.
         gc.unfreeze()
-        if os.getppid() == keeper:
-            self.mailbox.answer(self.work())
+        if os.getppid() == supervisor:
+            self.channel.answer(self.work())
 
     def _watch(self, worker: int) -> None:
         asleep = 0
@@ -105,13 +105,13 @@ class Keeper:
                 libc().alarm(_STUCK_S)
                 self.check_room()
                 if time.monotonic() > self.deadline_s:
-                    raise StoppedError("its time was up")
-                if not self.mailbox.is_wanted or libc().kill(self.asker, 0):
-                    raise StoppedError("nobody waits for it")
+                    raise StoppedError("it took too long")
+                if not self.channel.is_wanted or libc().kill(self.asker, 0):
+                    raise StoppedError("its result was no longer needed")
                 with suppress(OSError, IndexError):
                     asleep = asleep + 1 if stat_fields(worker)[0] == b"S" else 0
                 if asleep > _ASLEEP_POLLS:
-                    raise SpoiltError("the copy of the process got stuck")
+                    raise BadCopyError("the copy of the process got stuck")
                 time.sleep(_POLL_S)
         except StoppedError:
             # An orphan would be handed to another process, which may be the job's.

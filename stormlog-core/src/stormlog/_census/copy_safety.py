@@ -18,7 +18,7 @@ _TIMES_COUNTED_BY_SLURM = 4
 
 
 class NoCopyError(StoppedError):
-    """A copy is unsafe or impossible here. A look at the job itself may still be safe."""
+    """A copy is unsafe or impossible here. To read the job itself may still be safe."""
 
     @classmethod
     def for_lack_of(cls, limit: str) -> "NoCopyError":

@@ -16,8 +16,8 @@ from operator import not_
 from typing import TypeVar
 
 from stormlog._census import copy_process, gil
-from stormlog._census.copy_channel import Mailbox, SpoiltError
-from stormlog._census.copy_process import Keeper
+from stormlog._census.copy_channel import BadCopyError, Channel
+from stormlog._census.copy_process import Supervisor
 from stormlog._census.copy_safety import NoCopyError, check_the_system, room_check
 from stormlog._process.host.holding_gil import libc, read_holding_gil
 from stormlog._process.host.process import CENSUS_NAME
@@ -40,10 +40,10 @@ watcher_pid: int | None = None
 def in_a_copy(work: Callable[[], T], rest: Callable[[float], object], longest_s: float) -> T:
     """Return what `work` gives there. `rest(seconds)` waits, and may raise StoppedError."""
     if sys.platform != "linux" or os.uname().machine not in copy_process.CLONE_CALLS:
-        raise NoCopyError("this system cannot copy a process unnoticed")
+        raise NoCopyError("Stormlog cannot make a copy of the process on this system")
     deadline_s = time.monotonic() + longest_s
     for _ in range(_ATTEMPTS - 1):
-        with suppress(SpoiltError):
+        with suppress(BadCopyError):
             return _attempt(work, rest, deadline_s)
     return _attempt(work, rest, deadline_s)
 
@@ -52,22 +52,22 @@ def _attempt(work: Callable[[], T], rest: Callable[[float], object], deadline_s:
     try:
         check_the_system()
         check_room = room_check()
-        with closing(Mailbox()) as mailbox, _named_as_a_census():
-            plan = Keeper(
+        with closing(Channel()) as channel, _named_as_a_census(), gil.untraced():
+            supervisor = Supervisor(
                 work=work,
-                mailbox=mailbox,
+                channel=channel,
                 check_room=check_room,
                 deadline_s=deadline_s,
                 asker=get_native_id(),
             )
-            pid = _freeze(plan)
+            pid = _freeze(supervisor)
             try:
                 _await(pid, rest)
             except BaseException:
-                mailbox.give_up()
+                channel.give_up()
                 _await(pid, time.sleep)
                 raise
-            result: T = mailbox.result()
+            result: T = channel.result()
             return result
     except OSError as error:
         raise NoCopyError.of(error) from None
@@ -85,11 +85,11 @@ def _named_as_a_census() -> Iterator[None]:
         prctl(_SET_NAME, usual)
 
 
-def _freeze(plan: Keeper) -> int:
-    """Make the keeper, and return its id once it has let go of the job's files."""
+def _freeze(supervisor: Supervisor) -> int:
+    """Make the supervisor, and return its id once it has let go of the job's files."""
     job = os.getpid()
     pids: list[int] = []
-    # Lazy and all C, since in the keeper any bytecode could let the GIL go for good.
+    # Lazy and all C, since in the supervisor any bytecode could let the GIL go for good.
     clone = starmap(copy_process.clone(_AS_A_SIBLING if os.getppid() == watcher_pid else 0), [()])
     first = [starmap(call, compress([()], map(not_, pids))) for call in copy_process.first_calls()]
     steps = chain(map(pids.append, clone), *first)
@@ -98,13 +98,13 @@ def _freeze(plan: Keeper) -> int:
         try:
             deque(steps, maxlen=0)
             if pids == [0]:
-                plan.run()
+                supervisor.run()
         finally:
             # Whatever went wrong, a copy must not go on as if it were the job.
             if os.getpid() != job:
                 os._exit(0)
         pid, until_s = copy_process.checked(pids[0]), time.monotonic() + _LONGEST_START_S
-        while not (plan.mailbox.is_released_within(_LEAST_POLL_S) or _has_ended(pid)):
+        while not (supervisor.channel.is_released_within(_LEAST_POLL_S) or _has_ended(pid)):
             if time.monotonic() > until_s:
                 libc().kill(pid, signal.SIGKILL)
                 break

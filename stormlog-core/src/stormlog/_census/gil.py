@@ -11,6 +11,7 @@ import sys
 from _thread import _count
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from stormlog._base.errors import StoppedError
 from stormlog._process.originals import time
@@ -28,9 +29,9 @@ _SLACK_S = 1.0
 
 
 @functools.cache
-def c_api(name: str, *arguments: type) -> Callable[..., int]:
+def c_api(name: str, *arguments: type, returns: type = ctypes.c_size_t) -> Callable[..., Any]:
     """A function of the interpreter's or the C library's, which is called with the GIL held."""
-    return ctypes.PYFUNCTYPE(ctypes.c_size_t, *arguments)((name, ctypes.pythonapi))
+    return ctypes.PYFUNCTYPE(returns, *arguments)((name, ctypes.pythonapi))
 
 
 @functools.cache
@@ -66,6 +67,20 @@ def held(longest_s: float) -> Iterator[None]:
         # Each release wakes one of those that wait by the long interval.
         for _ in range(_count()):
             time.sleep(0)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """From 3.12 a coverage tool or profiler is called on every thread. It is the job's code."""
+    if sys.version_info < (3, 12) or sys.implementation.name != "cpython":
+        yield
+        return
+    state = c_api("PyThreadState_Get")()
+    c_api("PyThreadState_EnterTracing", ctypes.c_size_t)(state)
+    try:
+        yield
+    finally:
+        c_api("PyThreadState_LeaveTracing", ctypes.c_size_t)(state)
 
 
 def renewal() -> list[Callable[[], object]]:

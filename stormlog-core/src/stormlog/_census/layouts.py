@@ -5,7 +5,6 @@ Every look goes through a C descriptor, so no property, `__getattr__`, `__len__`
 """
 
 import builtins
-import ctypes
 import enum
 import functools
 import gc
@@ -15,10 +14,12 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from ctypes import c_void_p, py_object
 from itertools import chain, count, repeat, takewhile
 from typing import Any, NamedTuple, cast
 
 from stormlog._census import frames
+from stormlog._census.gil import c_api
 from stormlog._census.inspector_faults import Faults
 from stormlog._census.raw_memory import BODY, WORD, read_words
 from stormlog._model.inspectors import Contents, Inspector, Role
@@ -226,8 +227,10 @@ class Layout:
     def attributes(self, obj: object) -> dict[Any, object] | None:
         if not self._has_dict or self.kind in (Kind.FUNCTION, Kind.CLASS):
             return None
+        # A proxy written in C, such as wrapt's, would pass `__dict__` on to the object behind it.
+        get_dict = c_api("PyObject_GenericGetDict", c_void_p, c_void_p, returns=py_object)
         try:
-            found = _dict_getter()(id(obj), None)
+            found = get_dict(id(obj), None)
         except AttributeError:
             return None
         return found if issubclass(type(found), dict) else None
@@ -340,13 +343,6 @@ def _function_tables(function: types.FunctionType) -> Iterator[Table]:
     # Asking for the dict would give one to each of the libraries' many functions.
     if is_users or function.__closure__:
         yield (attribute, *_columns(dict.items(vars(function))))
-
-
-@functools.cache
-def _dict_getter() -> Callable[[int, None], dict[Any, object]]:
-    """A proxy written in C, such as wrapt's, would pass `__dict__` on to the object behind it."""
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)
-    return prototype(("PyObject_GenericGetDict", ctypes.pythonapi))
 
 
 def _attribute_descriptors(

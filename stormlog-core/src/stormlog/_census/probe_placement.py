@@ -11,10 +11,10 @@ from stormlog._census import frames, unreachable
 from stormlog._census.census import GARBAGE, UNNAMED, Surveyor
 from stormlog._census.layouts import Kind, Layouts, Table, cache_store, namespace_of
 from stormlog._census.naming import Group
-from stormlog._census.probes import Count, Probe, Rebinding, Swelling
+from stormlog._census.probes import Count, InPlaceGrowth, Probe, Rebinding
 from stormlog._census.raw_memory import BODY, CLASS, WORD, read_words
 from stormlog._census.roots import Roots
-from stormlog._census.safe_read import Rest, Sight, look
+from stormlog._census.safe_read import Limits, Rest, read_safely
 from stormlog._census.tree import Node
 from stormlog._model.inspectors import Inspector
 
@@ -26,33 +26,35 @@ _MOST_WORDS = 2**16
 # How far a pointer to an array's graph is looked for: the fields of a struct, and the structs.
 _FIELDS, _DEPTH = 16, 3
 
+_basic_size: Callable[[type], int] = vars(type)["__basicsize__"].__get__
+
 
 def probes_for(
     groups: Sequence[Group], is_lasting: Callable[[Node], bool], surveyor: Surveyor, rest: Rest
 ) -> list[Probe | None]:
-    def work(sight: Sight) -> list[Probe | None]:
-        return list(map(_Placer(is_lasting, surveyor.inspectors, sight).probe, groups))
+    def work(limits: Limits) -> list[Probe | None]:
+        return list(map(_Placer(is_lasting, surveyor.inspectors, limits).probe, groups))
 
-    return look(work, rest, job_waits=surveyor.job_waits)
+    return read_safely(work, rest, job_waits=surveyor.job_waits)
 
 
 class _Placer:
     def __init__(
-        self, is_lasting: Callable[[Node], bool], inspectors: Sequence[Inspector], sight: Sight
+        self, is_lasting: Callable[[Node], bool], inspectors: Sequence[Inspector], limits: Limits
     ) -> None:
-        self._is_lasting, self._roots, self._sight = is_lasting, Roots(), sight
-        self._layout_of = Layouts(inspectors, self._roots.user_modules, sight.reads_native).of
+        self._is_lasting, self._roots, self._limits = is_lasting, Roots(), limits
+        self._layout_of = Layouts(inspectors, self._roots.user_modules, limits.reads_native).of
 
     def probe(self, group: Group) -> Probe | None:
         node, path = group.node, group.node.path
         if node.notes.garbage_class:
             # Each instance refers to its class, so that count rises on the line that makes one.
-            return Swelling([Count(*node.notes.garbage_class, start=0, stop=1)])
+            return InPlaceGrowth([Count(*node.notes.garbage_class, start=0, stop=1)])
         if not path or path[0].step in (GARBAGE, UNNAMED):
             return None
         objects = self._resolve(path)
         if len(objects) > len(path) and self._is_lasting(node):
-            return self._swelling(objects[-1], gains_items=group.members[0].gained_items > 0)
+            return self._in_place_growth(objects[-1], gains_items=group.members[0].gained_items > 0)
         # Some name on the way is given a new, larger object each time. Watch the first such.
         index = next((i for i, link in enumerate(path) if not self._is_lasting(link)), 0)
         # A state that is rebuilt at each step often gets its old address, and so seems to last.
@@ -71,10 +73,10 @@ class _Placer:
                 if found := _find(first, [table], by_identity=False):
                     objects = [namespace, *found]
                     break
-        elif self._sight.lists_all:
-            keepers = chain(*unreachable.keepers(gc.get_objects()))
+        elif self._limits.lists_all:
+            holders = chain(*unreachable.generators_and_containers(gc.get_objects()))
             same = (
-                obj for obj in keepers if id(obj) == first.identity and unreachable.is_whole(obj)
+                obj for obj in holders if id(obj) == first.identity and unreachable.is_whole(obj)
             )
             objects = next(([None, obj] for obj in same), [])
         for node in path[1:]:
@@ -85,21 +87,19 @@ class _Placer:
 
     def _tables(self, obj: object) -> Iterator[Table]:
         layout = self._layout_of(obj)
-        if layout.length(obj) <= _MOST_ITEMS:
-            return layout.tables(obj)
-        return layout.tables(obj, with_items=False)
+        return layout.tables(obj, with_items=layout.length(obj) <= _MOST_ITEMS)
 
-    def _swelling(self, obj: object, *, gains_items: bool) -> Swelling:
+    def _in_place_growth(self, obj: object, *, gains_items: bool) -> InPlaceGrowth:
         layout = self._layout_of(obj)
         if gains_items:
-            return Swelling([self._count(obj)], least=layout.length(obj) // 2)
+            return InPlaceGrowth([self._count(obj)], least=layout.length(obj) // 2)
         # It grows by new attributes, in place, or in each of its items.
         parts: list[object] = [layout.attributes(obj)]
         if layout.length(obj) > 0:
             items = list(islice(layout.newest_first(obj)[0], _WATCHED_ITEMS))
             parts += items + gc.get_referents(*items)[: 2 * _WATCHED_ITEMS]
         containers = [part for part in parts if self._layout_of(part).length(part) >= 0]
-        return Swelling(list(map(self._count, [obj, *containers])))
+        return InPlaceGrowth(list(map(self._count, [obj, *containers])))
 
     def _count(self, obj: object) -> Count:
         layout = self._layout_of(obj)
@@ -108,7 +108,7 @@ class _Placer:
             store = obj if layout.container else cache_store(obj)
             return Count(id(store), id(type(store)))
         is_plain = layout.kind is Kind.LEAF or issubclass(layout.cls, io.StringIO)
-        stop = _basic_size(obj) // WORD if is_plain else BODY
+        stop = _basic_size(layout.cls) // WORD if is_plain else BODY
         return Count(id(obj), id(type(obj)), stop=stop)
 
     def _rebinding(self, owner: object, obj: object) -> Rebinding | None:
@@ -154,10 +154,6 @@ class _Placer:
                 size = dict.__sizeof__(store) - dict.__basicsize__
                 yield values or table, max(size // WORD, dict.__len__(store) + 1)
         yield id(owner), object.__sizeof__(owner) // WORD
-
-
-def _basic_size(obj: object) -> int:
-    return int(vars(type)["__basicsize__"].__get__(type(obj)))
 
 
 def _slots_with(word: int, stores: Iterable[tuple[int, int]]) -> Iterator[int]:

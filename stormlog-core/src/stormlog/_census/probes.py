@@ -26,7 +26,7 @@ class Count(NamedTuple):
 
 
 @attrs.define
-class Swelling:
+class InPlaceGrowth:
     """An object that grows in place. The first count is its own."""
 
     counts: list[Count]
@@ -68,4 +68,4 @@ class Rebinding:
         return before is not None and self._state != before
 
 
-Probe = Swelling | Rebinding
+Probe = InPlaceGrowth | Rebinding

@@ -20,6 +20,11 @@ def read_words(address: int, count: int) -> list[int] | None:
     return words[:] if _copier()(ctypes.addressof(words), address, count * WORD) else None
 
 
+def word_at(address: int, index: int) -> int:
+    """With no check, so only for memory that is sure to be there."""
+    return _Word.from_address(address + index * WORD).value
+
+
 @functools.cache
 def _copier() -> Callable[[int, int, int], bool]:
     """None of these calls lets go of the GIL."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from stormlog._census.layouts import Table, Variable, frame_table, globals_of
 from stormlog._model.source import ipython, is_own_file, is_user_file
-from stormlog._process.stacks import current_frames
+from stormlog._process.stacks import callers, current_frames
 from stormlog._process.threads import own_threads
 
 # A namespace, as a module's dict or a frame, with its variables.
@@ -83,13 +83,10 @@ class Roots:
 
 def running_frames() -> list[types.FrameType]:
     """The job's frames, each thread's outermost first, since those names last longest."""
-    found = []
+    found: list[types.FrameType] = []
     for thread, innermost in current_frames().items():
-        frame: types.FrameType | None = innermost
-        while frame is not None and thread not in own_threads:
-            if not is_own_file(frame.f_code.co_filename):
-                found.append(frame)
-            frame = frame.f_back
+        if thread not in own_threads:
+            found += (f for f in callers(innermost) if not is_own_file(f.f_code.co_filename))
     # One of them is this function's own frame, which would be a cycle.
     del innermost
     return found[::-1]

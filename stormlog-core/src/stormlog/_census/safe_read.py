@@ -1,6 +1,6 @@
-"""Look at the job's objects without ever holding one while the job runs.
+"""Read the job's objects without ever holding one while the job runs.
 
-The look is made in a frozen copy of the process. Where there can be none, it is made in the job
+The work is done in a frozen copy of the process. Where there can be none, it is done in the job
 itself, within one hold of the GIL, and sees less.
 """
 
@@ -22,7 +22,7 @@ from stormlog._model.source import is_own_file, is_user_file
 from stormlog._process import free_threading
 from stormlog._process.host.headroom import Headroom
 from stormlog._process.originals import time
-from stormlog._process.stacks import current_frames
+from stormlog._process.stacks import callers, current_frames
 from stormlog._process.threads import Flag, own_threads, spawn
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ _MOST_NAMES = 300_000
 _WALKING_SHARE = 0.4
 
 # Beside a running job. With the summing up, it is paused for less than 0.05 s.
-_GLANCE_S, _NAMES_IN_A_GLANCE = 0.025, 2_500
+_PAUSE_S, _NAMES_IN_A_PAUSE = 0.025, 2_500
 _LONGEST_HOLD_S = 20.0
 # Past the address space's limit a request merely fails. Past a shared one the kernel kills.
 _LEAST_FREE_BYTES, _LEAST_FREE_BESIDE_THE_JOB_BYTES = 16 * MIB, 64 * MIB
@@ -46,11 +46,11 @@ _POLL_S = 0.02
 
 
 @attrs.frozen(kw_only=True)
-class Sight:
-    """How far a look may go."""
+class Limits:
+    """How far the work may go."""
 
     seconds: float
-    # In the job itself only CPU time counts, or on a busy machine a glance would see nothing.
+    # In the job itself only CPU time counts, or on a busy machine a brief pause would see nothing.
     clock: Callable[[], float] = time.thread_time
     objects: int = MOST_OBJECTS
     # Past this many, objects are still measured, but get no names of their own.
@@ -59,23 +59,23 @@ class Sight:
     reads_native: bool = True
     # There is time and room to list all that the garbage collector knows.
     lists_all: bool = True
-    # Why it is made in the job itself.
+    # Why it is done in the job itself.
     no_copy: str | None = None
 
 
-def look(
-    work: Callable[[Sight], T], rest: Rest, *, job_waits: bool, longest_s: float = LONGEST_S
+def read_safely(
+    work: Callable[[Limits], T], rest: Rest, *, job_waits: bool, longest_s: float = LONGEST_S
 ) -> T:
     """`work` returns plain data. With `job_waits`, one of the job's threads stands by for it."""
     if free_threading.IS_FREE_THREADED:
         raise StoppedError(free_threading.REASON)
-    sight = Sight(seconds=_WALKING_SHARE * longest_s)
-    work_there = partial(work, attrs.evolve(sight, clock=time.monotonic))
+    limits = Limits(seconds=_WALKING_SHARE * longest_s)
+    work_there = partial(work, attrs.evolve(limits, clock=time.monotonic))
     try:
         return _from_our_thread(lambda wait: frozen.in_a_copy(work_there, wait, longest_s), rest)
     except NoCopyError as error:
-        sight = attrs.evolve(sight, no_copy=str(error))
-    return _in_place(work, _narrowed(sight, job_waits=job_waits))
+        limits = attrs.evolve(limits, no_copy=str(error))
+    return _in_place(work, _narrowed(limits, job_waits=job_waits))
 
 
 def _from_our_thread(work: Callable[[Rest], T], rest: Rest) -> T:
@@ -87,7 +87,7 @@ def _from_our_thread(work: Callable[[Rest], T], rest: Rest) -> T:
 
     def wait(seconds: float) -> None:
         if given_up.wait(seconds):
-            raise StoppedError("nobody waits for it")
+            raise StoppedError("its result was no longer needed")
 
     try:
         ended = spawn(lambda: results.append(work(wait)), errors.append)
@@ -103,7 +103,7 @@ def _from_our_thread(work: Callable[[Rest], T], rest: Rest) -> T:
     return results[0]
 
 
-def _narrowed(sight: Sight, *, job_waits: bool) -> Sight:
+def _narrowed(limits: Limits, *, job_waits: bool) -> Limits:
     headroom = Headroom()
     limit = headroom.shared() if job_waits else headroom.on_host()
     least_bytes = _LEAST_FREE_BYTES if job_waits else _LEAST_FREE_BESIDE_THE_JOB_BYTES
@@ -111,25 +111,25 @@ def _narrowed(sight: Sight, *, job_waits: bool) -> Sight:
         raise StoppedError(f"too little was left of {limit.name}")
     if not job_waits:
         return attrs.evolve(
-            sight, seconds=_GLANCE_S, names=_NAMES_IN_A_GLANCE, reads_native=False, lists_all=False
+            limits, seconds=_PAUSE_S, names=_NAMES_IN_A_PAUSE, reads_native=False, lists_all=False
         )
     limit = headroom.on_host()
     objects = max(limit.free_bytes // _BYTES_PER_OBJECT, _LEAST_OBJECTS) if limit else MOST_OBJECTS
     return attrs.evolve(
-        sight,
-        seconds=min(sight.seconds, _LONGEST_HOLD_S),
-        objects=min(objects, sight.objects),
-        names=min(objects // 2, sight.names),
+        limits,
+        seconds=min(limits.seconds, _LONGEST_HOLD_S),
+        objects=min(objects, limits.objects),
+        names=min(objects // 2, limits.names),
         lists_all=sys.getallocatedblocks() < 2 * objects,
     )
 
 
-def _in_place(work: Callable[[Sight], T], sight: Sight) -> T:
-    with gil.held(sight.seconds / _WALKING_SHARE):
+def _in_place(work: Callable[[Limits], T], limits: Limits) -> T:
+    with gil.held(limits.seconds / _WALKING_SHARE), gil.untraced():
         try:
-            if sight.reads_native and any(map(_runs_users_code, current_frames().values())):
-                sight = attrs.evolve(sight, reads_native=False)
-            return work(sight)
+            if limits.reads_native and any(map(_runs_users_code, current_frames().values())):
+                limits = attrs.evolve(limits, reads_native=False)
+            return work(limits)
         except MemoryError:
             fault: Exception = StoppedError("memory ran out")
         except Exception as error:  # noqa: BLE001 - its traceback would keep the job's objects
@@ -139,7 +139,5 @@ def _in_place(work: Callable[[Sight], T], sight: Sight) -> T:
 
 def _runs_users_code(innermost: FrameType) -> bool:
     """A thread that is inside our own code is this one, or waits for it."""
-    frame = None if is_own_file(innermost.f_code.co_filename) else innermost
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame is not None
+    files = [frame.f_code.co_filename for frame in callers(innermost)]
+    return not is_own_file(files[0]) and any(map(is_user_file, files))

@@ -9,9 +9,10 @@ from types import CodeType, FrameType
 
 from stormlog._census.gil import c_api, held
 from stormlog._census.lines import LineWatch
+from stormlog._census.raw_memory import word_at
 from stormlog._census.resizing import ResizingLines
 from stormlog._model.source import is_user_file
-from stormlog._process.stacks import current_frames
+from stormlog._process.stacks import callers, current_frames
 from stormlog._process.threads import own_threads
 
 Shield = Callable[[CodeType], object]
@@ -94,9 +95,6 @@ else:
             """The job saved `sys.gettrace()`, and has put it back with `sys.settrace`."""
             sys.settrace(None)
 
-    def _word(state: int, index: int) -> int:
-        return ctypes.c_size_t.from_address(state + index * ctypes.sizeof(ctypes.c_size_t)).value
-
     def _free_states(resizing: ResizingLines) -> Iterator[int]:
         """A debugger's or coverage tool's threads are left alone.
 
@@ -104,16 +102,13 @@ else:
         """
         spared = {get_ident(), *own_threads}
         for thread, innermost in current_frames().items():
-            frame = None if thread in spared else innermost
-            while frame is not None and frame not in resizing:
-                frame = frame.f_back
-            if frame is not None:
+            if thread not in spared and any(map(resizing.__contains__, callers(innermost))):
                 spared.add(thread)
         del innermost
         word = ctypes.c_size_t
         state = c_api("PyInterpreterState_ThreadHead", word)(c_api("PyInterpreterState_Get")())
         while state:
-            if not (_word(state, _TRACE_FUNCTION) or _word(state, _THREAD_ID) in spared):
+            if not (word_at(state, _TRACE_FUNCTION) or word_at(state, _THREAD_ID) in spared):
                 yield state
             state = c_api("PyThreadState_Next", word)(state)
 
@@ -126,7 +121,7 @@ else:
         # On this thread first, to see that the build keeps the function where it is expected.
         own = c_api("PyThreadState_Get")()
         set_trace(own, contains, ())
-        found = _word(own, _TRACE_FUNCTION), _word(own, _THREAD_ID)
+        found = word_at(own, _TRACE_FUNCTION), word_at(own, _THREAD_ID)
         sys.settrace(None)
         try:
             if found == (contains, get_ident()):

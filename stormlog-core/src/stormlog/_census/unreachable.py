@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain, compress, filterfalse, repeat
-from operator import is_, not_, sub
+from operator import not_, sub
 from types import GeneratorType
 from typing import Any
 
@@ -44,22 +44,18 @@ def of_types(objects: list[Any], type_ids: Collection[int]) -> Iterator[Any]:
     return compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
 
 
-def _of_type(objects: list[Any], cls: type) -> Iterator[Any]:
-    return compress(objects, map(is_, map(type, objects), repeat(cls)))
-
-
 def _referents(objects: list[object]) -> Iterator[list[object]]:
     for start in range(0, len(objects), _BATCH):
         yield gc.get_referents(*objects[start : start + _BATCH])
 
 
-def keepers(objects: list[object]) -> tuple[list[object], list[Any]]:
+def generators_and_containers(objects: list[object]) -> tuple[list[object], list[Any]]:
     """Among these, the user's generators, and the plain containers with more than a few items."""
     containers = list(of_types(objects, _CONTAINERS))
     # The collector does not list a dict of plain values or NumPy arrays, but it lists its owner.
     for referents in _referents(objects):
-        containers += filterfalse(gc.is_tracked, _of_type(referents, dict))
-    generators = _of_type(objects, GeneratorType)
+        containers += filterfalse(gc.is_tracked, of_types(referents, {id(dict)}))
+    generators = of_types(objects, {id(GeneratorType)})
     return (
         [generator for generator in generators if is_user_file(generator.gi_code.co_filename)],
         list(compress(containers, map(_LEAST_ITEMS.__lt__, map(len, containers)))),

@@ -13,7 +13,7 @@ from typing import Any
 from stormlog._census.arrays import Arrays
 from stormlog._census.layouts import Kind, Layout, Layouts, Step, Table, attribute, module_of
 from stormlog._census.roots import Root, Roots
-from stormlog._census.safe_read import Sight
+from stormlog._census.safe_read import Limits
 from stormlog._census.tree import TOP, Tree, add
 from stormlog._model.inspectors import Inspector
 from stormlog._model.records import HOST
@@ -36,16 +36,21 @@ _ONE_REFERRER = next(map(sys.getrefcount, [object()])) + 1
 
 class Walk:
     def __init__(
-        self, roots: Roots, inspectors: Sequence[Inspector], sight: Sight, *, is_wide: bool = False
+        self,
+        roots: Roots,
+        inspectors: Sequence[Inspector],
+        limits: Limits,
+        *,
+        is_wide: bool = False,
     ) -> None:
         """With `is_wide`, `seen` gets every object that could hold another."""
-        self.layouts = Layouts(inspectors, roots.user_modules, sight.reads_native)
+        self.layouts = Layouts(inspectors, roots.user_modules, limits.reads_native)
         self.tree = Tree(self.layouts.of)
         self.seen = set(map(id, roots.namespaces.values()))
         self.arrays = Arrays(self.tree, self.layouts, self.seen)
         self.enters_libraries = False
-        self._user_modules, self._sight, self._is_wide = roots.user_modules, sight, is_wide
-        self._ends_s, self._counted = sight.clock() + sight.seconds, 0
+        self._user_modules, self._limits, self._is_wide = roots.user_modules, limits, is_wide
+        self._ends_s, self._counted = limits.clock() + limits.seconds, 0
         self._queue: deque[int] = deque()
         self._optimizers: list[int] = []
         self._long: list[int] = []
@@ -58,7 +63,7 @@ class Walk:
 
     def is_over(self) -> bool:
         counted = self._counted + self._named + len(self.arrays.graph_orders)
-        return counted > self._sight.objects or self._sight.clock() > self._ends_s
+        return counted > self._limits.objects or self._limits.clock() > self._ends_s
 
     def start_at(self, roots: Iterable[Root]) -> None:
         for namespace, table in roots:
@@ -82,7 +87,7 @@ class Walk:
 
     def expand(self) -> Iterator[None]:
         """Name what the queued objects lead to, short of long containers. Yields after each."""
-        tree, queue, most = self.tree, self._queue, self._sight.names
+        tree, queue, most = self.tree, self._queue, self._limits.names
         while queue or self._optimizers:
             if not queue:
                 # Later than models, whose parameters they also refer to.
@@ -175,9 +180,9 @@ class Walk:
         waiting = deque(map(self._measure_long, self._long))
         self._long.clear()
         while waiting:
-            now_s, sharers = self._sight.clock(), min(len(waiting), _MOST_SHARING_THE_TIME)
+            now_s, sharers = self._limits.clock(), min(len(waiting), _MOST_SHARING_THE_TIME)
             until_s, chunks = now_s + (self._ends_s - now_s) / sharers, waiting.popleft()
-            if any(self._sight.clock() > until_s for _ in chunks):
+            if any(self._limits.clock() > until_s for _ in chunks):
                 waiting.append(chunks)
 
     def _measure_long(self, node: int) -> Iterator[None]:

@@ -95,7 +95,7 @@ class Search(Event):
     is_wide: bool = False
     # No limit cut the walk short.
     is_complete: bool = False
-    # Why it had only a glance at the running job.
+    # Why it had no copy of the process, and could only pause the running job briefly.
     no_copy: str | None = None
     # How fast the interpreter's count of small allocations rose meanwhile.
     python_blocks_per_s: float = 0.0

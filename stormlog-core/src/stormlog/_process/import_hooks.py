@@ -5,10 +5,11 @@ from _thread import get_ident
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from stormlog._isolation import ask_other_finders
+from stormlog._process.stacks import callers
 from stormlog._process.threads import asking_the_main_thread, own_threads
 
 _waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
@@ -67,11 +68,9 @@ def _imported(name: str) -> ModuleType | None:
     names = getattr(module, "__dict__", {})
     if str(names.get("__file__")).endswith(".py") and "__builtins__" not in names:
         return None
-    frame: FrameType | None = sys._getframe()
-    while frame and name != "__main__":
+    for frame in callers(sys._getframe(1)) if name != "__main__" else ():
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == name:
             return None
-        frame = frame.f_back
     return module
 
 
