@@ -29,7 +29,7 @@ import stormlog
 from stormlog.plugin import DeviceSeen
 from support import MIB, analysis, cli, run_job, write_job
 
-HEADER = "import os, sys, time; from nvml.stand_in import *\n"
+HEADER = "import os, sys, time; from stormlog_cuda.stand_in import *\n"
 UNTIL_NVML_STARTS = "while not calls(): time.sleep(0.02)\ntime.sleep(0.3)"
 # The test's own process is alive, and no part of the job.
 NEIGHBOUR = os.getpid()
