@@ -87,12 +87,9 @@ class Plugin:
             return []
         return self.attempt(lambda: self.answers(hook, expected, **arguments), timeout_s) or []
 
-    def load(self, source: Callable[[], object]) -> None:
-        with own_imports():
-            self.hooks = self.attempt(lambda: _hooks_of(source(), self.name)) or {}
 
-
-def _hooks_of(plugin: object, name: str) -> dict[str, pluggy.HookCaller]:
+def _load(source: Callable[[], object], name: str) -> dict[str, pluggy.HookCaller]:
+    plugin = source()
     # Each recorded block looks for plugins, and a module outlives them all.
     return (_register_once if isinstance(plugin, ModuleType) else _register)(plugin, name)
 
@@ -126,17 +123,17 @@ def discover(disable: Collection[str] = (), known: Mapping[str, str] | None = No
     """
     off = disabled_names(disable)
     plugins: dict[str, Plugin] = {}
-    for name, point, source in _sources(known):
-        if name in plugins:
+    # One block for all, since each goes through all of `sys.modules`.
+    with own_imports():
+        for name, point, source in _sources(known):
+            if name not in plugins:
+                plugins[name] = plugin = Plugin(name=name, entry_point=point, disabled=name in off)
+                if not plugin.disabled:
+                    plugin.hooks = plugin.attempt(partial(_load, source, name)) or {}
             # The root wheel and a member both list the same plugin.
-            if point == plugins[name].entry_point:
-                continue
-            clash = f"another plugin is already named {name}"
-            plugins[f"{name} {len(plugins)}"] = Plugin(name=name, entry_point=point, failure=clash)
-            continue
-        plugins[name] = plugin = Plugin(name=name, entry_point=point, disabled=name in off)
-        if not plugin.disabled:
-            plugin.load(source)
+            elif point != plugins[name].entry_point:
+                key, clash = f"{name} {len(plugins)}", f"another plugin is already named {name}"
+                plugins[key] = Plugin(name=name, entry_point=point, failure=clash)
     return list(plugins.values())
 
 
@@ -146,10 +143,7 @@ def _sources(
     if known is None:
         from importlib.metadata import entry_points
 
-        # It imports more as it goes.
-        with own_imports():
-            points = entry_points(group="stormlog")
-        yield from ((point.name, point, point.load) for point in points)
+        yield from ((point.name, point, point.load) for point in entry_points(group="stormlog"))
     for name, target in (known or {}).items():
         yield name, None, partial(pkgutil.resolve_name, target)
     for name in extra_plugins:

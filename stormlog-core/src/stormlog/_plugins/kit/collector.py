@@ -54,11 +54,11 @@ class FrameworkCollector(Collector):
 
     def when_imported(self, name: str, callback: Callable[[Any], object], what: str) -> None:
         """As `sink.when_imported`, but `what` is reported if the module or a name has gone."""
-        _when_imported(self.sink, name, self.guard(callback, what), what)
+        _when_imported(self.sink, name, self.needed_for(what).wrap(callback), what)
 
-    def guard(self, callback: Callable[..., object], what: str = "") -> Callable[..., None]:
-        """As `sink.guard`, but a missing name costs `what`, by default `measures`."""
-        return self.sink.guard(self.needed_for(what or self.measures).wrap(callback))
+    def guard(self, callback: Callable[..., object]) -> Callable[..., None]:
+        """As `sink.guard`, but a missing name is reported as it is in `read`."""
+        return self.sink.guard(self._measuring.wrap(callback))
 
     def patch(self, owner: object, name: str, replacement: object) -> None:
         """Replace an attribute until the recording stops."""
