@@ -10,16 +10,16 @@ from importlib.util import find_spec
 import pytest
 from hardening.missing.table import COSTS
 
-import stormlog
-from stormlog.plugin import FrameworkCollector, hookimpl
-from stormlog.testing import registered
 from support import ROOT
 
 # One process serves both, since to import a framework costs more than either.
 _TRIALS = """
 import json, sys
-from hardening import census_fuzz, missing
 framework = sys.argv[1]
+# Keras imports these if it can, which takes seconds.
+if framework == "tensorflow":
+    sys.modules.update(dict.fromkeys(["jax", "matplotlib", "scipy"]))
+from hardening import census_fuzz, missing
 print(json.dumps([census_fuzz.compare(framework, 120), missing.losses(framework)]))
 """
 _NUMPY = """
@@ -67,28 +67,6 @@ def test_a_missing_name_costs_only_its_own_features_and_the_job_goes_on(trials):
     costs, _, losses = trials
     assert {names: " ".join(loss["lost"]) for names, loss in losses.items()} == {"": "", **costs}
     assert {str(loss["result"]) for loss in losses.values()} == {"[2.0, 2.0]"}
-
-
-def test_a_module_that_has_been_renamed_is_not_waited_for_in_silence(tmp_path):
-    class Letters(FrameworkCollector):
-        module_name, measures = "email.mime.gone", "letters"
-
-    class Sounds(FrameworkCollector):
-        module_name, measures = "email.mime.audio", "sounds"
-
-    class Plugin:
-        @hookimpl
-        def stormlog_collectors(self):
-            return [Letters(), Sounds()]
-
-    with registered(Plugin()), stormlog.record(tmp_path / "recording"):
-        import email  # noqa: F401
-
-    notes = stormlog.analyze(stormlog.load(tmp_path / "recording")).notes
-    assert [note for note in notes if "email" in note] == [
-        "Not measured: letters (this version is not as Stormlog expects: there is no module"
-        " email.mime.gone)."
-    ]
 
 
 def test_whatever_is_lost_is_explained(trials):

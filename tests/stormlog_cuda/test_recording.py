@@ -30,7 +30,6 @@ from stormlog.plugin import DeviceSeen
 from support import MIB, analysis, cli, run_job, write_job
 
 HEADER = "import os, sys, time; from stormlog_cuda.stand_in import *\n"
-UNTIL_NVML_STARTS = "while not calls(): time.sleep(0.02)\ntime.sleep(0.3)"
 # The test's own process is alive, and no part of the job.
 NEIGHBOUR = os.getpid()
 
@@ -238,7 +237,14 @@ def test_costly_listings_are_rationed_and_every_gpu_gets_its_turn(library, tmp_p
 
 def test_a_driver_that_never_answers_holds_up_neither_the_job_nor_the_host(library, tmp_path):
     lines = [init(delay_ms=600_000), gpu(0)]
-    run = run_on(library, tmp_path, lines, UNTIL_NVML_STARTS)
+    source = """
+        import stormlog
+        from support import wait_until
+        wait_until(calls)
+        totals = lambda: stormlog.load("recording").timelines("job_bytes")
+        wait_until(lambda: any(total.peak > MIB for total in totals()))
+    """
+    run = run_on(library, tmp_path, lines, source)
     assert run.report["status"] == "completed"
     assert run.recording.timeline("job_bytes").peak > MIB
     (note,) = notes_of(run)
@@ -247,9 +253,28 @@ def test_a_driver_that_never_answers_holds_up_neither_the_job_nor_the_host(libra
 
 @pytest.mark.parametrize(("error", "told"), [(NOT_LOADED, []), (MISMATCH, ["different versions"])])
 def test_a_broken_driver_is_named_and_an_unloaded_one_is_not(library, tmp_path, error, told):
-    run = run_on(library, tmp_path, [init(error)], UNTIL_NVML_STARTS)
-    assert len(notes_of(run)) == len(told)
-    assert all(text in note for text, note in zip(told, notes_of(run), strict=True))
+    source = """
+        import stormlog
+        from stormlog.cuda._collector import DriverMemory
+        from stormlog.plugin import hookimpl
+        from stormlog.testing import registered
+        from support import wait_until
+
+        class Plugin:
+            @hookimpl
+            def stormlog_collectors(self):
+                return [collector]
+
+        collector = DriverMemory()
+        with registered(Plugin()), stormlog.record("recording", disable="cuda"):
+            wait_until(lambda: calls() and not collector._is_connecting)
+    """
+    command = [sys.executable, write_job(tmp_path, HEADER + textwrap.dedent(source))]
+    environment = os.environ | machine(library, tmp_path, init(error))
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    notes = [note for note in analysis(tmp_path / "recording")["notes"] if "NVIDIA" in note]
+    assert len(notes) == len(told)
+    assert all(text in note for text, note in zip(told, notes, strict=True))
 
 
 def test_watch_measures_a_process_that_was_already_on_the_gpu(library, tmp_path):

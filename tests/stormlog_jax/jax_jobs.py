@@ -1,4 +1,4 @@
-"""Make the estimates that test_jax.py checks, and print them as JSON."""
+"""Make the estimates that test_estimates.py checks, and print them as JSON."""
 
 import dataclasses
 import functools

@@ -14,12 +14,16 @@ from stormlog.plugin import Compilation
 from support import write_job
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+# For a job that uses TensorFlow alone.
+JAX_AND_SCIPY = ("jax", "scipy")
 UUID = "abababab-abab-abab-abab-ababababab0"
 _HEADER = """
-import functools, gc, os, time, weakref
+import functools, gc, os, sys, time, weakref
+# A framework imports these if it can, which takes longer than most scenes.
+sys.modules.update(dict.fromkeys({unneeded}))
 import numpy as np
 import stormlog
-scene = functools.partial(stormlog.record, interval_s=0.05, disable="cuda")
+scene = functools.partial(stormlog.record, interval_s=0.05, disable=("cuda", "escalation"))
 """
 
 
@@ -63,9 +67,10 @@ def cuda_driver(folder):
     return f"import ctypes; ctypes.CDLL({str(library)!r})\n"
 
 
-def play(folder, source, **environment):
+def play(folder, source, without=(), **environment):
     """Run a job that has `with scene(NAME):` blocks in it."""
-    script = write_job(folder, _HEADER + textwrap.dedent(source))
+    header = _HEADER.format(unneeded=["IPython", "matplotlib", "pandas", *without])
+    script = write_job(folder, header + textwrap.dedent(source))
     process = subprocess.run(
         [sys.executable, script],
         cwd=folder,

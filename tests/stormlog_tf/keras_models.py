@@ -1,4 +1,4 @@
-"""Models for test_keras.py. Prints each one's estimate or error, and the real peaks of some."""
+"""Models for test_estimates.py. Prints each one's estimate or error, and the real peaks of some."""
 
 import json
 import os

@@ -3,13 +3,12 @@
 import json
 
 import pytest
-from stormlog_jax.scenes import ON_THE_CPU, UUID, cuda_driver, play
+from stormlog_jax.scenes import JAX_AND_SCIPY, ON_THE_CPU, UUID, cuda_driver, play
 
 from stormlog.plugin import DeviceSeen
 from support import MIB, cli
 
 JOB = """
-import sys
 with scene("early"):
     print("imported", "tensorflow" in sys.modules)
     import tensorflow as tf
@@ -78,7 +77,7 @@ with scene("plugged"):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tf")
-    return play(folder, cuda_driver(folder) + JOB, TF_CPU_ALLOCATOR_USE_BFC="true")
+    return play(folder, cuda_driver(folder) + JOB, JAX_AND_SCIPY, TF_CPU_ALLOCATOR_USE_BFC="true")
 
 
 def test_the_job_can_still_configure_tensorflow_and_its_peak_is_read_but_not_reset(job):

@@ -1,7 +1,7 @@
 """Keras's batches are steps and its models are counted, on each backend, unseen by the job."""
 
 import pytest
-from stormlog_jax.scenes import play
+from stormlog_jax.scenes import JAX_AND_SCIPY, play
 
 from stormlog.plugin import Accumulation, Compilation
 
@@ -70,7 +70,8 @@ print("compiles", keras.backend.backend() != "torch")
 
 @pytest.fixture(scope="module", params=["tensorflow", "jax", "torch"])
 def job(request, tmp_path_factory):
-    return play(tmp_path_factory.mktemp("keras"), JOB, KERAS_BACKEND=request.param)
+    others = JAX_AND_SCIPY if request.param == "tensorflow" else ["tensorflow"]
+    return play(tmp_path_factory.mktemp("keras"), JOB, others, KERAS_BACKEND=request.param)
 
 
 def test_each_training_batch_is_one_step(job):

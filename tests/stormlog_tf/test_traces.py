@@ -1,7 +1,7 @@
 """What is recorded of tf.function's traces, and which jobs raise an alarm."""
 
 import pytest
-from stormlog_jax.scenes import play
+from stormlog_jax.scenes import JAX_AND_SCIPY, play
 
 JOB = """
 import random, traceback
@@ -111,7 +111,7 @@ with scene("epochs"):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return play(tmp_path_factory.mktemp("tf"), JOB, KERAS_BACKEND="tensorflow")
+    return play(tmp_path_factory.mktemp("tf"), JOB, JAX_AND_SCIPY, KERAS_BACKEND="tensorflow")
 
 
 def test_a_trace_has_its_name_lines_and_time_and_a_cache_hit_has_no_event(job):

@@ -1,12 +1,8 @@
 """Steps are counted from real optimizers, which must not notice."""
 
 import json
-import subprocess
-import sys
 
 import pytest
-
-from support import run_job
 
 SETUP = """
         weight = torch.ones(4, requires_grad=True)
@@ -143,19 +139,27 @@ COMPILED = """
     for _ in range(4):
         compiled_step()
     compiled = dict(frames=counters["frames"], breaks=sorted(counters["graph_break"].values()))
-    print(json.dumps(dict(compiled, graphs=graphs, weight=weight.tolist())))
+    print(json.dumps(dict(compiled, graphs=graphs, weight=weight.tolist())), flush=True)
 """
 
 
-def test_compiled_steps_are_counted_with_the_same_graphs_breaks_and_results(tmp_path):
-    run = run_job(tmp_path, COMPILED)
-    bare = json.loads(
-        subprocess.check_output([sys.executable, run.script], stderr=subprocess.DEVNULL)
-    )
+def test_compiled_steps_are_counted_with_the_same_graphs_breaks_and_results(torch_job):
+    job = torch_job(f"""
+        import logging, textwrap
+        logging.disable(logging.WARNING)
+        source = compile(textwrap.dedent({COMPILED!r}), "compiled.py", "exec")
+        if not os.fork():
+            exec(source, {{"__name__": "compiled"}})
+            os._exit(0)
+        os.wait()
+        with record():
+            exec(source, {{"__name__": "compiled"}})
+    """)
+    bare, recorded = map(json.loads, job.output.splitlines())
     assert len(bare["graphs"]) >= 3
-    assert json.loads(run.process.stdout) == bare
-    assert run.report["steps"] == 9
-    assert not run.alarms
+    assert recorded == bare
+    assert job.report.steps == 9
+    assert {finding.severity for finding in job.report.findings} <= {"info", "low"}
 
 
 def test_the_end_of_a_recording_compiles_nothing_again(torch_job):

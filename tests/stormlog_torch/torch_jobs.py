@@ -1,4 +1,4 @@
-"""Jobs for test_torch.py. Prints each one's estimate or error, and the real peaks of some."""
+"""Jobs for test_estimates.py. Prints each one's estimate or error, and the real peaks of some."""
 
 import copy
 import gc

@@ -96,11 +96,11 @@ class DriverMemory(Collector):
         self._is_connecting = False
 
     def _not_connected(self, error: BaseException) -> None:
-        self._is_connecting = False
         if not isinstance(error, Unavailable):
             self.sink.declare(Unmeasured(what=_ALL, reason=f"{type(error).__name__}: {error}"))
         elif not error.absent:
             self.sink.declare(Unmeasured(what=_ALL, reason=str(error)))
+        self._is_connecting = False
 
     def sample(self) -> Readings:
         readings: dict[Series, float | None] = {}

@@ -13,9 +13,11 @@ import stormlog
 from stormlog._capture.recorder import active
 from support import wait_until
 
-# TensorBoard would take seconds to import it.
+# TensorBoard and Keras import these if they can, which takes seconds.
 if os.environ.get("KERAS_BACKEND") != "tensorflow":
     sys.modules["tensorflow"] = None
+else:
+    sys.modules.update(dict.fromkeys(["jax", "matplotlib", "scipy"]))
 
 facts = {}
 atexit.register(lambda: Path("facts.json").write_text(json.dumps(facts)))
