@@ -10,6 +10,7 @@ import pytest
 
 import stormlog.plugin
 import stormlog.testing
+import stormlog.trainers
 from stormlog._plugins import hookspecs
 from support import ROOT
 
@@ -71,6 +72,7 @@ def test_relative_links_resolve():
 
 def test_the_plugin_page_names_every_hook_and_public_name():
     hooks = [name for name in vars(hookspecs) if name.startswith("stormlog_")]
-    code = " ".join(re.findall(r"`([^`\n]+)`", prose(ROOT / "docs/plugins.md")))
+    code = " ".join(re.findall(r"`([^`\n]+)`", prose(ROOT / "docs/plugins/reference.md")))
     names = {*hooks, *stormlog.plugin.__all__, *stormlog.testing.__all__}
+    names.update(stormlog.trainers.__all__)
     assert names - set(re.findall(r"\w+", code)) == set()
