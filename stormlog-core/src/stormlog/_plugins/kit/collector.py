@@ -29,7 +29,7 @@ class FrameworkCollector(Collector):
     """
 
     module_name: str
-    # As in "Not measured: JAX's rank".
+    # As in "Not measured: Acme's memory".
     measures: str
     # Set once `attach` has returned. Set it to None, and `read` is no longer called.
     module: Any = None
