@@ -3,7 +3,7 @@
 python benchmarks/long_runs.py month [--days 30] [--interval 5] [--cap 64MiB]
 python benchmarks/long_runs.py memory [--minutes 30] [--cap 1MB]
 
-Each prints its figures, and exits 1 if a promise of docs/always-on.md is broken.
+Each prints its figures, and exits 1 if a promise of docs/tasks/always-on.md is broken.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Measure Stormlog against its targets, beside Stormlog 0.4.3, memray and PyTorch's profiler.
 
-It prints a Markdown table, and exits 1 if a target is missed. docs/benchmarks.md has the method.
+It prints a Markdown table, and exits 1 if a target is missed. See docs/reference/benchmarks.md.
 """
 
 import argparse

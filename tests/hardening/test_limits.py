@@ -1,4 +1,4 @@
-"""Each limit in docs/readers.md, tried in a process with a cap on its memory and its CPU time."""
+"""Each limit in docs/tasks/other-files.md, tried with a cap on memory and CPU time."""
 
 import bz2
 import gzip

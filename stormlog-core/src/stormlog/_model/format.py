@@ -1,4 +1,4 @@
-"""The recording's format: its files, their headers and the one converter. See docs/recording.md."""
+"""The format of docs/reference/recording.md: its files, their headers and the one converter."""
 
 import json
 import re

@@ -15,7 +15,7 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 @attrs.frozen(cache_hash=True)
 class Series:
-    """A quantity that a collector samples. docs/recording.md lists the names that analyzers use.
+    """A quantity that a collector samples. `series_names` has the names that analyzers use.
 
     With `scope="process"` it describes process `pid`, by default the one that samples it. With
     `scope="device"` it describes the device as a whole, or a `pid` that is no part of the job. A

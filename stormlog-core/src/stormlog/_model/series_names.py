@@ -1,4 +1,4 @@
-"""The series names that mean something to the analyzers. docs/recording.md describes each."""
+"""The series that the analyzers know. docs/reference/recording.md describes each."""
 
 RSS = "rss_bytes"
 RSS_PEAK = "rss_peak_bytes"

@@ -1,1 +1,1 @@
-"""The built-in `readers` plugin: files that other tools wrote. See docs/readers.md."""
+"""The built-in `readers` plugin: files that other tools wrote. See docs/tasks/other-files.md."""

@@ -1,4 +1,4 @@
-"""Account for every byte of each device, over time. docs/ledger.md defines the parts."""
+"""Account for every byte of each device. docs/concepts/measurement.md defines the parts."""
 
 from collections import defaultdict
 from collections.abc import Iterator

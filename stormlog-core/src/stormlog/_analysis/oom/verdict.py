@@ -1,4 +1,4 @@
-"""From the figures of a failure to its cause, with the arithmetic. docs/oom.md has the rules."""
+"""From the figures of a failure to its cause. docs/reference/findings.md has the rules."""
 
 import attrs
 

@@ -1,1 +1,1 @@
-"""Live figures for Prometheus. See docs/prometheus.md."""
+"""Live figures for Prometheus. See docs/tasks/many-jobs.md."""
