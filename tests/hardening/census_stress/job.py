@@ -125,6 +125,11 @@ def buffer(rng):
     text.clear()
     state.rows = np.ones(8)
     time.sleep(0.001)
+    # From Python 3.14 NumPy refuses to resize an attribute, even in a job that runs alone.
+    if sys.version_info >= (3, 14):
+        rows = vars(state).pop("rows")
+        rows.resize(16)
+        return rows.size
     state.rows.resize(16)
     return state.rows.size
 

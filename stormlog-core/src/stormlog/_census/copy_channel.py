@@ -15,7 +15,7 @@ from stormlog._base.text import MIB
 from stormlog._census.copy_safety import NoCopyError
 from stormlog._isolation import own_imports
 from stormlog._model.error_text import harmless_description
-from stormlog._process.host.holding_gil import libc
+from stormlog._process.libc import libc
 from stormlog._process.originals import time
 
 # It begins with a semaphore.

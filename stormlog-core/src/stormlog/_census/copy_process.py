@@ -17,9 +17,9 @@ import attrs
 from stormlog._base.errors import StoppedError
 from stormlog._census import gil
 from stormlog._census.copy_channel import BadCopyError, Channel
-from stormlog._process.host.holding_gil import libc
 from stormlog._process.host.mappings import let_go_of_data_files
 from stormlog._process.host.process import stat_fields, status_number
+from stormlog._process.libc import libc
 from stormlog._process.originals import open, os, time
 
 CLONE_CALLS = {"x86_64": 56, "aarch64": 220, "ppc64le": 120, "riscv64": 220}

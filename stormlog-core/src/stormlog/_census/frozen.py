@@ -19,8 +19,9 @@ from stormlog._census import copy_process, gil
 from stormlog._census.copy_channel import BadCopyError, Channel
 from stormlog._census.copy_process import Supervisor
 from stormlog._census.copy_safety import NoCopyError, check_the_system, room_check
-from stormlog._process.host.holding_gil import libc, read_holding_gil
+from stormlog._process.host.holding_gil import read_holding_gil
 from stormlog._process.host.process import CENSUS_NAME
+from stormlog._process.libc import libc
 from stormlog._process.originals import os, time
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable
 
-from stormlog._process.host import holding_gil
+from stormlog._process.libc import libc
 from stormlog._process.originals import os
 
 WORD = ctypes.sizeof(ctypes.c_size_t)
@@ -38,14 +38,14 @@ def _copier() -> Callable[[int, int, int], bool]:
                 return False
 
         return copy
-    libc, pair = holding_gil.libc(), _Word * 2
-    if hasattr(libc, "mach_vm_read_overwrite"):
-        task = ctypes.c_uint.in_dll(libc, "mach_task_self_")
+    library, pair = libc(), _Word * 2
+    if hasattr(library, "mach_vm_read_overwrite"):
+        task = ctypes.c_uint.in_dll(library, "mach_task_self_")
         return lambda target, source, size: (
-            libc.mach_vm_read_overwrite(task, _Word(source), _Word(size), _Word(target), pair())
+            library.mach_vm_read_overwrite(task, _Word(source), _Word(size), _Word(target), pair())
             == 0
         )
-    read = getattr(libc, "process_vm_readv", lambda *arguments: -1)
+    read = getattr(library, "process_vm_readv", lambda *arguments: -1)
     one, no_flags = _Word(1), _Word(0)
     return lambda target, source, size: (
         read(os.getpid(), pair(target, size), one, pair(source, size), one, no_flags) == size

@@ -14,16 +14,21 @@ _F_GETFL, _F_DUPFD_CLOEXEC = 3, 1030
 _MARK = getattr(os, "O_ASYNC", 0)
 
 
+def _is_ours(libc: Any, descriptor: int) -> bool:
+    status: int = libc.fcntl(descriptor, _F_GETFL)
+    return status >= 0 and bool(status & _MARK)
+
+
 def _find_libc() -> Any:
     """Its calls keep the GIL, so the job comes between them only after a whole switch interval."""
     # A Python may be built without ctypes, and a sandbox may not keep the mark.
     with suppress(ImportError, OSError):
-        from stormlog._process.host.holding_gil import libc
+        from stormlog._process.libc import libc
 
         probe = os.open(os.devnull, os.O_RDONLY | _MARK)
-        status = libc().fcntl(probe, _F_GETFL)
+        keeps_the_mark = _is_ours(libc(), probe)
         os.close(probe)
-        return libc() if status >= 0 and status & _MARK else None
+        return libc() if keeps_the_mark else None
     return None
 
 
@@ -35,10 +40,12 @@ def open_aside(path: str, flags: int) -> int:
     if _libc is None:
         return os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666)
     low = os.open(path, flags | _MARK, 0o666)
-    status = _libc.fcntl(low, _F_GETFL)
-    if status < 0 or not status & _MARK:
+    high: int = _libc.fcntl(low, _F_DUPFD_CLOEXEC, _ASIDE) if _is_ours(_libc, low) else -1
+    # Again, since with no GIL the job can come between any two calls.
+    if not _is_ours(_libc, low):
+        if high >= 0:
+            _libc.close(high)
         raise OSError(errno.EBADF, "the job closed it")
-    high: int = _libc.fcntl(low, _F_DUPFD_CLOEXEC, _ASIDE)
     if high < 0:
         return low
     _libc.close(low)

@@ -5,8 +5,8 @@ import mmap
 import re
 from typing import NamedTuple
 
-from stormlog._process.host.holding_gil import libc
 from stormlog._process.host.process import read_whole
+from stormlog._process.libc import libc
 from stormlog._process.originals import os
 
 # The last of a mapping's modes is "s" if it is shared, and "p" if it is private.
