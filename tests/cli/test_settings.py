@@ -77,7 +77,7 @@ def test_settings_reach_subcommands_and_commands_with_no_such_flag(command, proj
         ('disable = ["trch"]', "disable 'trch'"),
         ('accept = [{holder = "x"}]', "one word"),
         ('accept = "size=3"', "the fields are"),
-        ("prometheus = 70000", "no address"),
+        ("prometheus = 70000", "Cannot listen on '70000'"),
         ('prometheus-textfile = "a.txt"', ".prom"),
     ],
 )
