@@ -418,6 +418,14 @@ def test_text_that_piles_up_in_a_stringio_gets_its_holder_and_line():
     assert censuses.line(step) == 'log.write("x" * BLOCK)'
 
 
+def test_a_file_in_memory_counts_once_and_through_its_wrapper():
+    files = [io.BytesIO(), io.TextIOWrapper(io.BytesIO(), write_through=True)]
+    files[0].write(bytes(MIB))
+    files[1].write("x" * 4 * MIB)
+    holder = held("files in test_a_file_in_memory_counts_once_and_through_its_wrapper()")
+    assert holder.bytes == pytest.approx(5 * MIB, rel=0.1)
+
+
 def test_a_large_new_container_gets_a_second_look_but_no_third():
     searcher, kept, curious = Searcher(Censuses().surveyor, time.sleep, lambda event: None), {}, []
     for name in ("first", "last", "final"):

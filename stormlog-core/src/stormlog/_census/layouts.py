@@ -28,7 +28,7 @@ from stormlog._model.source import is_user_file
 
 ANY_ITEM = "[*]"
 
-_HAS_GC, _MANAGED_DICT = 1 << 14, 1 << 4
+_HAS_GC, _MANAGED_DICT, _IMMUTABLE = 1 << 14, 1 << 4, 1 << 8
 _ALIGNMENT = 16
 _CONTAINERS: tuple[type, ...] = (dict, list, tuple, deque, set, frozenset)
 _GENERATORS = {
@@ -217,6 +217,9 @@ class Layout:
         found = gc.get_referents(*objects)
         if self.container is dict:
             found += chain.from_iterable(map(dict.keys, objects))
+        elif issubclass(self.cls, io.BytesIO):
+            # Python 3.14 lists its buffer, which its size includes already.
+            found = [referent for referent in found if type(referent) is not bytes]
         return found
 
     def frame(self, obj: Any) -> types.FrameType | None:
@@ -282,7 +285,7 @@ class Layout:
             elif self.cls is _LRU_CACHE:
                 yield item, repeat(None), list(chain(*_cache_entries(obj)))
             if self._is_native:
-                yield unnamed, count(), [r for r in gc.get_referents(obj) if r is not found]
+                yield unnamed, count(), [r for r in self.referents([obj]) if r is not found]
         if self.is_users:
             yield (lambda name: Variable(name)), (self.name,), (self.cls,)
 
@@ -380,7 +383,6 @@ def _has_hidden_referents(cls: type) -> bool:
     getter = namespace.get("__dict__")
     if getter is not None and type(getter) is not types.GetSetDescriptorType:
         return True
-    in_c = (
-        type(namespace.get("__new__")) is types.BuiltinFunctionType or not _flags_of(cls) & 1 << 9
-    )
-    return bool(in_c and _flags_of(cls) & _HAS_GC)
+    flags = _flags_of(cls)
+    in_c = type(namespace.get("__new__")) is types.BuiltinFunctionType or flags & _IMMUTABLE
+    return bool(in_c and flags & _HAS_GC)

@@ -7,12 +7,11 @@ from stormlog._process.originals import time
 
 
 class Budget:
-    """Starts with `initial_s` of CPU time, and earns `share` of each second up to `ceiling_s`."""
+    """Starts with `initial_s` of CPU time, and earns `share` of each second up to that."""
 
-    def __init__(self, *, initial_s: float, share: float, ceiling_s: float | None = None) -> None:
+    def __init__(self, *, initial_s: float, share: float) -> None:
         self._share = share
-        self._ceiling_s = initial_s if ceiling_s is None else ceiling_s
-        self._credit_s = initial_s
+        self._credit_s = self._ceiling_s = initial_s
         self._updated_s = time.monotonic()
 
     @property

@@ -22,9 +22,9 @@ def notice_once(marker: Path, message: str) -> None:
     notice(message)
 
 
-def recording_stopped(error: OSError, run_id: str | None = None) -> None:
+def recording_stopped(error: OSError, run_id: str) -> None:
     """Of the writers that share `run_id`, only the first to fail on this host says so."""
-    if run_id is None or _is_first(f"stormlog-{run_id}-warned"):
+    if _is_first(f"stormlog-{run_id}-warned"):
         notice(f"recording stopped ({error.strerror or error}). The job goes on.")
 
 
