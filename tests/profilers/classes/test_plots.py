@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -154,3 +155,20 @@ def test_the_dashboard_is_served_on_loopback_until_interrupted():
         finally:
             server.send_signal(signal.SIGINT)
         assert server.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        SimpleNamespace(snapshots=[SimpleNamespace(timestamp=1, gpu_memory_mb=3)]),
+        SimpleNamespace(
+            peak_memory_bytes=3 * MIB,
+            snapshots=[SimpleNamespace(timestamp=1, device_memory_bytes=3 * MIB)],
+        ),
+        SimpleNamespace(peak_memory_bytes=3 * MIB, memory_usage=[3 * MIB], timestamps=[1]),
+    ],
+    ids=["only snapshots", "only snapshots of jax", "tracked by jax"],
+)
+def test_any_result_is_exported_in_megabytes(results, tmp_path):
+    TensorFlowVisualizer().export_data(results, path := tmp_path / "rows.json", "json")
+    assert [row["gpu_memory_mb"] for row in json.loads(path.read_text())["snapshots"]] == [3]

@@ -238,3 +238,13 @@ def test_a_bad_setting_is_named(options):
 def test_an_unavailable_collector_is_refused():
     with pytest.raises(RuntimeError, match="'card' is not available"):
         tracking(Card(supports=()))
+
+
+def test_a_program_can_hold_on_to_the_events():
+    tracker = tracking(Card())
+    events = tracker.events
+    with tracker:
+        assert tracker.events is events and events[0].event_type == "start"
+    tracker.clear_events()
+    assert tracker.events is events and not events
+    assert tracker.get_statistics()["history_dropped_events"] == 0

@@ -9,6 +9,7 @@ from profilers.files.made import GIB, event, monitored, phase, run, saved
 import stormlog
 import stormlog.jax
 import stormlog.tensorflow
+from stormlog._model import series_names
 from support import MIB
 
 ANALYZERS = [
@@ -105,6 +106,38 @@ def test_a_marker_at_the_top_of_a_slow_spike_counts():
     events = [event(n, gap=gap, context="nccl" * (n == 10)) for n, gap in enumerate(gaps)]
     (found,) = stormlog.MemoryAnalyzer().analyze_collective_attribution(events)
     assert (found.evidence.marker_hits, found.evidence.peak_gap_bytes) == (1, 3 * GIB)
+
+
+def test_every_spike_of_a_long_run_is_attributed():
+    events = [event(n, gap=3 * GIB * (n % 10 == 5), context="nccl") for n in range(700)]
+    assert len(stormlog.MemoryAnalyzer().analyze_collective_attribution(events)) == 70
+
+
+def test_a_spike_in_the_last_samples_is_described_as_a_spike():
+    events = [event(n, gap=gap) for n, gap in enumerate(GAPS["spike at the end"][0])]
+    (found,) = stormlog.MemoryAnalyzer().analyze_memory_gaps(events)
+    assert found.description == (
+        "1 spike outside the allocator on cuda:0, of up to 3.0 GiB above the usual gap."
+    )
+
+
+def test_a_gap_is_found_without_a_count_of_allocated_bytes(tmp_path, capsys):
+    supports = ("allocator_reserved", "device_used", "device_total")
+    able = stormlog.DeviceMemoryCapabilities(
+        "npu", "mine", "test", **{f"supports_{name}": True for name in supports}
+    )
+    stated = {"memory_capabilities": vars(able)}
+    events = [
+        event(n, None, gap=gap, metadata=stated, **stated) for n, gap in enumerate(GAPS["drift"][0])
+    ]
+    (found,) = stormlog.MemoryAnalyzer().analyze_memory_gaps(events)
+    assert (found.classification, found.severity) == ("persistent_drift", "critical")
+    assert stormlog.MemoryAnalyzer().analyze_collective_attribution(events) == []
+    path = saved(tmp_path / "events.json", events)
+    assert run("gpumemprof", ["analyze", str(path)]) == 0
+    assert "persistent_drift" in capsys.readouterr().out
+    assert not stormlog.analyze(path).notes
+    assert not stormlog.load(path).timelines(series_names.ALLOCATED)
 
 
 def test_each_session_has_its_own_gap():

@@ -15,8 +15,10 @@ from profilers.files.made import monitored, run, saved
 import stormlog
 from stormlog._analysis.live.tail import Tail
 from stormlog._profilers.commands.arguments import parse
+from stormlog._profilers.commands.capture import Capture
 from stormlog._profilers.commands.readings import SERIES
 from stormlog._profilers.commands.replay import Replay
+from stormlog._profilers.profiling.history import History
 from stormlog.plugin import Series
 from stormlog.telemetry_sink import TelemetrySinkConfig
 from stormlog.testing import RecordingBuilder
@@ -84,6 +86,7 @@ def test_help_and_analyze_import_no_framework(tmp_path):
         ("gpumemprof track --telemetry-sink-dir file -- touch started", 1, "file"),
         ("gpumemprof diagnose --output file", 1, "file"),
         ("gpumemprof analyze missing.json", 5, "missing.json"),
+        pytest.param(f"gpumemprof analyze {'a' * 300}", 5, "a: File name too long", id="long name"),
         ("gpumemprof analyze file --session-id nobody", 5, "nobody"),
         ("gpumemprof analyze file --output file", 1, "the input"),
         ("jaxmemprof analyze --input file --plot a.xyz", 2, "a.xyz"),
@@ -181,17 +184,29 @@ def test_a_jobs_events_are_the_sum_of_its_processes_on_its_device(device, levels
     assert {event.device_id for event in capture.events} == {-1 if device else 1}
 
 
+@pytest.mark.parametrize(("levels", "peak"), [([], None), ([0, 0], 0), ([0, 5], 5)])
+def test_an_idle_devices_peak_of_zero_is_a_measurement(levels, peak):
+    history = History(10)
+    for level in levels:
+        history.add_sample(0.0, level)
+    assert Capture(session=None, events=[], history=history, facts={}).peak_bytes == peak
+
+
 def test_a_long_job_is_followed_without_losing_a_sample(tmp_path):
-    folder, levels = tmp_path / "recording", [MIB + tick % 7 for tick in range(590)]
+    folder, levels = tmp_path / "recording", [MIB + tick % 7 for tick in range(1500)]
     builder = RecordingBuilder(folder)
     tail = Tail([folder], SERIES, exact_s=60)
-    builder.samples(Series("rss_bytes"), levels, interval_s=0.1)
-    builder.finish()
     _, options = parse(stormlog.cli._Tool(), ["track"])
     options.identity, options.sink = {}, TelemetrySinkConfig("sink")
     replay = Replay(options, None)
-    for until_s in (10.0, 10.0, 58.95):
-        replay.catch_up(tail.read(), until_s)
+    for first in range(0, len(levels), 300):
+        builder.samples(Series("rss_bytes"), levels[first : first + 300], start_s=first / 10)
+        for _ in range(2):
+            recording = tail.read()
+            replay.catch_up(recording, recording.duration_s - 2)
+    builder.finish()
+    replay.catch_up(recording := tail.read(), 149.95)
+    assert len(recording.timeline("rss_bytes").values) < len(levels) / 2
     samples = stormlog.load_telemetry_events("sink")[1:]
     assert [event.allocator_allocated_bytes for event in samples] == levels
     assert sum(event.allocator_change_bytes for event in samples) == levels[-1] - levels[0]

@@ -125,7 +125,7 @@ BAD = {
     "uneven": (json.dumps(monitored(USAGE, alerts=[]) | {"timestamps": [1]}), "differ in length"),
     "words": (
         json.dumps(monitored(USAGE, alerts=[]) | {"memory_usage": ["a", 1, 2]}),
-        "not as 0.4",
+        "memory must be a number, not 'a'",
     ),
 }
 
@@ -148,6 +148,13 @@ def test_a_series_too_short_to_show_a_leak_says_so_beside_its_grade(tmp_path, ca
         path = saved(tmp_path / "file", monitored([100.0] * count, alerts=[]))
         assert run("gpumemprof", ["analyze", str(path)]) == 0
         assert ("too few samples" in capsys.readouterr().out) == is_said
+
+
+@pytest.mark.parametrize("name", ["pid", "rank", "host"])
+def test_a_stored_session_is_kept_though_it_has_a_null(name, tmp_path):
+    session = {"session_id": "a", "status": "interrupted", "started_at_ns": 1, name: None}
+    path = saved(tmp_path / "file", monitored(USAGE, alerts=[]) | {"session": session})
+    assert stormlog.analyze(path).status == "interrupted"
 
 
 def test_any_mapping_is_taken_for_an_event():

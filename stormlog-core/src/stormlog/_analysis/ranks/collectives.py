@@ -88,7 +88,7 @@ def jumps_of(
     least_bytes: float = _LEAST_BYTES,
     by_sample: bool = False,
 ) -> Iterator[Jump]:
-    """With `by_sample`, for a short series, a jump is any stretch above the usual level."""
+    """With `by_sample`, every stretch above the usual level is a jump, however many there are."""
     outside, process = usage.rest, usage.process
     assert outside and process
     if np.ptp(outside.values) < least_bytes:
@@ -99,7 +99,8 @@ def jumps_of(
     rises = np.where(by_sample | (before > 0), values - before, 0.0)
     rising = stretches(rises >= least_bytes)
     found = [(rises[a:b].max(), times_s[a], times_s[b - 1 if by_sample else a]) for a, b in rising]
-    for amount, time_s, end_s in np.array(sorted(found, reverse=True)[:_MOST_JUMPS]).tolist():
+    largest = sorted(found, reverse=True)[: None if by_sample else _MOST_JUMPS]
+    for amount, time_s, end_s in np.array(largest).tolist():
         # A steady climb is as steep before and after.
         earlier = held(outside, np.array([time_s - 1.5 * near_s, time_s - near_s]), values[0])
         slope = held(outside, np.array([time_s + near_s, time_s + 1.5 * near_s]))

@@ -11,6 +11,7 @@ from stormlog._analysis.leak.by_sample import LEAST_DRIFT_SAMPLES
 from stormlog._analysis.ledger.hidden_memory import ADVICE, hidden_memory
 from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._analysis.oom_advice import advice_for
+from stormlog._base.text import counted, size
 from stormlog._model.oom.figures import Figures
 from stormlog._model.recording import Recording
 from stormlog._model.records import Finding
@@ -97,8 +98,9 @@ def _spike(gap: Gap, changes: list[Finding]) -> GapFinding | None:
     mean, deviation, top = gap.bytes.mean(), gap.bytes.std(ddof=1), int(gap.bytes.argmax())
     if not changes or (zscore := float((gap.bytes[top] - mean) / deviation)) <= _SPIKE_ZSCORE:
         return None
+    count = int((gap.bytes > mean + _SPIKE_ZSCORE * deviation).sum())
     evidence = {
-        "spike_count": int((gap.bytes > mean + _SPIKE_ZSCORE * deviation).sum()),
+        "spike_count": count,
         "max_gap_bytes": float(gap.bytes[top]),
         "max_zscore": round(zscore, 3),
         "mean_gap_bytes": float(mean),
@@ -106,7 +108,11 @@ def _spike(gap: Gap, changes: list[Finding]) -> GapFinding | None:
     }
     severity = "critical" if zscore > 2 * _SPIKE_ZSCORE else "warning"
     confidence = round(min(zscore / (3 * _SPIKE_ZSCORE), 1.0), 3)
-    details = f"{changes[-1].title}.", [ADVICE["spike"]], gap.samples[top].timestamp_ns
+    words = (
+        f"{counted(count, 'spike')} outside the allocator on {gap.stream.device},"
+        f" of up to {size(gap.bytes[top] - np.median(gap.bytes))} above the usual gap."
+    )
+    details = words, [ADVICE["spike"]], gap.samples[top].timestamp_ns
     return GapFinding("transient_spike", severity, confidence, evidence, *details)
 
 

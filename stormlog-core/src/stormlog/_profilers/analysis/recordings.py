@@ -35,10 +35,10 @@ from stormlog._profilers.formats.sessions import LoadedTelemetrySession
 from stormlog._storage.foreign.input import Input
 from stormlog._storage.read.draft import Draft
 
-_ALLOCATED = "allocator_allocated_bytes"
+_ALLOCATED, _RESERVED = "allocator_allocated_bytes", "allocator_reserved_bytes"
 _ENDINGS = ("completed", "failed", "oom", "killed", "interrupted")
 _OF_PROCESS = {
-    "allocator_reserved_bytes": series_names.RESERVED,
+    _RESERVED: series_names.RESERVED,
     "allocator_inactive_bytes": series_names.INACTIVE_SPLIT,
 }
 
@@ -123,7 +123,7 @@ class _Builder:
     def _add(self, event: Event, origin: TelemetryEventV4) -> None:
         self._draft.event(event, pid=self._pid(origin), host=origin.host)
 
-    def add_samples(self, stream: Stream) -> None:
+    def add_samples(self, stream: Stream, live: str = _ALLOCATED) -> None:
         device, first = stream.device, stream.samples[0]
 
         def add(series: Series, counter: str) -> None:
@@ -137,11 +137,11 @@ class _Builder:
             add(Series(series_names.RSS_PEAK, kind="peak"), _ALLOCATED)
             return
         self._add(DeviceSeen(device=Device(name=device, capacity_bytes=stream.total_bytes)), first)
-        add(Series(series_names.ALLOCATED, device), _ALLOCATED)
+        add(Series(series_names.ALLOCATED, device), live)
         add(Series(series_names.ALLOCATED_PEAK, device, kind="peak"), _ALLOCATED)
         # Where 0.4 could not read a counter, it copied the one before.
         allocated, used = stream.counter(_ALLOCATED), stream.counter("device_used_bytes")
-        has_driver = used not in (allocated, stream.counter("allocator_reserved_bytes"))
+        has_driver = used not in (allocated, stream.counter(_RESERVED))
         for counter, name in _OF_PROCESS.items():
             if has_driver or stream.counter(counter) != allocated:
                 add(Series(name, device), counter)
@@ -193,7 +193,10 @@ def recording_of_events(events: list[TelemetryEventV4]) -> Recording:
 
 def recording_of_stream(stream: Stream, started_ns: int) -> Recording:
     builder = _Builder(draft := Draft(_no_file(), FORMAT_NAME), started_ns)
-    builder.add_samples(stream)
+    # The engine knows an allocator by its live bytes, but a gap depends only on the reserved ones.
+    # No report is made of this recording, so those can stand in.
+    has_live = any(level is not None for level in stream.counter(_ALLOCATED))
+    builder.add_samples(stream, _ALLOCATED if has_live else _RESERVED)
     builder.add_phases(stream)
     builder.add_collectives(stream)
     return draft.finish()

@@ -1,5 +1,6 @@
 """`analyze`. It imports no framework."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -42,7 +43,8 @@ _TOO_FEW = f"There are too few samples to look for a leak. That needs {LEAST_LEA
 
 class _Analysis:
     def __init__(self, name: str, session_id: str | None) -> None:
-        if Path(name, RUN_FILE).is_file():
+        # Unlike Path.is_file, this never raises. Opening the path will say what is wrong with it.
+        if os.path.isfile(Path(name, RUN_FILE)):
             raise CommandError(f"{name} is a recording. Use: stormlog analyze {name}", BAD_INPUT)
         try:
             with ExitStack() as stack:

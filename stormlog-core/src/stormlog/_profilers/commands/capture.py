@@ -33,7 +33,8 @@ class Capture:
 
     @property
     def peak_bytes(self) -> int | None:
-        return self.history.peak or None
+        # An idle device's 0 is a measurement.
+        return self.history.peak or (0 if self.history.samples else None)
 
     @property
     def duration_s(self) -> float:

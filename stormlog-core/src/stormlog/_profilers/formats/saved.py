@@ -143,6 +143,8 @@ def _results(data: Record, path: Path) -> Saved:
     if usage and not times:
         notes.append("The file has no timestamps, so its samples are taken as evenly spaced.")
         times = [n * (data.get("duration") or len(usage)) / len(usage) for n in range(len(usage))]
+    for level in usage:
+        scaled({"memory": level}, "memory")  # raises unless it is a number
     highest = max(filter(None, usage), default=0)
     in_bytes = highest > peak / 1024 if peak else isinstance(data.get("alerts"), int)
     on_host = data.get("memory_source") == "process_rss"

@@ -63,7 +63,8 @@ def session_fields(session: SessionSummary | None) -> dict[str, Any]:
 
 def session_from(stored: Any) -> SessionSummary | None:
     """What a manifest says of a session, unless that is damaged."""
-    with suppress(cattrs.BaseValidationError, TypeError):
-        summary = cattrs.structure(stored, SessionSummary)
+    with suppress(cattrs.BaseValidationError, TypeError, AttributeError):
+        known = {name: value for name, value in stored.items() if value is not None}
+        summary = cattrs.structure(known, SessionSummary)
         return summary if summary.status in STATUSES else None
     return None

@@ -58,8 +58,14 @@ class SeriesVisualizer:
 
     def _levels(self, results: Any) -> list[tuple[float, float]]:
         """Times and bytes."""
-        times = getattr(results, "timestamps", range(len(results.memory_usage)))
-        return [(t, n * self._UNIT) for t, n in zip(times, results.memory_usage, strict=False)]
+        # JAX's results count in bytes, whichever visualizer they are given to.
+        unit = 1 if hasattr(results, "peak_memory_bytes") else self._UNIT
+        if hasattr(results, "memory_usage"):
+            usage = list(results.memory_usage)
+            times = getattr(results, "timestamps", range(len(usage)))
+            return [(when, level * unit) for when, level in zip(times, usage, strict=False)]
+        field = "device_memory_bytes" if unit == 1 else "gpu_memory_mb"
+        return [(each.timestamp, getattr(each, field) * unit) for each in results.snapshots]
 
     def _timeline(self, results: Any) -> list[Lines]:
         if not (levels := self._levels(results)):

@@ -93,6 +93,8 @@ class Tracker:
             self._device_id = self._meter.device_id
         self._sink = AppendOnlyTelemetrySink(sink) if sink else None
         self._limit = history
+        # Never replaced, since a program may hold on to `events`.
+        self._events: Recent[TrackingEvent] = Recent(maxlen=history)
         self._lock = fork_safe_lock()
         self._ticker: Ticker[tuple[DeviceMemorySample, int | None]] | None = None
         self._session: SessionSummary | None = None
@@ -110,7 +112,8 @@ class Tracker:
         self._clear()
 
     def _clear(self) -> None:
-        self._events: Recent[TrackingEvent] = Recent(maxlen=self._limit)
+        self._events.clear()
+        self._events.total = 0
         self._history = History(self._limit)
         self._marks: Span | None = None
 
