@@ -9,11 +9,10 @@ import sys
 import time
 
 import pytest
-from typer.testing import CliRunner
+from commands import cli_here
 
 import stormlog
 from stormlog._capture.attached import find_process, watch_process
-from stormlog._cli import build_app
 from stormlog._storage.rendezvous.folder import claim
 from stormlog.plugin import Series
 from stormlog.testing import RecordingBuilder
@@ -133,16 +132,14 @@ def inputs(tmp_path):
         ("analyze newer", "uses format 99"),
     ],
 )
-def test_bad_input_names_its_cause_and_touches_nothing(inputs, monkeypatch, command, message):
+def test_bad_input_names_its_cause_and_touches_nothing(inputs, command, message):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in inputs.rglob("*")}
 
-    monkeypatch.chdir(inputs)
-    before, words = contents(), command.split()
-    result = CliRunner().invoke(build_app(words[:1]), words)
-    assert (isinstance(result.exception, stormlog.StormlogError), result.output) == (True, "")
-    assert message in str(result.exception)
-    assert "\n" not in str(result.exception)
+    before = contents()
+    result = cli_here(*command.split(), cwd=inputs)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
     assert contents() == before
 
 

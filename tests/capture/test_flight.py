@@ -228,4 +228,7 @@ def test_a_recorded_block_leaves_the_errors_class_as_it_was(tmp_path):
         np.ones(2**50)
     assert not hasattr(raised.type, "__del__")
     (oom,) = stormlog.analyze(tmp_path).findings
-    assert (oom.severity, oom.evidence["no_census"]) == ("critical", "escalation is switched off")
+    assert (oom.severity, oom.evidence["no_census"]) == (
+        "critical",
+        "the search for holders is switched off",
+    )

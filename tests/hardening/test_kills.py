@@ -33,7 +33,7 @@ def lost_s(recording, series, started_s, killed_s):
     return killed_s - max(last_s, started_s)
 
 
-@pytest.mark.parametrize("seed", range(200 if LONG else len(VICTIMS)))
+@pytest.mark.parametrize("seed", range(200 if LONG else 2 * len(VICTIMS)))
 def test_the_recording_opens_and_lacks_at_most_a_second(tmp_path, seed, record_property):
     victims, chance = VICTIMS[seed % 3], random.Random(seed)
     # One in ten is late enough for the recorder to have slowed down.

@@ -1,4 +1,4 @@
-"""A plugin that fails is named and set aside, and the rest go on."""
+"""A plugin that fails is named and switched off, and the rest go on."""
 
 import json
 import threading
@@ -93,7 +93,7 @@ def test_a_run_names_its_broken_plugins_and_goes_on(assorted, install, tmp_path)
     run = run_job(tmp_path, "print('trained')")
     assert (run.process.stdout, run.report["status"]) == ("trained\n", "completed")
     assert run.process.stderr.startswith("\nStormlog: completed")
-    named = {note.split()[1] for note in run.report["notes"] if "was set aside" in note}
+    named = {note.split()[1] for note in run.report["notes"] if "was switched off" in note}
     assert named == {"crashes", "exits", "misspelt", "raises", "wrong", "hangs"}
     assert run.recording.timeline("python_modules")
 
@@ -141,7 +141,7 @@ def test_a_collector_hears_of_imports_forks_and_errors_and_cannot_break_them(ins
     run = run_job(tmp_path, job, exit_code=1)
     assert run.process.stdout == "imported True\nModuleSpec\nforked\nfailed KeyError(1)\n"
     assert run.process.stderr.startswith("Traceback")
-    assert "Plugin listener failed and was set aside: SystemExit: a bug" in run.report["notes"]
+    assert "Plugin listener failed and was switched off: SystemExit: a bug" in run.report["notes"]
 
 
 def test_a_collector_that_hangs_does_not_hold_up_a_fork_or_hide_the_error(install, tmp_path):

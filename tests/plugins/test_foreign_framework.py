@@ -1,11 +1,14 @@
 """A framework that Stormlog has never heard of gets all that our own do."""
 
+import re
+
 import numpy as np
 import pytest
 
 import stormlog
-from stormlog.plugin import Advice, Buffer, Contents, Inspector, hookimpl
-from stormlog.testing import registered
+from stormlog._analysis.advice import Advisor
+from stormlog.plugin import Advice, Buffer, Contents, Inspector, Unmeasured, hookimpl
+from stormlog.testing import RecordingBuilder, registered
 from support import MIB, analysis, run_job, write_job
 
 
@@ -150,3 +153,53 @@ def test_a_hook_that_raises_is_named_and_hides_no_other_failure(run_acme):
     run = run_acme(WATCHING + DESCRIBING, "    raise MemoryError from acme.Refused('text')")
     assert run.report["status"] == "oom"
     assert any("acme_plugin failed" in note and "TypeError" in note for note in run.report["notes"])
+
+
+def test_a_hook_that_raises_keeps_nothing_of_the_jobs_alive(run_acme):
+    job = """
+    import gc, weakref
+    gc.disable()
+    def fail(thing):
+        raise acme.PoolExhausted("text")
+    kept = weakref.ref(thing := acme.Refused())
+    try:
+        fail(thing)
+    except Exception:
+        del thing
+    sys.exit(kept() is not None)
+    """
+    run = run_acme(WATCHING + DESCRIBING, job, exit_code=0)
+    assert any("acme_plugin failed" in note for note in run.report["notes"])
+
+
+def test_a_hook_that_hangs_costs_neither_the_job_nor_its_verdict(run_acme):
+    hanging = """
+    @hookimpl
+    def stormlog_out_of_memory(error):
+        time.sleep(3600)
+    """
+    job = """
+    import numpy
+    try:
+        numpy.empty(2**60, "u1")
+    except MemoryError:
+        pass
+    raise MemoryError
+    """
+    run = run_acme(hanging + WATCHING, job)
+    assert run.report["status"] == "oom"
+    assert any("acme_plugin failed" in note and "no answer" in note for note in run.report["notes"])
+
+
+def test_a_recording_with_no_advice_gets_that_of_the_installed_plugins_that_the_job_used(tmp_path):
+    old = RecordingBuilder(tmp_path).event(Unmeasured(what="its memory", reason="unknown")).finish()
+    for path in tmp_path.rglob("events-*"):
+        path.write_text(re.sub(r'"plugin": ?[^,]+', '"plugin":"torch"', path.read_text()))
+    advisor = Advisor.of(stormlog.load(old.path))
+    assert advisor.of_all_frameworks("view") == ["Use .clone()."]
+    assert "CUPY_GPU_MEMORY_LIMIT" in advisor.on("process_cap", "cupy")[0]
+
+
+def test_advice_takes_one_name_or_a_list():
+    advice = Advice(packages="acme", cause="view", text="Copy it.", unless=["mps"])
+    assert (advice.packages, advice.unless) == (("acme",), ("mps",))

@@ -132,3 +132,43 @@ def test_a_callback_for_another_trainer_marks_its_steps_and_phases(tmp_path, cap
     assert (report.steps, [phase.path for phase in report.phases]) == (3, [("train",)])
     assert logs and set(logs) <= set(trainers.FIGURES)
     assert capfd.readouterr().err.count("Callback.on_batch failed") == 1
+
+
+def test_a_patch_through_a_setter_is_undone():
+    class Settings:
+        level = property(lambda self: self._level, lambda self, new: setattr(self, "_level", new))
+
+    settings = Settings()
+    settings.level = 1
+    with patched(settings, "level", 2):
+        assert settings.level == 2
+    assert settings.level == 1
+
+
+def test_a_replacement_that_was_kept_does_not_act_during_another_patch():
+    one, other = SimpleNamespace(convert=int), SimpleNamespace(convert=int)
+    with patched_for_thread(one, "convert", str):
+        kept = one.convert
+    with patched_for_thread(other, "convert", float):
+        assert kept("1") == 1
+
+
+def test_a_guarded_callback_gives_its_result():
+    @trainers.guard_hooks
+    class Callback:
+        def state_dict(self):
+            return {"step": 3}
+
+    assert Callback().state_dict() == {"step": 3}
+
+
+def test_a_lazy_import_may_be_relative(tmp_path, monkeypatch):
+    (package := tmp_path / "lazy_acme").mkdir()
+    (package / "json.py").write_text("loads = 'ours'")
+    (package / "__init__.py").write_text(
+        "from stormlog.plugin import lazy_imports\nTYPE_CHECKING = False\n"
+        "if TYPE_CHECKING:\n    from .json import loads\n"
+        "__all__ = ['loads']\n__getattr__, __dir__ = lazy_imports(globals())"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert __import__("lazy_acme").loads == "ours"

@@ -374,7 +374,7 @@ def test_talk_of_what_could_happen_is_no_failure(read):
 
 def test_a_request_that_had_room_is_not_blamed_on_other_processes(read):
     (finding,) = read(torch_error(free=20, allocated=4, cached=1)).findings
-    assert "there was room in all" in finding.why
+    assert "enough was free in total" in finding.why
 
 
 def test_a_bare_bus_error_is_only_possibly_a_lack_of_memory(read):

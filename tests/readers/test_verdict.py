@@ -2,8 +2,8 @@ import pytest
 
 from stormlog._analysis.advice import Advisor
 from stormlog._analysis.oom.verdict import oom_finding
+from stormlog._analysis.settings_advice import SETTINGS_ADVICE
 from stormlog._model.oom.figures import Figures, settings_on
-from stormlog._readers.settings_advice import SETTINGS_ADVICE
 
 GIB = 2**30
 

@@ -113,4 +113,4 @@ def test_each_collector_has_its_own_health(tmp_path):
         ("Flaky", "degraded"),
         ("Flaky", "recovered"),
     ]
-    assert "Plugin two failed and was set aside: OSError: the driver is gone" in report.notes
+    assert "Plugin two failed and was switched off: OSError: the driver is gone" in report.notes

@@ -2,50 +2,50 @@
 
 from typing import TYPE_CHECKING
 
-from stormlog._base.errors import StormlogError
 from stormlog._base.lazy import is_installed, lazy_imports, loaded
-from stormlog._base.text import printable
-from stormlog._base.text import size as format_size
 from stormlog._model import series_names
-from stormlog._model.events import (
-    Accumulation,
-    Advice,
-    AllocatorSeen,
-    Collective,
-    Compilation,
-    DeviceSeen,
-    Event,
-    FailedRequest,
-    Joined,
-    RankEnded,
-    Unmeasured,
-)
-from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
-from stormlog._model.interfaces import Collector, Exporter, Readings, Sink
-from stormlog._model.recording import Recording, Timeline
-from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
-from stormlog._model.redaction.text import code as redact_code
-from stormlog._model.redaction.text import without_keys as redact_keys
-from stormlog._model.source import is_user_file, locate, user_location
-from stormlog._plugins.hookspecs import hookimpl
-from stormlog._plugins.kit.calls import Arguments, CallHistory, Definition
-from stormlog._plugins.kit.collector import ClassCheck, FrameworkCollector, PrivateClass
-from stormlog._plugins.kit.cuda_uuid import cuda_uuid
-from stormlog._plugins.kit.patching import patched, patched_for_thread
-from stormlog._plugins.kit.resets import read_before_reset
-from stormlog._process.budget import Budget
-from stormlog._process.stacks import callers, current_frames
-from stormlog._process.threads import spawn, within
-from stormlog._storage.foreign.input import Input
-from stormlog._storage.foreign.reader import Reader
-from stormlog._storage.read.draft import Draft
-from stormlog._storage.write.atomic import write_atomically
 
 if TYPE_CHECKING:
+    from stormlog._base.errors import StormlogError
+    from stormlog._base.text import printable
+    from stormlog._base.text import size as format_size
     from stormlog._model.estimate import Estimate, Part
     from stormlog._model.estimator import Estimator, cannot_estimate
+    from stormlog._model.events import (
+        Accumulation,
+        Advice,
+        AllocatorSeen,
+        Collective,
+        Compilation,
+        DeviceSeen,
+        Event,
+        FailedRequest,
+        Joined,
+        RankEnded,
+        Unmeasured,
+    )
+    from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
+    from stormlog._model.interfaces import Collector, Exporter, Readings, Sink
+    from stormlog._model.recording import Recording, Timeline
+    from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
+    from stormlog._model.redaction.text import code as redact_code
+    from stormlog._model.redaction.text import without_keys as redact_keys
+    from stormlog._model.source import is_user_file, locate, user_location
+    from stormlog._plugins.hookspecs import hookimpl
+    from stormlog._plugins.kit.calls import Arguments, CallHistory, Definition
+    from stormlog._plugins.kit.collector import ClassCheck, FrameworkCollector, PrivateClass
+    from stormlog._plugins.kit.cuda_uuid import cuda_uuid
+    from stormlog._plugins.kit.patching import patched, patched_for_thread
+    from stormlog._plugins.kit.resets import read_before_reset
+    from stormlog._process.budget import Budget
+    from stormlog._process.stacks import callers, current_frames
+    from stormlog._process.threads import spawn, within
+    from stormlog._storage.foreign.input import Input
+    from stormlog._storage.foreign.reader import Reader
+    from stormlog._storage.read.draft import Draft
+    from stormlog._storage.write.atomic import write_atomically
 else:
-    # Each of the job's processes imports this module at its start, and needs none of these.
+    # Each of the job's processes imports this module at its start, and needs only some of these.
     __getattr__, __dir__ = lazy_imports(globals())
 
 __all__ = [

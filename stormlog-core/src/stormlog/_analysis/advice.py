@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 
 import attrs
 
-from stormlog._model.events import Advice, AllocatorSeen
+from stormlog._analysis.settings_advice import SETTINGS_ADVICE
+from stormlog._model.events import Advice, AllocatorSeen, DeviceSeen, Unmeasured
 from stormlog._model.recording import Recording
 from stormlog._plugins.discovery import discover
 
@@ -18,6 +19,8 @@ class Advisor:
     stored: Sequence[Advice] = ()
     # Each as "NAME=value".
     settings: Collection[str] = ()
+    # Those that described an allocator in the job, or said why they could not.
+    plugins: Collection[str | None] = ()
 
     @classmethod
     def of(cls, recording: Recording) -> "Advisor":
@@ -27,19 +30,26 @@ class Advisor:
                 attrs.evolve(a, time_s=0, process=None): None for a in recording.events(Advice)
             }
             settings = " ".join(seen.settings for seen in recording.events(AllocatorSeen))
-            _advisors[recording] = cls(list(stored), set(settings.split()))
+            spoken = [*recording.events(DeviceSeen), *recording.events(Unmeasured)]
+            plugins = {event.plugin for event in spoken}
+            _advisors[recording] = cls(list(stored), set(settings.split()), plugins)
         return _advisors[recording]
 
     def on(self, cause: str, framework: str | None, facts: Collection[str] = ()) -> list[str]:
         """`framework` is a plugin or a package. `facts` are settings, or the kind of device."""
         if framework is None:
             return []
-        known = _about(framework, self.stored) or _about(framework, self._installed)
+        known = (
+            _about(framework, self.stored)
+            or _about(framework, self._installed)
+            or _about(framework, SETTINGS_ADVICE)
+        )
         return _texts(known, cause, {*self.settings, *facts})
 
     def of_all_frameworks(self, cause: str) -> list[str]:
         """Of those that the job used."""
-        return _texts(self.stored, cause, set(self.settings))
+        known = self.stored or [each for each in self._installed if each.plugin in self.plugins]
+        return _texts(known, cause, set(self.settings))
 
     @cached_property
     def _installed(self) -> list[Advice]:

@@ -149,4 +149,4 @@ def health_notes(recording: Recording, failures: dict[str, str]) -> Iterator[str
             yield f"{'For a time' if recovered else 'Until the end'}, {reason}."
         else:
             who = f"Plugin {plugin}" if plugin else "Part of Stormlog"
-            yield f"{who} failed {'and recovered' if recovered else 'and was set aside'}: {reason}"
+            yield f"{who} failed and {'recovered' if recovered else 'was switched off'}: {reason}"

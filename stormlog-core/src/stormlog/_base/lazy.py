@@ -4,7 +4,8 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
+from functools import cache
+from importlib.util import find_spec, resolve_name
 from itertools import pairwise
 from types import CodeType
 from typing import Any
@@ -93,7 +94,7 @@ def lazy_imports(
 
     def __getattr__(name: str) -> Any:
         is_public = name.isidentifier() and not name.startswith("_")
-        if is_public and (origin := _imports_in(code).get(name)):
+        if is_public and (origin := _imports_in(code, namespace["__package__"]).get(name)):
             if name in needs:
                 check_installed(needs[name])
             return namespace.setdefault(name, _imported(*origin))
@@ -114,15 +115,19 @@ def lazy_imports(
     return __getattr__, __dir__
 
 
-def _imports_in(code: CodeType) -> dict[str, tuple[str, str]]:
+@cache
+def _imports_in(code: CodeType, package: str | None) -> dict[str, tuple[str, str]]:
     """For each name that a module's `from ... import` binds: which name of which module it is."""
     import dis
 
-    found, module = {}, ""
+    found, module, constants = {}, "", [0, 0]
     steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for step, following in pairwise(steps):
-        if step.opname == "IMPORT_NAME":
-            module = step.argval
+        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            # Before it come the count of leading dots, and the names.
+            module = resolve_name("." * constants[-2] + step.argval, package)
         elif step.opname == "IMPORT_FROM":
             found[following.argval] = module, step.argval
     return found

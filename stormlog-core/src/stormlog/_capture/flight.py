@@ -92,7 +92,7 @@ class FlightRecorder:
         # One without a traceback was made, or copied, but never raised.
         if id(error) == self._uncaught_id or not error.__traceback__:
             return
-        if (raised := self._errors.if_out_of_memory(error)) is None:
+        if (raised := self._errors.if_out_of_memory(error, as_it_is_freed=True)) is None:
             return
         # No code is left to run: the job has called `sys.exit` while it handled the error.
         if sys._getframe(1).f_back is None and get_ident() == self._main_thread:
@@ -133,7 +133,7 @@ class FlightRecorder:
                 return attrs.evolve(event, devices=escalator.at_failure(frames, time_s))
         except Exception as error:  # noqa: BLE001 - the rest is still worth keeping
             return attrs.evolve(event, no_census=harmless_message(error) or type(error).__name__)
-        return attrs.evolve(event, no_census="escalation is switched off")
+        return attrs.evolve(event, no_census="the search for holders is switched off")
 
 
 def _event(raised: Raised, *, caught: bool) -> OutOfMemory:

@@ -74,7 +74,7 @@ def prune(
     ] = None,
     older_than: Annotated[
         str | None,
-        typer.Option(metavar="AGE", help="Remove those older than this: 12h, 7d."),
+        typer.Option(metavar="AGE", help="Remove those last written before: 12h, 7d."),
     ] = None,
     max_total: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Remove the oldest until the rest fit.")

@@ -1,5 +1,6 @@
 """Things that happen during a run, as the recording stores them."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 import attrs
@@ -188,17 +189,21 @@ class RankEnded(Event):
     returncode: int | None = None
 
 
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
 @attrs.frozen(kw_only=True)
 class Advice(Event):
     """What to change in a job that uses one of `packages`, when a finding has this `cause`."""
 
     kind = "advice"
 
-    packages: tuple[str, ...] = attrs.field(validator=attrs.validators.instance_of(tuple))
+    packages: tuple[str, ...] = attrs.field(converter=_names)
     cause: str
     text: str
     # Allocator settings, and kinds of device such as "mps", with which it does not apply.
-    unless: tuple[str, ...] = ()
+    unless: tuple[str, ...] = attrs.field(default=(), converter=_names)
 
 
 def _bytes_or_none(count: float | None) -> int | None:

@@ -50,9 +50,12 @@ class contained:
             self._report(error)
         return True
 
-    def wrap(self, function: Callable[..., object]) -> Callable[..., None]:
-        def call(*args: Any, **kwargs: Any) -> None:
+    def wrap(self, function: Callable[..., object]) -> Callable[..., Any]:
+        """The wrapper gives None if the function fails."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
             with self:
-                function(*args, **kwargs)
+                return function(*args, **kwargs)
+            return None
 
         return call

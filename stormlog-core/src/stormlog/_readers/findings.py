@@ -7,13 +7,13 @@ import attrs
 from stormlog._analysis.advice import Advisor
 from stormlog._analysis.leak.trend import growth_of, rise_of
 from stormlog._analysis.oom.verdict import oom_finding
+from stormlog._analysis.settings_advice import SETTINGS_ADVICE
 from stormlog._base.text import counted, duration, size
 from stormlog._model import series_names
 from stormlog._model.file_events import Holdings, OomReported, ProcessesListed
 from stormlog._model.growth import Growth
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import Finding, Process
-from stormlog._readers.settings_advice import SETTINGS_ADVICE
 
 _LINES_SHOWN = 5
 _SMALLEST_SHARE = 0.01

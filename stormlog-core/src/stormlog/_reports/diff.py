@@ -20,7 +20,7 @@ _VERDICTS: dict[str, Look] = {"passed": "success", "failed": "alarm", "undecided
 def diff_blocks(diff: Diff, *, verdict_first: bool) -> Iterator[Block]:
     """A comment is read from its top, and a CI log from its end."""
     yield line(f"Stormlog: {_headline(diff)}", "title")
-    yield from _verdict(diff) if verdict_first else ()
+    yield from (*_verdict(diff), GAP) if verdict_first else ()
     yield listing([_side("Before", diff.before), _side("After", diff.after)], 2)
     if diff.reasons:
         yield from (GAP, line("Not comparable", "warning", 2), listing(zip(diff.reasons), 4))

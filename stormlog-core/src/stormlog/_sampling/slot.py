@@ -54,7 +54,8 @@ class Slot:
         self._callback_errors = 0
         self._awaited: list[tuple[str, Callable[..., None]]] = []
         collector.sink = self
-        sampler.pass_functions.update(collector.pass_functions)
+        patterns = collector.pass_functions
+        sampler.pass_functions.update([patterns] if isinstance(patterns, str) else patterns)
 
     def fail(self, reason: str) -> None:
         self.due_s = self._sampler.now_s() + retry_delay_s(self.failures)

@@ -40,7 +40,9 @@ class Explanation:
         is_unnamed = self.gain and self.holder is None and self.cause in ("container", "native")
         own = advisor.on("unnamed_holder" if is_unnamed else self.cause, self.package)
         # The arrays do not show whose graph or native code it is.
-        if self.cause in ("autograd_graph", "native") and not (own or is_unnamed or self.subject):
+        is_anyones = self.cause in ("autograd_graph", "native")
+        is_anyones |= self.cause == "view" and self.package is None
+        if is_anyones and not (own or is_unnamed or self.subject):
             own = advisor.of_all_frameworks(self.cause)
         return " ".join([self.advice, *own])
 

@@ -133,8 +133,8 @@ def _on_device(figures: Figures, requested: int, capacity: int, free: int) -> tu
             " which these figures do not tell apart"
         )
     if short <= cached:
-        return "unknown", f"{why}, so there was room in all, though perhaps not in one piece"
-    return "unknown", f"{why}, and no one part is large enough to take the blame"
+        return "unknown", f"{why}, so enough was free in total, though perhaps not in one piece"
+    return "unknown", f"{why}, and no single part explains it"
 
 
 def _what_is_missing(figures: Figures) -> str:
@@ -143,7 +143,10 @@ def _what_is_missing(figures: Figures) -> str:
         "the device's capacity": figures.capacity_bytes,
         "the memory in use": figures.allocated_bytes,
     }
-    given = needed | {"free memory": figures.free_bytes, "the cap": figures.allowed_bytes}
+    given = needed | {
+        "free memory": figures.free_bytes,
+        "this process's limit": figures.allowed_bytes,
+    }
     known = [f"{what} is {size(count)}" for what, count in given.items() if count is not None]
     missing = ", ".join(what for what, count in needed.items() if count is None)
     unsaid = f"not known: {missing or 'free memory'}"

@@ -66,7 +66,8 @@ class FrameworkCollector(Collector):
 
     def start(self) -> None:
         self.undo, self._measuring = ExitStack(), self.needed_for(self.measures)
-        if type(self).read is FrameworkCollector.read:
+        cls, base = type(self), FrameworkCollector
+        if cls.read is base.read and cls.sample is base.sample:
             self.every_s = math.inf
         self.when_imported(self.module_name, self._attach, self.measures)
 

@@ -8,21 +8,24 @@ from typing import Any
 _INHERITED = object()
 # Patches for different threads would be undone out of order.
 _one_thread_at_a_time = RLock()
-# Not each patch's own, since a module that is imported meanwhile may keep a replacement for good.
-_patching_threads: list[int] = []
+# By owner and name, since a module that is imported meanwhile may keep a replacement for good.
+_patching_threads: dict[tuple[int, str], list[int]] = {}
 
 
 @contextmanager
 def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
     """Set an attribute of a module, class or object for the length of a block."""
-    getattr(owner, name)  # A name that has gone must raise, and not be added.
+    value = getattr(owner, name)  # A name that has gone must raise, and not be added.
     original = vars(owner).get(name, _INHERITED)
     setattr(owner, name, replacement)
+    has_setter = name not in vars(owner)
     try:
         yield
     finally:
+        if has_setter:
+            setattr(owner, name, value)
         # If the job has wrapped the replacement since, its wrapper must stay.
-        if vars(owner).get(name) is replacement:
+        elif vars(owner).get(name) is replacement:
             if original is _INHERITED:
                 delattr(owner, name)
             else:
@@ -34,13 +37,14 @@ def patched_for_thread(owner: object, name: str, replacement: Callable[..., Any]
     """As `patched`, for a function. It gives the original, which other threads go on calling."""
     with _one_thread_at_a_time:
         original = getattr(owner, name)
+        threads = _patching_threads.setdefault((id(owner), name), [])
 
         def choose(*args: Any, **kwargs: Any) -> Any:
-            return (replacement if get_ident() in _patching_threads else original)(*args, **kwargs)
+            return (replacement if get_ident() in threads else original)(*args, **kwargs)
 
-        _patching_threads.append(get_ident())
+        threads.append(get_ident())
         try:
             with patched(owner, name, choose):
                 yield original
         finally:
-            _patching_threads.pop()
+            threads.pop()

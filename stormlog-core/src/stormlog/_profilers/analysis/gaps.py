@@ -11,6 +11,7 @@ from stormlog._analysis.leak.by_sample import LEAST_DRIFT_SAMPLES
 from stormlog._analysis.ledger.hidden_memory import ADVICE, hidden_memory
 from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._analysis.oom_advice import advice_for
+from stormlog._analysis.settings_advice import SETTINGS_ADVICE
 from stormlog._base.text import counted, size
 from stormlog._model.oom.figures import Figures
 from stormlog._model.recording import Recording
@@ -19,7 +20,6 @@ from stormlog._profilers.analysis.recordings import recording_of_stream
 from stormlog._profilers.formats.events import TelemetryEventV4
 from stormlog._profilers.formats.phases import PhaseAttribution, Phases
 from stormlog._profilers.formats.samples import Stream, streams_of
-from stormlog._readers.settings_advice import SETTINGS_ADVICE
 
 # The thresholds that 0.4 states. It looks only at a gap that reaches a share of the device.
 FRAGMENTED, _NOTABLE_SHARE, _SPIKE_ZSCORE, _DRIFT_R_SQUARED = 0.3, 0.05, 2.0, 0.6

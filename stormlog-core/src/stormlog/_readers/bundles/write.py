@@ -15,19 +15,25 @@ from stormlog._readers.bundles.anonymous import Anonymiser
 from stormlog._readers.bundles.read import MACHINE_FILE
 from stormlog._readers.bundles.saving import documents, encoded, sample_files
 from stormlog._readers.plain_pickle import NotPlainError, load_plain
-from stormlog._storage.write.user_files import drafted
 
 
 def write_bundle(output: Path, machine: dict[str, Any], recording: Recording | None) -> None:
     """Unpacked, a bundle is a recording with two more files. A failure leaves no file behind."""
-    if os.path.lexists(output):
-        raise StormlogError(f"{output} already exists. Name a new file with -o.")
     try:
-        with drafted(output) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, content in _members(machine, recording):
-                archive.writestr(name, content)
+        file = output.open("xb")
+    except FileExistsError:
+        raise StormlogError(f"{output} already exists. Name a new file with -o.") from None
     except OSError as error:
         raise StormlogError(f"Cannot write {output}: {error.strerror}.") from None
+    try:
+        with file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in _members(machine, recording):
+                archive.writestr(name, content)
+    except BaseException as error:
+        os.unlink(output)
+        if isinstance(error, OSError):
+            raise StormlogError(f"Cannot write {output}: {error.strerror}.") from None
+        raise
 
 
 def _members(machine: dict[str, Any], recording: Recording | None) -> Iterator[tuple[str, bytes]]:

@@ -1,4 +1,4 @@
-"""The allocator settings to suggest for a log or a snapshot, in which no plugin stored advice."""
+"""The allocator settings to suggest where no plugin speaks for the library, as in a log."""
 
 from stormlog._model.events import Advice
 
