@@ -245,3 +245,11 @@ def test_the_text_report_says_whether_it_leaks(tool, alerts, scale, shape, verdi
     assert run(tool, ["analyze", "--input", str(path), *flags]) == 0
     text = (tmp_path / "r.txt").read_text()
     assert f"{verdict} memory leaks detected" in text and "fragmentation" not in text.lower()
+
+
+def test_a_gap_is_found_in_the_events_of_a_collector_for_the_cpu():
+    events = [vars(event(tick, gap=gap)) for tick, gap in enumerate(GAPS["drift"][0])]
+    for one in events:
+        one["device_id"], one["metadata"]["memory_capabilities"]["backend"] = -1, "cpu"
+    (found,) = stormlog.MemoryAnalyzer().analyze_memory_gaps(events)
+    assert found.classification == "persistent_drift"

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_left, bisect_right
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import attrs
@@ -193,6 +194,8 @@ def recording_of_events(events: list[TelemetryEventV4]) -> Recording:
 
 def recording_of_stream(stream: Stream, started_ns: int) -> Recording:
     builder = _Builder(draft := Draft(_no_file(), FORMAT_NAME), started_ns)
+    # A user's own collector may have a gap on the CPU, but the engine's host has no allocator.
+    stream = replace(stream, device="cpu") if stream.device == HOST else stream
     # The engine knows an allocator by its live bytes, but a gap depends only on the reserved ones.
     # No report is made of this recording, so those can stand in.
     has_live = any(level is not None for level in stream.counter(_ALLOCATED))
