@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from support import write_job
+from stormlog._census import roots
+from support import ROOT, write_job
 
 # Started last, one of these would leave the other workers idle for minutes.
 LONGEST_FILES = (
@@ -24,6 +25,43 @@ LONGEST_FILES = (
     "tests/stormlog_torch/test_estimates.py",
     "tests/stormlog_tf/test_estimates.py",
 )
+# What `--quick` runs: these folders and files, less the slow ones among them.
+QUICK = [
+    "analysis",
+    "base",
+    "readers",
+    "reports",
+    "storage",
+    "profilers/files",
+    "census/test_holders.py",
+    "cli/test_runs.py",
+    "cli/test_settings.py",
+    "cli/test_users_text.py",
+    "hardening/test_format_1.py",
+    "plugins/test_export.py",
+    "plugins/test_kit.py",
+    "plugins/test_testing.py",
+    "process/test_levels.py",
+    "profilers/classes/test_trackers.py",
+    "project/test_packaging.py",
+]
+SLOW = [
+    "analysis/diff/test_changes.py",
+    "analysis/ledger/test_stand_ins.py",
+    "analysis/ranks/test_frameworks.py",
+    "analysis/ranks/test_torchrun.py",
+    "analysis/test_ending.py",
+    "analysis/test_passes.py",
+    "profilers/files/test_commands.py",
+    "profilers/files/test_upgrade.py",
+    "reports/test_browser.py",
+    "reports/test_commands.py",
+    "readers/test_diagnose.py",
+    "storage/test_cap.py",
+    "storage/test_one_folder.py",
+    "storage/test_submitted.py",
+]
+_RUNNER = ("_pytest.", "pluggy.", "xdist.", "execnet.", __name__)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,6 +72,18 @@ def signals_as_in_a_terminal():
     for number in (signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="no framework, and few processes")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.name.startswith("test_"):
+        name = collection_path.relative_to(ROOT / "tests").as_posix()
+        if name in SLOW or not name.startswith(tuple(QUICK)):
+            return True
+    return None
 
 
 def pytest_collection_modifyitems(items):
@@ -114,3 +164,20 @@ def outcomes_of(tmp_path_factory, request):
         return json.loads(child.stdout.splitlines()[-1])
 
     return run
+
+
+@pytest.fixture
+def without_the_other_tests(monkeypatch, request):
+    """To walk the whole suite would take each census in this process most of a second."""
+    running, is_users, own = roots.running_frames, roots.Roots._is_users, request.module.__name__
+
+    def is_the_tests(frame):
+        return not str(frame.f_globals.get("__name__")).startswith(_RUNNER)
+
+    def is_wanted(self, name):
+        return (name == own or not name.startswith("tests.")) and is_users(self, name)
+
+    monkeypatch.setattr(roots, "running_frames", lambda: list(filter(is_the_tests, running())))
+    monkeypatch.setattr(roots.Roots, "_is_users", is_wanted)
+    # Or each copy would work out anew which of thousands of modules are the user's.
+    roots.Roots()

@@ -16,6 +16,8 @@ from stormlog.plugin import Buffer, Contents, Inspector, hookimpl
 from stormlog.testing import FakeDevice, registered
 from support import MIB, STORMLOG, cli, run_job, wait_until, write_job
 
+pytestmark = pytest.mark.usefixtures("without_the_other_tests")
+
 # It leaks until its own recording shows `until`, so that a slow machine only takes longer.
 LEAKING = """
     import glob, resource, time

@@ -487,3 +487,25 @@ def test_a_list_that_a_comprehension_is_building_is_found():
     kept = [decode(index) for index in range(51)]
     gain = (group := censuses.groups()[0]).gain("host", group.span_s)
     assert (group.node.identity, gain.holder.name, gain.holder.items) == (id(kept), None, 50)
+
+
+def test_a_callbacks_holder_gets_its_line_although_the_call_is_over():
+    class Callback:
+        def __init__(self):
+            self.kept = []
+
+        def on_step(self, then=lambda: None):
+            self.kept.append(block())
+            then()
+
+    # Only native code holds it between the calls, as only a library does a trainer's callback.
+    sys.set_asyncgen_hooks(finalizer=Callback().on_step)
+    censuses = Censuses()
+    try:
+        for _ in range(4):
+            sys.get_asyncgen_hooks().finalizer(then=censuses.take)
+        assert censuses.groups()[0].gain("host", 1).holder.name.startswith("self.kept in ")
+        line = censuses.line(lambda: sys.get_asyncgen_hooks().finalizer())
+    finally:
+        sys.set_asyncgen_hooks(finalizer=None)
+    assert line == "self.kept.append(block())"

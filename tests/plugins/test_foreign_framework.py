@@ -11,6 +11,8 @@ from stormlog.plugin import Advice, Buffer, Contents, Inspector, Unmeasured, hoo
 from stormlog.testing import RecordingBuilder, registered
 from support import MIB, analysis, run_job, write_job
 
+pytestmark = pytest.mark.usefixtures("without_the_other_tests")
+
 
 class Block:
     pass

@@ -73,6 +73,10 @@ class _Placer:
                 if found := _find(first, [table], by_identity=False):
                     objects = [namespace, *found]
                     break
+            # The variable of a callback is there only during a call, but its object lasts.
+            if not objects and self._limits.lists_all and self._is_lasting(first):
+                same = (obj for obj in gc.get_objects() if id(obj) == first.identity)
+                objects = next(([None, obj] for obj in filter(unreachable.is_whole, same)), [])
         elif self._limits.lists_all:
             holders = chain(*unreachable.generators_and_containers(gc.get_objects()))
             same = (
