@@ -105,12 +105,15 @@ def oom_in(failure: Failure) -> tuple[Raised, Figures] | None:
     return next(((raised, figures) for raised, figures in said if figures), None)
 
 
-def oom_kills_at(recording: Recording, fate: RankOutcome) -> int:
+def oom_kills_at(recording: Recording, outcome: RankOutcome) -> int:
     """The kernel's kills on a rank's host at about the time that it died unannounced."""
-    if fate.how != "vanished" and fate.returncode != -_SIGKILL:
+    if outcome.how != "vanished" and outcome.returncode != -_SIGKILL:
         return 0
     return _oom_kills(
-        recording, fate.time_s - _JUST_BEFORE_S, fate.time_s + _JUST_BEFORE_S, fate.process.host
+        recording,
+        outcome.time_s - _JUST_BEFORE_S,
+        outcome.time_s + _JUST_BEFORE_S,
+        outcome.process.host,
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from stormlog._model.error_text import harmless_description
 from stormlog._model.inspectors import Inspector
+from stormlog._process.signal_handlers import is_from_signal_handler
 
 T = TypeVar("T")
 
@@ -21,7 +22,9 @@ class Faults(dict[int, str]):
             if answer is None or isinstance(answer, kind):
                 return answer
             raise TypeError(f"it gave a {type(answer).__name__}, not {kind.__name__}")
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin's code
+        except (Exception, SystemExit) as error:
+            if is_from_signal_handler(error):
+                raise
             if id(inspector) not in self:
                 self[id(inspector)] = harmless_description(error)
             return None

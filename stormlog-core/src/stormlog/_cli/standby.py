@@ -58,10 +58,10 @@ def _serve(
     try:
         # Out of reach of the terminal's signals, and of whoever waits for the job's output to end.
         os.setsid()
-        nowhere = os.open(os.devnull, os.O_RDWR)
+        null = os.open(os.devnull, os.O_RDWR)
         errors = os.dup(2)
         for descriptor in {0, 1, 2, *unwanted} - {asked, answers}:
-            os.dup2(nowhere, descriptor)
+            os.dup2(null, descriptor)
         work = prepare()
         if select.select([asked], [], [], _PATIENCE_S)[0] and os.read(asked, 1):
             # The text is fitted to that terminal, and the job is no longer writing to it.

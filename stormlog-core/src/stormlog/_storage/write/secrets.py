@@ -1,6 +1,6 @@
 """A last check of all that is written, for the names that a job or a plugin gives on purpose.
 
-Commands, messages, code and keys have been through `_harmless` by then.
+Commands, messages, code and keys have been through `_model.redaction` by then.
 """
 
 import re
