@@ -168,7 +168,7 @@ def test_a_recorder_that_cannot_start_spares_the_job_and_the_summary_says_why(tm
     result = cli("run", "--", "sh", "-c", job, sys.executable, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (0, "1\n")
     assert result.stderr.startswith("\nStormlog: completed")
-    assert "a recorder could not start (ImportError: too old)" in result.stderr
+    assert "it could not start inside the job's Python (ImportError: too old)" in result.stderr
 
 
 def test_watch_follows_a_running_process_to_its_end(start, tmp_path):

@@ -47,7 +47,7 @@ def test_an_event_that_makes_no_sense_is_skipped_and_the_rest_stands(tmp_path, e
         print(json.dumps({"time_s": 1} | event), file=file)
     report, clean = stormlog.analyze(folder), stormlog.analyze(seeds.FORMAT_1 / "leak")
     assert (report.findings, report.phases) == (clean.findings, clean.phases)
-    assert report.notes[-1] == "Skipped 1 torn or damaged record."
+    assert report.notes[-1] == "Skipped 1 incomplete or damaged record."
 
 
 def test_a_compilation_with_only_some_of_its_figures_is_ranked_among_the_others(tmp_path):

@@ -141,7 +141,7 @@ CASES = {
     ),
     "deep event": (
         in_recording("events-*", holding(b'{"kind":"x","time_s":0,"x":' + nested(500) + b"}\n")),
-        "peak .*Skipped 296 torn",
+        "peak .*Skipped 296 incomplete",
     ),
     "deep tuple as a key": (
         holding(b"\x80\x04}N" + b"\x85" * 300_000 + b"Ns."),

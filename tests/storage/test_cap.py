@@ -360,7 +360,7 @@ def test_the_watcher_keeps_a_real_job_under_the_cap_in_the_environment(tmp_path)
     assert long_runs.disk_use(run.folder)[0] <= 10**6
     assert run.report["retention"]["readings_rolled_up"] > 10_000
     assert run.report["health"] == []
-    assert "To stay under the cap" in run.process.stderr
+    assert "To keep the recording under" in run.process.stderr
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_damaged_record_is_skipped_and_counted(tmp_path, damage):
     recording = stormlog.load(tmp_path)
     assert recording.timeline("rss_bytes").values.tolist() == [100, 200, 300]
     assert recording.skipped_records == 2
-    assert "Skipped 2 torn or damaged records." in stormlog.analyze(recording).notes
+    assert "Skipped 2 incomplete or damaged records." in stormlog.analyze(recording).notes
 
 
 def test_a_run_killed_before_its_first_sample_has_unknown_figures(run, tmp_path):

@@ -13,7 +13,7 @@ from support import MIB, run_job
 
 A, B = stand_in.uuid(0), stand_in.uuid(1)
 CAPACITY = 16_000 * MIB
-NO_COUNTERS = "the CPU backend has no counters"
+NO_COUNTERS = "the framework has no counters for the CPU"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux library")
 
 

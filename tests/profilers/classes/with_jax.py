@@ -41,7 +41,7 @@ def check_a_brief_array_is_in_every_peak_and_its_source_is_named():
     the_brief_array_is_in_every_peak(profiler, make, lambda name: rise_mb(profiler, name))
     result = profiler.get_results()
     assert (result.memory_source, result.device_memory_available) == ("process_rss", False)
-    assert "CPU backend" in result.device_memory_unavailable_reason
+    assert "no counters for the CPU" in result.device_memory_unavailable_reason
     assert result.min_memory_bytes == min(result.memory_usage) > 0
     rise = result.peak_memory_mb - result.min_memory_mb
     assert result.memory_growth_rate == pytest.approx(rise / result.duration)

@@ -168,7 +168,7 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
     yield from health_notes(recording, {p.name: p.failure for p in plugins if p.failure})
     yield from retention_notes(recording)
     if dropped := sum(event.count for event in recording.events(Dropped)):
-        yield f"{counted(dropped, 'record')} could not be written, and went unrecorded."
+        yield f"{counted(dropped, 'record')} could not be written to the recording."
     yield from (f"This result is partial: it leaves out {name}." for name in recording._unread)
     if recording.skipped_records:
-        yield f"Skipped {counted(recording.skipped_records, 'torn or damaged record')}."
+        yield f"Skipped {counted(recording.skipped_records, 'incomplete or damaged record')}."

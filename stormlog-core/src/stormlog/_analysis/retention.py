@@ -95,8 +95,9 @@ def retention_of(recording: Recording) -> Retention:
 def retention_notes(recording: Recording) -> Iterator[str]:
     kept = retention_of(recording)
     if kept.window_s and kept.rolled_up_until_s:
+        cap_bytes = recording.events(RolledUp)[-1].cap_bytes
         yield (
-            f"To stay under the cap of {size(recording.events(RolledUp)[-1].cap_bytes)} on disk,"
+            f"To keep the recording under {size(cap_bytes)} (--max-disk),"
             f" the first {duration(kept.rolled_up_until_s)} keep only the lowest and highest"
             f" readings of every {duration(kept.window_s)} or less:"
             f" {counted(kept.readings_kept, 'reading')} kept, {kept.readings_rolled_up:,} dropped."

@@ -167,7 +167,7 @@ def _tie_to_us() -> Callable[[], object] | None:
 
 def _note_missing_recorder(folder: RunFolder, sampler: Sampler) -> None:
     reason = (folder.path / NO_RECORDER_FILE).read_text("utf-8", "replace")
-    sampler.emit(PluginFault(reason=f"a recorder could not start ({reason})"))
+    sampler.emit(PluginFault(reason=f"it could not start inside the job's Python ({reason})"))
     (folder.path / NO_RECORDER_FILE).unlink()
 
 

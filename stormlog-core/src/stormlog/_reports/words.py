@@ -150,7 +150,7 @@ def _pools(pools: list[WorkerPool]) -> Iterator[str]:
         peak = max(filter(None, (pool.peak_bytes for pool in pools)), default=None)
         words = f"{workers:,} child processes in {where}, the largest at {size(peak)}"
         pooled = sum(pool.pooled for pool in pools)
-        yield words + f". {pooled:,} of them were only counted, not recorded singly" * bool(pooled)
+        yield words + f". To save room, {pooled:,} of them are only counted" * bool(pooled)
 
 
 def _figures(figures: dict[str, int | None]) -> str:

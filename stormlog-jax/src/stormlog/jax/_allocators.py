@@ -14,7 +14,7 @@ from stormlog.plugin import (
     Unmeasured,
 )
 
-NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
+NO_CPU_COUNTERS = "the framework has no counters for the CPU, so the process's total is used"
 NO_COUNTERS = "its allocator keeps no statistics (see XLA_PYTHON_CLIENT_ALLOCATOR)"
 
 _PREALLOCATE, _ALLOCATOR = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"

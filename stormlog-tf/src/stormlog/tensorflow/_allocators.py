@@ -16,7 +16,7 @@ from stormlog.plugin import (
 )
 from stormlog.tensorflow._devices import Accelerator, accelerators
 
-NO_CPU_COUNTERS = "the CPU backend has no full counters, so the host's figures are used"
+NO_CPU_COUNTERS = "the framework counts only part of its CPU memory, so the process's total is used"
 NO_POOL = "TensorFlow does not report the size of its pool"
 _SPLIT = "it is split into logical devices, so this is the highest sample"
 _ERRORS = "TensorFlow's caught out-of-memory errors"

@@ -18,7 +18,7 @@ _NATIVE_ADVICE = (
 _OPS, _VARIABLES = "tensorflow.python.framework.ops", "tensorflow.python.ops.resource_variable_ops"
 _TENSOR = PrivateClass(_OPS, "EagerTensor", "what holds TensorFlow's tensors")
 _VARIABLE = PrivateClass(_VARIABLES, "ResourceVariable", "what holds TensorFlow's variables")
-_GRAPH = PrivateClass(_OPS, "Graph", "all that lies beside TensorFlow's graphs")
+_GRAPH = PrivateClass(_OPS, "Graph", "what holds memory near TensorFlow's graphs")
 _ROLE = "the roles of TensorFlow's and Keras's variables"
 _ROLES: dict[PrivateClass, Role] = {
     PrivateClass("keras.src.optimizers.base_optimizer", "BaseOptimizer", _ROLE): "optimizer state",

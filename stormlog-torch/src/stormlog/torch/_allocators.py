@@ -21,7 +21,7 @@ from stormlog.torch._custom_allocators import custom_allocators
 from stormlog.torch._devices import built_for, describe
 from stormlog.torch._dynamo import keep_from_compiling, uncompiled
 
-NO_CPU_COUNTERS = "the CPU backend has no counters, so the host's figures are used"
+NO_CPU_COUNTERS = "the framework has no counters for the CPU, so the process's total is used"
 _OWN_ALLOCATOR = (
     "the job made an allocator of its own, and from then on a reading could have deadlocked it"
 )

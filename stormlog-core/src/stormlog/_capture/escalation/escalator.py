@@ -49,7 +49,7 @@ if hasattr(os, "register_at_fork"):
 def only_census(timeout_s: float) -> Iterator[None]:
     lock = _working[0]
     if not lock.acquire(timeout=max(timeout_s, 0)):
-        raise StoppedError("another look at the job's objects was still running")
+        raise StoppedError("an earlier search of the job's objects was still running")
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""A reading's recent past at several scales, in constant memory."""
+"""Notice that a reading grows, from its recent past at several scales, in constant memory."""
 
 from collections import deque
 from itertools import pairwise

@@ -43,7 +43,7 @@ def cap_bytes(given: int | str | None = None) -> int:
 
         wanted = parse_size(wanted)
     if not wanted >= _LEAST_CAP_BYTES:
-        raise StormlogError(f"The cap on disk use must be at least 1 MB, not {size(wanted)}.")
+        raise StormlogError(f"The limit on disk use must be at least 1 MB, not {size(wanted)}.")
     return int(wanted)
 
 
@@ -137,7 +137,7 @@ class Capped:
             elif self._announced != self._writer.segments_begun:
                 self._announce()
         except Exception as error:  # noqa: BLE001 - the samples must still be written
-            reason = f"the recording could not be kept under its cap ({describe(error)})"
+            reason = f"the recording could not be kept under its size limit ({describe(error)})"
         if self._faulty != bool(reason):
             self._faulty = bool(reason)
             self._writer.add_event(time_s, None, PluginFault(reason=reason, collector="cap"))
