@@ -80,7 +80,7 @@ def test_a_month_stays_under_the_cap_with_its_true_peak_and_its_slow_leak(tmp_pa
     (leak,) = [finding for finding in report.findings if finding.kind == "leak"]
     assert leak.evidence["bytes_per_s"] * 86400 == pytest.approx(long_runs.LEAK_PER_DAY, rel=0.1)
     assert [phase.count for phase in report.phases] == [30 * 300]
-    assert any("cap of 1.0 MiB" in note for note in report.notes)
+    assert any("under 1.0 MiB" in note for note in report.notes)
 
 
 def test_rolling_up_makes_no_leak_of_a_sawtooth(tmp_path):
