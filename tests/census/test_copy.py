@@ -325,35 +325,47 @@ def test_a_copy_ends_when_the_job_replaces_its_program(tmp_path):
 
 def test_the_copys_memory_is_not_the_jobs(tmp_path):
     """The worker makes the watcher add up shares, of which a copy would take its part."""
-    source = f"""
-        import os, sys, time
-        sys.path.insert(0, {str(ROOT / "tests")!r})
-        import numpy as np
-        from stormlog._census.safe_read import read_safely
+    source = """
+    import mmap
+    import numpy as np
+    import stormlog
 
-        def work(limits):
-            scratch, until = np.ones(2**26), time.monotonic() + 1.5
-            while time.monotonic() < until:
-                pass
+    def shares():
+        timelines = stormlog.load("recording").timelines("pss_bytes")
+        return [share for t in timelines if t.series.pid == os.getpid() for share in t.values]
 
-        reading, writing = os.pipe()
-        if not os.fork():
-            os.close(writing)
-            os._exit(len(os.read(reading, 1)))
-        data = np.ones(2**24)
+    def fill_and_spin(limits):
+        scratch, is_filled[0] = np.ones(2**26), True
+        spin(limits)
+
+    def rest(seconds):
+        wait_until(lambda: is_filled[0])
+        # The first few may be from before the copy, and not yet written.
+        enough = len(shares()) + 6
+        wait_until(lambda: len(shares()) >= enough)
+        raise LookupError
+
+    is_filled, (reading, writing) = mmap.mmap(-1, 1), os.pipe()
+    if not os.fork():
+        os.close(writing)
+        os._exit(len(os.read(reading, 1)))
+    data = np.ones(2**24)
+    wait_until(lambda: max(shares(), default=0) > data.nbytes)
+    try:
+        read_safely(fill_and_spin, rest, job_waits=False)
+    except LookupError:
         print(os.getpid(), flush=True)
-        for _ in range(2):
-            time.sleep(0.7)
-            read_safely(work, time.sleep, job_waits=False)
+    # An orderly end would free the data while the watcher still reads.
+    os._exit(0)
     """
-    run = run_job(tmp_path, source, "--disable", "escalation")
+    run = run_job(tmp_path, UNDER_THE_WATCHER + source, "--disable", "escalation")
     pid = int(run.process.stdout)
     assert run.report["peak_bytes"] < 300 * MIB
     assert len(run.recording.processes) == 2
     (job,) = [process for process in run.recording.processes if process.pid == pid]
     shares = list(run.recording.timeline("pss_bytes", process=job).values)
     first = next(index for index, share in enumerate(shares) if share > 128 * MIB)
-    assert min(shares[first:-1], default=shares[first]) > 128 * MIB
+    assert min(shares[first:]) > 128 * MIB
 
 
 def test_what_the_job_has_frozen_is_searched_too():
