@@ -258,7 +258,7 @@ def test_a_worker_that_is_given_the_id_of_a_pooled_one_keeps_its_readings(tmp_pa
 @pytest.mark.parametrize("late_s", [0.001, 0.9, 5])
 @pytest.mark.parametrize("first", ["sighting", "recorder"])
 def test_a_worker_heard_of_again_after_its_end_counts_once(tmp_path, first, late_s):
-    """A enforcer has the time at which its flush began, and a sighting is stamped afterwards."""
+    """An enforcer has the time at which its flush began, and a sighting is stamped later."""
     enforcer = new_enforcer(tmp_path)
     enforcer.flush(0)
     for number in range(30):
