@@ -51,7 +51,7 @@ def exhausted(request, tmp_path_factory):
                     return count
                 except Exception:
                     # PyTorch's error is Python's own class, which only a sample can notice.
-                    while {request.param == "torch"} and not active[0]._flight._in_handlers:
+                    while {request.param == "torch"} and not active[0]._flight._stored:
                         time.sleep(0.01)
         def train(count):
             batches = [make(count) for _ in range(6)]
