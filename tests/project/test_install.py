@@ -249,9 +249,15 @@ def test_a_third_party_analyzer_works_beside_the_core_alone(environment, source,
     environment.run("python", "-m", "pytest", source / EXAMPLE_PLUGIN)
 
     job = """
-        import time
-        time.sleep(2)
-        b"x" * 2**28
+        import mmap, time
+        # To fill new pages can take seconds, which is no spike. These exist, and count in each map.
+        with open("pages", "w+b", buffering=0) as file:
+            file.write(bytes(2**22))
+            time.sleep(2)
+            maps = [mmap.mmap(file.fileno(), 0) for _ in range(64)]
+        for pages in maps:
+            pages[:: mmap.PAGESIZE]
+        del maps, pages
         time.sleep(2)
     """
     spike = environment.findings_of(write_job(environment.folder, job))["spike"]
