@@ -4,10 +4,11 @@ import time
 
 import numpy as np
 
-shards = []
+shards, started_s = [], time.monotonic()
 for index in range(120):
     shards.append(np.full((512, 512), float(index)))
     time.sleep(0.02)
-for step in range(160):
+# A busy machine slows the loading more than the work, which must keep its share of the run.
+for step in range(int(1.2 * (time.monotonic() - started_s) / 0.02)):
     (shards[step % 120][:4] @ shards[0]).sum()
     time.sleep(0.02)
