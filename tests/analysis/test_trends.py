@@ -156,6 +156,21 @@ def test_a_rise_that_steep_teeth_could_fake_is_no_alarm(tmp_path, first_s, leake
     assert sum(f.kind == "leak" and f.severity != "low" for f in findings) == count
 
 
+@pytest.mark.parametrize(
+    ("earlier", "count"),
+    [
+        pytest.param([(2, 60), (3, 65), (2, 60)], 0, id="slow teeth"),
+        pytest.param([(3, 65), (4, 0)], 1, id="one tooth"),
+        pytest.param([(2, 20), (3, 20), (2, 20)], 1, id="small teeth"),
+        pytest.param([(0.5, 60)] * 14, 1, id="quick steps"),
+    ],
+)
+def test_a_last_tooth_that_is_slower_and_higher_is_no_alarm(tmp_path, earlier, count):
+    teeth = [np.linspace(0, mib, int(10 * seconds)) for seconds, mib in [*earlier, (6, 100)]]
+    values = (20 + np.concatenate(teeth)) * MIB
+    assert len(alarms(tmp_path, values, 0.1, series=("anonymous_bytes", "host"))) == count
+
+
 KEPT, RELEASED = np.minimum(2 * T, 1), 2 * T * (T < 0.5)
 MIDWAY = abs(T - 0.75) < 0.008
 

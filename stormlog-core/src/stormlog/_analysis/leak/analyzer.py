@@ -15,13 +15,13 @@ from stormlog._analysis.leak.trend import (
     growth_of,
     is_kept,
     is_one_steps,
-    jitter_of,
+    may_be_a_tooth,
 )
 from stormlog._analysis.status import ending_of
 from stormlog._base.text import MIB, size
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
-from stormlog._model.growth import LEAST_BYTES, WARM_UP_STEPS, Growth
+from stormlog._model.growth import WARM_UP_STEPS, Growth
 from stormlog._model.observations import Forecast, key_value_caches
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Finding, Process, Severity
@@ -30,8 +30,8 @@ _LEAST_S = 2.5
 # When the job died, even a short last climb is worth telling.
 _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
-# A rise this brief spans few teeth, and must stand out from the jumps between its readings.
-_BRIEF_S, _LEAST_JITTERS = 12.0, 5
+# A rise this brief spans few teeth, and may be no more than one of them.
+_BRIEF_S = 12.0
 _LEAST_AFTERMATH_S = 0.5
 # A process's series on the host, best first. RSS serves only where the system tells no more.
 _ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE)
@@ -212,9 +212,7 @@ def _severity(growth: Growth, timeline: Timeline, explanation: Explanation, died
     # A short climb at the end of a long run that survived it is most likely a last evaluation.
     if growth.duration_s < 0.1 * (growth.end_s - timeline.times_s[0]) and growth.duration_s < 600:
         return "low"
-    # Readings miss the bottom of steep teeth, and a last tooth may not have fallen yet.
-    is_doubted = growth.duration_s < _BRIEF_S and not explanation.gain
-    if is_doubted and growth.bytes < LEAST_BYTES + _LEAST_JITTERS * jitter_of(timeline, growth):
+    if growth.duration_s < _BRIEF_S and not explanation.gain and may_be_a_tooth(timeline, growth):
         return "low"
     if share >= 0.25 and growth.bytes >= 128 * MIB:
         return "high"

@@ -8,12 +8,13 @@ import attrs
 import numpy as np
 
 from stormlog._model import series_names
-from stormlog._model.growth import STEPS_OF_A_TREND, Growth, find_growth
+from stormlog._model.growth import LEAST_BYTES, STEPS_OF_A_TREND, Growth, find_growth
 from stormlog._model.recording import Timeline
 
 _WINDOWS = 120
 _SHORTEST_WINDOW_S = 0.1
 _ZOOM = 4
+_LEAST_JITTERS = 5
 
 
 def growth_of(
@@ -86,7 +87,24 @@ def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
     return (level(end_s - quarter_s) - level(start_s)) * 4 / 3
 
 
-def jitter_of(timeline: Timeline, growth: Growth) -> float:
+def may_be_a_tooth(timeline: Timeline, growth: Growth) -> bool:
+    """Whether a sawtooth could fake it, by troughs that the readings missed or by its last rise."""
+    if growth.bytes < LEAST_BYTES + _LEAST_JITTERS * _jitter_of(timeline, growth):
+        return True
+    return _slow_teeth_before(timeline, growth) > 1
+
+
+def _slow_teeth_before(timeline: Timeline, growth: Growth) -> int:
+    """How often the job had climbed half as far, for a while, and given it back."""
+    before = timeline.values[: timeline.times_s.searchsorted(growth.start_s, side="right")]
+    shares = (before - growth.start_bytes) / growth.bytes
+    troughs = (shares < 0.1).nonzero()[0]
+    are_slow = np.diff(timeline.times_s[troughs]) > growth.duration_s / 5
+    are_high = np.maximum.reduceat(shares, troughs)[:-1] > 0.5
+    return int((are_slow & are_high).sum())
+
+
+def _jitter_of(timeline: Timeline, growth: Growth) -> float:
     """How far the lows usually jump about while it grows, the growth itself aside."""
     changes = np.diff(_lows(timeline, growth.start_s, growth.end_s)[1])
     return float(np.median(np.abs(changes - growth.bytes / len(changes)))) if len(changes) else 0.0
