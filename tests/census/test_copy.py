@@ -284,14 +284,14 @@ UNDER_THE_WATCHER = f"""
         while True:
             pass
 
-    def beside_a_copy(act):
+    def beside_a_copy(act, work=spin):
         def rest(seconds):
             if len(copies()) == 2:
                 act()
                 raise LookupError
 
         try:
-            within(600, lambda: read_safely(spin, rest, job_waits=False))
+            within(600, lambda: read_safely(work, rest, job_waits=False))
         except LookupError:
             pass
 """
@@ -338,12 +338,12 @@ def test_the_copys_memory_is_not_the_jobs(tmp_path):
         scratch, is_filled[0] = np.ones(2**26), True
         spin(limits)
 
-    def rest(seconds):
+    def await_readings():
         wait_until(lambda: is_filled[0])
         # The first few may be from before the copy, and not yet written.
         enough = len(shares()) + 6
         wait_until(lambda: len(shares()) >= enough)
-        raise LookupError
+        print(os.getpid(), flush=True)
 
     is_filled, (reading, writing) = mmap.mmap(-1, 1), os.pipe()
     if not os.fork():
@@ -351,10 +351,7 @@ def test_the_copys_memory_is_not_the_jobs(tmp_path):
         os._exit(len(os.read(reading, 1)))
     data = np.ones(2**24)
     wait_until(lambda: max(shares(), default=0) > data.nbytes)
-    try:
-        read_safely(fill_and_spin, rest, job_waits=False)
-    except LookupError:
-        print(os.getpid(), flush=True)
+    beside_a_copy(await_readings, fill_and_spin)
     # An orderly end would free the data while the watcher still reads.
     os._exit(0)
     """
