@@ -220,6 +220,8 @@ class FailedRequest:
     allocated_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
     reserved_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
     free_bytes: int | None = attrs.field(default=None, converter=_bytes_or_none)
+    # It was for page-locked memory on the host.
+    pinned: bool | None = None
 
 
 @attrs.frozen(kw_only=True)

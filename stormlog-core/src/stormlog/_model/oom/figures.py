@@ -29,6 +29,8 @@ class Figures:
     framework: str | None = None
     device: str | None = None
     shared_memory: bool = False
+    # Page-locked host memory was refused.
+    pinned: bool = False
     # The process was killed for it, so there is no request.
     killed: bool = False
     # The request is the scratch memory of one compiled program, or its whole plan.
