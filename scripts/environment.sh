@@ -5,6 +5,8 @@
 PYTHONS='python3 python3.13 python3.12 python3.11 python3.10 python3.14'
 TORCH_VERSION=2.13.0
 TORCH_CPU_INDEX=${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}
+# For tests/simulated_gpu. The second is the last whose autograd hides what it has saved.
+SIMULATED_TORCH=${SIMULATED_TORCH:-2.11.0 2.9.1}
 # Upper bounds only, since older Pythons get older releases.
 JAX_VERSIONS='<0.11'
 TENSORFLOW_VERSIONS='<2.23'
@@ -69,6 +71,20 @@ install_cpu_torch() {
                 "take the CUDA build instead. Set TORCH_CPU_INDEX to a mirror of that index, or" \
                 "PIP_FIND_LINKS to a folder that holds the wheel."
     fi
+}
+
+# Without NVIDIA's libraries, which the simulated GPU stands in for. Elsewhere its tests skip.
+install_simulated_gpu() {
+    local version folder
+    [ "$(uname -sm)" = "Linux x86_64" ] || return 0
+    for version in $SIMULATED_TORCH; do
+        folder=$VENV/simulated-gpu/$version
+        [ -d "$folder/site-packages" ] && continue
+        echo "Installing the CUDA build of PyTorch $version for the simulated GPU" >&2
+        rm -rf "$folder"
+        pip_install --no-compile --no-deps --target "$folder/partial" "torch===$version"
+        mv "$folder/partial" "$folder/site-packages"
+    done
 }
 
 # Debian's package has promtool, which conda-forge's lacks. Unpacked, it needs no root and starts no

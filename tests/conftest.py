@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 
 import pytest
+import simulated_gpu
 
 from stormlog._census import roots
 from support import ROOT, write_job
@@ -143,6 +144,12 @@ def install(tmp_path, monkeypatch):
             )
 
     return install
+
+
+@pytest.fixture
+def simulated(tmp_path):
+    """The variables that give a job PyTorch's CUDA build and an empty simulated GPU."""
+    return simulated_gpu.environment(tmp_path)
 
 
 @pytest.fixture(scope="module")

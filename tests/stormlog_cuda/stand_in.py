@@ -18,7 +18,7 @@ _HERE = Path(__file__).parent
 
 def build(folder):
     library = Path(folder, "libnvidia-ml.so.1")
-    source = _HERE / "libnvidia-ml.c"
+    source = _HERE.with_name("simulated_gpu") / "nvml.c"
     subprocess.run(
         [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-o", library, source], check=True
     )

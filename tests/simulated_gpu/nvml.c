@@ -4,13 +4,15 @@
  *
  *   init ERROR DELAY_MS
  *   gpu ID TOTAL RESERVE HANDLE_ERROR MEMORY_ERROR LIST_ERROR LIST_CPU_US
- *   process ID PID BYTES SHOWN      (SHOWN: 1 in full, 2 without its size, 0 not at all,
- *                                    3 only as a client of the Multi-Process Service)
+ *   process ID PID BYTES SHOWN [OWNER]
  *
+ * SHOWN is 1 in full, 2 without its size, 0 not at all, or 3 only as a client of the Multi-Process
+ * Service. A line with an OWNER, which is a real process id, counts while that process lives.
  * A whole GPU's ID is its index. MIG instance i of GPU g has the ID 100 * (g + 1) + i.
  * With $FAKE_NVML_GARBLED set, a GPU's name is not UTF-8.
  * Each call's name is appended to the file that $FAKE_NVML_CALLS names, if that is set.
  */
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,7 +48,7 @@ static View look(const char *call, int wanted) {
     }
     file = fopen(getenv("FAKE_NVML"), "r");
     while (fgets(line, sizeof line, file)) {
-        int id, shown;
+        int id, shown, owner = 0;
         unsigned pid;
         u64 bytes;
         sscanf(line, "init %d %d", &view.init_error, &view.init_delay_ms);
@@ -58,8 +60,8 @@ static View look(const char *call, int wanted) {
                                     &view.handle_error, &view.memory_error, &view.list_error,
                                     &view.list_cpu_us);
             if (id == wanted) view.reserve = view.used;
-        } else if (sscanf(line, "process %d %u %llu %d", &id, &pid, &bytes, &shown) == 4 &&
-                   id == wanted) {
+        } else if (sscanf(line, "process %d %u %llu %d %d", &id, &pid, &bytes, &shown, &owner) >= 4 &&
+                   id == wanted && !(owner && kill(owner, 0))) {
             view.used += bytes;
             if (shown == 3 && view.client_count < MOST)
                 view.clients[view.client_count++] = (Process){pid, bytes, ~0U, ~0U};
@@ -166,3 +168,24 @@ int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *handle, unsigned *count, Pr
     for (unsigned i = 0; i < view.client_count; i++) processes[i] = view.clients[i];
     return OK;
 }
+
+/* What PyTorch itself asks while it composes an out-of-memory message. */
+typedef struct { unsigned pid; u64 bytes; } FirstProcess;
+
+int nvmlDeviceGetComputeRunningProcesses(void *handle, unsigned *count, FirstProcess *processes) {
+    View view = look("first", id_of(handle));
+    unsigned room = *count;
+    if (getenv("FAKE_MIG")) return NO_PERMISSION;
+    *count = view.count;
+    if (view.count > room) return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < view.count; i++)
+        processes[i] = (FirstProcess){view.processes[i].pid, view.processes[i].bytes};
+    return OK;
+}
+
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlDeviceGetHandleByPciBusId_v2(char *id, void **handle) { *handle = (void *)1; return OK; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
