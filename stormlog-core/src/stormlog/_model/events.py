@@ -44,6 +44,12 @@ class AllocatorSeen(Event):
     # of that at once, as one pool.
     limit_bytes: int | None = None
     preallocated: bool = False
+    # What it takes at once if it has no limit, and so may grow beyond that.
+    first_pool_bytes: int | None = None
+    # The driver pages its memory between the device and the host, so it may exceed the device.
+    unified: bool = False
+    # What the framework's errors call the device, if that is not its number: "GPU:0".
+    aliases: tuple[str, ...] = ()
     # How to make it leave room for another framework.
     sharing_advice: str | None = None
 
