@@ -53,7 +53,7 @@ def _killed(recording: Recording) -> Finding:
     used = capacity = None
     if host:
         last = host.fullest(host.times_s[-1] - 1, host.times_s[-1])
-        used, capacity = last.known("job"), host.total_bytes
+        used, capacity = last.in_use, host.total_bytes
     counted = recording.timeline(series_names.OOM_KILLS) is not None
     kernel = "counted no out-of-memory kill" if counted else "does not show its out-of-memory kills"
     return Finding(

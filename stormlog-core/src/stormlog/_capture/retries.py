@@ -1,4 +1,4 @@
-"""Warn once, while the job runs, that its allocator meets requests only on a second try."""
+"""Warn once, while the job runs, that its allocator keeps running out of room."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ import attrs
 
 from stormlog._model import series_names
 from stormlog._model.format import RETRIES_FILE
-from stormlog._model.growth import ALARMING_RETRIES, WARM_UP_STEPS
+from stormlog._model.growth import WARM_UP_STEPS
 from stormlog._model.interfaces import Readings
+from stormlog._model.retries import ALARMING_RETRIES, retried
 from stormlog._process.notices import notice_once
 
 
@@ -22,15 +23,12 @@ class RetryWarning:
             return
         for series, retries in readings.items():
             if series.name == series_names.ALLOC_RETRIES and retries is not None:
-                # Each failure was retried first.
-                met = retries - (readings.get(attrs.evolve(series, name=series_names.OOMS)) or 0)
-                count = int(met - self._at_warm_up.setdefault(series.device, met))
+                # A job that tries sizes on purpose has one for each error.
+                retries -= readings.get(attrs.evolve(series, name=series_names.OOMS)) or 0
+                count = int(retries - self._at_warm_up.setdefault(series.device, retries))
                 if count >= ALARMING_RETRIES:
                     self._warn(series.device, count)
 
     def _warn(self, device: str, count: int) -> None:
         self._is_done = True
-        notice_once(
-            self._marker,
-            f"{device} is nearly out of memory: {count} requests succeeded only on a second try.",
-        )
+        notice_once(self._marker, f"{device} is nearly out of memory: {retried(count)}.")

@@ -18,8 +18,6 @@ LEAST_BYTES = 24 * MIB
 WARM_UP_STEPS = 2
 # Growth that has lasted no longer than this many steps may be one step's, which that gives back.
 STEPS_OF_A_TREND = 3
-# Of an allocator. Choosing cuDNN's algorithms for a new shape tries workspaces that cannot fit.
-ALARMING_RETRIES = 3
 
 # About the most that Python and its imports have resident, beside arrays and the C heap.
 _INTERPRETER_BYTES = 256 * MIB

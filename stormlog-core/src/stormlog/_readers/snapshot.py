@@ -39,6 +39,8 @@ class _Device:
     reserved: int = 0
     # Free, but in segments that cannot be given back because a part of them is in use.
     split: int = 0
+    # Free, but only for the pool that holds it, as a CUDA graph's does.
+    private: int = 0
     blocks: dict[int, Block] = attrs.field(factory=dict)
     trace: Sequence[_Entry] = ()
 
@@ -165,12 +167,14 @@ def _add_segment(segment: Any, devices: dict[int, _Device]) -> bool:
                 inactive += size
             address += size
         allocated = _count(segment.get("allocated_size", sum(n for n, _ in blocks.values())))
+        is_private = any(segment.get("segment_pool_id") or ())
     except _MALFORMED:
         return False
     device = devices[index]
     device.allocated += allocated
     device.reserved += total
     device.split += inactive if inactive < total and not segment.get("is_expandable") else 0
+    device.private += min(inactive, total) * is_private
     device.blocks |= blocks
     return True
 
@@ -203,6 +207,8 @@ def _add_device(
             changed = np.diff(levels, prepend=-1) != 0
             draft.samples(Series(level, name), times_s[changed], levels[changed])
         draft.samples(Series(level, name), [end_s], [last])
+    if device.private:
+        draft.samples(Series(series_names.PRIVATE_POOLS, name), [end_s], [device.private])
 
     peak = int(past.allocated.argmax())
     alive = list(past.alive_at(peak))

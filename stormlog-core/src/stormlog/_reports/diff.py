@@ -90,8 +90,9 @@ def _findings(diff: Diff) -> Iterator[Block]:
 
 
 def _tables(diff: Diff) -> Iterator[Block]:
-    # On the host, the job's one part is the device's own row.
-    ledger = [attrs.evolve(c, name=LABELS[c.name]) for c in diff.ledger if c.device != HOST]
+    # On the host, the job's part adds nothing to the device's own row.
+    parts = [c for c in diff.ledger if c.device != HOST or c.name != "job"]
+    ledger = [attrs.evolve(change, name=LABELS[change.name]) for change in parts]
     # The title, the look of the names, the rows, and the words for no figure and for a rough one.
     sections: list[tuple[str, Look, list[Change], str, str]] = [
         ("Device", "plain", diff.devices, "not seen", ""),

@@ -117,7 +117,7 @@ def _parts_of(use: DeviceUse, report: Report) -> Iterator[str]:
     # Ranks may each call a different GPU "cuda:0".
     account = min(
         (account for account in report.ledger if account.device == use.name),
-        key=lambda account: abs(account.at_peak.known("live", "job") - (use.peak_bytes or 0)),
+        key=lambda account: abs(account.at_peak.in_use - (use.peak_bytes or 0)),
         default=None,
     )
     if account and use is report.devices[0]:

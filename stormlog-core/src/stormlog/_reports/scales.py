@@ -9,6 +9,8 @@ COLORS = {
     "live": "#3b7ddd",
     "cached": "#86c5ee",
     "fragmented": "#e9a23b",
+    "private_pools": "#5cb85c",
+    "pinned": "#9b6fd6",
     "pool": "#7fd0c0",
     "outside": "#9b6fd6",
     "job": "#3b7ddd",

@@ -95,7 +95,7 @@ def ledger(run: Run) -> Iterator[Figure]:
             parts.pop("unexplained", None)
         for name, part in parts.items():
             # The rest of a host says how busy the machine was, and nothing of the job.
-            if name == "job" or account.device != HOST:
+            if name in ("job", "pinned") or account.device != HOST:
                 yield Figure(account.device, name, part)
 
 

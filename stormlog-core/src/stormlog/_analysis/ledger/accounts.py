@@ -41,7 +41,7 @@ def accounts_of(recording: Recording) -> list[Account]:
         )
         if len(labelled(account.at_peak)) > 1:
             accounts.append(account)
-    return sorted(accounts, key=lambda a: (a.device == HOST, -a.at_peak.known("live", "job")))
+    return sorted(accounts, key=lambda a: (a.device == HOST, -a.at_peak.in_use))
 
 
 def knows_the_jobs_share(recording: Recording) -> bool:
@@ -67,7 +67,7 @@ def labels_of(entry: Entry) -> dict[str, str]:
     labels = dict(LABELS)
     if parts.get("fragmented", 0) is None:
         labels["cached"] = "cached, unused"
-    if parts.get("live") is not None:
+    if parts.get("live") is not None or "pinned" in parts:
         labels["job"] = "the rest of the job"
     if parts.get("job") is not None:
         unknown = [name for name in unknown if name in ("other_processes", "free")]

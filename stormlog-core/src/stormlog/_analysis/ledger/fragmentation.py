@@ -11,19 +11,20 @@ from stormlog._analysis.ledger.ledger import Ledger
 from stormlog._analysis.ledger.process_usage import Allocator
 from stormlog._analysis.oom_advice import advice_for
 from stormlog._analysis.timelines.levels import Floats, held
-from stormlog._base.text import counted, duration, size
+from stormlog._base.text import duration, size
 from stormlog._model import series_names
-from stormlog._model.growth import ALARMING_RETRIES, WARM_UP_STEPS
+from stormlog._model.growth import WARM_UP_STEPS
 from stormlog._model.oom.figures import Figures, settings_on
 from stormlog._model.recording import Recording
 from stormlog._model.records import Finding
+from stormlog._model.retries import ALARMING_RETRIES, retried
 
 _FRAGMENTED_SHARE = 0.1
 
 
 @attrs.frozen
 class Retries:
-    """When an allocator emptied its cache to meet a request, and succeeded, and how often."""
+    """When an allocator emptied its cache to try a request again, and how often."""
 
     times_s: Floats
     counts: Floats
@@ -45,13 +46,12 @@ def short_of_room(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
 
 
 def retries_of(recording: Recording, allocator: Allocator) -> Retries:
-    """Those after the job's first steps."""
+    """Those after the job's first steps, less one for each error, which has its own finding."""
     retries, ooms = map(allocator.timelines.get, (series_names.ALLOC_RETRIES, series_names.OOMS))
     if retries is None:
         return Retries(np.empty(0), np.empty(0))
     counts = np.diff(retries.values, prepend=retries.values[0]).clip(min=0)
     if ooms:
-        # Each failure was retried first.
         failed = held(ooms, retries.times_s)
         counts = (counts - np.diff(failed, prepend=failed[0]).clip(min=0)).clip(min=0)
     steps = recording.timeline(series_names.STEPS, process=retries.process)
@@ -70,7 +70,7 @@ def _fragmentation(
     ledger: Ledger, allocator: Allocator, retries: int, advise: Callable[[str], str]
 ) -> Finding | None:
     live, reserved, total = allocator.live, allocator.reserved, ledger.total_bytes
-    split = allocator.timelines.get(series_names.INACTIVE_SPLIT)
+    split = allocator.split
     if not (total and reserved and split):
         return None
     # Between steps most of the cache is in split blocks that the next step fills again. Only what
@@ -89,7 +89,7 @@ def _fragmentation(
     why = f"the allocator held {size(holds)} for tensors that never took more than"
     why += f" {size(most[worst])}; the gaps between them can be neither joined nor given back"
     if retries:
-        why += f", and {counted(retries, 'request')} succeeded only on a second try"
+        why += f", and {retried(retries)}"
     return Finding(
         kind="fragmentation",
         severity="medium" if retries else "low",
@@ -123,10 +123,9 @@ def _retries(
     return Finding(
         kind="allocation_retries",
         severity="medium" if retries.total >= ALARMING_RETRIES else "low",
-        title=f"{ledger.device} is nearly out of memory: {counted(retries.total, 'request')}"
-        " succeeded only on a second try",
+        title=f"{ledger.device} is nearly out of memory: {retried(retries.total)}",
         why=f"from {duration(first_s)} on, the allocator had to stall the device and empty its"
-        f" cache to find room; live tensors reached {size(live)}{share}",
+        f" cache to look for room; live tensors reached {size(live)}{share}",
         advice=advice,
         process=allocator.live.process,
         device=ledger.device,

@@ -18,16 +18,21 @@ LABELS = {
     "live": "live tensors",
     "cached": "cached and reusable",
     "fragmented": "fragmented",
+    "private_pools": "private pools, unused",
     "pool": "preallocated pool, unused",
     "outside": "outside the allocator",
     "job": "the job",
+    "pinned": "pinned",
     "other_processes": "other processes",
     "driver": "the driver's reserve",
     "unexplained": "unexplained",
     "free": "free",
 }
 # Where memory that was in use only between two samples must have come from.
-_SPARE = ("cached", "pool", "fragmented", "free", "unexplained", "job", "other_processes")
+_SPARE = (
+    *("cached", "private_pools", "pool", "fragmented"),
+    *("free", "unexplained", "job", "other_processes"),
+)
 # The driver may never list a process that is gone this soon.
 _BRIEF_S = 2.0
 _TIGHT_SHARE = 0.05
@@ -45,6 +50,11 @@ class Entry:
 
     def known(self, *names: str) -> int:
         return sum(self.parts.get(name) or 0 for name in names)
+
+    @property
+    def in_use(self) -> int:
+        """By the job. On an accelerator, that leaves out what its allocators hold in reserve."""
+        return self.known("live", "job", "pinned")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -97,13 +107,15 @@ class Ledger:
         """The moment of a span at which least was free, or the last of them."""
         first, last = self.times_s.searchsorted([start_s, end_s], side="right")
         entries = map(self.at, self.times_s[max(first - 1, 0) : max(last, 1)][::-1].tolist())
-        return min(entries, key=lambda entry: entry.known("free") or -entry.known("live", "job"))
+        return min(entries, key=lambda entry: entry.known("free") or -entry.in_use)
 
     def at_peak(self, peak_bytes: int | None = None) -> Entry:
         """The job's highest use, which is `peak_bytes` if that is known to be above the samples."""
         use = next(n for n in ("live", "job", "unexplained") if self.parts.get(n) is not None)
         levels, free = self.parts[use], self.parts.get("free")
         assert levels is not None
+        if (pinned := self.parts.get("pinned")) is not None:
+            levels = levels + pinned
         if self.usages[1:] and self.times_s[-1] >= (from_s := self.hardware.rolled_up_until_s) > 0:
             levels = np.where(self.times_s >= from_s, levels, -1)
         highest = np.flatnonzero(levels == levels.max())
@@ -114,7 +126,7 @@ class Ledger:
             if mark.peak > peak:
                 time_s, peak = mark.times_s[mark.values.argmax()], mark.peak
         entry = self.at(time_s)
-        missing = int(max(peak, peak_bytes or 0)) - entry.known(use)
+        missing = int(max(peak, peak_bytes or 0)) - entry.known(use, "pinned")
         for name in _SPARE:
             if name != use and (taken := min(missing, entry.known(name))) > 0:
                 entry.parts[name] = entry.known(name) - taken
@@ -155,14 +167,18 @@ def _on_host(hardware: Hardware, total: int | None) -> tuple[Floats, _Parts] | N
     if job is None:
         return None
     times_s, limits = job.times_s, hardware.timelines(series_names.FREE, series_names.CGROUP_FREE)
+    own: _Parts = {"job": job.values}
+    if pins := hardware.timelines(series_names.PINNED):
+        pinned = sum(held(released(each), times_s) for each in pins)
+        own = {"job": (job.values - pinned).clip(min=0), "pinned": np.minimum(pinned, job.values)}
     if not (total and limits):
-        return times_s, {"job": job.values, "other_processes": None, "free": None}
+        return times_s, own | {"other_processes": None, "free": None}
     read_s = moments(limits)
     free = np.min([held(limit, read_s, limit.values[0]) for limit in limits], axis=0)
     others = remainder(
         attrs.evolve(limits[0], times_s=read_s, values=total - free), [released(job)]
     )
-    return times_s, {"job": job.values, "other_processes": held(others, times_s, others.values[0])}
+    return times_s, own | {"other_processes": held(others, times_s, others.values[0])}
 
 
 def _on_accelerator(
@@ -217,7 +233,11 @@ def _of_the_job(usages: list[ProcessUsage], times_s: Floats) -> _Parts:
                 unknown += [unused, "outside"]
                 continue
             spare = (held(allocator.reserved, times_s) * present - live).clip(min=0)
-            if split := allocator.timelines.get(series_names.INACTIVE_SPLIT):
+            if pools := allocator.timelines.get(series_names.PRIVATE_POOLS):
+                private = np.minimum(held(pools, times_s), spare)
+                sums["private_pools"] += private
+                spare -= private
+            if split := allocator.split:
                 fragmented = np.minimum(held(split, times_s), spare)
                 sums["fragmented"] += fragmented
                 spare -= fragmented

@@ -16,6 +16,8 @@ from stormlog._model.records import Process
 # No process has a context on a GPU this soon after it starts.
 _SOONEST_CONTEXT_S = 0.5
 _LEAST_CONTEXT_BYTES = 64 * MIB
+# The driver may never list a process that is gone this soon.
+_BRIEF_S = 2.0
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -30,6 +32,15 @@ class Allocator:
     @property
     def reserved(self) -> Timeline | None:
         return self.timelines.get(series_names.RESERVED)
+
+    @property
+    def split(self) -> Timeline | None:
+        """The gaps in its segments. Those of a private pool are closed to others in any case."""
+        split = self.timelines.get(series_names.INACTIVE_SPLIT)
+        if split and (private := self.timelines.get(series_names.PRIVATE_SPLIT)):
+            values = (split.values - held(private, split.times_s)).clip(min=0)
+            return attrs.evolve(split, values=values)
+        return split
 
     def count(self, name: str) -> int:
         """How far one of its counters rose. A job may reset them, or have begun before us."""
@@ -60,6 +71,12 @@ class ProcessUsage:
     def span_s(self) -> tuple[float, float]:
         timelines = [*self.holdings, *(each.live for each in self.allocators)]
         return min(t.times_s[0] for t in timelines), max(t.times_s[-1] for t in timelines)
+
+
+def are_listed(usages: list[ProcessUsage]) -> bool:
+    """Whether the driver gave each one's share, so that all the rest is somebody else's."""
+    lasting = [each for each in usages if each.span_s[1] - each.span_s[0] > _BRIEF_S]
+    return bool(usages) and all(each.driver for each in lasting or usages)
 
 
 def usages_of(recording: Recording, hardware: Hardware) -> list[ProcessUsage]:
@@ -98,11 +115,15 @@ def _allocator(recording: Recording, hardware: Hardware, live: Timeline) -> Allo
         if (event.plugin, event.device) == (live.plugin, name):
             seen = event
     used = hardware.timeline(series_names.USED)
-    if seen.preallocated and seen.limit_bytes and series_names.RESERVED not in timelines:
-        # It takes its limit at once, but settles for less if the device is too full for that.
+    first = seen.first_pool_bytes or seen.limit_bytes
+    if seen.preallocated and first and series_names.RESERVED not in timelines:
+        # It takes that at once, but settles for less if the device is too full.
         drivers = [t for t in hardware.timelines(series_names.DRIVER) if t.process == live.process]
-        if all(timeline.peak >= seen.limit_bytes for timeline in (*drivers, used) if timeline):
-            pool = np.full_like(live.values, seen.limit_bytes)
+        is_taken = all(timeline.peak >= first for timeline in (*drivers, used) if timeline)
+        needed = max(live.peak, timelines.get(series_names.ALLOCATED_PEAK, live).peak)
+        # One without a limit grows when it must, and nobody says how far.
+        if is_taken and needed <= first:
+            pool = np.full_like(live.values, first)
             timelines[series_names.RESERVED] = attrs.evolve(live, values=pool)
     return Allocator(seen=seen, timelines=timelines)
 
@@ -124,6 +145,9 @@ def _under_another_id(
         default=-1.0,
     )
     listed = {t: held(t, middle)[0] for t in hardware.timelines(series_names.NEIGHBOUR)}
+    # One id has stood for several processes.
+    if any(timeline.series.pid is None for timeline in listed):
+        return None
     fitting = [t for t, size in listed.items() if size > least and t.times_s[0] > started_s]
     used, reserve = (
         sum(held(timeline, middle)[0] for timeline in hardware.timelines(name))

@@ -22,6 +22,7 @@ _OF_PROCESS = {
     series_names.PRIVATE: "Written pages that no other process shares.",
     series_names.HEAP_USED: "What malloc has handed out.",
     series_names.HEAP_FREE: "Freed memory in the C heap.",
+    series_names.PINNED: "Page-locked memory that the framework holds, cache included.",
     series_names.MODULES: "Imported Python modules.",
     series_names.STEPS: "Steps so far.",
     series_names.PASS_AGE: "How long one slow pass through a model has run, or 0 after it.",
@@ -30,7 +31,9 @@ _OF_PROCESS = {
     series_names.RESERVED: "Held by the framework's allocator, cache included.",
     series_names.RESERVED_PEAK: "The allocator's high-water mark of held memory.",
     series_names.INACTIVE_SPLIT: "Free memory in the allocator's partly used segments.",
-    series_names.ALLOC_RETRIES: "Allocations that succeeded only after the cache was emptied.",
+    series_names.PRIVATE_POOLS: "Free memory in the allocator's private pools.",
+    series_names.PRIVATE_SPLIT: "Free memory in the partly used segments of private pools.",
+    series_names.ALLOC_RETRIES: "Allocations that were tried again after emptying the cache.",
     series_names.OOMS: "Allocations that failed.",
     series_names.DRIVER: "What the driver charges to the process.",
 }
@@ -53,7 +56,8 @@ _COUNTERS = {
 }
 # Of the others, a sum over processes would count shared pages twice or add unrelated moments.
 _ADDITIVE = {
-    *(series_names.PSS, series_names.PRIVATE),
+    *(series_names.PSS, series_names.PRIVATE, series_names.PINNED),
+    *(series_names.PRIVATE_POOLS, series_names.PRIVATE_SPLIT),
     *(
         series_names.ALLOCATED,
         series_names.RESERVED,
