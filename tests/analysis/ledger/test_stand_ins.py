@@ -95,7 +95,8 @@ def test_a_job_that_the_ledger_found_is_not_called_unmeasured(run):
 
 def test_retries_after_the_first_steps_are_told_once_while_the_job_runs(run):
     before = run.process.stderr.partition("Traceback")[0]
-    assert before.count("cuda:0 is nearly out of memory: 4 requests succeeded") == 1
+    notice = "cuda:0 is nearly out of memory: the allocator had to retry at least 4 requests"
+    assert before.count(notice) == 1
 
 
 def test_the_verdict_leaves_out_the_setting_that_is_on(run):

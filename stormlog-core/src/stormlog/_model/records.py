@@ -1,6 +1,7 @@
 """The things that are measured, and what is concluded about them."""
 
 import ntpath
+import re
 from typing import Any, Literal, get_args
 
 import attrs
@@ -8,6 +9,9 @@ import attrs
 from stormlog._base.display import Displayed
 
 HOST = "host"
+
+# The models of DGX Spark, Jetson and Apple. Most ways to ask about a GPU tell only its name.
+_INTEGRATED = re.compile(r"\b(?:GB10|Orin|Thor|Xavier|Tegra|Apple|Metal|METAL)\b")
 
 Severity = Literal["info", "low", "medium", "high", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
@@ -42,6 +46,10 @@ class Device:
     capacity_bytes: int | None = None
     model: str | None = None
     uuid: str | None = None
+    # It has no memory of its own, and takes from the host's RAM.
+    integrated: bool = attrs.Factory(
+        lambda self: bool(_INTEGRATED.search(self.model or "")), takes_self=True
+    )
 
 
 @attrs.frozen(kw_only=True)

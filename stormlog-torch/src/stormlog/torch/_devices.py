@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from stormlog.plugin import Device
+import attrs
+
+from stormlog.plugin import Device, cuda_uuid
 
 
 def describe(torch: Any, kind: str, index: int) -> Device:
@@ -15,15 +17,20 @@ def describe(torch: Any, kind: str, index: int) -> Device:
         return Device(name=name, capacity_bytes=limit() if limit else None, model="Apple GPU")
     properties = getattr(torch, kind).get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
+    is_nvidia = kind == "cuda" and not torch.version.hip
     # AMD's cards that have no id all answer "XX", which would make them one device.
     if not uuid.removeprefix("5858").strip("0-"):
-        uuid = ""
-    elif kind == "cuda" and not torch.version.hip:
+        # PyTorch 2.4 does not tell it, and without it nobody can say what is free on this GPU.
+        uuid = (is_nvidia and cuda_uuid(index, properties.name)) or ""
+    elif is_nvidia:
         # NVML's spelling, by which the two plugins' figures are matched.
         uuid = ("MIG-" if " MIG " in properties.name else "GPU-") + uuid
-    return Device(
+    device = Device(
         name=name, capacity_bytes=properties.total_memory, model=properties.name, uuid=uuid or None
     )
+    # AMD's integrated GPUs may have a part of the RAM set aside, which the host does not count.
+    is_integrated = is_nvidia and getattr(properties, "is_integrated", False)
+    return attrs.evolve(device, integrated=True) if is_integrated else device
 
 
 def accelerators(torch: Any) -> Iterator[Device]:
@@ -31,6 +38,18 @@ def accelerators(torch: Any) -> Iterator[Device]:
         backend = getattr(torch, kind)
         if backend.device_count() and (kind == "mps" or backend.is_available()):
             yield from (describe(torch, kind, index) for index in range(backend.device_count()))
+
+
+def open_devices(torch: Any) -> Iterator[tuple[str, int]]:
+    """Those on which the job may have memory. Asking starts none."""
+    # `is_initialized` only tests flags, and is False in a fork of a process that was.
+    if torch.cuda.is_initialized():
+        # In some versions `device_count` would ask NVML or AMD's SMI, and keep the answer.
+        indices = range(torch._C._cuda_getDeviceCount())
+        # A rank sees all of its node's GPUs, and each reading builds some 30 dicts.
+        yield from (("cuda", i) for i in indices if torch._C._cuda_hasPrimaryContext(i))
+    if torch.xpu.is_initialized():
+        yield from (("xpu", index) for index in range(torch.xpu.device_count()))
 
 
 def built_for(torch: Any) -> str | None:

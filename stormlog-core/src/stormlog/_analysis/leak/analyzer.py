@@ -18,6 +18,7 @@ from stormlog._analysis.leak.trend import (
     may_be_a_tooth,
 )
 from stormlog._analysis.status import ending_of
+from stormlog._analysis.timelines.hardware import hardware_of
 from stormlog._base.text import MIB, size
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
@@ -151,7 +152,7 @@ def _finding(
     count = steps and (steps.at(growth.end_s) or 0) - (steps.at(growth.start_s) or 0)
     per_step = growth.bytes / count if count and count >= 4 else None
     device = timeline.series.device
-    bounded = not died and _levels_off_in_time(recording, device, growth, explanation)
+    bounded = not died and _levels_off_in_time(recording, timeline, growth, explanation)
     what = "Bounded growth" if bounded else "Leak"
     evidence: dict[str, Any] = {
         "series": timeline.series.name,
@@ -185,16 +186,28 @@ def _finding(
     )
 
 
-def _capacity(recording: Recording, device: str) -> int | None:
-    seen = [event.device for event in recording.events(DeviceSeen) if event.device.name == device]
-    return next((one.capacity_bytes for one in seen if one.capacity_bytes), None)
+def _most_bytes(recording: Recording, timeline: Timeline, time_s: float) -> float | None:
+    """How high it could rise, beside what others held of an accelerator at that time."""
+    hardware = next((each for each in hardware_of(recording) if timeline in each.devices), None)
+    if hardware is None or hardware.name == HOST:
+        name = timeline.series.device
+        seen = (event.device for event in recording.events(DeviceSeen) if event.device.name == name)
+        return next((one.capacity_bytes for one in seen if one.capacity_bytes), None)
+    limits: list[float | None] = [hardware.most_bytes(timeline.series.name)]
+    if free := hardware.timeline(series_names.FREE):
+        for own in hardware.timelines(series_names.RESERVED, series_names.DRIVER):
+            if own.process == timeline.process and (left := free.at(time_s)) is not None:
+                limits.append((own.at(time_s) or 0) + left)
+    return min(filter(None, limits), default=None)
 
 
 def _levels_off_in_time(
-    recording: Recording, device: str, growth: Growth, explanation: Explanation
+    recording: Recording, timeline: Timeline, growth: Growth, explanation: Explanation
 ) -> bool:
-    most, capacity = explanation.most_bytes, _capacity(recording, device)
-    return bool(most is not None and capacity and growth.start_bytes + most < capacity)
+    if explanation.most_bytes is None:
+        return False
+    limit = _most_bytes(recording, timeline, growth.end_s)
+    return bool(limit and growth.start_bytes + explanation.most_bytes < limit)
 
 
 def _rate(growth: Growth, per_step: float | None) -> str:

@@ -69,9 +69,12 @@ def labels_of(entry: Entry) -> dict[str, str]:
         labels["cached"] = "cached, unused"
     if parts.get("live") is not None or "pinned" in parts:
         labels["job"] = "the rest of the job"
-    if parts.get("job") is not None:
+    # Beside live tensors, that may be only a part of the job, whose context is then unexplained.
+    if parts.get("job") is not None and None in (parts.get("live"), parts.get("free")):
         unknown = [name for name in unknown if name in ("other_processes", "free")]
-    if unknown:
+    if unknown == ["other_processes"] and parts.get("job") is not None:
+        labels["unexplained"] = "the job's GPU memory or other processes"
+    elif unknown:
         labels["unexplained"] = _either([labels[name].partition(",")[0] for name in unknown])
     return {name: labels[name] for name, part in parts.items() if part is not None}
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from stormlog._analysis.ledger.fragmentation import retries_of
 from stormlog._analysis.ledger.ledger import Ledger
-from stormlog._analysis.ledger.process_usage import Allocator
+from stormlog._analysis.ledger.process_usage import Allocator, are_listed
 from stormlog._base.text import duration, size
 from stormlog._model import series_names
 from stormlog._model.recording import Recording
@@ -63,6 +63,9 @@ def two_frameworks(recording: Recording, ledger: Ledger) -> Iterator[Finding]:
 
 def neighbours(ledger: Ledger, time_s: float) -> dict[int, int]:
     """The largest processes on the device that are not the job's, by the driver's ids."""
+    # Any of them may be a process of the job's that the driver knows by another id.
+    if not are_listed(ledger.usages):
+        return {}
     own = {usage.driver.series.pid for usage in ledger.usages if usage.driver}
     sizes = {
         timeline.series.pid: int(timeline.at(time_s) or 0)

@@ -7,10 +7,11 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stormlog._analysis.ledger.process_usage import Allocator, ProcessUsage, usages_of
+from stormlog._analysis.ledger.process_usage import Allocator, ProcessUsage, are_listed, usages_of
 from stormlog._analysis.timelines.hardware import Hardware, hardware_of
 from stormlog._analysis.timelines.levels import Floats, held, moments, released, remainder
 from stormlog._model import series_names
+from stormlog._model.events import Unmeasured
 from stormlog._model.recording import Recording, Timeline, per_recording
 from stormlog._model.records import HOST
 
@@ -33,8 +34,6 @@ _SPARE = (
     *("cached", "private_pools", "pool", "fragmented"),
     *("free", "unexplained", "job", "other_processes"),
 )
-# The driver may never list a process that is gone this soon.
-_BRIEF_S = 2.0
 _TIGHT_SHARE = 0.05
 _MOST_CONTEXT_BYTES = 2**30
 
@@ -150,8 +149,9 @@ def _ledgers(recording: Recording) -> Iterator[Ledger]:
         usages = [] if hardware.name == HOST else usages_of(recording, hardware)
         if hardware.name == HOST:
             found = _on_host(hardware, total)
+            found = found and _with_integrated_gpus(recording, hardware, *found)
         elif usages or not has_job:
-            found = _on_accelerator(hardware, total, usages)
+            found = _on_accelerator(hardware, total, usages, _in_ram(everything, hardware))
         else:
             continue
         if found:
@@ -181,8 +181,36 @@ def _on_host(hardware: Hardware, total: int | None) -> tuple[Floats, _Parts] | N
     return times_s, own | {"other_processes": held(others, times_s, others.values[0])}
 
 
+def _with_integrated_gpus(
+    recording: Recording, host: Hardware, times_s: Floats, parts: _Parts
+) -> tuple[Floats, _Parts]:
+    """Such a GPU's memory is RAM that is in no process's figures, and would pass for others'."""
+    gpus = [h for h in hardware_of(recording) if h.is_integrated and h.host == host.host]
+    job, others = parts["job"], parts["other_processes"]
+    if not gpus or job is None or others is None:
+        return times_s, parts
+    usages = [usage for gpu in gpus for usage in usages_of(recording, gpu)]
+    # Where some of it is in the job's resident memory after all, it must not count twice.
+    own = np.minimum(sum(usage.at_least(times_s) for usage in usages), others)
+    ram, cgroup = map(host.timeline, (series_names.FREE, series_names.CGROUP_FREE))
+    if ram and cgroup:
+        # No cgroup is charged for it, so it matters only once the RAM is the nearer limit.
+        own = np.minimum(own, (held(cgroup, times_s) - held(ram, times_s)).clip(min=0))
+    is_known = all(usage.driver or usage.is_itemised for usage in usages)
+    if not usages:
+        is_known = all(e.what != series_names.JOBS_SHARE for e in recording.events(Unmeasured))
+    rest = "other_processes" if is_known else "unexplained"
+    return times_s, parts | {"job": job + own, "other_processes": None} | {rest: others - own}
+
+
+def _in_ram(everything: list[Hardware], gpu: Hardware) -> Timeline | None:
+    """The job's memory on the host, if that takes room from this GPU."""
+    hosts = (h for h in everything if h.name == HOST and h.host == gpu.host and gpu.is_integrated)
+    return next((host.timeline(series_names.JOB) for host in hosts), None)
+
+
 def _on_accelerator(
-    hardware: Hardware, total: int | None, usages: list[ProcessUsage]
+    hardware: Hardware, total: int | None, usages: list[ProcessUsage], in_ram: Timeline | None
 ) -> tuple[Floats, _Parts] | None:
     taken, reserve = _taken(hardware, total)
     own = [t for each in usages for t in (*each.holdings, *(a.live for a in each.allocators))]
@@ -194,8 +222,7 @@ def _on_accelerator(
         times_s = times_s[(times_s >= min(starts_s)) & (times_s <= max(ends_s))]
     parts: _Parts = _of_the_job(usages, times_s) if usages else {"job": None}
 
-    lasting = [each for each in usages if each.span_s[1] - each.span_s[0] > _BRIEF_S]
-    is_listed = bool(usages) and all(each.driver for each in lasting or usages)
+    is_listed = are_listed(usages)
     if usages and not is_listed:
         parts.setdefault("outside", None)
     parts["other_processes"] = None
@@ -203,6 +230,9 @@ def _on_accelerator(
         return times_s, parts | {"free": None}
     rest = remainder(taken, [released(t) for each in usages for t in each.holdings])
     levels = held(rest, times_s, rest.values[0])
+    if in_ram:
+        on_host, job = np.minimum(held(in_ram, times_s), levels), parts.get("job")
+        parts["job"], levels = on_host if job is None else job + on_host, levels - on_host
     if reserve:
         parts["driver"] = np.minimum(levels, reserve)
     parts["other_processes" if is_listed else "unexplained"] = (levels - reserve).clip(min=0)

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from stormlog._analysis.timelines.hardware import Hardware
-from stormlog._analysis.timelines.levels import cut, held, remainder
+from stormlog._analysis.timelines.levels import Floats, cut, held, released, remainder
 from stormlog._base.text import MIB
 from stormlog._model import series_names
 from stormlog._model.events import AllocatorSeen
@@ -66,6 +66,11 @@ class ProcessUsage:
     def holdings(self) -> list[Timeline]:
         """The best figures for all that it holds."""
         return [self.driver] if self.driver else [a.reserved or a.live for a in self.allocators]
+
+    def at_least(self, times_s: Floats) -> Floats:
+        """What it holds. The driver's figure is the fuller one, and the allocators' the fresher."""
+        own = sum(held(released(each.reserved or each.live), times_s) for each in self.allocators)
+        return np.maximum(own, held(released(self.driver), times_s) if self.driver else 0 * times_s)
 
     @property
     def span_s(self) -> tuple[float, float]:

@@ -123,7 +123,6 @@ def _device_gauge(hardware: Hardware, use: DeviceUse | None, clock: _Clock) -> D
         return None
     name = level.timelines[0].series.name
     marks = hardware.timelines(_MARKS.get(name, name))
-    capacities = (device.capacity_bytes for device in hardware.described_by(name))
     used = None if name == series_names.USED else hardware.timeline(series_names.USED)
     return DeviceGauge(
         name=hardware.name,
@@ -131,7 +130,7 @@ def _device_gauge(hardware: Hardware, use: DeviceUse | None, clock: _Clock) -> D
         level=level,
         is_whole=name == series_names.USED,
         peak_bytes=max(level.peak, (use and use.peak_bytes) or 0, *(t.peak for t in marks)),
-        capacity_bytes=next(filter(None, capacities), use.capacity_bytes if use else None),
+        capacity_bytes=hardware.most_bytes(name) or (use.capacity_bytes if use else None),
         used_bytes=used.last if used else None,
         state=clock.state(hardware.host, level.end_s),
     )

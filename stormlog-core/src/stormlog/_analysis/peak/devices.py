@@ -34,8 +34,7 @@ def device_uses(recording: Recording) -> list[DeviceUse]:
 
 def device_use(recording: Recording, hardware: Hardware) -> DeviceUse | None:
     name, group = hardware.name, list(hardware.devices)
-    # An allocator's limit binds before the hardware's does.
-    capacity = hardware.capacity_bytes(series_names.ALLOCATED)
+    capacity = hardware.most_bytes(series_names.ALLOCATED)
     phase_peaks = _phase_peaks(recording, {timeline.process for timeline in group})
     in_phases = [phase_peaks.get((t.process, t.series.device)) for t in group]
     if name == HOST:

@@ -6,7 +6,7 @@ import attrs
 
 from stormlog._base.text import MIB
 from stormlog._model import series_names
-from stormlog._model.events import DeviceSeen
+from stormlog._model.events import AllocatorSeen, DeviceSeen
 from stormlog._model.format import RolledUp
 from stormlog._model.recording import Recording, Timeline, per_recording
 from stormlog._model.records import HOST, Device
@@ -14,6 +14,8 @@ from stormlog._model.records import HOST, Device
 # A level reading is stored about once a second, and a kill loses the last second.
 _UNWRITTEN_S = 2.0
 _LEAST_GROWTH_BYTES = 64 * MIB
+_OF_THE_WHOLE = (series_names.USED, series_names.FREE, series_names.DRIVER_RESERVE)
+_OF_THE_DRIVER = (*_OF_THE_WHOLE, series_names.DRIVER, series_names.NEIGHBOUR)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -40,6 +42,19 @@ class Hardware:
     def capacity_bytes(self, *names: str) -> int | None:
         """From the first description that has one."""
         return next(filter(None, (d.capacity_bytes for d in self.described_by(*names))), None)
+
+    def most_bytes(self, name: str) -> int | None:
+        """How high a series can rise: an allocator's limit binds unless the hardware's is lower."""
+        wholes = (self.devices[t].capacity_bytes for t in self.timelines(series_names.FREE))
+        return min(filter(None, (self.capacity_bytes(name), *wholes)), default=None)
+
+    @property
+    def is_integrated(self) -> bool:
+        return any(device.integrated for device in self.devices.values())
+
+    def without(self, *names: str) -> "Hardware":
+        kept = {t: device for t, device in self.devices.items() if t.series.name not in names}
+        return attrs.evolve(self, devices=kept)
 
 
 @per_recording
@@ -80,10 +95,33 @@ def hardware_of(recording: Recording) -> list[Hardware]:
         Hardware(name="", host=h, devices=group, rolled_up_until_s=until_s[h], window_s=window_s[h])
         for (h, _), group in groups.items()
     ]
-    return [
+    named = [
         attrs.evolve(h, name=h.described_by(series_names.ALLOCATED)[0].name, devices=_lasting(h))
         for h in found
     ]
+    hosts = {hardware.host: hardware for hardware in named if hardware.name == HOST}
+    unified = {
+        (e.process, e.plugin, e.device) for e in recording.events(AllocatorSeen) if e.unified
+    }
+    for index, hardware in enumerate(named):
+        if any((t.process, t.plugin, t.series.device) in unified for t in hardware.devices):
+            # The driver charges those pages to nobody, so they would pass for other processes'.
+            named[index] = hardware.without(*_OF_THE_DRIVER)
+        elif hardware.is_integrated and hardware.host in hosts:
+            named[index] = _on_the_hosts_ram(hardware, hosts[hardware.host])
+    return named
+
+
+def _on_the_hosts_ram(gpu: Hardware, host: Hardware) -> Hardware:
+    """What is free on an integrated GPU is what is free in the RAM, whatever a cgroup allows."""
+    devices = [*gpu.described_by(), *host.described_by()]
+    ram_bytes = max(device.capacity_bytes or 0 for device in devices)
+    free = host.timeline(series_names.FREE)
+    if free is None or free.peak > ram_bytes:
+        return gpu
+    free = attrs.evolve(free, series=attrs.evolve(free.series, device=gpu.name))
+    whole = attrs.evolve(devices[0], capacity_bytes=ram_bytes, integrated=True)
+    return attrs.evolve(gpu, devices=gpu.without(*_OF_THE_WHOLE).devices | {free: whole})
 
 
 def _lasting(hardware: Hardware) -> dict[Timeline, Device]:
