@@ -9,7 +9,7 @@
  * SHOWN is 1 in full, 2 without its size, 0 not at all, or 3 only as a client of the Multi-Process
  * Service. A line with an OWNER, which is a real process id, counts while that process lives.
  * A whole GPU's ID is its index. MIG instance i of GPU g has the ID 100 * (g + 1) + i.
- * With $FAKE_NVML_GARBLED set, a GPU's name is not UTF-8.
+ * A GPU's name is $FAKE_MODEL if that is set. With $FAKE_NVML_GARBLED set, it is not UTF-8.
  * Each call's name is appended to the file that $FAKE_NVML_CALLS names, if that is set.
  */
 #include <signal.h>
@@ -124,6 +124,7 @@ int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *count) {
 
 int nvmlDeviceGetName(void *handle, char *text, unsigned size) {
     snprintf(text, size, "NVIDIA Stand-in%s", id_of(handle) < 100 ? "" : " MIG 1g.10gb");
+    if (getenv("FAKE_MODEL")) snprintf(text, size, "%s", getenv("FAKE_MODEL"));
     if (getenv("FAKE_NVML_GARBLED")) text[0] = (char)0xf8;
     return OK;
 }

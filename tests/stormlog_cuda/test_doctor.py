@@ -4,6 +4,7 @@ import ctypes.util
 import json
 import os
 
+import psutil
 import pytest
 from stormlog_cuda.stand_in import (
     HOST_PID,
@@ -11,6 +12,7 @@ from stormlog_cuda.stand_in import (
     MISMATCH,
     NO_PERMISSION,
     NOT_LOADED,
+    NOT_SUPPORTED,
     TOTAL,
     UNKNOWN,
     WITHOUT_SIZE,
@@ -81,10 +83,22 @@ def test_doctor_lists_a_healthy_gpu_with_no_limit_but_sampling(library, tmp_path
             "capacity_bytes": TOTAL,
             "model": "NVIDIA Stand-in",
             "uuid": f"GPU-{uuid(0)}",
+            "integrated": False,
         }
     ]
     (limitation,) = found["limitations"]
     assert "no high-water mark" in limitation
+
+
+def test_doctor_says_that_a_gpu_shares_the_ram_and_that_all_are_process_1(library, tmp_path):
+    lines = [gpu(0, memory=NOT_SUPPORTED), *[process(0, 1, MIB)] * 2]
+    environment = machine(library, tmp_path, *lines) | {"FAKE_MODEL": "NVIDIA GB10"}
+    (found,) = ask("doctor", tmp_path, environment)["examined"]
+    (device,) = found["devices"]
+    assert (device["integrated"], device["capacity_bytes"]) == (True, psutil.virtual_memory().total)
+    _, shared, sandboxed = found["limitations"]
+    assert "shares the host's RAM" in shared
+    assert "gVisor" in sandboxed
 
 
 def test_doctor_says_what_cannot_be_measured_and_why(library, tmp_path):

@@ -32,6 +32,7 @@ from support import MIB, analysis, cli, run_job, write_job
 HEADER = "import os, sys, time; from stormlog_cuda.stand_in import *\n"
 # The test's own process is alive, and no part of the job.
 NEIGHBOUR = os.getpid()
+_OF_PROCESSES = ("driver_bytes", "neighbour_bytes")
 
 
 def run_on(library, folder, lines, source, *options):
@@ -131,6 +132,7 @@ def test_a_leak_that_only_the_driver_sees_is_reported(library, tmp_path):
     ("how", "reason"),
     [
         ("pid=HOST_PID", "lists none of the job's processes"),
+        ("pid=1", "gVisor"),
         ("shown=NOT_AT_ALL", "lists none of the job's processes"),
         ("shown=WITHOUT_SIZE", "lists processes without their memory"),
     ],
@@ -145,6 +147,34 @@ def test_a_share_that_the_driver_does_not_give_is_unknown_with_a_reason(
     assert run.recording.timeline("used_bytes", device="nvml:0").peak == RESERVE + 800 * MIB
     (note,) = notes_of(run)
     assert reason in note
+
+
+@pytest.mark.parametrize(
+    ("is_gvisor", "sizes", "read"),
+    [
+        (False, [900], {("driver_bytes", 1): 900}),
+        (True, [900], {("neighbour_bytes", 1): 900}),
+        (False, [900, 900], {("neighbour_bytes", None): 900}),
+    ],
+    ids=["in a container", "under gVisor", "listed twice"],
+)
+def test_a_job_that_is_process_1_is_credited_only_if_that_means_no_other(
+    library, tmp_path, is_gvisor, sizes, read
+):
+    source = f"""
+        import types
+        from stormlog.cuda import _collector
+        _collector.is_gvisor = lambda: {is_gvisor}
+        collector = _collector.DriverMemory()
+        collector.sink = types.SimpleNamespace(pids=lambda: [1, 8], declare=lambda event: None)
+        collector._connect()
+        readings = collector.sample().items()
+        print({{(s.name, s.pid): n >> 20 for s, n in readings if s.name in {_OF_PROCESSES}}})
+    """
+    lines = [gpu(0), *(process(0, 1, size * MIB) for size in sizes)]
+    command = [sys.executable, write_job(tmp_path, source)]
+    environment = os.environ | machine(library, tmp_path, *lines)
+    assert subprocess.check_output(command, env=environment, text=True) == f"{read}\n"
 
 
 def test_a_cpu_job_beside_a_growing_neighbour_gets_no_gpu_and_no_note(library, tmp_path):

@@ -34,6 +34,10 @@ _PROCESS = re.compile(
 )
 # A process may put its command line, and so a secret, in its name.
 _OPTIONS = re.compile(r"(?: -|--| ?(?<!\S)\S*(?:=|://)).*")
+# What a container starts first, and uses no GPU.
+_INIT = re.compile(
+    r"(?:\S*[-_])?(?:init|tini|tini-static|sh|bash|sleep|tail|pause|systemd)(?: .*)?"
+)
 _LONGEST_LINE = 500
 _MOST_GPUS, _MOST_PROCESSES = 4096, 10_000
 # Fewer tables, or tables of a shorter time, say nothing of the job in whose log they stand.
@@ -69,7 +73,7 @@ class Tables:
         self._lines = 0
         self._gpus: dict[tuple[str, str], _Readings] = {}
         self._process_count = 0
-        self._is_damaged = self._has_begun = False
+        self._is_damaged = self._has_begun = self._all_are_pid_1 = False
         # Each of a launcher's tasks draws its own.
         self._tables: dict[str, _Table] = defaultdict(_Table)
 
@@ -149,8 +153,10 @@ class Tables:
             return
         self._process_count += key not in gpu.processes
         sizes, reading = gpu.processes.setdefault(key, array("d")), len(gpu.levels) // 2 - 1
-        # A sandbox may list every process as the same one, each with the size of all.
-        if not sizes or sizes[-2] != reading:
+        is_repeated = bool(sizes) and sizes[-2] == reading
+        if key[0] == 1 and (is_repeated or _INIT.fullmatch(key[1].rpartition("/")[2])):
+            self._all_are_pid_1 = True
+        if not is_repeated:
             sizes.extend((reading, int(row["size"]) * MIB if row["size"] else math.nan))
 
     def add_to(self, draft: Draft) -> None:
@@ -164,6 +170,7 @@ class Tables:
             processes = {
                 key: (np.array(pairs[::2], int), np.array(pairs[1::2]))
                 for key, pairs in readings.processes.items()
+                if key[0] != 1 or not self._all_are_pid_1
             }
             capacity = int(readings.total) or None
             gpu = Gpu(
@@ -177,6 +184,8 @@ class Tables:
         draft.figures["tables"] = self.count
         if self.count == 1:
             draft.note("It shows one moment, and a job's peak may be higher.")
+        if self._all_are_pid_1:
+            draft.note("Who holds the memory is unknown: as under gVisor, all are listed as pid 1.")
         if self._is_damaged or any(t.above or t.is_at_processes for t in self._tables.values()):
             draft.partial("a table is cut short or damaged")
         add_gpus(draft, gpus, is_local=True)

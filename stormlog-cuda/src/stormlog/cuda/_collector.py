@@ -5,7 +5,7 @@ import time
 
 import attrs
 
-from stormlog.cuda._nvml import Driver, Gpu, Unavailable, may_be_installed
+from stormlog.cuda._nvml import Driver, Gpu, Unavailable, is_gvisor, may_be_installed
 from stormlog.plugin import (
     Budget,
     Collector,
@@ -22,6 +22,7 @@ FOREIGN_PIDS = (
     "the driver lists none of the job's processes; in a container it may know them only by the"
     " host's ids, unless that is started with --pid=host"
 )
+ALL_AS_ONE = "the driver lists only process 1, which under gVisor stands for every process"
 
 _ONLY_THE_SERVER = "the driver lists the server of the Multi-Process Service, and not its clients"
 _ALL = "NVIDIA's figures for the GPUs"
@@ -70,6 +71,7 @@ class DriverMemory(Collector):
         self._memory_budget = Budget(initial_s=0.03, share=0.0005)
         self._listing_budget = Budget(initial_s=0.1, share=0.001)
         self._found_job = False
+        self._all_are_pid_1 = is_gvisor()
         # Why the job may be on a GPU though the driver lists none of its processes.
         self._why_unlisted: str | None = None
 
@@ -113,7 +115,7 @@ class DriverMemory(Collector):
                 each.used_bytes = readings[each.used] = memory and memory.used
                 readings[each.free] = memory and memory.free
                 readings[each.reserve] = memory and each.reserve_bytes
-            pids, now_s = set(self.sink.pids()), time.monotonic()
+            pids, now_s = self._own(set(self.sink.pids())), time.monotonic()
             due = [each for each in watched if each.needs_listing(pids, now_s)]
         # Longest unlisted first, so that each GPU gets its turn when the budget is short.
         for each in sorted(due, key=lambda each: each.listed_s):
@@ -122,11 +124,17 @@ class DriverMemory(Collector):
                     readings |= self._list(each, pids)
         return readings
 
+    def _own(self, pids: set[int]) -> set[int]:
+        """The ids that mean the job's own processes when the driver lists them."""
+        return pids - {1} if self._all_are_pid_1 else pids
+
     def _list(self, watched: _Watched, pids: set[int]) -> dict[Series, float | None]:
         listed, name = watched.gpu.processes(pids), watched.gpu.device.name
         watched.listed_s = time.monotonic()
         if listed is None:
             return {}
+        self._all_are_pid_1 |= watched.gpu.repeats_pid_1
+        pids = self._own(pids)
         job = {pid: size for pid, size in listed.items() if pid in pids}
         watched.listed_used_bytes = watched.used_bytes
         # One that has left holds nothing. In a container, one of these is the job itself.
@@ -136,6 +144,11 @@ class DriverMemory(Collector):
             )
             for pid in watched.others | (listed.keys() - pids)
         }
+        if watched.gpu.repeats_pid_1:
+            # Each entry may have its own size or that of all, so none is any one process's.
+            del readings[Series(series_names.NEIGHBOUR, name, scope="device", pid=1)]
+            readings[Series(series_names.NEIGHBOUR, name, scope="device")] = listed[1] or 0
+            self.sink.declare(Unmeasured(what=series_names.JOBS_SHARE, reason=ALL_AS_ONE))
         watched.others, watched.holds_job = listed.keys() - pids, bool(job)
         self._found_job |= bool(job)
         if None in job.values():
@@ -145,6 +158,8 @@ class DriverMemory(Collector):
             # Some drivers list nothing at all to a container.
             if has_foreign_pids(listed) if listed else watched.has_filled():
                 self._why_unlisted = FOREIGN_PIDS
+            elif listed.keys() == {1}:
+                self._why_unlisted = ALL_AS_ONE
             elif len(listed) == 1 and _is_mps_server(*listed):
                 self._why_unlisted = _ONLY_THE_SERVER
         return readings | {Series(series_names.DRIVER, name, pid=pid): n for pid, n in job.items()}

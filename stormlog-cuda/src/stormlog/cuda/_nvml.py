@@ -1,16 +1,22 @@
 """Ask NVIDIA's driver about its GPUs. Nothing here creates a CUDA context."""
 
+import os
 import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
+
+import attrs
 
 from stormlog.plugin import Device, Unmeasured
 
 _LIBRARY = "libnvidia-ml.so.1"
 NO_LIBRARY = "NVIDIA's driver is not installed: its NVML library was not found"
 
-_PROCESSES = "each process's memory"
+_MEMORY, _PROCESSES = "the memory in use", "each process's memory"
+_INTEGRATED = "it shares the host's RAM, so what is free on the host counts for both"
+# The build that gVisor's kernel claims to be, in every release.
+_GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 # The first drivers of series 535 list longer entries, so that other fields are read as ids.
 _NO_PID = 2**32 - 1
 _SCRAMBLED = "nvidia-ml-py misreads this driver's list of processes; upgrade both"
@@ -50,6 +56,11 @@ def may_be_installed() -> bool:
         return sys.platform == "win32" or bool(ctypes.CDLL(_LIBRARY))
     except OSError:
         return False
+
+
+def is_gvisor() -> bool:
+    """There the driver takes the whole sandbox for one process, and lists it as process 1."""
+    return sys.platform == "linux" and os.uname().version == _GVISOR
 
 
 class Driver:
@@ -124,17 +135,27 @@ class Gpu:
         self._name = name
         self._refused: set[str] = set()
         self._lost = False
-        memory = self.memory()
-        self.device = Device(
+        # Whether the last list had process 1 more than once.
+        self.repeats_pid_1 = False
+        device = Device(
             name=name,
-            capacity_bytes=memory.total if memory else None,
             model=self._ask(self._nvml.nvmlDeviceGetName),
             uuid=self._ask(self._nvml.nvmlDeviceGetUUID),
         )
+        if device.integrated:
+            import psutil  # not at the top: every process of the job loads this module
+
+            # Some drivers refuse, and others count the kernel's cached files as used.
+            self._refused.add(_MEMORY)
+            self._report(Unmeasured(what=f"{_MEMORY} on {name}", reason=_INTEGRATED))
+            capacity: int | None = psutil.virtual_memory().total
+        else:
+            capacity = memory.total if (memory := self.memory()) else None
+        self.device = attrs.evolve(device, capacity_bytes=capacity)
 
     def memory(self) -> Any:
         """An object with `total`, `used` and `free`. `used` includes the driver's own reserve."""
-        return self._ask(self._nvml.nvmlDeviceGetMemoryInfo, "the memory in use")
+        return self._ask(self._nvml.nvmlDeviceGetMemoryInfo, _MEMORY)
 
     def reserve_bytes(self) -> int | None:
         """What the driver keeps for itself. Only those from version 510 on say."""
@@ -146,6 +167,7 @@ class Gpu:
         """The bytes that each computing process holds. This can take milliseconds."""
         listed = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses, _PROCESSES)
         sizes = {entry.pid: entry.usedGpuMemory for entry in listed or ()}
+        self.repeats_pid_1 = sum(entry.pid == 1 for entry in listed or ()) > 1
         # The only one listed may be the server of the Multi-Process Service, and not its clients.
         if sizes and not any(pid in own for pid in sizes):
             ask = getattr(self._nvml, "nvmlDeviceGetMPSComputeRunningProcesses", None)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from stormlog.cuda._collector import NO_PROCESS_FIGURES, DriverMemory, has_foreign_pids
-from stormlog.cuda._nvml import Driver, Unavailable
+from stormlog.cuda._collector import ALL_AS_ONE, NO_PROCESS_FIGURES, DriverMemory, has_foreign_pids
+from stormlog.cuda._nvml import Driver, Unavailable, is_gvisor
 from stormlog.plugin import Collector, Device, Unmeasured, hookimpl, within
 
 _PATIENCE_S = 3.0
@@ -44,6 +44,8 @@ def stormlog_limitations() -> Iterator[str]:
         yield f"This user may not use {', '.join(driver.forbidden)}."
     if any(None in listed.values() for listed in lists):
         yield f"A job's share of a GPU is unknown: {NO_PROCESS_FIGURES}."
+    if is_gvisor() or any(gpu.repeats_pid_1 for gpu in driver.gpus):
+        yield f"A job's share of a GPU is unknown unless it has one process there: {ALL_AS_ONE}."
     if any(map(has_foreign_pids, lists)):
         yield (
             "The driver lists process ids that do not exist here. In a container, a job's share of"
