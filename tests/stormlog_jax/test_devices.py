@@ -5,11 +5,11 @@ import json
 import pytest
 from stormlog_jax.scenes import ON_THE_CPU, UUID, cuda_driver, play
 
-from stormlog.plugin import DeviceSeen, Unmeasured
+from stormlog.plugin import AllocatorSeen, DeviceSeen, Unmeasured
 from support import MIB, cli, run_job
 
 STAND_INS = """
-import os, types
+import atexit, os, types
 import jax
 from jax._src import xla_bridge
 
@@ -23,6 +23,8 @@ def install(platform, kind, answers, hardware_ids):
         def memory_stats():
             if os.getpid() != parent:
                 open("asked-after-fork", "w").close()
+            if isinstance(answers[index], Exception):
+                raise answers[index]
             return answers[index]
         return types.SimpleNamespace(
             id=8 + index, local_hardware_id=hardware_id, device_kind=kind, memory_stats=memory_stats
@@ -38,10 +40,13 @@ WITHOUT_CUDA = """
 from stormlog.jax import _plugin
 
 def case(name, *arguments):
-    xla_bridge._backends = {}
+    xla_bridge._backends, before = {}, dict(os.environ)
     with scene(name):
         install(*arguments)
     print(name, [d.name for d in _plugin.stormlog_devices()], [*_plugin.stormlog_limitations()][1:])
+    # The hooks for `doctor` switch preallocation off.
+    if "XLA_PYTHON_CLIENT_PREALLOCATE" not in before:
+        del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
 
 case("rocm", "rocm", "AMD Instinct", [gpu], [0])
 """
@@ -51,6 +56,11 @@ case("mig", "cuda", "NVIDIA H100 MIG 1g.10gb", [gpu], [0])
 case("tpu", "tpu", "TPU v3", [answer(5, 7, bytes_limit=64)] * 2, [0, 0])
 case("unknown", "cuda", "NVIDIA H100", [answer(5, -1, bytes_limit=-1, pool_bytes=-1)], [0])
 case("platform", "cuda", "NVIDIA H100", [None], [0])
+case("failing", "cuda", "NVIDIA H100", [RuntimeError("INTERNAL: stats.has_value()")], [0])
+case("async", "cuda", "NVIDIA H100", [answer(5, 7, bytes_limit=1000)], [0])
+os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_UNIFIED_MEMORY": "1"}
+case("growing", "cuda", "NVIDIA H100", [answer(5, 7, bytes_limit=1000)], [0])
+case("unified", "cuda", "NVIDIA H100", [gpu], [0])
 """
 
 
@@ -103,11 +113,31 @@ def test_what_the_allocator_does_not_know_is_not_recorded(job):
     assert accelerators(job.report("unknown")) == {"cuda:0": (5 * MIB, None, None)}
 
 
-def test_an_allocator_without_statistics_is_explained(job):
-    report = job.report("platform")
+def allocator(job, scene):
+    (seen,) = job.recording(scene).events(AllocatorSeen)
+    return seen.limit_bytes, seen.preallocated, seen.first_pool_bytes, seen.unified
+
+
+def test_the_asynchronous_allocators_limit_is_only_the_first_size_of_its_pool(job):
+    assert allocator(job, "mig") == (1000 * MIB, True, None, False)
+    assert allocator(job, "async") == (None, True, 1000 * MIB, False)
+    assert allocator(job, "growing") == (None, False, None, False)
+    report = job.report("async")
+    assert accelerators(report) == {"cuda:0": (7 * MIB, None, None)}
+    assert any("has no limit" in note for note in report.notes)
+
+
+def test_unified_memory_is_told_of(job):
+    assert allocator(job, "unified") == (1000 * MIB, False, None, True)
+    assert any("unified memory" in note for note in job.report("unified").notes)
+
+
+@pytest.mark.parametrize("scene", ["platform", "failing"])
+def test_an_allocator_without_statistics_is_explained(job, scene):
+    report = job.report(scene)
     assert accelerators(report) == {}
     assert any("cuda:0" in note and "no statistics" in note for note in report.notes)
-    assert "no statistics" in job.printed("platform")
+    assert "no statistics" in job.printed(scene)
 
 
 def test_the_last_peak_is_read_before_jax_exits_and_a_fork_leaves_the_devices_alone(tmp_path):
@@ -115,7 +145,9 @@ def test_the_last_peak_is_read_before_jax_exits_and_a_fork_leaves_the_devices_al
 answers = [gpu]
 install("cuda", "NVIDIA H100", answers, [0])
 if not (child := os.fork()):
-    raise SystemExit
+    # With or without us, a fork of JAX 0.11 hangs in the rest of Python's exit.
+    atexit._run_exitfuncs()
+    os._exit(0)
 os.waitpid(child, 0)
 answers[0] = answer(1, 900, bytes_limit=1000)
 """

@@ -5,7 +5,7 @@ import json
 import pytest
 from stormlog_jax.scenes import JAX_AND_SCIPY, ON_THE_CPU, UUID, cuda_driver, play
 
-from stormlog.plugin import DeviceSeen
+from stormlog.plugin import AllocatorSeen, DeviceSeen
 from support import MIB, cli
 
 JOB = """
@@ -31,6 +31,7 @@ rise = rises.main()
 print("reused", rise.device, rise.bytes // 2**20, rise.most_bytes // 2**20)
 
 # From here on, the job is told that it has three GPUs, hides the first and splits the last.
+# It names them backwards, which changes nothing of TensorFlow's numbers.
 del os.environ["TF_CPU_ALLOCATOR_USE_BFC"]
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager.context import PhysicalDevice, context
@@ -42,7 +43,7 @@ with scene("cpu"):
 gpus = [PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(3)]
 context, real_name, real_info = context(), pywrap_tfe.TF_DeviceListName, context().get_memory_info
 context._physical_devices += gpus
-context._visible_device_list += gpus[1:]
+context._visible_device_list += gpus[:0:-1]
 context._virtual_device_map[gpus[2]] = [tf.config.LogicalDeviceConfiguration(256)] * 2
 context.get_device_details = lambda device: {"device_name": "A100", "compute_capability": (8, 0)}
 pywrap_tfe.TF_DeviceListName = lambda devices, index: (
@@ -66,6 +67,24 @@ with scene("gpus"):
     for answer in answers.values():
         answer["peak"] = 2**24
 print("doctor", [device.name for device in _plugin.stormlog_devices()])
+del os.environ["TF_FORCE_GPU_ALLOW_GROWTH"]
+
+for name, first in {"memory_guard": "", "cuda_malloc_async": "-1"}.items():
+    os.environ |= {"TF_GPU_ALLOCATOR": name, "TF_CUDA_MALLOC_ASYNC_SUPPORTED_PREALLOC": first}
+    with scene(name):
+        pass
+del os.environ["TF_GPU_ALLOCATOR"], os.environ["TF_CUDA_MALLOC_ASYNC_SUPPORTED_PREALLOC"]
+context._config = tf.compat.v1.ConfigProto()
+context._config.gpu_options.per_process_gpu_memory_fraction = 2
+with scene("unified"):
+    pass
+context._config.gpu_options.experimental.use_cuda_malloc_async = True
+context._virtual_device_map[gpus[1]] = [tf.config.LogicalDeviceConfiguration(256, None, 1)]
+context._virtual_device_map[gpus[2]] = [
+    tf.config.LogicalDeviceConfiguration(256, None, ordinal) for ordinal in (0, 1)
+]
+with scene("configured"):
+    pass
 
 answers.clear()
 context._pluggable_devices += gpus
@@ -112,6 +131,23 @@ def test_gpus_have_cudas_numbers_and_a_split_one_is_summed_without_adding_peaks(
     seen = [e.device for e in job.recording("gpus").events(DeviceSeen) if e.plugin == "tensorflow"]
     assert [(d.model, d.uuid) for d in seen] == [("A100", f"GPU-{UUID}{n}") for n in (1, 2)]
     assert job.printed("doctor") == "['cuda:1', 'cuda:2', 'cpu']"
+
+
+@pytest.mark.parametrize(
+    ("scene", "expected"),
+    [
+        ("gpus", (512 * MIB, True, None, False, ("GPU:1", "GPU:2"))),
+        ("memory_guard", (512 * MIB, True, None, False, ("GPU:1", "GPU:2"))),
+        ("cuda_malloc_async", (None, True, 512 * MIB, False, ("GPU:1", "GPU:2"))),
+        ("unified", (512 * MIB, True, None, True, ("GPU:1", "GPU:2"))),
+        ("configured", (None, False, None, False, ("GPU:0", "GPU:2"))),
+    ],
+)
+def test_only_tensorflows_own_allocator_has_a_limit(job, scene, expected):
+    (e,) = (e for e in job.recording(scene).events(AllocatorSeen) if e.device == "cuda:2")
+    assert (e.limit_bytes, e.preallocated, e.first_pool_bytes, e.unified, e.aliases) == expected
+    (use,) = (use for use in job.report(scene).devices if use.name == "cuda:2")
+    assert use.capacity_bytes == e.limit_bytes
 
 
 def test_a_fork_leaves_the_devices_alone(job):

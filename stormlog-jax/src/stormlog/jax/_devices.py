@@ -30,12 +30,22 @@ def name_of(device: Any) -> str:
 
 def statistics(device: Any) -> dict[str, int]:
     """The counters that the device's allocator keeps, which may be none. XLA's unknown is -1."""
-    return {name: value for name, value in (device.memory_stats() or {}).items() if value >= 0}
+    try:
+        stats = device.memory_stats() or {}
+    except RuntimeError:  # some versions take an allocator without counters for an internal error
+        return {}
+    return {name: value for name, value in stats.items() if value >= 0}
+
+
+def is_asynchronous(name: str, stats: Mapping[str, int]) -> bool:
+    """Whether CUDA keeps the pool, as with `cuda_async`. It then grows past `bytes_limit`."""
+    return name.startswith("cuda") and "bytes_in_use" in stats and "pool_bytes" not in stats
 
 
 def describe(name: str, device: Any) -> Device:
     """The capacity is the allocator's limit, which binds before the hardware's does."""
-    limit = statistics(device).get("bytes_limit")
+    stats = statistics(device)
+    limit = None if is_asynchronous(name, stats) else stats.get("bytes_limit")
     kind, _, index = name.partition(":")
     uuid = cuda_uuid(int(index), device.device_kind) if kind == "cuda" else None
     return Device(name=name, capacity_bytes=limit or None, model=device.device_kind, uuid=uuid)

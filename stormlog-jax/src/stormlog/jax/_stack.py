@@ -165,6 +165,9 @@ def _primitive(name: str, parameters: dict[str, Any], history: CallHistory) -> C
     definition = Definition(name)
     statics: Arguments = {}
     for key, value in parameters.items():
+        # Since JAX 0.11, each call has a new one of these, which only groups its arrays.
+        if type(value).__module__ == "jax._src.flattree":
+            continue
         programs = list(_programs(value))
         if not programs:
             statics |= history.static(key, value)

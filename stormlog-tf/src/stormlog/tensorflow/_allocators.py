@@ -14,13 +14,15 @@ from stormlog.plugin import (
     read_before_reset,
     series_names,
 )
-from stormlog.tensorflow._devices import Accelerator, accelerators
+from stormlog.tensorflow._devices import ALLOCATOR, Accelerator, accelerators, gpu_allocator
 
 NO_CPU_COUNTERS = "the framework counts only part of its CPU memory, so the process's total is used"
 NO_POOL = "TensorFlow does not report the size of its pool"
 _SPLIT = "it is split into logical devices, so this is the highest sample"
 _ERRORS = "TensorFlow's caught out-of-memory errors"
-_GROWTH, _ALLOCATOR = "TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR"
+_PAGED = "with unified memory, the driver moves its pages between the GPU and the host"
+_GROWTH, _FIRST_POOL = "TF_FORCE_GPU_ALLOW_GROWTH", "TF_CUDA_MALLOC_ASYNC_SUPPORTED_PREALLOC"
+_SETTINGS = (_GROWTH, ALLOCATOR, _FIRST_POOL)
 
 _POOLED, _POOLED_PEAK = Series(series_names.POOLED), Series(series_names.POOLED_PEAK, kind="peak")
 
@@ -76,7 +78,10 @@ class Allocators(FrameworkCollector):
             self.sink.declare(DeviceSeen(device=accelerator.device))
             if _has_counters(context, accelerator.parts[0]):
                 counted[name] = accelerator.parts
-                self.sink.declare(_allocator(accelerator))
+                self.sink.declare(seen := _allocator(context, accelerator))
+                if seen.unified:
+                    what = "how much of TensorFlow's memory is on the GPU"
+                    self.sink.declare(Unmeasured(what=what, reason=_PAGED))
                 self.sink.declare(Unmeasured(what="TensorFlow's reserved memory", reason=NO_POOL))
                 if accelerator.parts[1:]:
                     self.sink.declare(Unmeasured(what=f"the exact peak on {name}", reason=_SPLIT))
@@ -91,18 +96,33 @@ class Allocators(FrameworkCollector):
         return counted
 
 
-def _allocator(accelerator: Accelerator) -> AllocatorSeen:
+def _allocator(context: Any, accelerator: Accelerator) -> AllocatorSeen:
+    limit, first = accelerator.device.capacity_bytes, None
     # The variable overrides what the job asked for, either way.
     grows = {"true": True, "false": False}.get(os.getenv(_GROWTH, ""), accelerator.grows)
-    limit = accelerator.device.capacity_bytes
-    preallocated = bool(limit) and not grows and _ALLOCATOR not in os.environ
+    remedy = f"Set {_GROWTH}=true"
+    if gpu_allocator(context) == "cuda_malloc_async":
+        asked, remedy = os.getenv(_FIRST_POOL, ""), f"Unset {_FIRST_POOL}"
+        if asked == "-1":
+            first = accelerator.allowance_bytes
+        elif asked.isdecimal():
+            # CUDA gives back what exceeds the allowance.
+            first = min(int(asked), accelerator.allowance_bytes or 0) or None
+    preallocated = bool(first or (limit and not grows))
+    options = context._config and context._config.gpu_options
+    unified = options and (
+        options.per_process_gpu_memory_fraction > 1 or options.experimental.use_unified_memory
+    )
     return AllocatorSeen(
         device=accelerator.device.name,
-        settings=" ".join(f"{k}={os.environ[k]}" for k in (_GROWTH, _ALLOCATOR) if k in os.environ),
+        settings=" ".join(f"{key}={os.environ[key]}" for key in _SETTINGS if key in os.environ),
         limit_bytes=limit,
         preallocated=preallocated,
+        first_pool_bytes=first,
+        unified=bool(limit and unified),
+        aliases=accelerator.parts,
         sharing_advice=(
-            f"Set {_GROWTH}=true, or if TensorFlow only feeds data, call"
+            f"{remedy}, or if TensorFlow only feeds data, call"
             " tf.config.set_visible_devices([], 'GPU') first."
             if preallocated
             else None

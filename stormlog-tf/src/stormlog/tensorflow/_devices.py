@@ -1,5 +1,6 @@
 """Describe TensorFlow's devices, and try them out."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import attrs
 from stormlog.plugin import Device, cuda_uuid
 
 _WITHOUT_MEMORY = ("CPU", "TPU_SYSTEM", "XLA_CPU", "XLA_GPU")
+ALLOCATOR = "TF_GPU_ALLOCATOR"
 
 
 @attrs.frozen
@@ -19,22 +21,50 @@ class Accelerator:
     parts: tuple[str, ...]
     # The job has called `set_memory_growth`.
     grows: bool
+    # What TensorFlow means to take. Only with its own allocator is that the device's capacity too.
+    allowance_bytes: int | None
 
 
 def named_devices(context: Any) -> Iterator[tuple[Any, str, tuple[str, ...]]]:
     """Each physical accelerator with our name for it, and its parts. No driver is asked."""
+    parts: dict[Any, list[str]] = {}
     next_index: Counter[str] = Counter()
-    for physical in context.get_visible_devices():
+    for physical in physical_by_logical(context):
         kind = physical.device_type
-        if kind in _WITHOUT_MEMORY:
-            continue
-        count = len(context.get_logical_device_configuration(physical) or [physical])
-        parts = tuple(f"{kind}:{next_index[kind] + part}" for part in range(count))
-        next_index[kind] += count
+        if kind not in _WITHOUT_MEMORY:
+            parts.setdefault(physical, []).append(f"{kind}:{next_index[kind]}")
+            next_index[kind] += 1
+    for physical, names in parts.items():
+        kind = physical.device_type
         # Apple's and Intel's plugins call their devices GPU too.
         cuda = kind == "GPU" and physical not in context._pluggable_devices
-        index = int(physical.name.rpartition(":")[2])
-        yield physical, f"{'cuda' if cuda else kind.lower()}:{index}", parts
+        yield physical, f"{'cuda' if cuda else kind.lower()}:{index_of(physical)}", tuple(names)
+
+
+def physical_by_logical(config: Any, kind: str | None = None) -> list[Any]:
+    """For each logical device in turn, the one that it is part of.
+
+    TensorFlow numbers them by any ordinals that the job gave, and then in the driver's order,
+    whatever the order in `set_visible_devices`. `config` is `tf.config` or a context.
+    """
+    places = [
+        (getattr(part, "experimental_device_ordinal", None) or 0, index_of(physical), physical)
+        for physical in config.get_visible_devices(kind)
+        for part in config.get_logical_device_configuration(physical) or [None]
+    ]
+    return [physical for *_, physical in sorted(places)]
+
+
+def index_of(physical: Any) -> int:
+    return int(physical.name.rpartition(":")[2])
+
+
+def gpu_allocator(context: Any) -> str:
+    """Its name in `TF_GPU_ALLOCATOR`. Any but CUDA's two means TensorFlow's own."""
+    if (name := os.getenv(ALLOCATOR)) in ("cuda_malloc", "cuda_malloc_async", "memory_guard"):
+        return "bfc" if name == "memory_guard" else name
+    is_asked = context._config and context._config.gpu_options.experimental.use_cuda_malloc_async
+    return "cuda_malloc_async" if is_asked else "bfc"
 
 
 def accelerators(context: Any) -> list[Accelerator]:
@@ -45,13 +75,17 @@ def accelerators(context: Any) -> list[Accelerator]:
         kind, _, index = name.partition(":")
         cuda = kind == "cuda"
         model = context.get_device_details(physical).get("device_name")
+        allowance = sum(limits.get(part, 0) for part in parts) or None if cuda else None
         device = Device(
             name=name,
-            capacity_bytes=sum(limits.get(part, 0) for part in parts) or None if cuda else None,
+            capacity_bytes=allowance if gpu_allocator(context) == "bfc" else None,
             model=model,
             uuid=cuda_uuid(int(index), model) if cuda else None,
         )
-        found.append(Accelerator(device, parts, bool(context._memory_growth_map.get(physical))))
+        grows = context._memory_growth_map.get(physical) or (
+            context._config and context._config.gpu_options.allow_growth
+        )
+        found.append(Accelerator(device, parts, bool(grows), allowance))
     return found
 
 

@@ -12,6 +12,7 @@ from stormlog._profilers.profiling.machine import is_apple_silicon, machine_info
 from stormlog._profilers.profiling.meters import DeviceMeter, Meter, Source
 from stormlog.plugin import HOST, Readings
 from stormlog.tensorflow._allocators import NO_CPU_COUNTERS, Allocators
+from stormlog.tensorflow._devices import index_of, physical_by_logical
 
 _NAME = re.compile(r"(?:.*/)?(?:(?:physical_)?device:)?([a-z]+)(?::(\d+))?", re.IGNORECASE)
 
@@ -39,11 +40,7 @@ class _TensorFlowMeter(DeviceMeter):
 
 def _hardware(tf: Any, kind: str) -> list[int]:
     """For each logical device, the index of the one that it is part of. This starts no runtime."""
-    return [
-        int(physical.name.rpartition(":")[2])
-        for physical in tf.config.get_visible_devices(kind)
-        for _ in tf.config.get_logical_device_configuration(physical) or [physical]
-    ]
+    return [index_of(physical) for physical in physical_by_logical(tf.config, kind)]
 
 
 def tf_meter(device: str | None) -> tuple[str, Meter]:
