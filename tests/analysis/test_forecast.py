@@ -11,7 +11,7 @@ from stormlog._model.observations import Census, DeviceContents, Gain, Holder, S
 from stormlog._process.host.headroom import Limit
 from stormlog._process.originals import os, time
 from stormlog._sampling.host_figures import FreeMemory, Notes
-from stormlog.plugin import Device, DeviceSeen, Series
+from stormlog.plugin import AllocatorSeen, Device, DeviceSeen, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB
 
@@ -34,12 +34,16 @@ class Process:
     def __init__(self, folder, group="", device="host", started_s=1000):
         self.started_s = started_s
         self.forecasts, self.free, self.group = [], 16 * GIB, group
+        self.capacities, self.seen = {"gpu": 80 * GIB}, []
         self.notes, self.device = Notes(folder, {"gpu": "GPU-1"}), device
-        forecaster = Forecaster(self.forecasts.append, {"gpu": 80 * GIB}, self, self.notes)
+        forecaster = Forecaster(self.forecasts.append, self.capacities, self, self.notes, self.seen)
         self.follower = GrowthFollower(forecaster)
 
     def own(self):
         return None
+
+    def ram_bytes(self):
+        return 5 * GIB
 
     def shared(self):
         return Limit(self.free, "the limit", self.group)
@@ -93,6 +97,35 @@ def test_what_others_hold_on_a_gpu_is_no_room(tmp_path, uuid, room_gib):
         watcher.observe(now_s, {Series("free_bytes", "nvml:7", scope="device"): 2 * GIB})
         watcher.answer()
         job.sample(now_s, reserved_bytes=2 * GIB, allocated_peak_bytes=GIB)
+    assert [forecast.free_bytes / GIB for forecast in job.forecasts] == [room_gib]
+
+
+def allocator(**fields):
+    return AllocatorSeen(device="gpu", **fields)
+
+
+@pytest.mark.parametrize(
+    ("seen", "capacity_gib", "reserved_gib", "room_gib"),
+    [
+        pytest.param(allocator(first_pool_bytes=6 * GIB), None, None, 7, id="asynchronous pool"),
+        pytest.param(allocator(), None, None, 2, id="asynchronous, with no first pool"),
+        pytest.param(allocator(limit_bytes=9 * GIB), 9, None, 8, id="a pool of unknown size"),
+        pytest.param(allocator(limit_bytes=3 * GIB), 80, 2, 2, id="a cap"),
+        pytest.param(allocator(limit_bytes=20 * GIB, unified=True), 20, 2, 19, id="unified"),
+        pytest.param(DeviceSeen(device=Device(name="gpu", model="Orin")), 80, 2, 6, id="in RAM"),
+    ],
+)
+def test_the_room_is_what_this_allocator_can_get(
+    tmp_path, seen, capacity_gib, reserved_gib, room_gib
+):
+    """It needs 1 GiB, and the GPU has 2 GiB free."""
+    job, watcher = Process(tmp_path, device="gpu"), FreeMemory(Notes(tmp_path, {"nvml:7": "GPU-1"}))
+    job.seen.append(seen)
+    job.capacities["gpu"] = capacity_gib and capacity_gib * GIB
+    for now_s in TIMES_S:
+        watcher.observe(now_s, {Series("free_bytes", "nvml:7", scope="device"): 2 * GIB})
+        watcher.answer()
+        job.sample(now_s, reserved_bytes=reserved_gib and reserved_gib * GIB, allocated_bytes=GIB)
     assert [forecast.free_bytes / GIB for forecast in job.forecasts] == [room_gib]
 
 

@@ -1,12 +1,12 @@
 """Warn once, while the job runs, of when its memory will run out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stormlog._base.text import duration
 from stormlog._capture.escalation.history import History
 from stormlog._model import series_names
-from stormlog._model.events import Event
+from stormlog._model.events import AllocatorSeen, DeviceSeen, Event
 from stormlog._model.format import FORECAST_FILE
 from stormlog._model.growth import Growth
 from stormlog._model.interfaces import Readings
@@ -37,7 +37,10 @@ class Forecaster:
         capacities: Mapping[str, int],
         headroom: Headroom,
         notes: Notes,
+        seen: Sequence[DeviceSeen | AllocatorSeen] = (),
     ) -> None:
+        """`capacities` and `seen` fill as the job opens its devices."""
+        self._seen = seen
         self._emit, self._capacities, self._headroom = emit, capacities, headroom
         self._marker = notes.recording / FORECAST_FILE
         self._steps = History(finds_growth=False)
@@ -91,8 +94,8 @@ class Forecaster:
     ) -> Iterator[tuple[str, float, float]]:
         """Each limit's name, what is left of it, and how fast the job takes that."""
         if device != HOST:
-            if capacity := self._capacities.get(device):
-                yield device, self._room_on(device, capacity, readings), rate
+            if (room := self._room_on(device, readings)) is not None:
+                yield device, room, rate
             return
         if own := self._headroom.own():
             yield own.name, own.free_bytes, rate
@@ -100,18 +103,34 @@ class Forecaster:
             others = sum(self._notes.of_others(RATE + shared.group))
             yield shared.name, shared.free_bytes, rate + others
 
-    def _room_on(self, device: str, capacity: int, readings: Readings) -> float:
+    def _room_on(self, device: str, readings: Readings) -> float | None:
         own = {s.name: v or 0 for s, v in readings.items() if s.device == device and s.pid is None}
-        most: float = capacity
-        free = self._notes.of_others(FREE + self._uuids.get(device, ""))
-        # The rest is other processes', or lies outside the allocator.
-        if free and own.get(series_names.RESERVED):
-            most = min(most, own[series_names.RESERVED] + min(free))
         # The device is full when a step's peak no longer fits, not when its floor does not.
-        return max(
-            most - max(own.get(series_names.ALLOCATED, 0), own.get(series_names.ALLOCATED_PEAK, 0)),
-            0,
-        )
+        needed = max(own.get(series_names.ALLOCATED, 0), own.get(series_names.ALLOCATED_PEAK, 0))
+        allocators = (e for e in self._seen[::-1] if isinstance(e, AllocatorSeen))
+        allocator = next((e for e in allocators if e.device == device), None)
+        limits: list[float | None] = [self._capacities.get(device)]
+        held = own.get(series_names.RESERVED)
+        if allocator:
+            limits.append(allocator.limit_bytes)
+            # A pool with no limit grows by what is asked. One with a limit may be far ahead.
+            if not (held or allocator.limit_bytes):
+                held = max(allocator.first_pool_bytes or 0, needed)
+        free = None if allocator and allocator.unified else self._free_on(device)
+        # The rest is other processes' or the driver's, or lies outside the allocator.
+        if held and free is not None:
+            limits.append(held + free)
+        most = min(filter(None, limits), default=None)
+        return None if most is None else max(most - needed, 0)
+
+    def _free_on(self, device: str) -> float | None:
+        if self._is_integrated(device):
+            return self._headroom.ram_bytes()
+        return min(self._notes.of_others(FREE + self._uuids.get(device, "")), default=None)
+
+    def _is_integrated(self, device: str) -> bool:
+        devices = (event.device for event in self._seen if isinstance(event, DeviceSeen))
+        return any(each.integrated for each in devices if each.name == device)
 
     def _warn(self, forecast: Forecast) -> None:
         self._is_done = True

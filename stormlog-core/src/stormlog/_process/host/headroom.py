@@ -18,6 +18,11 @@ class Headroom:
     # Not a cached_property, whose lock a fork can inherit.
     _machine: Machine | None = None
 
+    def ram_bytes(self) -> int | None:
+        """What an integrated GPU can still take. No cgroup counts its memory."""
+        self._machine = self._machine or Machine(os.getpid())
+        return self._machine.free_bytes()
+
     def shared(self) -> Limit | None:
         """The nearer of the limits that other processes count against too."""
         limits = []
