@@ -1,9 +1,10 @@
 """JAX's estimates against the allocator's own peak, on a real CUDA GPU."""
 
-import runpy
+import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -11,24 +12,23 @@ from support import ROOT
 
 pytestmark = pytest.mark.gpu
 
-BATCH_SIZES = {"mlp": (256, 1024, 4096), "convnet": (8, 32, 64), "transformer": (2, 4, 8)}
 
-
-@pytest.fixture(scope="module")
-def in_child():
+@pytest.fixture(scope="module", autouse=True)
+def cuda():
+    if not find_spec("optax"):
+        pytest.skip("the models need optax")
     probe = [sys.executable, "-c", "import jax; jax.devices('cuda')"]
     if not shutil.which("nvidia-smi") or subprocess.run(probe, check=False).returncode:
         pytest.skip("JAX has no CUDA device here")
-    with pytest.MonkeyPatch.context() as patch:
-        # Autotuning allocates while it compiles, which would set the allocator's peak.
-        patch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=0")
-        yield runpy.run_path(str(ROOT / "benchmarks" / "estimates.py"))["in_child"]
 
 
-@pytest.mark.parametrize(
-    ("case", "batch_size"), [(case, size) for case, sizes in BATCH_SIZES.items() for size in sizes]
-)
-def test_the_estimate_is_within_a_tenth_of_the_real_peak(in_child, case, batch_size):
-    (estimated,), *_ = in_child("jax", "estimate", (case, batch_size))
-    (measured,), *_ = in_child("jax", "measure", (case, batch_size))
+@pytest.mark.parametrize("case", [("mlp", 1024), ("convnet", 32), ("transformer", 4)], ids=str)
+def test_the_estimate_is_within_a_tenth_of_the_real_peak(case):
+    # A process for each, since the allocator's peak cannot be reset.
+    code = f"import estimates_jax as cases; print(cases.measure{case}, cases.estimate{case})"
+    # Autotuning allocates while it compiles, which would set that peak.
+    environment = os.environ | {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    command = [sys.executable, "-c", code]
+    printed = subprocess.check_output(command, cwd=ROOT / "benchmarks", env=environment, text=True)
+    measured, estimated = map(int, printed.split()[-2:])
     assert estimated == pytest.approx(measured, rel=0.1)

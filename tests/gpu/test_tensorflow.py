@@ -29,8 +29,8 @@ def test_the_peak_is_tensorflows_own_the_limit_is_the_jobs_and_the_gpu_is_listed
         tf.config.set_visible_devices(gpu, "GPU")
         limit = tf.config.LogicalDeviceConfiguration(2048)
         tf.config.set_logical_device_configuration(gpu, [limit])
-        tf.random.normal([2**28])
-        kept = tf.random.normal([2**20])
+        tf.fill([2**28], 1.0)
+        kept = tf.fill([2**20], 1.0)
         time.sleep(3)
         print(tf.config.experimental.get_memory_info("GPU:0")["peak"])
     """
@@ -64,6 +64,7 @@ def test_running_out_of_memory_is_reported_with_its_line(tmp_path):
 
 
 def test_doctor_finds_that_the_gpu_works(tmp_path):
-    result = cli("doctor", "--check", "--format", "json", cwd=tmp_path)
+    alone = {"STORMLOG_DISABLE": "torch,jax"}
+    result = cli("doctor", "--check", "--format", "json", cwd=tmp_path, env=alone)
     found = {each["plugin"]: each for each in json.loads(result.stdout)["examined"]}
     assert found["tensorflow"]["checks"]["cuda:0"]["verdict"] == "works"
