@@ -115,6 +115,9 @@ WORDINGS = {
         ("torch", "request_too_large", 2**60, None, None)
     ),
     "torch.OutOfMemoryError: Allocation on device": ("torch", "unknown", None, None, None),
+    "E cuda_dnn.cc:328] Could not create cudnn handle: CUDNN_STATUS_ALLOC_FAILED": (
+        ("tensorflow", "unknown", None, None, None)
+    ),
     "OOM when allocating tensor of shape [10,10] and type float\n\t[[node x]]": (
         ("tensorflow", "unknown", 400, None, None)
     ),
@@ -152,7 +155,10 @@ WORDINGS = {
         ("jax", "host_memory", 4096, None, None)
     ),
     "Ran out of memory in memory space vmem. Used 32.00M of 16.00M vmem.": (
-        ("jax", "compiled_program", 32 * MIB, 16 * MIB, None)
+        ("jax", "on_chip_memory", 32 * MIB, 16 * MIB, None)
+    ),
+    "Allocation (size=2048) would exceed memory (size=1024) :: #allocation2 [space=hbm]": (
+        ("jax", "request_too_large", 2 * KIB, KIB, None)
     ),
     "RuntimeError: Bad StatusOr access: RESOURCE_EXHAUSTED: Error allocating device buffer:"
     " Attempting to allocate 4.00G. That was not possible. There are 2.00G free.; (0x0x0_HBM0)": (
@@ -190,7 +196,6 @@ WORDINGS = {
             "    Last State:  Terminated\n      Reason:  OOMKilled\n      Exit Code:  137",
             "The node was low on resource: memory.",
             "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
-            "OutOfMemoryError: Task was killed due to the node running low on memory",
         ],
         ("system", "host_memory", None, None, None),
     ),

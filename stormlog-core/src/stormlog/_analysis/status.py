@@ -93,11 +93,15 @@ def _ended(recording: Recording) -> Ended | None:
 
 def figures_in(raised: Raised) -> Figures | None:
     """What the error's text says, and over that what its own plugin said of it."""
-    figures = parse_oom(f"{raised.type}: {raised.message}")
+    figures = parse_oom(f"{raised.type}: {raised.message}", or_symptom=raised.plugin is not None)
+    request = raised.request or FailedRequest()
     if raised.plugin is None:
-        return figures
-    said = attrs.asdict(raised.request or FailedRequest(), filter=lambda _, v: v is not None)
-    return attrs.evolve(figures or Figures(), framework=raised.plugin, **said)
+        return (
+            figures.as_pinned() if figures and figures.may_be_pinned and request.pinned else figures
+        )
+    said = attrs.asdict(request, filter=lambda _, v: v is not None)
+    figures = attrs.evolve(figures or Figures(), framework=raised.plugin, confirmed=True, **said)
+    return figures.as_pinned() if figures.pinned else figures
 
 
 def oom_in(failure: Failure) -> tuple[Raised, Figures] | None:

@@ -8,6 +8,7 @@ from types import CodeType
 from stormlog._base.errors import describe, message_of
 from stormlog._model.error_text import harmless_description, harmless_message
 from stormlog._model.events import Event, FailedRequest, PluginFault, Raised
+from stormlog._model.oom.calls import pins
 from stormlog._model.records import Location
 from stormlog._model.redaction.text import MAY_BE_OOM
 from stormlog._model.source import first_of_the_users, is_user_file, locate, raised_at
@@ -18,6 +19,7 @@ from stormlog._process.threads import within
 _HOOK = "stormlog_out_of_memory"
 _HOOK_TIMEOUT_S = 1.0
 _LONGEST_CHAIN = 8
+_LONGEST_CALL_LINES = 12
 _QUOTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 
 _Lines = Sequence[tuple[CodeType, int]]
@@ -55,6 +57,8 @@ class Errors:
         # Libraries with no plugin, and workers, are left to the analysis, which reads the text.
         if not (plugin or isinstance(error, MemoryError) or MAY_BE_OOM.search(describe(error))):
             return None
+        if not plugin and _was_pinning(lines or _lines_of(error)):
+            request = FailedRequest(pinned=True)
         here = first_of_the_users(reversed(lines)) or raised_at(error.__traceback__)
         return _raised(error, _in_a_worker(error) or here, plugin, request)
 
@@ -109,6 +113,30 @@ def _raised(
     kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
     message = harmless_message(error)
     return Raised(type=kind, message=message, location=location, plugin=plugin, request=request)
+
+
+def _lines_of(error: BaseException) -> _Lines:
+    lines, entry = [], error.__traceback__
+    while entry is not None:
+        lines.append((entry.tb_frame.f_code, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    return lines
+
+
+def _was_pinning(lines: _Lines) -> bool:
+    """The driver's error does not say whether it was the device's memory or the host's."""
+    for code, first in reversed(lines):
+        call = ""
+        for line in range(first, first + _LONGEST_CALL_LINES):
+            call += locate(code.co_filename, line).source or ""
+            if call.count("(") <= call.count(")"):
+                break
+        if pins(code.co_filename, call):
+            return True
+        # CuPy's last frames only check the driver's answer.
+        if not code.co_filename.endswith(".pyx"):
+            break
+    return False
 
 
 def _in_a_worker(error: BaseException) -> Location | None:

@@ -20,9 +20,9 @@ from stormlog._model.oom.figures import Figures
 from stormlog._model.recording import Recording
 from stormlog._model.records import HOST, Device, Series
 from stormlog._readers.log_failures import Failures
-from stormlog._readers.log_lines import Line, Origin, bare_lines
+from stormlog._readers.log_lines import Line, Origin, bare_lines, server_of
 from stormlog._readers.smi_drawn import FORMAT_NAME, Tables
-from stormlog._readers.tracebacks import user_line
+from stormlog._readers.tracebacks import trace_of
 from stormlog._readers.watch_screen import is_screen, screens
 from stormlog._storage.foreign.input import Input
 from stormlog._storage.foreign.reader import Reader
@@ -64,6 +64,10 @@ class _Block:
     @cached_property
     def lines(self) -> list[Line]:
         return list(bare_lines(self.text, self.first_line)) if self.text else []
+
+    @cached_property
+    def raw_lines(self) -> list[str]:
+        return self.text.split("\n")
 
 
 def _texts(source: Input) -> Iterator[str]:
@@ -107,7 +111,7 @@ def _hinted_blocks(blocks: Iterator[_Block], draft: Draft) -> Iterator[tuple[_Bl
 def _read(source: Input) -> Recording:
     draft, failures, tables = Draft(source, READER.name), Failures(), Tables()
     for before, block, after in _hinted_blocks(_blocks(source, tables), draft):
-        _scan(before.lines, block.lines, after.lines, failures)
+        _scan(before.lines, block, after.lines, failures)
     reported, line_count = failures.reported(), draft.figures.get("lines") or 0
     if not reported and tables.are_the_subject(line_count):
         draft = Draft(source, FORMAT_NAME)
@@ -143,10 +147,10 @@ def _read(source: Input) -> Recording:
     return draft.finish(dump=True)
 
 
-def _scan(before: list[Line], lines: list[Line], after: list[Line], failures: Failures) -> None:
-    """Take the messages that start in `lines`. Each process's output is read apart."""
+def _scan(before: list[Line], block: _Block, after: list[Line], failures: Failures) -> None:
+    """Take the messages that start in `block`. Each process's output is read apart."""
     by_origin: dict[Origin, tuple[list[Line], ...]] = defaultdict(lambda: ([], [], []))
-    for part, some in enumerate((before, lines, after)):
+    for part, some in enumerate((before, block.lines, after)):
         for line in some:
             by_origin[line.origin][part].append(line)
     found = []
@@ -159,9 +163,10 @@ def _scan(before: list[Line], lines: list[Line], after: list[Line], failures: Fa
             failures.notice(excerpt, context=max(len(earlier) - start, 0))
             for message in messages(excerpt):
                 if len(earlier) <= (index := start + message.line) < len(earlier) + len(own):
-                    found.append((stream[index], message, user_line(texts, index)))
-    for line, message, location in sorted(found, key=lambda item: item[0].number):
-        failures.add(line, message, location)
+                    found.append((stream[index], message, trace_of(texts, index)))
+    for line, message, trace in sorted(found, key=lambda item: item[0].number):
+        server = trace.server or server_of(block.raw_lines[line.number - block.first_line])
+        failures.add(line, message, attrs.evolve(trace, server=server))
 
 
 def _add_device(draft: Draft, figures: Figures) -> None:

@@ -8,10 +8,10 @@ import attrs
 from stormlog._analysis.oom.verdict import cause_of
 from stormlog._analysis.oom_text.message import Message, continued
 from stormlog._model.file_events import OomReported
-from stormlog._model.oom.figures import settings_on
-from stormlog._model.records import Location
+from stormlog._model.oom.figures import Figures, settings_on
 from stormlog._model.redaction import text
 from stormlog._readers.log_lines import Line, Origin
+from stormlog._readers.tracebacks import Trace
 
 _MOST_ORIGINS = 64
 _LONGEST_TEXT = 1000
@@ -28,7 +28,7 @@ _NO_FAILURE = "thecallerindicatesthatthisisnotafailure"
 class _Failure:
     line: Line
     message: Message
-    location: Location | None
+    trace: Trace
     count: int = 1
 
     @property
@@ -37,11 +37,21 @@ class _Failure:
 
     @property
     def is_caught(self) -> bool:
-        return bool(_GOES_ON.search(self.line.text))
+        return self.message.went_on or bool(_GOES_ON.search(self.line.text))
 
     @property
     def cause(self) -> str:
         return cause_of(self.message.figures)[0]
+
+    @property
+    def doubt(self) -> tuple[bool, bool]:
+        return self.message.wording.vague, self.message.figures.is_suspected
+
+    def figures(self, settings: set[str]) -> Figures:
+        """The message's, and what the text around it shows."""
+        said, trace = self.message.figures, self.trace
+        server = said.server or trace.server
+        return attrs.evolve(said, server=server, settings=said.settings | trace.settings | settings)
 
 
 @attrs.define
@@ -59,16 +69,19 @@ class _Stream:
 
     def keep(self, failure: _Failure) -> None:
         is_vague = failure.message.wording.vague
-        kind = failure.cause, is_vague
+        kind = failure.cause, failure.doubt
         if earlier := self.by_kind.get(kind):
             failure.count += earlier.count
             # A launcher often repeats the message, without its traceback.
             # The driver's error code follows the line that has the size.
             if is_vague and earlier.has_request and not failure.has_request:
                 return
+            # A launcher's summary follows the line that names the rank.
+            if earlier.message.rank is not None and failure.message.rank is None:
+                return
             is_repeat = earlier.message.figures == failure.message.figures
-            if is_repeat and earlier.location and not failure.location:
-                failure.line, failure.location = earlier.line, earlier.location
+            if is_repeat and earlier.trace != Trace() and not failure.trace.location:
+                failure.line, failure.trace = earlier.line, earlier.trace
         self.by_kind[kind] = failure
 
 
@@ -90,7 +103,7 @@ class Failures:
         self._settings |= settings_on(blanked[len(seen) :])
         self.made_do |= _NO_FAILURE in new
 
-    def add(self, line: Line, message: Message, location: Location | None) -> None:
+    def add(self, line: Line, message: Message, trace: Trace) -> None:
         if message.is_mention:
             self.first_mention = self.first_mention or line.number
             return
@@ -102,9 +115,12 @@ class Failures:
             return
         stream = self._streams.setdefault(origin, _Stream())
         line = Line(line.number, origin, line.text.strip()[:_LONGEST_TEXT])
-        failure = _Failure(line, message, None if is_system else location)
+        if message.figures.may_be_pinned and trace.pins:
+            message = attrs.evolve(message, figures=message.figures.as_pinned())
+        failure = _Failure(line, message, Trace() if is_system else trace)
         if stream.report and (whole := continued(stream.report.message, message)):
-            stream.report = _Failure(line, whole, failure.location or stream.report.location)
+            trace = failure.trace if failure.trace.location else stream.report.trace
+            stream.report = _Failure(line, whole, trace)
         elif message.wording.report:
             stream.close()
             stream.report = failure
@@ -119,9 +135,11 @@ class Failures:
         def is_echo(one: _Failure, of: _Failure) -> bool:
             if of.is_caught and one.line.number > of.line.number:
                 return False
-            wording, other = one.message.wording, of.message.wording
-            if (wording.vague, wording.suspected) > (other.vague, other.suspected):
+            if one.doubt > of.doubt:
                 return one.cause in ("unknown", of.cause)
+            # The driver's bare words, after or before those that tell what they were about.
+            if one.message.wording.vague and (one.cause, of.cause) == ("unknown", "pinned_memory"):
+                return True
             # A launcher repeats a rank's error without the rank's tag.
             is_repeated = one.line.origin == Origin() != of.line.origin
             return is_repeated and one.message.figures == of.message.figures
@@ -134,18 +152,15 @@ class Failures:
         last = {one.line.origin: one for one in told if not one.message.wording.vague}
         return [
             OomReported(
-                figures=attrs.evolve(
-                    one.message.figures, settings=one.message.figures.settings | self._settings
-                ),
-                location=one.location,
-                rank=one.line.origin.rank,
+                figures=one.figures(self._settings),
+                location=one.trace.location,
+                rank=one.line.origin.rank if one.message.rank is None else one.message.rank,
                 pid=one.message.pid or one.line.origin.pid,
                 line=one.line.number,
                 text=text.message(one.line.text),
                 count=1 if one.message.wording.vague else one.count,
                 outlived=last.get(one.line.origin, one).line.number > one.line.number,
                 caught=one.is_caught,
-                suspected=one.message.wording.suspected,
             )
             for one in told
         ]

@@ -18,7 +18,10 @@ _PREFIX = re.compile(
     r"\[(?:(?i:rank)[ _:=]?|default)(?P<rank>\d{1,7})(?:/\d+)?\]:?"
     r"|\[\d+,(?:mpirank:)?(?P<mpi>\d{1,7})(?:,[\w-]+)?\]<std(?:out|err)>:"
     r"|(?:(?i:rank) ?)?(?P<task>\d{1,5}):(?: |$)|\[(?P<pmi>\d{1,5})\] "
-    r"|\([\w.:-]*? ?pid=(?P<pid>\d{1,9})[^()]*\)"
+    r"|\((?:[\w.:-]+(?:\([\w.()<>-]{0,80}\))? )?(?:rank=(?P<worker>\d{1,7}) )?pid=(?P<pid>\d{1,9})"
+    r"[^()]*\)|\(raylet[^()]*\)"
+    # What follows the time in SGLang's.
+    r"|(?:[A-Z]P\d{1,4} ?){1,4}\]"
     # docker compose, kubectl --prefix and pdsh
     r"|(?P<service>[\w.-]+[-_]\d+) +\| |\[(?P<pod>pod/[\w./-]+|[a-z][\w.-]*-\d+)\]:?"
     r"|(?P<host>\d+(?:\.\d+){3}|(?i:worker|node|gpu|host)[\w.-]*\d): "
@@ -31,11 +34,18 @@ _PREFIX = re.compile(
     # pytest, quotation, and the rules of a box or a logger.
     r"|E {3}|> |[|│-](?: |$))"
 )
+# The names of vLLM's processes, its logger's format, and SGLang's.
+_SERVER = re.compile(
+    r"(?P<vllm>\((?:Vllm|EngineCore|APIServer|Worker_[A-Z]P\d|RayWorkerWrapper)"
+    r"|(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d \[?[\w./]+\.py:\d+\])"
+    r"|(?P<sglang>\d\d (?:[A-Z]P\d+ )*TP\d+(?: [A-Z]P\d+)*\])"
+)
 # A rank may write before another, or a progress bar, has ended its line.
 _ANOTHER_RANK = re.compile(r"(?<=\S)(?<!\d\]:)(?=\[rank\d+\]:)")
 _BORDER = " \t│|"
 # A line with no tag of its own may be the rest of a tagged one that a terminal wrapped.
 _MOST_WRAPS = 12
+_LONGEST_PREFIX = 300
 
 
 class Origin(NamedTuple):
@@ -62,13 +72,19 @@ def bare_lines(text: str, first_number: int) -> Iterator[Line]:
             while prefix := _PREFIX.match(content, start):
                 start = prefix.end()
                 if prefix.lastgroup:
-                    tags[prefix.lastgroup] = prefix[prefix.lastgroup]
+                    tags |= {name: tag for name, tag in prefix.groupdict().items() if tag}
             untagged = 0 if tags else untagged + 1
             if tags:
                 origin = _origin(tags)
             elif untagged > _MOST_WRAPS or content.startswith("Traceback"):
                 origin = Origin()
             yield Line(number, origin, content[start:].rstrip(_BORDER))
+
+
+def server_of(raw_line: str) -> str | None:
+    """The inference server whose prefix the line has."""
+    found = _SERVER.search(_ESCAPES.sub("", raw_line[:_LONGEST_PREFIX]))
+    return found.lastgroup if found else None
 
 
 def _unpacked(line: str) -> list[str]:
@@ -86,6 +102,6 @@ def _unpacked(line: str) -> list[str]:
 
 
 def _origin(tags: dict[str, str]) -> Origin:
-    rank = tags.get("rank") or tags.get("mpi") or tags.get("task") or tags.get("pmi")
+    rank = next(filter(None, map(tags.get, ("rank", "mpi", "task", "pmi", "worker"))), None)
     pid, host = tags.get("pid"), tags.get("service") or tags.get("pod") or tags.get("host")
     return Origin(int(rank) if rank else None, int(pid) if pid else None, host)

@@ -1,8 +1,11 @@
-"""Find the user's line in the traceback that a log shows above an error."""
+"""Read the traceback that a log shows above an error."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import attrs
+
+from stormlog._model.oom import calls
 from stormlog._model.records import Location
 from stormlog._model.redaction.text import quoted
 from stormlog._readers.frames import is_users
@@ -20,19 +23,48 @@ _FRAMES = [
 ]
 _ARROW = re.compile(r"^(?:-+>|❱) *(\d{1,9})[ │]*(.*)")
 _ERROR = re.compile(r"^[\w.]+(?:Error|Exception)(?::|$)")
-_OF_MEMORY = re.compile("Memory|ResourceExhausted|(?:Xla|Jax)Runtime|Nccl|DistBackend")
+_OF_MEMORY = re.compile("Memory|ResourceExhausted|(?:Xla|Jax)Runtime|Nccl|DistBackend|: Caught ")
 _XLA_SOURCE = re.compile(r'source_file="([^"]+)" source_line=(\d{1,9})')
 # In lines: the most between two frames, the height of a traceback, and that of XLA's report.
 _GAP, _TALLEST, _XLA_REPORT = 30, 2000, 40
 _LONGEST_LINE = 1000
 
 
-def user_line(lines: Sequence[str], error: int) -> Location | None:
+@attrs.frozen(kw_only=True)
+class Trace:
+    """What the calls that led to an error show."""
+
+    location: Location | None = None
+    server: str | None = None
+    settings: frozenset[str] = frozenset()
+    pins: bool = False
+
+
+def trace_of(lines: Sequence[str], error: int) -> Trace:
     """`lines` are those of one process, and its error message is at index `error`."""
-    return _in_traceback(lines, error) or _in_xla_report(lines[error : error + _XLA_REPORT])
+    frames = list(_frames(lines, error))
+    files = [frame.file for frame in frames]
+    own = next((frame for frame in frames if is_users(frame.file)), None)
+    if own and own.source:
+        own = attrs.evolve(own, source=quoted(own.source))
+    return Trace(
+        location=own or _in_xla_report(lines[error : error + _XLA_REPORT]),
+        server=calls.server_in(files),
+        settings=calls.settings_in(files),
+        pins=any(calls.pins(frame.file, frame.source) for frame in _innermost(frames)),
+    )
 
 
-def _in_traceback(lines: Sequence[str], error: int) -> Location | None:
+def _innermost(frames: Sequence[Location]) -> Iterator[Location]:
+    """Up to the first that is not Cython's, since CuPy's last ones only check the answer."""
+    for frame in frames:
+        yield frame
+        if not frame.file.endswith(".pyx"):
+            return
+
+
+def _frames(lines: Sequence[str], error: int) -> Iterator[Location]:
+    """Innermost first, with their source as it stands."""
     below = error
     for index in range(error - 1, max(error - _TALLEST, -1), -1):
         text = lines[index][:_LONGEST_LINE].strip()
@@ -41,10 +73,8 @@ def _in_traceback(lines: Sequence[str], error: int) -> Location | None:
         if below - index > _GAP or is_another_error or text.startswith("Traceback (most"):
             break
         if frame := _frame(text, lines[index + 1 : below]):
-            if is_users(frame.file):
-                return frame
+            yield frame
             below = index
-    return None
 
 
 def _frame(text: str, following: Sequence[str]) -> Location | None:
@@ -65,7 +95,7 @@ def _frame(text: str, following: Sequence[str]) -> Location | None:
         file=found["file"],
         line=int(line),
         function=found["function"],
-        source=quoted(source) if source and is_source else None,
+        source=source if is_source else None,
     )
 
 

@@ -8,7 +8,10 @@ from stormlog._model.records import HOST, Finding
 _ENOUGH_TO_BLAME = 0.1
 # The causes that each kind of growth can lead to.
 _LEADS_TO = {
-    "leak": ("live_tensors", "host_memory", "process_cap", "fragmentation", "unknown"),
+    "leak": (
+        *("live_tensors", "host_memory", "pinned_memory"),
+        *("process_cap", "fragmentation", "unknown"),
+    ),
     "hidden_memory": ("outside_allocator", "unknown"),
 }
 

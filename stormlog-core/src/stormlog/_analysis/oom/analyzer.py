@@ -12,6 +12,7 @@ from stormlog._analysis.ledger.accounts import entries
 from stormlog._analysis.ledger.contention import idle_pool, named, neighbours
 from stormlog._analysis.oom.failures import Scene, scene_of
 from stormlog._analysis.oom.verdict import oom_finding
+from stormlog._analysis.oom_text.message import parse_oom
 from stormlog._analysis.status import ENDING_S, Ending, figures_in
 from stormlog._base.text import counted, size
 from stormlog._model import series_names
@@ -28,7 +29,10 @@ _VERY_MANY_ITEMS = 10_000
 # Of what was allocated.
 _WORTH_NAMING, _TO_BLAME = 0.05, 0.25
 # With these causes, what the job holds is beside the point.
-_NOT_THE_HOLDERS = ("request_too_large", "shared_memory", "other_process", "outside_allocator")
+_NOT_THE_HOLDERS = (
+    *("request_too_large", "shared_memory", "other_process", "outside_allocator"),
+    *("kv_cache", "on_chip_memory"),
+)
 
 
 def fatal(recording: Recording, ending: Ending) -> Finding:
@@ -64,6 +68,8 @@ def caught(recording: Recording, ending: Ending) -> Iterator[Finding]:
         said = figures_in(event.error)
         if said and not was_fatal and (event.caught or ending.status != "oom"):
             by_line[event.error.location].append((event, said))
+        elif not (said or event.caught or ending.status == "oom"):
+            yield from _suspected(recording, event)
     for failures in by_line.values():
         event, said = failures[-1]
         count = sum(each.count for each, _ in failures)
@@ -79,6 +85,14 @@ def caught(recording: Recording, ending: Ending) -> Iterator[Finding]:
             advice=f"Nothing, if the job tries sizes on purpose. Otherwise: {finding.advice}",
             evidence={**finding.evidence, "caught": True, "count": count},
         )
+
+
+def _suspected(recording: Recording, event: OutOfMemory) -> Iterator[Finding]:
+    """PyTorch's assertion, where its plugin could not confirm it. Kills are known for certain."""
+    said = parse_oom(event.error.message, or_symptom=True)
+    if said and said.symptom == "nvml":
+        finding = oom_finding(said, Advisor.of(recording))
+        yield attrs.evolve(finding, location=event.error.location, process=event.process)
 
 
 def _unannounced(recording: Recording, ending: Ending) -> Finding:
@@ -166,6 +180,13 @@ def _circumstance(scene: Scene, finding: Finding) -> tuple[str | None, str | Non
     if figures.shared_memory:
         use = f"{size(figures.allocated_bytes)} of its {size(capacity)} was seen in use"
         return use if capacity else None, advice
+    if figures.pinned:
+        room = scene.gpu_room_bytes
+        inferred = (
+            f"the driver does not say so, but every GPU had at least {size(room)} free, so the only"
+            " other candidate is a large request from outside the allocator"
+        )
+        return inferred if room else None, advice
     if figures.device == HOST:
         if kept and capacity and capacity == kept.address_space_limit_bytes:
             mapped = f"of which {size(kept.virtual_bytes)} was mapped"

@@ -1,22 +1,55 @@
-"""From the figures of a failure to its cause. docs/reference/findings.md has the rules."""
+"""From the figures of a failure to its finding. docs/reference/findings.md has the rules."""
 
 import attrs
 
 from stormlog._analysis.advice import Advisor
+from stormlog._analysis.oom.arithmetic import cause_at_startup, cause_on_device
 from stormlog._analysis.oom_advice import advice_for
 from stormlog._base.text import size
-from stormlog._model.oom.figures import ROUNDING, Figures
+from stormlog._model.oom.figures import Figures
 from stormlog._model.records import HOST, Finding
 
-# The shares of the capacity from which a part is large enough to take the blame.
-_OTHERS_SHARE, _OUTSIDE_SHARE, _CACHED_SHARE, _LIVE_SHARE = 0.10, 0.20, 0.10, 0.75
 # An allocator may refuse this much before it asks the device.
 _EIB = 2**60
+_NVML = (
+    "PyTorch raises this assertion in place of its out-of-memory error where NVML will not answer,"
+    " as under MIG or on a Jetson"
+)
+_USUALLY = "lack of memory is the usual reason for this message, but nothing here proves it"
+_FIND_THE_KILL = "Look for an out-of-memory kill in dmesg or the scheduler's accounting."
+# For each symptom: what it shows, and how to be sure. The advice for the likely cause follows.
+_SYMPTOMS = {
+    "nvml": (
+        f"{_NVML}, but it has other causes too, such as a driver that NVML does not match",
+        "The GPU, or its MIG instance, was probably full.",
+        "unknown",
+    ),
+    "sigkill": (
+        "a process was ended by SIGKILL, most often for lack of host RAM and not of GPU memory, but"
+        " a scheduler or a user may have sent it too",
+        _FIND_THE_KILL,
+        "host_memory",
+    ),
+    "worker_killed": (
+        _USUALLY,
+        f"{_FIND_THE_KILL} After a bus error, check the size of /dev/shm.",
+        None,
+    ),
+    "copy": (_USUALLY, "The GPU was probably full.", "unknown"),
+}
 
 
 def oom_title(figures: Figures) -> str:
     title = "Out of memory"
-    if figures.shared_memory:
+    if figures.is_suspected:
+        return "Possibly out of memory"
+    if figures.kv_cache:
+        return "Out of memory for the key-value cache"
+    if figures.on_chip:
+        title = "Out of on-chip memory"
+    elif figures.pinned:
+        title = "Out of pinned memory on the host"
+    elif figures.shared_memory:
         title = "Out of shared memory"
     elif figures.killed:
         title = "Killed for lack of memory"
@@ -33,20 +66,40 @@ def oom_finding(figures: Figures, advisor: Advisor) -> Finding:
     sizes = {name: n for name, n in attrs.asdict(figures).items() if name.endswith("_bytes")}
     return Finding(
         kind="oom",
-        severity="critical",
+        severity="high" if figures.is_suspected else "critical",
         title=oom_title(figures),
         cause=cause,
         why=why,
-        advice=advice_for(cause, figures, advisor),
+        advice=_advice(cause, figures, advisor),
         device=figures.device,
         bytes=figures.allocated_bytes if figures.killed else figures.requested_bytes,
         evidence={**sizes, "framework": figures.framework, "settings": sorted(figures.settings)},
     )
 
 
+def _advice(cause: str, figures: Figures, advisor: Advisor) -> str:
+    if not (figures.is_suspected and figures.symptom in _SYMPTOMS):
+        return advice_for(cause, figures, advisor)
+    _, check, likely = _SYMPTOMS[figures.symptom]
+    return f"{check} {advice_for(likely, figures, advisor)}" if likely else check
+
+
 def cause_of(figures: Figures) -> tuple[str, str]:
     """The cause, and the arithmetic that shows it."""
     requested, capacity = figures.requested_bytes, figures.capacity_bytes
+    if figures.is_suspected:
+        return "unknown", _SYMPTOMS.get(figures.symptom or "", [_USUALLY])[0]
+    if figures.kv_cache:
+        return "kv_cache", _of_the_cache(figures)
+    if figures.on_chip:
+        needs = f"needs {size(requested)} of" if requested else "does not fit in"
+        limit = f", and the limit is {size(capacity)}" if capacity else ""
+        where = "the chip's own fast memory (a TPU's vmem or smem, or a GPU's shared memory)"
+        return "on_chip_memory", f"one kernel's block {needs} {where}{limit}"
+    if figures.pinned:
+        return "pinned_memory", _of_pinned(figures)
+    if figures.at_startup:
+        return cause_at_startup(figures)
     if figures.shared_memory:
         return "shared_memory", "shared memory (/dev/shm) ran out, which has a limit of its own"
     if figures.compiled_program and figures.device != HOST:
@@ -60,94 +113,39 @@ def cause_of(figures: Figures) -> tuple[str, str]:
         return "host_memory", _on_host(figures)
     if requested and requested >= _EIB:
         return "request_too_large", "1 EiB or more is beyond any device"
-    free = _free(figures)
-    if requested is None or free is None or not (capacity or figures.reserved_bytes):
-        return "unknown", _what_is_missing(figures)
-    if capacity:
-        return _on_device(figures, requested, capacity, free)
-    cause, why = _on_device(figures, requested, (figures.reserved_bytes or 0) + free, free)
-    return cause, f"{why} (the capacity is not known, so other processes may hold more)"
+    cause, why = cause_on_device(figures)
+    return cause, f"{why}; {_NVML}" if figures.symptom == "nvml" else why
+
+
+def _of_the_cache(figures: Figures) -> str:
+    if not figures.tokens:
+        return "the server's share of the device, less the model, leaves too little for its cache"
+    why = f"the longest sequence allowed has {figures.tokens:,} tokens"
+    if figures.requested_bytes:
+        why += f" and needs {size(figures.requested_bytes)} of cache"
+    room = [] if figures.free_bytes is None else [size(figures.free_bytes)]
+    room += [] if figures.cache_tokens is None else [f"{figures.cache_tokens:,} tokens"]
+    return f"{why}, but the cache has room for {', or '.join(room) or 'less'}"
+
+
+def _of_pinned(figures: Figures) -> str:
+    amount = f"{size(figures.requested_bytes)} of" if figures.requested_bytes else "a request for"
+    why = f"{amount} page-locked host memory was refused, which has a limit of its own"
+    if figures.pinned_bytes is not None:
+        why += f"; PyTorch's pinned allocator already held {size(figures.pinned_bytes)}"
+    return why
 
 
 def _on_host(figures: Figures) -> str:
     used, requested = figures.allocated_bytes, figures.requested_bytes
     words = f"the system refused {size(requested) if requested else 'to give'} more host memory"
-    if figures.killed:
+    if figures.framework == "ray":
+        words = "Ray's memory monitor found the node's RAM nearly full, and killed a worker"
+    elif figures.killed:
         words = "the host or the job's cgroup ran out of memory, and the process was killed"
     if used is not None:
         words += f" while it held {size(used)}"
-    if limit := figures.allowed_bytes or figures.capacity_bytes:
-        words += f"; the limit is {size(limit)}"
-    return words
-
-
-def _free(figures: Figures) -> int | None:
-    held = figures.reserved_bytes or figures.allocated_bytes
-    if figures.free_bytes is not None or held is None or figures.capacity_bytes is None:
-        return figures.free_bytes
-    held += (figures.outside_bytes or 0) + (figures.other_processes_bytes or 0)
-    return max(figures.capacity_bytes - held, 0)
-
-
-def _on_device(figures: Figures, requested: int, capacity: int, free: int) -> tuple[str, str]:
-    live, allowed = figures.allocated_bytes or 0, figures.allowed_bytes
-    cached = max((figures.reserved_bytes or 0) - live, 0)
-    others, outside = figures.other_processes_bytes or 0, figures.outside_bytes or 0
-    short = requested - free
-    asked = f"{size(requested)} was asked for with {size(free)} free"
-
-    def share(part: int) -> str:
-        return f"{size(part)} of {size(capacity)} ({part / capacity:.0%})"
-
-    if allowed and short <= 0 and live + cached + requested >= allowed * (1 - ROUNDING):
-        return "process_cap", (
-            f"{asked}, but this process is allowed {size(allowed)} and its allocator already"
-            f" holds {size(live + cached)}, which leaves {size(max(allowed - live - cached, 0))}"
-        )
-    if others >= max(short, _OTHERS_SHARE * capacity):
-        return "other_process", f"{asked}, while other processes hold {share(others)}"
-    if outside >= max(short, _OUTSIDE_SHARE * capacity):
-        return "outside_allocator", (
-            f"{asked}, while this process holds {share(outside)} outside the allocator and"
-            f" {size(live)} in tensors"
-        )
-    if 0 < short <= cached and cached >= _CACHED_SHARE * capacity:
-        return "fragmentation", (
-            f"{asked}; the allocator holds {share(cached)} unused, which would cover the missing"
-            f" {size(short)}, but in pieces that are too small"
-        )
-    asked += f" and {size(cached)} cached" if cached else ""
-    unexplained = capacity - free - live - cached - others - outside
-    # Where the size of the cache is not known, it may be all that is unexplained.
-    has_cache = figures.reserved_bytes is None and "cudaMallocAsync" not in figures.settings
-    if short > cached + (unexplained if has_cache else 0) and live >= _LIVE_SHARE * capacity:
-        return "live_tensors", (
-            f"{asked}, {size(short - cached)} too little; live tensors hold {share(live)}"
-        )
-    if figures.allocated_bytes is None:
-        return "unknown", f"{asked}, of {size(capacity)}; what holds the rest is not known"
-    why = f"{asked}; live tensors hold {share(live)}"
-    if short > 0 and unexplained >= _OTHERS_SHARE * capacity:
-        return "unknown", (
-            f"{why}, and {size(unexplained)} is held by other processes or elsewhere in this one,"
-            " which these figures do not tell apart"
-        )
-    if short <= cached:
-        return "unknown", f"{why}, so enough was free in total, though perhaps not in one piece"
-    return "unknown", f"{why}, and no single part explains it"
-
-
-def _what_is_missing(figures: Figures) -> str:
-    needed = {
-        "the size of the request": figures.requested_bytes,
-        "the device's capacity": figures.capacity_bytes,
-        "the memory in use": figures.allocated_bytes,
-    }
-    given = needed | {
-        "free memory": figures.free_bytes,
-        "this process's limit": figures.allowed_bytes,
-    }
-    known = [f"{what} is {size(count)}" for what, count in given.items() if count is not None]
-    missing = ", ".join(what for what, count in needed.items() if count is None)
-    unsaid = f"not known: {missing or 'free memory'}"
-    return f"{', '.join(known)}; {unsaid}" if known else unsaid
+    limit = figures.allowed_bytes or figures.capacity_bytes
+    if limit and figures.framework == "ray" and figures.free_bytes is not None:
+        return f"{words}; the node was using {size(limit - figures.free_bytes)} of {size(limit)}"
+    return f"{words}; the limit is {size(limit)}" if limit else words

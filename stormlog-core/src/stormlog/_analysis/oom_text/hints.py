@@ -13,13 +13,28 @@ _WORDS = {
     " insufficient shared memory, allocate shared memory, shared memory segment, exceed memory,"
     " exceeded memory limit, job memory limit, step memory limit, out_of_memory, allowed memory,"
     " out_of_device_memory, low on memory, resource: memory, memory: usage, bottom of memory,"
-    " memory_limit_:, in memory space, memory space hbm",
+    " memory_limit_:, in memory space, memory space hbm, no available memory, free memory on,"
+    " kv cache memory, gpu memory for, shared memory size, available shared memory,"
+    " resource: shared memory, resource: tensor memory, amount of gpu memory, of host memory,"
+    " memory on the node, memory on node, to memory pressure, gpu memory allocation failed",
+    "cache": "in kv cache, kv cache is needed, the cache blocks, mamba cache blocks",
+    "seqlen": r"max seqlen\(",
+    "startupisless": "startupisless",
+    "outofresource:": "outofresource:",
+    "exceededscoped": "exceededscoped",
+    "shareddata": r"much shareddata, shareddata\(0x",
+    "toomuch": "uses toomuch",
+    "devicerequest:": "devicerequest:",
+    "nvml_success": "nvml_success",
+    "code": "exit code:-9, exit code-9, return code=-9",
     "alloc": "tried to alloc, trying to alloc, unable to alloc, failed to alloc, when allocating,"
     " attempting to alloc, error allocating, alloc_failed, bad_alloc, region_alloc, cuda calloc,"
     " to cuda malloc, error memory allocation, fallocate failed, alloc_conf, gpu_allocator,"
     " client_allocator, client_preallocate, malloc async, by allocator, oom when alloc,"
-    " allocating tensor, allocate request, allocated so far",
-    "kill": "oom-kill, oom_kill, oom kill, killed process, job killed, signal: killed",
+    " allocating tensor, allocate request, allocated so far, not allocate pinned, host alloc,"
+    r" error in allocate, allocate:2\(",
+    "kill": "oom-kill, oom_kill, oom kill, killed process, job killed, signal: killed,"
+    r" sigkill, \(killed, \d: killed",
     "inuse:": r"\d inuse:, max inuse:",
     "/dev/shm": "extend /dev/shm, device: '/dev/shm",
     "</torch_": "</torch_",

@@ -10,13 +10,18 @@ from functools import lru_cache
 import attrs
 
 from stormlog._analysis.oom_text.mentions import is_mention
+from stormlog._model.oom.calls import SERVERS
 from stormlog._model.oom.figures import ROUNDING, Figures
-from stormlog._model.oom.wordings import RAISED, SIZE, WORDINGS, XLA_FRAMEWORKS, Wording, compiled
+from stormlog._model.oom.wording import SIZE, Wording, compiled
+from stormlog._model.oom.wordings import RAISED, WORDINGS, XLA_FRAMEWORKS
 from stormlog._model.records import HOST
 
 # In characters: how far a message's details may lie from its start, and its exception's name.
 _REACH, _BEFORE = 2500, 300
 _OTHER_PROCESS = re.compile(r"Process\d+has([\d.]+(?:bytes|[KMGT]iB))")
+# How a DataLoader and PyTorch's C++ say where the driver's error came from.
+_WHILE_PINNING = re.compile(r"inpinmemorythread|CachingHostAllocator")
+_PINNING_REACH = 2000
 _BITS = {"bool": 8, "half": 16, "float": 32, "double": 64}
 # XLA and its allocator speak alike in all three frameworks.
 _SPEAKERS = {
@@ -33,6 +38,9 @@ class Message:
     # The index of the line on which it starts.
     line: int
     pid: int | None = None
+    rank: int | None = None
+    # The tool says that it made do without the memory.
+    went_on: bool = False
     # A hint, a comment or source code, which only speaks of the error.
     is_mention: bool = False
 
@@ -43,10 +51,10 @@ class Message:
         return has_reserved and self.figures.reserved_bytes is None
 
 
-def parse_oom(text: str) -> Figures | None:
+def parse_oom(text: str, *, or_symptom: bool = False) -> Figures | None:
     """The figures of an error, given as "Type: message". None if it is no out-of-memory error."""
-    every = messages(text.splitlines())
-    found = [one for one in every if not (one.wording.suspected or one.is_mention)]
+    every = [one for one in messages(text.splitlines()) if not one.is_mention]
+    found = [one for one in every if not one.wording.symptom] or (every if or_symptom else [])
     if not found:
         return None
     first = min(found, key=lambda one: one.wording.vague)
@@ -91,15 +99,25 @@ def messages(lines: Sequence[str]) -> Iterator[Message]:
                 fields |= detail.groupdict()
         known = {name: value for name, value in fields.items() if value is not None}
         figures = _figures(wording, known, text[start:end], text[max(start - _BEFORE, 0) : start])
+        around = max(start - _PINNING_REACH, 0), start + _BEFORE
+        if figures.may_be_pinned and _WHILE_PINNING.search(text, *around):
+            figures = figures.as_pinned()
         line = bisect.bisect_right(starts, start) - 1
-        pid = int(known["pid"][:9]) if "pid" in known else None
         places = columns(lines[line])
         begin = places[start - starts[line]]
         last = places[min(head.end() - 1 - starts[line], len(places) - 1)]
-        has_figures = bool(figures.requested_bytes or figures.allocated_bytes)
+        has_figures = bool(figures.requested_bytes or figures.allocated_bytes or figures.tokens)
         is_talk = is_mention(lines, line, begin, last + 1, has_figures)
         found.append(
-            Message(wording=wording, figures=figures, line=line, pid=pid, is_mention=is_talk)
+            Message(
+                wording=wording,
+                figures=figures,
+                line=line,
+                pid=_count(known, "pid"),
+                rank=_count(known, "rank"),
+                went_on="went_on" in known,
+                is_mention=is_talk,
+            )
         )
 
     explained = {one.line + n for one in found for n in ((0,) if one.is_mention else (-2, -1, 0))}
@@ -120,13 +138,16 @@ def _raised(lines: Sequence[str], line: int) -> list[Message]:
     return []
 
 
+def _count(fields: dict[str, str], name: str) -> int | None:
+    return int(fields[name][:9]) if name in fields else None
+
+
 def _columns(line: str) -> list[int]:
     """Where each character stands that is no white space, and then the line's length."""
     return [*(column for column, letter in enumerate(line) if not letter.isspace()), len(line)]
 
 
 def _heads(text: str) -> list[tuple[re.Match[str], Wording]]:
-    """Where two wordings claim the same words, the one that is listed first has them."""
     taken = bytearray(len(text))
     heads = []
     for wording in WORDINGS:
@@ -147,39 +168,59 @@ def _figures(wording: Wording, fields: dict[str, str], text: str, before: str) -
     cached, temp = size("cached"), size("temp")
     if allocated is not None and cached is not None:
         reserved = allocated + cached
+    free, used = size("free"), size("used")
     # With no cap, or under WSL, PyTorch prints 2**64 for these.
-    own, allowed, *others = (
+    own, allowed, *listed = (
         None if count and capacity and count > capacity else count
         for count in (size("own"), size("allowed"), *map(_bytes, _OTHER_PROCESS.findall(text)))
     )
-    listed = sorted(count for count in others if count is not None)
-    if own is None and reserved is not None:
-        # In a container the process does not know its own id, and is listed among the others.
-        own = next((count for count in listed if count >= reserved * (1 - ROUNDING)), None)
-        if own is not None:
-            listed.remove(own)
+    own, others = _own_and_others(own, sorted(filter(None, listed)), reserved, capacity, free)
     outside = size("outside") if own is None or reserved is None else max(own - reserved, 0)
 
     framework = wording.framework
     if framework in (None, *XLA_FRAMEWORKS):
         near = before + text[:100]
         framework = next((name for name, s in _SPEAKERS.items() if s.search(near)), framework)
+    flags = {
+        "compiled_program": agree(requested, temp),
+        "pinned": fields.get("allocator", "").endswith("host_bfc"),
+    } | ({wording.flag: True} if wording.flag else {})
     return Figures(
         framework=framework,
+        server=framework if framework in SERVERS else None,
         device=_device(wording, fields),
-        shared_memory=wording.shared_memory,
-        killed=wording.killed,
-        compiled_program=wording.compiled_program or agree(requested, temp),
+        symptom=wording.symptom,
+        tokens=_count(fields, "tokens"),
+        cache_tokens=_count(fields, "cache_tokens"),
+        **flags,
         requested_bytes=requested,
         capacity_bytes=capacity,
         allocated_bytes=allocated,
         reserved_bytes=reserved,
-        free_bytes=size("free"),
+        free_bytes=max(capacity - used, 0) if capacity and used else free,
         allowed_bytes=allowed,
-        other_processes_bytes=sum(listed) if listed or own is not None else None,
+        other_processes_bytes=others,
         outside_bytes=outside,
         settings=frozenset([wording.setting] if wording.setting else ()),
     )
+
+
+def _own_and_others(
+    own: int | None, listed: list[int], reserved: int | None, capacity: int | None, free: int | None
+) -> tuple[int | None, int | None]:
+    """What this process holds of the device, and what the others do. `listed` is ascending."""
+    if own is None and reserved is not None and listed:
+        # In a container the process does not know its own id, and is listed among the others.
+        own = next((count for count in listed if count >= reserved * (1 - ROUNDING)), None)
+        # Where the allocator counts memory that is not on the device, its total is no guide.
+        if own is None and capacity and sum(listed) + reserved > capacity * (1 + ROUNDING):
+            own = listed[-1]
+        if own is not None:
+            listed.remove(own)
+    if own is not None and capacity and free is not None and own < (reserved or 0) * (1 - ROUNDING):
+        # Tensors that are not on the device must not be taken to fill it.
+        return own, max(sum(listed), capacity - free - own)
+    return own, sum(listed) if listed or own is not None else None
 
 
 def agree(one: int | None, other: int | None) -> bool:

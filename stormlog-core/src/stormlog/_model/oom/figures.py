@@ -4,6 +4,8 @@ import re
 
 import attrs
 
+from stormlog._model.records import HOST
+
 # Messages give two decimals of a GiB.
 ROUNDING = 0.01
 
@@ -25,12 +27,26 @@ _SETTINGS = {
 class Figures:
     """The state of the device when a request failed. None is unknown."""
 
-    # torch, jax, tensorflow, numpy, cupy, nccl, python, or system for the kernel or a scheduler.
+    # The library that spoke, such as torch or vllm, or system for the kernel or a scheduler.
     framework: str | None = None
+    # The inference server in which it happened.
+    server: str | None = None
     device: str | None = None
     shared_memory: bool = False
     # Page-locked host memory was refused.
     pinned: bool = False
+    # These are the driver's own words, which are the same for the device and for pinned memory.
+    may_be_pinned: bool = False
+    # A kernel's block does not fit in the chip's own memory, whose size is `capacity_bytes`.
+    on_chip: bool = False
+    # A server's key-value cache is too small. `free_bytes` is what there is for it.
+    kv_cache: bool = False
+    # The request is a server's whole share of the device, which it checks before it loads a model.
+    at_startup: bool = False
+    # The message does not speak of memory: "nvml", "sigkill", "worker_killed" or "copy".
+    symptom: str | None = None
+    # The symptom's cause was seen to be lack of memory.
+    confirmed: bool = False
     # The process was killed for it, so there is no request.
     killed: bool = False
     # The request is the scratch memory of one compiled program, or its whole plan.
@@ -46,8 +62,21 @@ class Figures:
     other_processes_bytes: int | None = None
     # This process's memory that the allocator does not hold.
     outside_bytes: int | None = None
-    # From `settings_on`.
+    # What this process's allocator of page-locked memory holds.
+    pinned_bytes: int | None = None
+    # The longest sequence that a server must take, and the longest that its cache can.
+    tokens: int | None = None
+    cache_tokens: int | None = None
+    # From `settings_on`, and from the calls that led to the error.
     settings: frozenset[str] = frozenset()
+
+    @property
+    def is_suspected(self) -> bool:
+        """Lack of memory is only the usual reason for the message."""
+        return self.symptom is not None and not self.confirmed
+
+    def as_pinned(self) -> "Figures":
+        return attrs.evolve(self, pinned=True, device=HOST)
 
 
 def settings_on(text: str) -> frozenset[str]:

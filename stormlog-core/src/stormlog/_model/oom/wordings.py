@@ -2,52 +2,11 @@
 
 This is for text: logs, errors that a worker passes on, and libraries that have no plugin. In a
 running job, each plugin says which errors are its own.
-
-A terminal may break a line anywhere, so messages are matched with all white space taken out. The
-spaces in these patterns are only for the reader. `<name>` stands for the size that is `name`.
 """
 
-import re
-from functools import cache
-
-import attrs
-
+from stormlog._model.oom.tool_wordings import TOOL_WORDINGS
+from stormlog._model.oom.wording import NUMBER, Wording
 from stormlog._model.records import HOST
-
-# It is not tried again at each of its digits, which would take quadratic time.
-_NUMBER = r"(?<!\d)\d+(?:,\d{3})*(?:\.\d*)?(?:e\+\d\d)?"
-_UNIT = r"(?:[Bb]ytes|[kKMGTPE]i?[Bb]|[KMGT]i?|B)"
-SIZE = re.compile(rf"({_NUMBER})({_UNIT})?")
-
-
-@cache
-def compiled(pattern: str) -> re.Pattern[str]:
-    sized = re.sub(r"(?<!\?P)<(\w+)>", lambda m: f"(?P<{m[1]}>{_NUMBER}{_UNIT})", pattern)
-    return re.compile(sized.replace(" ", ""))
-
-
-@attrs.frozen
-class Wording:
-    """A message starts with `head`. Each of `details` may follow, before the next message does."""
-
-    framework: str | None
-    head: str
-    details: tuple[str, ...] = ()
-    device: str | None = None
-    shared_memory: bool = False
-    killed: bool = False
-    compiled_program: bool = False
-    # The unit of a number that has none.
-    unit: str = "B"
-    # A setting that must be on for the message to be worded so.
-    setting: str | None = None
-    # A report comes in several messages, far apart. This one "opens" or "joins" it.
-    report: str | None = None
-    # It also accompanies better messages, and counts only where there is none.
-    vague: bool = False
-    # Lack of memory is only the usual reason for it.
-    suspected: bool = False
-
 
 # Their messages are XLA's, and the same on any device.
 XLA_FRAMEWORKS = ("jax", "tensorflow")
@@ -64,11 +23,13 @@ _TORCH_DETAILS = (
     r"this process has <own>",
 )
 _TF_DEVICE = r"(?:device:|task:\d+/)(?P<device>(?:GPU|CPU|gpu|cpu):\d{1,2})"
-_STAT = rf"{_NUMBER}(?:[KMGT]iB)?"
+_STAT = rf"{NUMBER}(?:[KMGT]iB)?"
 _DTYPE = r"(?:q?u?int|b?float|complex|datetime|timedelta)(?:8|16|32|64|128)|float|half|double|bool"
 _XLA_PLAN = (r"preallocated temp allocation: <temp>",)
 
+# Where two wordings claim the same words, the one that is listed first has them.
 WORDINGS = (
+    *TOOL_WORDINGS,
     Wording(
         "torch",
         r"(?:(?P<backend>CUDA|HIP|XPU|NPU|MLU|MUSA) )?out of memory\. Tried to allocate"
@@ -118,20 +79,28 @@ WORDINGS = (
         r"(?<!run)out of shared memory|insufficient shared memory"
         r"|unable to (?:write to file </torch_|allocate shared memory).{0,200}?No space left",
         device=HOST,
-        shared_memory=True,
+        flag="shared_memory",
     ),
     Wording(
         "torch",
         r"unable to write to file </torch_",
         device=HOST,
-        shared_memory=True,
+        flag="shared_memory",
         vague=True,
     ),
     Wording(
         "torch",
         r"DataLoader worker \(pid (?P<pid>\d+)\) is killed by signal: (?:Killed|Bus error)",
         vague=True,
-        suspected=True,
+        symptom="worker_killed",
+    ),
+    # PyTorch asks NVML for the other processes, to name them in its message.
+    Wording(
+        "torch",
+        r"NVML_SUCCESS == (?:r INTERNAL ASSERT FAILED"
+        r"|.{0,120}?INTERNAL ASSERT FAILED at .{0,200}?CUDACachingAllocator)",
+        vague=True,
+        symptom="nvml",
     ),
     Wording(
         "tensorflow",
@@ -163,7 +132,7 @@ WORDINGS = (
         (
             rf"^.{{0,60}}?shape \[(?P<shape>[\d,]*)\] and type (?P<dtype>{_DTYPE})",
             rf"^.{{0,200}}?{_TF_DEVICE}",
-            r"^.{0,200}?by allocator (?P<allocator>(?:mkl)?cpu|(?:gpu|cuda)_host_bfc)",
+            r"^.{0,200}?by allocator (?P<allocator>(?:mkl)?cpu|(?:xla_)?(?:gpu|cuda)_host_bfc)",
         ),
         report="joins",
     ),
@@ -174,12 +143,12 @@ WORDINGS = (
         vague=True,
     ),
     Wording(
-        "tensorflow", r"Dst tensor is not initialized", report="joins", vague=True, suspected=True
+        "tensorflow", r"Dst tensor is not initialized", report="joins", vague=True, symptom="copy"
     ),
     Wording(
         "jax",
         r"Out of memory while trying to allocate <requested>",
-        (*_XLA_PLAN, r"^.{0,200}?with allocator (?P<allocator>GPU_\d+_bfc)"),
+        (*_XLA_PLAN, r"^.{0,200}?with allocator (?P<allocator>GPU_\d+_bfc|\w{1,8}_host_bfc)"),
         report="joins",
     ),
     Wording(
@@ -196,13 +165,13 @@ WORDINGS = (
             r"temporaries \(<requested>\) exceeds available HBM \(<capacity>\)",
             r"allocation with size <requested> and limit <capacity>",
         ),
-        compiled_program=True,
+        flag="compiled_program",
     ),
     Wording(
         "jax",
         r"Attempting to reserve <requested> at the bottom of memory",
         (r"There are <free> free", r"HBM capacity <capacity>", r"Currently allocated: <allocated>"),
-        compiled_program=True,
+        flag="compiled_program",
     ),
     Wording(
         "jax", r"Attempting to allocate <requested>\. That was not", (r"There are <free> free",)
@@ -230,7 +199,7 @@ WORDINGS = (
         r"failed to extend /dev/shm/[\w-]+? to <requested>"
         r"|(?:posix_fallocate failed|creating shared memory segment.{0,80}?) : No space left",
         device=HOST,
-        shared_memory=True,
+        flag="shared_memory",
     ),
     Wording("nccl", r"Failed to CUDA (?:calloc|malloc)(?: async)? <requested>"),
     Wording("nccl", r"Cuda failure \d* 'out of memory'", vague=True),
@@ -238,7 +207,7 @@ WORDINGS = (
         "system",
         r"memory: usage \d+kB, limit <allowed>, failcnt",
         device=HOST,
-        killed=True,
+        flag="killed",
         report="opens",
     ),
     Wording(
@@ -247,28 +216,28 @@ WORDINGS = (
         r" process (?P<pid>\d+)",
         (r"^.{0,150}?anon-rss:<allocated>",),
         device=HOST,
-        killed=True,
+        flag="killed",
         report="joins",
     ),
     Wording(
         "system",
         r"exceeded memory limit \((?P<allocated>\d+) > (?P<allowed>\d+)\)",
         device=HOST,
-        killed=True,
+        flag="killed",
         unit="kB",
     ),
     Wording(
-        "system", r"job killed: v?mem <allocated> exceeded limit <allowed>", (), HOST, killed=True
+        "system", r"job killed: v?mem <allocated> exceeded limit <allowed>", (), HOST, flag="killed"
     ),
     Wording(
         "system",
         r"Detected [1-9]\d* oom[-_]kill event|oom-kill:constraint|invoked oom-killer"
         r"|task \d+: Out Of Memory|tasks [\d,-]+: Out Of Memory|(?:State[:=]|\|)OUT_OF_MEMORY"
         r"|Exceeded (?:job|step) memory limit|TERM_MEMLIMIT|(?<![Nn]o)OOMKilled(?!\W{0,3}[Ff]alse)"
-        r"|low on resource: memory|killed due to the node running low on memory"
+        r"|low on resource: memory"
         r"|killed by the OOM killer|result\W{1,3}oom-kill",
         device=HOST,
-        killed=True,
+        flag="killed",
         vague=True,
     ),
     # TensorFlow and XLA then try again with less.
@@ -279,8 +248,20 @@ WORDINGS = (
     ),
     Wording(
         "torch",
-        r":(?:CUDA|HIP|XPU|NPU) out of memory|(?:CUDA|HIP) (?:driver )?error: out of memory"
-        r"|cuda runtime error \(2\) : out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
+        r"(?:CUDA|HIP) error: out of memory|cuda runtime error \(2\) : out of memory",
+        flag="may_be_pinned",
+        vague=True,
+    ),
+    Wording(
+        "cupy",
+        r"CUDARuntimeError: cudaErrorMemoryAllocation(?:: out of memory)?",
+        flag="may_be_pinned",
+        vague=True,
+    ),
+    Wording(
+        "torch",
+        r":(?:CUDA|HIP|XPU|NPU) out of memory|(?:CUDA|HIP) driver error: out of memory"
+        r"|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
         r"|(?:CUDA|HIP|cuDNN|cusolver) error: [A-Z]+_STATUS_ALLOC_FAILED",
         vague=True,
     ),
@@ -302,7 +283,9 @@ WORDINGS = (
         device=HOST,
         vague=True,
     ),
-    Wording(None, r"No space left on device: '/dev/shm", (), HOST, shared_memory=True, vague=True),
+    Wording(
+        None, r"No space left on device: '/dev/shm", (), HOST, flag="shared_memory", vague=True
+    ),
 )
 
 # These are matched against whole lines, as they are, since only their place tells an error that

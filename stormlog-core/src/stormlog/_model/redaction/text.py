@@ -35,13 +35,21 @@ _PHRASE = re.compile(
         | (?:shape|tensor|[a-z]{1,4}\d{1,2})\s?[(\[][\d, ]{1,200}[)\]]
         | (?:[Ss]ize|[Ll]imit|(?:Max)?InUse|rounded\ to|in\ pool|\w{1,30}_bytes_)[:=\s]\s*\d{1,20}
         | Free\ memory/Total\ memory:\ \d+/\d+ | limit\ \(\d+\ >\ \d+\)
+        | (?:Required:|requested|available:|model\ length\ is)\ ?\d{1,9} | (?:max_)?smem_bytes=\d+
+        | (?:seq\ len|KV\ cache)\ \(\d{1,9}\) | (?:space=)?[vsc]mem | \([\d.]{1,9}/[\d.]{1,9}\ GiB\)
+        | of\ size:\ \d{1,20} | allocating\ \d{1,20}-byte | data\ \(0x[\da-f]{1,8}
+        | triton_[a-z_]{1,40}\d{0,3} | OutOf(?:Resources|Memory)
+        | --mem-fraction-static | gpu_memory_utilization | max_model_len | max_num_seqs
+        | [\w/.+-]{0,300}(?:CUDACaching|CachingHost)Allocator\.(?:cpp|h)
+        | (?:cuda|hip|cuMem)(?:Host(?:Alloc|Malloc|Register)|[Mm]allocHost|AllocHost)
         | SIG[A-Z]{3,6} | [a-z]{0,8}Error[A-Z][A-Za-z]+ | Default[A-Z]+Allocator | StatusOr
         | (?:CU|HIP|ROC|NVML|NCCL|UR)[A-Z]*_(?:STATUS|ERROR|RESULT|SUCCESS|LAUNCH)[A-Z_]*
         | (?:PYTORCH|XLA_PYTHON_CLIENT|TF_GPU|TF_FORCE_GPU)_[A-Z_]+(?:=(?=[a-z]+_))?
         | OP_REQUIRES | CoordinationService | ncclRemoteError | TensorFlow | NumPy | NoneType
         | expandable_segments | max_split_size_mb | cuda_?[Mm]alloc(?:_?[Aa]sync)?
         | torch_xla | function_node | oom[-_]kill | lib\w{1,30}\.so(?:\.\d+)*
-        | (?:GPU_\d+|gpu_host|cuda_host)_bfc | mklcpu | (?:Max)?InUse | non-PyTorch | e\.g\.
+        | (?:GPU_\d+|(?:xla_)?gpu_host|cuda_host)_bfc | mklcpu | (?:Max)?InUse
+        | non-PyTorch | e\.g\. | pin\ memory\ thread
         | [KMGT]i?B | \d{4}-\d\d-\d\d(?:[_T]\d\d:\d\d:\d\d)? | N/A | NaN | constraint=[A-Z_]+
         | (?:__wrapped__\w+)?/job:[a-z]+/replica:\d+/task:\d+/(?:device:)?[A-Za-z]+:\d+
         | /torch_[\d_]+ | /dev/shm(?:/nccl-\w{1,6})? | external/(?:xla|tsl|org_tensorflow)/[\w/.]+
@@ -51,7 +59,11 @@ _PHRASE = re.compile(
     """
 )
 # Only a first sieve. The analysis reads the message in full.
-MAY_BE_OOM = re.compile(r"(?i)out ?of ?(?:shared )?memory|alloc|MemoryError|No space left")
+MAY_BE_OOM = re.compile(
+    r"(?i)out ?of ?(?:shared )?memory|alloc|MemoryError|No space left|out of resource|KV cache"
+    r"|cache blocks|(?:enough|enough GPU|Free|low on) memory|shared memory|exceeded scoped"
+    r"|too much shared data|NVML_SUCCESS"
+)
 
 _IN_CODE = re.compile(
     r"""(?xs)
