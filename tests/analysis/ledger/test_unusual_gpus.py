@@ -10,7 +10,7 @@ from stormlog._analysis.ledger.accounts import labelled
 from stormlog._analysis.ledger.contention import neighbours
 from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog._analysis.live.gauges import device_gauges
-from stormlog._model.events import Failure, Unmeasured
+from stormlog._model.events import Failure, Raised, Unmeasured
 from stormlog._model.observations import Gain, Holder, Search
 from stormlog._model.series_names import JOBS_SHARE
 from stormlog.plugin import AllocatorSeen, Device, DeviceSeen, Series
@@ -174,3 +174,32 @@ def test_a_gpu_with_memory_of_its_own_takes_nothing_from_the_host(tmp_path, mode
     device = Device(name="cuda:0", model=model, capacity_bytes=RAM)
     _, host = parts_in_gib(in_the_hosts_ram(tmp_path, device, **TORCH))
     assert host == {"the job": 2, "other processes": 68, "free": 50}
+
+
+XLA = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2.00GiB with allocator GPU_1_bfc"
+TF = "OOM when allocating tensor with shape[64] and type float on /task:0/device:GPU:1"
+
+
+@pytest.mark.parametrize(
+    ("plugin", "message", "aliases", "device"),
+    [
+        ("jax", XLA, [(), ()], "cuda:1"),
+        ("tensorflow", TF, [(), ()], "cuda:3"),
+        ("tensorflow", TF, [("GPU:0", "GPU:1"), ("GPU:2",)], "cuda:1"),
+    ],
+    ids=["by CUDA's ordinal", "by position", "on a split GPU"],
+)
+def test_an_error_is_placed_as_its_framework_numbers_gpus(
+    tmp_path, plugin, message, aliases, device
+):
+    builder = RecordingBuilder(tmp_path)
+    writer = builder._writer(1, SECONDS)
+    for name, known_as in zip(("cuda:1", "cuda:3"), aliases, strict=True):
+        writer.add_event(0, plugin, DeviceSeen(device=Device(name=name, capacity_bytes=TOTAL)))
+        writer.add_event(0, plugin, AllocatorSeen(device=name, aliases=known_as))
+        # Unless the error says which, the fuller one is taken.
+        live = GIB if name == device else 2 * GIB
+        writer.add_samples(1, plugin, {Series("allocated_bytes", name): live})
+    error = "JaxRuntimeError" if plugin == "jax" else "ResourceExhaustedError"
+    report = stormlog.analyze(finish(builder, Raised(type=error, message=message)))
+    assert report.findings[0].device == device

@@ -150,9 +150,16 @@ def _place(ledgers: list[Ledger], scene: Scene) -> tuple[Ledger, Allocator] | No
     places = [place for place in places if place[1].live.process == scene.process] or places
     places = [place for place in places if place[1].live.plugin == said.framework] or places
     if said.device and said.device.startswith("GPU:"):
-        # TensorFlow numbers the devices that it has been left, from 0.
+        number = int(said.device.removeprefix("GPU:"))
         places.sort(key=lambda place: (len(name := place[1].live.series.device), name))
-        places = places[int(said.device.removeprefix("GPU:")) :][:1] or places
+        named = [place for place in places if said.device in place[1].seen.aliases]
+        if all(each.live.plugin == "tensorflow" for _, each in places):
+            # TensorFlow numbers the logical devices that it has been left, from 0.
+            places = named or places[number:][:1] or places
+        else:
+            # XLA's allocators are named for CUDA's ordinal, whichever devices JAX was given.
+            ordinal = [place for place in places if place[1].live.series.device == f"cuda:{number}"]
+            places = ordinal or named or places
     elif said.device:
         places = [place for place in places if place[1].live.series.device == said.device]
     # XLA names no device, and the fullest is the one that fails first.
