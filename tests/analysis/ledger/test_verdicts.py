@@ -5,10 +5,11 @@ import pytest
 from analysis.ledger.scenes import CONTEXT, GIB, MIB, NEIGHBOUR, SECONDS, Framework, after, record
 
 import stormlog
-from stormlog._model.events import Failure, Raised
+from stormlog._model.events import FailedRequest, Failure, Raised
 from stormlog._model.observations import NewHigh, OutOfMemory
 from stormlog.plugin import Device, DeviceSeen, Location, Series
 from stormlog.testing import RecordingBuilder
+from stormlog.torch import _oom as torch_oom
 
 LINE = Location(file="train.py", line=7)
 
@@ -83,6 +84,90 @@ def test_the_jobs_own_settings_are_not_advised(tmp_path, settings):
     torch = Framework(live=9 * GIB, reserved=15 * GIB, settings=settings)
     oom = failing(tmp_path, terse_torch(2), torch)[0]
     assert ("expandable_segments" in oom.advice) == (not settings)
+
+
+def from_the_driver(pins=None):
+    request = FailedRequest(pinned=True) if pins else None
+    return Raised(type="AcceleratorError", message="CUDA error: out of memory", request=request)
+
+
+FULL = Framework(live=15 * GIB, reserved=15 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("pins", "framework", "options", "cause", "words"),
+    [
+        (True, FULL, {}, "pinned_memory", "page-locked"),
+        (True, SMALL, {"nvml": False}, "pinned_memory", "page-locked"),
+        (False, SMALL, {}, "pinned_memory", "every GPU had at least 12.2 GiB free"),
+        (False, SMALL, {"nvml": False}, "unknown", ""),
+        (False, FULL, {}, "live_tensors", "15.0 GiB"),
+        (False, Framework(live=12 * GIB, reserved=12 * GIB), {}, "unknown", "page-locked"),
+        (False, SMALL, {"others": 12 * GIB}, "other_process", "12.0 GiB"),
+    ],
+)
+def test_the_drivers_error_is_placed_by_its_call_and_by_the_room_on_the_gpu(
+    tmp_path, pins, framework, options, cause, words
+):
+    oom = failing(tmp_path, from_the_driver(pins), framework, **options)[0]
+    assert (oom.cause, oom.device) == (cause, "host" if cause == "pinned_memory" else "cuda:0")
+    assert words in oom.why
+
+
+@pytest.mark.parametrize("pins", [True, False])
+def test_a_gpu_with_no_room_for_a_context_is_not_taken_for_pinned_memory(tmp_path, pins):
+    options = {"outside": 0, "others": 15 * GIB + 600 * MIB, "listed_as": None}
+    assert failing(tmp_path, from_the_driver(pins), **options)[0].cause == "other_process"
+
+
+def test_a_refusal_to_pin_says_how_much_was_pinned(tmp_path):
+    builder = host(tmp_path).samples(Series("pinned_bytes"), [GIB, 3 * GIB], interval_s=1)
+    builder.event(Failure(chain=(from_the_driver(pins=True),), time_s=1))
+    oom = stormlog.analyze(builder.finish(exit_code=1)).findings[0]
+    assert (oom.evidence["pinned_bytes"], oom.cause) == (3 * GIB, "pinned_memory")
+    assert "already held 3.0 GiB" in oom.why
+
+
+NVML = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":830'
+
+
+@pytest.mark.parametrize(
+    ("frameworks", "cause"),
+    [([FULL], "live_tensors"), ([SMALL], "request_too_large"), ([], "request_too_large")],
+)
+def test_the_nvml_assertion_gets_a_cause_once_its_plugin_has_confirmed_it(
+    tmp_path, frameworks, cause
+):
+    request = FailedRequest(device="cuda:0")
+    raised = Raised(type="RuntimeError", message=NVML, plugin="torch", request=request)
+    oom = failing(tmp_path, raised, *frameworks)[0]
+    assert (oom.cause, oom.severity) == (cause, "critical")
+    assert "MIG" in oom.why
+
+
+def test_the_nvml_assertion_is_only_suspected_otherwise(tmp_path):
+    raised = Raised(type="RuntimeError", message=NVML, location=LINE)
+    events = OutOfMemory(error=raised, caught=False, time_s=1), Failure(chain=(raised,), time_s=1)
+    report = stormlog.analyze(record(tmp_path, SMALL, events=events).finish(exit_code=1))
+    assert (report.status, report.findings[0].title) == ("failed", "Possibly out of memory")
+
+
+def test_a_library_with_no_allocator_of_ours_gets_the_drivers_figures(tmp_path):
+    message = "Requested amount of GPU memory (2147483648 bytes) could not be allocated."
+    oom = failing(tmp_path, Raised(type="RuntimeError", message=message), others=14 * GIB)[0]
+    assert (oom.cause, oom.evidence["capacity_bytes"]) == ("other_process", 16 * GIB)
+
+
+@pytest.mark.parametrize("steps", [True, False])
+def test_a_job_that_runs_a_servers_engine_gets_advice_on_training_only_if_it_trains(
+    tmp_path, steps
+):
+    stored = [advice for advice in torch_oom.ADVICE if "vLLM" in advice.text]
+    failure = Failure(chain=(terse_torch(2),), time_s=SECONDS - 0.1)
+    builder = record(tmp_path, FULL, events=[*stored, failure], steps=steps)
+    advice = stormlog.analyze(builder.finish(exit_code=1)).findings[0].advice
+    assert "gpu_memory_utilization" in advice
+    assert ("gradient" in advice) == steps
 
 
 def leaking(time_s):
