@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import attrs
 
 from stormlog._analysis.settings_advice import SETTINGS_ADVICE
-from stormlog._model.events import Advice, AllocatorSeen, DeviceSeen, Unmeasured
+from stormlog._model.events import Advice, AllocatorSeen, DeviceSeen, TechniqueSeen, Unmeasured
 from stormlog._model.recording import Recording
 from stormlog._plugins.discovery import discover
 
@@ -17,7 +17,7 @@ class Advisor:
     """It goes by the advice that was `stored`, and asks the installed plugins if that has none."""
 
     stored: Sequence[Advice] = ()
-    # Each as "NAME=value".
+    # An allocator's, each as "NAME=value", and the techniques that the job was seen to use.
     settings: Collection[str] = ()
     # Those that described an allocator in the job, or said why they could not.
     plugins: Collection[str | None] = ()
@@ -29,10 +29,13 @@ class Advisor:
             stored = {
                 attrs.evolve(a, time_s=0, process=None): None for a in recording.events(Advice)
             }
-            settings = " ".join(seen.settings for seen in recording.events(AllocatorSeen))
+            settings = {
+                s for seen in recording.events(AllocatorSeen) for s in seen.settings.split()
+            }
+            settings |= {seen.name for seen in recording.events(TechniqueSeen)}
             spoken = [*recording.events(DeviceSeen), *recording.events(Unmeasured)]
             plugins = {event.plugin for event in spoken}
-            _advisors[recording] = cls(list(stored), set(settings.split()), plugins)
+            _advisors[recording] = cls(list(stored), settings, plugins)
         return _advisors[recording]
 
     def on(self, cause: str, framework: str | None, facts: Collection[str] = ()) -> list[str]:

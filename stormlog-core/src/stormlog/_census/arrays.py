@@ -10,6 +10,8 @@ from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, R
 from stormlog._model.records import HOST
 
 _LONGEST_BASE_CHAIN = 8
+# Any job saves some small arrays on the host, such as the states of random generators.
+_LEAST_OFFLOADED_BYTES, _LEAST_OFFLOADED_SHARE = 64 * 1024, 0.1
 
 
 class Arrays:
@@ -18,7 +20,16 @@ class Arrays:
         self._tree, self._layouts, self._seen = tree, layouts, seen
         self._sizes: dict[str, dict[Hashable, int]] = {}
         self._roles: dict[str, dict[Hashable, Role]] = {}
+        # The node that claimed each buffer which has no role.
+        self._claimants: dict[str, dict[Hashable, int]] = {}
+        self._store_ids: set[int] = set()
+        self._offloaded_bytes = 0
         self.graph_orders: set[int] = set()
+        self.techniques: set[str] = set()
+        # By node, the Python objects that its graphs keep, which the walk has yet to measure.
+        self.kept: dict[int, list[object]] = {}
+        # The walk is measuring those.
+        self.is_inside_graphs = False
 
     def graph_node(self, inspector: Inspector, node: object) -> GraphNode:
         found = self._layouts.faults.ask(inspector, GraphNode, inspector.graph_node, node)
@@ -29,6 +40,9 @@ class Arrays:
         tree, is_new = self._tree, not contents.buffers
         role = tree.roles[node] or layout.role
         for buffer in contents.buffers if contents.base is None else self._borrowed(contents):
+            if self.is_inside_graphs:
+                is_new |= self._claim_saved(buffer, node)
+                continue
             visible = buffer.size_bytes if buffer.visible_bytes is None else buffer.visible_bytes
             tree.count(node, buffer.device, "arrays")
             tree.count(node, buffer.device, "visible_bytes", min(visible, buffer.size_bytes))
@@ -76,10 +90,25 @@ class Arrays:
                 tree.count(node, device, "model_bytes", buffer.size_bytes)
             if role:
                 self._roles.setdefault(device, {})[buffer.address] = role
+            else:
+                self._claimants.setdefault(device, {})[buffer.address] = node
         # A weight that was first met through an alias is still a weight.
         elif buffer.role in ("parameters", "gradients"):
             self._roles.setdefault(device, {})[buffer.address] = buffer.role
         return is_new
+
+    def _claim_saved(self, buffer: Buffer, node: int) -> bool:
+        is_new = self._claim(buffer, node, "saved_bytes", buffer.role or "activations")
+        # It may have been met through a detached alias, as in a checkpoint's backward pass.
+        if buffer.role == "activations":
+            self._roles.setdefault(buffer.device, {}).setdefault(buffer.address, buffer.role)
+        if is_new and buffer.role in (None, "activations"):
+            self._note_saved(buffer.device, buffer.size_bytes)
+        return is_new
+
+    def _note_saved(self, device: str, size_bytes: int) -> None:
+        if device == HOST and size_bytes >= _LEAST_OFFLOADED_BYTES:
+            self._offloaded_bytes += size_bytes
 
     def count_graph(
         self, inspector: Inspector, root: object, node: int, is_over: Callable[[], bool]
@@ -87,7 +116,7 @@ class Arrays:
         """Count the part of a graph that nothing has claimed yet, newest nodes first."""
         tree, orders = self._tree, self.graph_orders
         # A running total is a chain of nodes of one class, each with one step's graph beside it.
-        queue, link = [(root, True)], type(root)
+        queue, link = [(root, not self.is_inside_graphs)], type(root)
         while queue:
             if is_over():
                 tree.unfinished.setdefault(node, {})
@@ -97,7 +126,13 @@ class Arrays:
             if found.order in orders:
                 continue
             for buffer in found.buffers:
-                self._claim(buffer, node, "saved_bytes", buffer.role or "activations")
+                self._claim_saved(buffer, node)
+            if found.kept:
+                self.kept.setdefault(node, []).extend(found.kept)
+            self._store_ids.update(map(id, found.stores))
+            self.techniques.update(found.techniques)
+            if found.is_partial:
+                tree.unfinished.setdefault(node, {})
             if found.order is None:
                 continue
             orders.add(found.order)
@@ -109,12 +144,32 @@ class Arrays:
                 on_chain &= not continues
                 queue.append((source, continues))
 
-    def by_role(self) -> dict[str, dict[str, int]]:
-        """Each device's bytes in arrays."""
+    def settle_roles(self) -> dict[str, dict[str, int]]:
+        """Each device's bytes in arrays, by role. Call it once, when the walk is over."""
+        if self._store_ids:
+            self._settle_stores()
         totals: dict[str, dict[str, int]] = {}
         for device, sizes in self._sizes.items():
             roles, total = self._roles.get(device, {}), totals.setdefault(device, {})
             for address, size in sizes.items():
                 role = roles.get(address, "other")
                 total[role] = total.get(role, 0) + size
+        on_devices = [total.get("activations", 0) for d, total in totals.items() if d != HOST]
+        if on_devices and self._offloaded_bytes > _LEAST_OFFLOADED_SHARE * sum(on_devices):
+            self.techniques.add("offloading")
         return totals
+
+    def _settle_stores(self) -> None:
+        """What has a shorter name than its place in a store, such as a batch, keeps its role."""
+        inside: set[int] = set()
+        for node, (parent, obj) in enumerate(
+            zip(self._tree.parents, self._tree.objects, strict=True)
+        ):
+            if parent in inside or id(obj) in self._store_ids:
+                inside.add(node)
+        for device, claimants in self._claimants.items():
+            roles = self._roles.setdefault(device, {})
+            for address, node in claimants.items():
+                if node in inside and address not in roles:
+                    roles[address] = "activations"
+                    self._note_saved(device, self._sizes[device][address])

@@ -59,6 +59,7 @@ class Snapshot:
     # Each after its parent.
     nodes: list[Node]
     roles: dict[str, dict[str, int]]
+    techniques: tuple[str, ...]
     # Those of the clues' autograd nodes that it met.
     graph_orders: Collection[int]
     # Only if it covered garbage and the containers that no name of the user's leads to.
@@ -141,17 +142,19 @@ def _take(
     for group in (roots.of_the_user, roots.of_library_frames):
         walk.start_at(group())
         walk.finish(clues.carriers)
+    walk.finish_graphs()
     lengths = None
     if is_wide and not walk.is_over():
         lengths = _from_elsewhere(walk, clues.lengths, seeks_garbage=surveyor.seeks_garbage)
     unread = any(layout.inspector and not layout.read for layout in walk.layouts.values())
-    nodes = walk.tree.summary()
+    nodes, roles = walk.tree.summary(), walk.arrays.settle_roles()
     # If the walk has met anything of ours, this would be part of a cycle that kept the job's.
     walk.tree.objects.clear()
     return Snapshot(
         time_s=time_s,
         nodes=nodes,
-        roles=walk.arrays.by_role(),
+        roles=roles,
+        techniques=tuple(sorted(walk.arrays.techniques)),
         graph_orders=walk.arrays.graph_orders.intersection(clues.graph_orders),
         lengths=lengths,
         is_cut=unread or bool(walk.tree.unfinished),
@@ -182,6 +185,7 @@ def _from_elsewhere(walk: Walk, earlier: Lengths, *, seeks_garbage: bool) -> Len
     walk.meet((unnamed, count(), [*generators, *grown]), TOP)
     walk.finish()
     walk.absorb(arrays, walk.tree.grow(TOP, Variable._make, UNNAMED))
+    walk.finish_graphs()
     return lengths
 
 

@@ -144,12 +144,16 @@ class Layout:
         self.inspector: Inspector | None = None
         self.read: Callable[[object], Contents] | None = None
         self.role: Role | None = None
+        self.technique_readers: list[tuple[Inspector, Callable[[object], Iterable[str]]]] = []
         self.attribute_tables: list[str] = []
         ask: Any = faults.ask
         for inspector in inspectors:
             if not self.read and (read := ask(inspector, Callable, inspector.reader, cls)):
                 self.inspector, self.read = inspector, read
             self.role = self.role or ask(inspector, str, inspector.role, cls)
+            may_read = reads_native or inspector.is_safe_beside_the_job
+            if may_read and (read := ask(inspector, Callable, inspector.technique_reader, cls)):
+                self.technique_readers.append((inspector, read))
             self.attribute_tables += ask(inspector, list, list, inspector.attribute_tables) or ()
 
         self.kind = self._kind(module)
@@ -181,6 +185,12 @@ class Layout:
         """What the class's inspector says that this instance holds."""
         found = self.read and self._faults.ask(self.inspector, Contents, self.read, obj)
         return found or _NOTHING
+
+    def techniques(self, objects: Sequence[object]) -> Iterator[str]:
+        """Those that these instances show to be in use."""
+        for inspector, read in self.technique_readers:
+            names = map(str, chain.from_iterable(map(read, objects)))
+            yield from self._faults.ask(inspector, set, set, names) or ()
 
     def bytes_of(self, objects: Iterable[object]) -> int:
         """Of these instances themselves, each rounded up as Python's allocator does."""

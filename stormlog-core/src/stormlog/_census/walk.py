@@ -85,6 +85,17 @@ class Walk:
             self.arrays.count_graph(inspector, graph, node, self.is_over)
         self._graphs.clear()
 
+    def finish_graphs(self) -> None:
+        """Measure the Python objects that graphs keep.
+
+        This comes after every name, since a checkpoint's closure may lead to the whole program.
+        """
+        self.arrays.is_inside_graphs = True
+        while self.arrays.kept:
+            node = next(iter(self.arrays.kept))
+            self.absorb(self.arrays.kept.pop(node), node)
+        self.arrays.is_inside_graphs = False
+
     def expand(self) -> Iterator[None]:
         """Name what the queued objects lead to, short of long containers. Yields after each."""
         tree, queue, most = self.tree, self._queue, self._limits.names
@@ -144,6 +155,8 @@ class Walk:
             node = tree.grow(parent, spell, key, obj)
             tree.python_bytes[node] = size
             self._named += 1
+            if layout.technique_readers:
+                self.arrays.techniques.update(layout.techniques([obj]))
             if kind is _MEASURED:
                 self._measure_named(obj, layout, node)
             elif kind is _LEAF:
@@ -234,6 +247,8 @@ class Walk:
             return []
         if self._is_wide and layout.kind is not _LEAF:
             self.seen.update(map(id, group))
+        if layout.technique_readers:
+            self.arrays.techniques.update(layout.techniques(group))
         if layout.kind is _MEASURED:
             return [found for obj in group for found in self._measure(obj, layout, node)]
         self.tree.python_bytes[node] += layout.bytes_of(group)

@@ -55,6 +55,16 @@ class AllocatorSeen(Event):
 
 
 @attrs.frozen(kw_only=True)
+class TechniqueSeen(Event):
+    """The job uses this way of saving memory, so that no advice repeats it."""
+
+    kind = "technique"
+
+    # A `Technique`. A later release may know more of them.
+    name: str
+
+
+@attrs.frozen(kw_only=True)
 class Unmeasured(Event):
     """Why a figure is unknown."""
 

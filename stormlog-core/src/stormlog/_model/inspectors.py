@@ -8,6 +8,8 @@ import attrs
 
 Role = Literal["parameters", "gradients", "optimizer state", "activations", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
+# The ways of saving memory that advice must not name if the job uses them already.
+Technique = Literal["checkpointing", "low_precision", "sharding", "accumulation", "offloading"]
 
 
 @attrs.define(kw_only=True)
@@ -53,6 +55,13 @@ class GraphNode:
     order: int | None
     buffers: Sequence[Buffer] = ()
     inputs: Sequence[object] = ()
+    # Python objects that it keeps alive. The arrays that only these lead to count as saved.
+    kept: Sequence[object] = ()
+    # Containers in which it keeps arrays. Those count as activations even if the job names them.
+    stores: Sequence[object] = ()
+    techniques: Sequence[Technique] = ()
+    # Some of what it saved could not be read.
+    is_partial: bool = False
 
 
 class Inspector:
@@ -74,6 +83,10 @@ class Inspector:
 
     def role(self, cls: type) -> Role | None:
         """The role of whatever instances of `cls` hold, unless a buffer gives its own."""
+        return None
+
+    def technique_reader(self, cls: type) -> Callable[[object], Iterable[Technique]] | None:
+        """The function that says which techniques an instance of `cls` proves to be in use."""
         return None
 
     def graph_node(self, node: object) -> GraphNode:

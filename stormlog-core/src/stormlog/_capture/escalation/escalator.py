@@ -19,7 +19,7 @@ from stormlog._census import naming
 from stormlog._census.census import Snapshot, Surveyor
 from stormlog._census.search import Rise, Searcher
 from stormlog._model import series_names
-from stormlog._model.events import INSPECTOR, Event, PluginFault
+from stormlog._model.events import INSPECTOR, Event, PluginFault, TechniqueSeen
 from stormlog._model.growth import Growth
 from stormlog._model.inspectors import Inspector
 from stormlog._model.interfaces import Readings
@@ -232,6 +232,10 @@ class Escalator:
             self._counted_levels[device] = max(level, self._counted_levels.get(device, 0))
         census = Census(devices=naming.contents(snapshot, levels))
         self._emit(census)
+        for name in snapshot.techniques:
+            if (event := TechniqueSeen(name=name)) not in self._said:
+                self._said.add(event)
+                self._emit(event)
         return census
 
     def _emit(self, event: Event) -> None:
