@@ -14,11 +14,11 @@ from contextlib import suppress
 import psutil
 
 from stormlog._capture.escalation.escalator import inspectors_of
-from stormlog._census import copy_process
 from stormlog._census.census import Surveyor
 from stormlog._census.lines import LineWatch
 from stormlog._census.probes import Count, InPlaceGrowth
 from stormlog._census.tracing import tracing
+from stormlog._frozen import copy_process
 from stormlog._plugins.discovery import discover
 from stormlog._process.threads import spawn
 

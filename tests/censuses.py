@@ -10,12 +10,13 @@ from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 from stormlog._capture.escalation.escalator import inspectors_of
-from stormlog._census import copy_process, naming
+from stormlog._census import naming
 from stormlog._census.census import Surveyor
 from stormlog._census.compare import Comparison
 from stormlog._census.lines import LineWatch
 from stormlog._census.probe_placement import probes_for
 from stormlog._census.tracing import tracing
+from stormlog._frozen import copy_process
 from stormlog._plugins.discovery import discover, extra_plugins
 from support import wait_until
 

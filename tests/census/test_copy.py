@@ -19,8 +19,8 @@ from censuses import Censuses, held, with_no_copy
 
 import stormlog
 from stormlog._base.errors import StoppedError
-from stormlog._census import copy_safety, gil
 from stormlog._census.safe_read import read_safely
+from stormlog._frozen import copy_safety, gil
 from stormlog._model.inspectors import Buffer, Contents, Inspector
 from stormlog._process.host import process
 from stormlog._process.host.headroom import Headroom, Limit

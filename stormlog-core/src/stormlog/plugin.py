@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from stormlog._base.errors import StormlogError
     from stormlog._base.text import printable
     from stormlog._base.text import size as format_size
+    from stormlog._frozen.frozen import in_frozen_copy
     from stormlog._model.estimate import Estimate, Part
     from stormlog._model.estimator import Estimator, cannot_estimate
     from stormlog._model.events import (
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
         FailedRequest,
         Joined,
         RankEnded,
+        TechniqueSeen,
         Unmeasured,
     )
-    from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
+    from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role, Technique
     from stormlog._model.interfaces import Collector, Exporter, Readings, Sink
     from stormlog._model.recording import Recording, Timeline
     from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
@@ -89,6 +91,8 @@ __all__ = [
     "Series",
     "Sink",
     "StormlogError",
+    "Technique",
+    "TechniqueSeen",
     "Timeline",
     "Unmeasured",
     "callers",
@@ -97,6 +101,7 @@ __all__ = [
     "current_frames",
     "format_size",
     "hookimpl",
+    "in_frozen_copy",
     "is_installed",
     "is_user_file",
     "lazy_imports",

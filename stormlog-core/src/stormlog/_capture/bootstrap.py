@@ -10,7 +10,7 @@ from stormlog._base import lazy
 from stormlog._capture import api  # noqa: F401 - loaded now, before the job has threads
 from stormlog._capture.inheritance import leave_if_foreign
 from stormlog._capture.recorder import Recorder
-from stormlog._census import frozen
+from stormlog._frozen import frozen
 from stormlog._plugins.discovery import search_places
 from stormlog._storage.rendezvous.folder import RunFolder
 from stormlog._storage.retention.cap import Cap

@@ -15,8 +15,8 @@ import attrs
 
 from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
-from stormlog._census import frozen, gil
-from stormlog._census.copy_safety import NoCopyError
+from stormlog._frozen import frozen, gil
+from stormlog._frozen.copy_safety import NoCopyError
 from stormlog._model.error_text import harmless_description
 from stormlog._model.source import is_own_file, is_user_file
 from stormlog._process import free_threading

@@ -15,8 +15,8 @@ from functools import partial
 import attrs
 
 from stormlog._base.errors import StoppedError
-from stormlog._census import gil
-from stormlog._census.copy_channel import BadCopyError, Channel
+from stormlog._frozen import gil
+from stormlog._frozen.copy_channel import BadCopyError, Channel
 from stormlog._process.host.mappings import let_go_of_data_files
 from stormlog._process.host.process import stat_fields, status_number
 from stormlog._process.libc import libc

@@ -15,14 +15,16 @@ from itertools import chain, compress, starmap
 from operator import not_
 from typing import TypeVar
 
-from stormlog._census import copy_process, gil
-from stormlog._census.copy_channel import BadCopyError, Channel
-from stormlog._census.copy_process import Supervisor
-from stormlog._census.copy_safety import NoCopyError, check_the_system, room_check
+from stormlog._base.errors import StoppedError, StormlogError
+from stormlog._frozen import copy_process, gil
+from stormlog._frozen.copy_channel import BadCopyError, Channel
+from stormlog._frozen.copy_process import Supervisor
+from stormlog._frozen.copy_safety import NoCopyError, check_the_system, room_check
 from stormlog._process.host.holding_gil import read_holding_gil
 from stormlog._process.host.process import CENSUS_NAME
 from stormlog._process.libc import libc
 from stormlog._process.originals import os, time
+from stormlog._process.threads import within
 
 T = TypeVar("T")
 
@@ -47,6 +49,15 @@ def in_a_copy(work: Callable[[], T], rest: Callable[[float], object], longest_s:
         with suppress(BadCopyError):
             return _attempt(work, rest, deadline_s)
     return _attempt(work, rest, deadline_s)
+
+
+def in_frozen_copy(work: Callable[[], T], longest_s: float) -> T:
+    """Return what `work` gives in a copy of the process, or raise a StormlogError that says why."""
+    try:
+        # The copy must come from a thread of ours. Its supervisor keeps to the time.
+        return within(longest_s + _LONGEST_START_S, lambda: in_a_copy(work, time.sleep, longest_s))
+    except (StoppedError, RuntimeError, TimeoutError) as error:
+        raise StormlogError(str(error)) from None
 
 
 def _attempt(work: Callable[[], T], rest: Callable[[float], object], deadline_s: float) -> T:

@@ -12,7 +12,7 @@ from typing import Any
 
 from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
-from stormlog._census.copy_safety import NoCopyError
+from stormlog._frozen.copy_safety import NoCopyError
 from stormlog._isolation import own_imports
 from stormlog._model.error_text import harmless_description
 from stormlog._process.libc import libc
