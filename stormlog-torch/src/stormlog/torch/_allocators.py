@@ -1,8 +1,9 @@
 """Read the counters of PyTorch's allocators, on the devices that the job has used."""
 
+import math
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
@@ -16,9 +17,9 @@ from stormlog.plugin import (
     Unmeasured,
     read_before_reset,
 )
+from stormlog.torch import _locks, _watched_calls
 from stormlog.torch._capture_mode import relaxed
-from stormlog.torch._custom_allocators import custom_allocators
-from stormlog.torch._devices import built_for, describe
+from stormlog.torch._devices import built_for, describe, open_devices
 from stormlog.torch._dynamo import keep_from_compiling, uncompiled
 
 NO_CPU_COUNTERS = "the framework has no counters for the CPU, so the process's total is used"
@@ -55,9 +56,12 @@ class Allocators(FrameworkCollector):
     module_name, measures = "torch", "PyTorch's own memory"
     inline = True
 
-    def __init__(self, trained_on: Collection[str]) -> None:
-        """`trained_on` fills with the device types on which the job takes optimizer steps."""
-        self._trained_on = trained_on
+    def __init__(self, trained_on: Collection[str], patience_s: float = _locks.BRIEF_S) -> None:
+        """`trained_on` fills with the device types on which the job takes optimizer steps.
+
+        An allocator that stays locked for longer than `patience_s` is left out of that sample.
+        """
+        self._trained_on, self._patience_s = trained_on, patience_s
         self._forked = False
         self._mps_needs_a_step = False
         # For each device in use, the series to read and where the statistics keep each.
@@ -65,16 +69,16 @@ class Allocators(FrameworkCollector):
 
     def attach(self, torch: Any) -> None:
         self._built_for = built_for(torch)
-        custom_allocators.watch(torch)
+        _watched_calls.watch(torch)
         self.undo.callback(self._declare_at_end)
         with self.needed_for("a peak that the job resets between two samples"):
             for name in _RESETS:
-                if wrapper := read_before_reset(torch._C, name, partial(uncompiled, torch)):
+                if wrapper := read_before_reset(torch._C, name, partial(_before_reset, torch)):
                     keep_from_compiling(torch, wrapper.__code__)
 
     def read(self, torch: Any) -> Readings:
         readings: dict[Series, float | None] = {}
-        for kind, index in self._open_devices():
+        for kind, index in open_devices(torch):
             readings.update(self._read_device(kind, index))
         if self._built_for == "MPS" and not self._forked:
             readings.update(self._read_mps())
@@ -82,18 +86,6 @@ class Allocators(FrameworkCollector):
         if self._trained_on and not self._built_for:
             self._explain_absence()
         return readings
-
-    def _open_devices(self) -> Iterator[tuple[str, int]]:
-        # `is_initialized` only tests flags, and is False in a fork of a process that was.
-        torch = self.module
-        if torch.cuda.is_initialized():
-            # In some versions `device_count` would ask NVML or AMD's SMI, and keep the answer.
-            for index in range(torch._C._cuda_getDeviceCount()):
-                # A rank sees all of its node's GPUs, and each reading builds some 30 dicts.
-                if ("cuda", index) in self._used or torch._C._cuda_hasPrimaryContext(index):
-                    yield "cuda", index
-        if torch.xpu.is_initialized():
-            yield from (("xpu", index) for index in range(torch.xpu.device_count()))
 
     def _allocator(self, kind: str) -> str:
         return str(self.module.cuda.get_allocator_backend() if kind == "cuda" else kind.upper())
@@ -103,18 +95,20 @@ class Allocators(FrameworkCollector):
         if paths == {}:
             return {}
         allocator = self._allocator(kind)
-        if kind == "cuda" and custom_allocators.any_made and allocator != "pluggable":
+        if kind == "cuda" and _watched_calls.own_allocator.were_made and allocator != "pluggable":
             self._give_up(kind, index, _OWN_ALLOCATOR)
             return {}
         try:
             with relaxed(self.module) if allocator == "cudaMallocAsync" else nullcontext():
-                stats = getattr(self.module, kind).memory_stats_as_nested_dict(index)
+                stats = _locks.statistics(self.module, kind, index, self._patience_s)
         except (RuntimeError, AttributeError) as error:
             # A pluggable allocator raises, and XPU had no statistics before PyTorch 2.6.
             if paths or allocator == "native":
                 raise
             why = f": {error}" if allocator == "cudaMallocAsync" else ""
             self._give_up(kind, index, f"the {allocator} allocator gives no statistics{why}")
+            return {}
+        if stats is None:
             return {}
         if paths is None:
             # One of these is the total ever reserved, which outlasts a reset of the peaks.
@@ -201,6 +195,16 @@ class Allocators(FrameworkCollector):
         for (kind, index), paths in list(self._used.items()):
             if paths:
                 self._declare_settings(f"{kind}:{index}")
+
+
+def _before_reset(torch: Any, read: Callable[[], object]) -> Callable[..., None]:
+    def wait_and_read() -> None:
+        # The reset is about to wait for the lock in any case.
+        for kind, index in open_devices(torch):
+            _locks.is_free(torch, kind, index, math.inf)
+        read()
+
+    return uncompiled(torch, wait_and_read)
 
 
 def _follow(stats: Any, path: tuple[str, ...]) -> Any:

@@ -29,7 +29,7 @@ def describe(torch: Any, kind: str, index: int) -> Device:
         name=name, capacity_bytes=properties.total_memory, model=properties.name, uuid=uuid or None
     )
     # AMD's integrated GPUs may have a part of the RAM set aside, which the host does not count.
-    is_integrated = is_nvidia and getattr(properties, "is_integrated", False)
+    is_integrated = is_nvidia and getattr(properties, "is_integrated", 0) == 1
     return attrs.evolve(device, integrated=True) if is_integrated else device
 
 

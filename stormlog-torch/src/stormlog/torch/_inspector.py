@@ -2,19 +2,33 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from types import CodeType
 from typing import Any
 
-from stormlog.plugin import HOST, Buffer, Contents, GraphNode, Inspector, Role
+from stormlog.plugin import Buffer, Contents, GraphNode, Inspector, Role, Technique
+from stormlog.torch import _techniques
+from stormlog.torch._attributes import attributes, module_of, name_of
 from stormlog.torch._dynamo import keep_from_compiling
+from stormlog.torch._hook_stores import stores
+from stormlog.torch._saved_tensors import opened
+from stormlog.torch._storages import buffers, is_parameter, is_wrapper
 
 # The sequence number that every AccumulateGrad has.
 _LEAF = 2**64 - 1
-_SPARSE_PARTS = {
-    "torch.sparse_coo": ("_indices", "_values"),
-    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+_CHECKPOINT = "torch.utils.checkpoint"
+# Where FSDP, DeepSpeed and Megatron keep more of a parameter, or its gradient.
+_PARAMETER_PARTS: dict[str, Role] = {
+    "_local_shard": "parameters",
+    "_mp_shard": "parameters",
+    "_full_param_padded": "parameters",
+    "_full_prec_full_param_padded": "parameters",
+    "ds_tensor": "parameters",
+    "_saved_grad_shard": "gradients",
+    "_cpu_grad": "gradients",
+    "main_grad": "gradients",
 }
 _NATIVE_ADVICE = (
     "oneDNN and cuDNN keep a plan for each input shape: pad or bucket the inputs, or set"
@@ -42,36 +56,44 @@ class Tensors(Inspector):
         # They hold no data, but would pass for native objects of unknown size.
         if torch and any(cls is small for small in (torch.device, torch.dtype, torch.layout)):
             return lambda small: Contents(referents={})
-        if torch is None or not issubclass(cls, torch.Tensor):
-            return None
-        is_parameter = type.__subclasscheck__(torch.nn.Parameter, cls)
-        is_plain = cls is torch.Tensor or cls is torch.nn.Parameter
-        return lambda tensor: _read(torch, tensor, is_parameter, is_plain)
+        if torch and _is_checkpoint(cls):
+            return lambda frame: Contents(graph=frame)
+        return partial(_read, torch) if torch and issubclass(cls, torch.Tensor) else None
 
     def role(self, cls: type) -> Role | None:
-        torch = _torch()
-        return "optimizer state" if torch and issubclass(cls, torch.optim.Optimizer) else None
+        if (torch := _torch()) is None:
+            return None
+        if issubclass(cls, torch.optim.Optimizer):
+            return "optimizer state"
+        # A running function has names for a custom function's context, and for a checkpoint's.
+        is_context = issubclass(cls, torch.autograd.function.FunctionCtx)
+        return "activations" if is_context or module_of(cls) == _CHECKPOINT else None
+
+    def technique_reader(self, cls: type) -> Callable[[object], Iterable[Technique]] | None:
+        return _techniques.reader(torch, cls) if (torch := _torch()) else None
 
     def graph_node(self, node: Any) -> GraphNode:
         torch = _torch()
-        is_custom = issubclass(type(node), torch._C._FunctionBase)
-        # A custom function's node has the user's class, and a built-in one's has no base class.
-        cls = torch._C._FunctionBase if is_custom else type(node)
         with torch._C.DisableTorchFunction():
+            if _is_checkpoint(type(node)):
+                # Before 2.13 its inputs are saved by a node of their own, `input_saver`.
+                inputs = attributes(node).get("saved_args", ())
+                saved = [one for one in inputs if type(one) is torch._C._autograd.SavedTensor]
+                return _node(torch, None, saved, [], [])
+            is_custom = issubclass(type(node), torch._C._FunctionBase)
+            # A custom function's node has the user's class, and a built-in one's has no base class.
+            cls = torch._C._FunctionBase if is_custom else type(node)
             if (order := cls._sequence_nr(node)) == _LEAF:
                 return GraphNode(order=None, buffers=_leaf_buffers(torch, node))
-            buffers = []
+            saved = []
             for name in self._names(cls):
-                for tensor in _saved_tensors(cls, name, node):
-                    buffers += _buffers(torch, tensor, None)
-            if is_custom:
-                for value in _attributes(node).values():
-                    if issubclass(type(value), torch.Tensor):
-                        buffers += _buffers(torch, value, None)
+                with suppress(RuntimeError):  # freed by a backward pass
+                    found = getattr(cls, name).__get__(node)
+                    saved += found if type(found) is tuple else [found]
             inputs = [
                 source for source, _ in cls.next_functions.__get__(node) if source is not None
             ]
-        return GraphNode(order=order + 1, buffers=buffers, inputs=inputs)
+            return _node(torch, order + 1, saved, inputs, [node] if is_custom else [])
 
     def _names(self, cls: type) -> list[str]:
         # `_saved_*` would run the job's unpack hooks, and so recompute a checkpoint.
@@ -87,24 +109,75 @@ class Tensors(Inspector):
             keep_from_compiling(torch, code)
 
 
-def _read(torch: Any, tensor: Any, is_parameter: bool, is_plain: bool) -> Contents:
+def _is_checkpoint(cls: type) -> bool:
+    return name_of(cls) == "_CheckpointFrame" and module_of(cls) == _CHECKPOINT
+
+
+def _node(
+    torch: Any, order: int | None, saved: list[Any], inputs: list[Any], kept: list[object]
+) -> GraphNode:
+    contents = [opened(torch, one) for one in saved if one is not None]
+    own: list[Buffer] = []
+    containers: list[object] = []
+    techniques: list[Technique] = []
+    for data, hook in filter(None, contents):
+        techniques += _techniques.of_saved(torch, data, hook)
+        if hook is not None:
+            kept += (data, hook)
+            containers += stores(torch, hook, data)
+        elif data is not None:
+            own += buffers(torch, data, "activations" if _is_computed(torch, data) else None)
+    return GraphNode(
+        order=order,
+        buffers=own,
+        inputs=inputs,
+        kept=kept,
+        stores=containers,
+        techniques=techniques,
+        is_partial=not all(contents),
+    )
+
+
+def _is_computed(torch: Any, tensor: Any) -> bool:
+    """A view of a weight or of a batch is not."""
+    base = torch._C.TensorBase
+    viewed = base._base.__get__(tensor)
+    return not base.is_leaf.__get__(tensor if viewed is None else viewed)
+
+
+def _read(torch: Any, tensor: Any) -> Contents:
+    try:
+        return _contents(torch, tensor)
+    except RuntimeError as error:
+        # Before 2.10 the garbage collector still lists one that another thread has begun to free.
+        if "undefined tensor" in str(error):
+            return Contents(referents={})
+        raise
+
+
+def _contents(torch: Any, tensor: Any) -> Contents:
     base = torch._C.TensorBase
     with torch._C.DisableTorchFunction():
         graph, is_leaf = _graph(base, tensor)
-        role: Role | None = "parameters" if is_parameter else "activations" if graph else None
+        is_weight = is_parameter(torch, tensor)
+        role: Role | None = "parameters" if is_weight else "activations" if graph else None
+        found = buffers(torch, tensor, role)
         # Asking any other tensor for its gradient prints a warning.
         may_have_one = is_leaf or base.retains_grad.__get__(tensor)
-        gradient = base.grad.__get__(tensor) if may_have_one else None
-        # A subclass such as DTensor keeps its data in attributes.
-        referents = None
-        if is_plain:
-            referents = {**_attributes(tensor)}
-            if hooks := base._backward_hooks.__get__(tensor):
-                referents["_backward_hooks"] = hooks
-        buffers = _buffers(torch, tensor, role)
-        if gradient is not None:
-            buffers += _buffers(torch, gradient, "gradients")
-    return Contents(buffers=buffers, referents=referents, graph=graph)
+        if may_have_one and (gradient := base.grad.__get__(tensor)) is not None:
+            found += buffers(torch, gradient, "gradients")
+        referents = _attributes(tensor) if type(tensor) is torch.Tensor else attributes(tensor)
+        for name, part in list(referents.items()):
+            if not issubclass(type(part), torch.Tensor):
+                continue
+            if is_weight and name in _PARAMETER_PARTS:
+                found += buffers(torch, referents.pop(name), _PARAMETER_PARTS[name])
+            # It has been counted as the wrapper's own, but may have a graph beside the wrapper's.
+            elif is_wrapper(torch, tensor) and not base.requires_grad.__get__(part):
+                del referents[name]
+        if hooks := base._backward_hooks.__get__(tensor):
+            referents["_backward_hooks"] = hooks
+    return Contents(buffers=found, referents=referents, graph=graph)
 
 
 def _graph(base: Any, tensor: Any) -> tuple[Any, bool]:
@@ -125,46 +198,7 @@ def _attributes(obj: object) -> dict[str, Any]:
     return {key: value for key, value in next(found, {}).items() if type(key) is str}
 
 
-def _saved_tensors(cls: type, name: str, node: Any) -> list[Any]:
-    try:
-        saved = getattr(cls, name).__get__(node)
-        data = [getattr(one, "data", None) for one in (saved if type(saved) is tuple else [saved])]
-    except RuntimeError:  # freed by a backward pass
-        return []
-    return [tensor for tensor in data if issubclass(type(tensor), _torch().Tensor)]
-
-
 def _leaf_buffers(torch: Any, node: Any) -> list[Buffer]:
     leaf = node.variable
     # Every step's graph ends in the same parameters, which the model holds anyway.
-    if type.__subclasscheck__(torch.nn.Parameter, type(leaf)):
-        return []
-    return list(_read(torch, leaf, False, False).buffers)
-
-
-def _buffers(torch: Any, tensor: Any, role: Role | None) -> list[Buffer]:
-    base = torch._C.TensorBase
-    if not torch._C._has_storage(tensor):
-        # Calling an operator on a subclass would run its `__torch_dispatch__`.
-        plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-        parts = _SPARSE_PARTS.get(str(base.layout.__get__(tensor)), ()) if plain else ()
-        return [
-            b for part in parts for b in _buffers(torch, getattr(base.detach(tensor), part)(), role)
-        ]
-    # Wrapper subclasses, fake tensors and functorch's tensors have a storage with no data.
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-        return []
-    try:
-        storage = base.untyped_storage(tensor)
-        device, size = storage.device, storage.nbytes()
-        if device.type == "meta" or not size:
-            return []
-        item_bytes = base.element_size(tensor)
-        # `data_ptr` would copy a storage that is shared until written.
-        first = getattr(base, "const_data_ptr", base.data_ptr)(tensor)
-        address = first - base.storage_offset(tensor) * item_bytes if first else storage._cdata
-        visible = base.numel(tensor) * item_bytes
-    except (RuntimeError, NotImplementedError):
-        return []
-    name = HOST if device.type == "cpu" else f"{device.type}:{device.index or 0}"
-    return [Buffer(device=name, address=address, size_bytes=size, visible_bytes=visible, role=role)]
+    return [] if is_parameter(torch, leaf) else list(_read(torch, leaf).buffers)

@@ -16,9 +16,12 @@ from stormlog.torch import _devices, _oom
 from stormlog.torch._allocators import NO_CPU_COUNTERS, Allocators
 from stormlog.torch._compilations import Compilations
 from stormlog.torch._inspector import Tensors
+from stormlog.torch._oom_snapshot import OomSnapshot
+from stormlog.torch._pinned import PinnedMemory
+from stormlog.torch._private_pools import PrivatePools
 from stormlog.torch._ranks import Groups, Launcher
-from stormlog.torch._snapshots import Snapshots
 from stormlog.torch._steps import Steps
+from stormlog.torch._techniques import Checkpointing
 
 if TYPE_CHECKING:
     from stormlog.plugin import Estimate, Estimator
@@ -31,7 +34,10 @@ def stormlog_collectors() -> list[Collector]:
         steps,
         Allocators(steps.device_types),
         Compilations(),
-        Snapshots(),
+        Checkpointing(),
+        PrivatePools(),
+        PinnedMemory(),
+        OomSnapshot(),
         Groups(),
         Launcher(),
     ]

@@ -1,6 +1,7 @@
 """PyTorch's accelerators: which one is meant, its meter and collector, and what is known of it."""
 
 import functools
+import math
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,10 @@ from stormlog._profilers.profiling.meters import DeviceMeter, Source
 from stormlog.plugin import Readings
 from stormlog.torch._allocators import Allocators
 from stormlog.torch._devices import describe
+from stormlog.torch._locks import statistics
+from stormlog.torch._snapshots import with_snapshot
+
+_LONGEST_SNAPSHOT_S = 60.0
 
 
 def detect_torch_runtime_backend() -> str:
@@ -52,7 +57,8 @@ def _resolve(device: Any) -> Any:
 
 @functools.cache
 def _source(kind: str) -> Source:
-    return Source(Allocators({kind}))
+    # Whoever asks for a figure gets it, however long the allocator is locked.
+    return Source(Allocators({kind}, patience_s=math.inf))
 
 
 class TorchMeter(DeviceMeter):
@@ -80,7 +86,7 @@ class TorchMeter(DeviceMeter):
         """`active` now, and the bytes ever `allocated` and `freed`. Only one allocator has them."""
         if not self.is_native:
             return {}
-        stats = self.torch.cuda.memory_stats_as_nested_dict(self.device_id)
+        stats = statistics(self.torch, "cuda", self.device_id, math.inf)
         totals = stats["allocated_bytes"]["all"]
         active = stats["active_bytes"]["all"]["current"]
         return {"active": active, "allocated": totals["allocated"], "freed": totals["freed"]}
@@ -123,8 +129,14 @@ class TorchCollector(MeterCollector):
             self.meter.torch.cuda.memory._record_memory_history(enabled=None)
 
     def save_history(self, bundle: Path) -> None:
-        snapshot = self.meter.torch.cuda.memory._snapshot()
-        (bundle / "cuda_allocator_snapshot.pickle").write_bytes(pickle.dumps(snapshot))
+        def save(snapshot: dict[str, Any]) -> None:
+            (bundle / "cuda_allocator_snapshot.pickle").write_bytes(pickle.dumps(snapshot))
+
+        torch = self.meter.torch
+        if self._keeps_history:  # which is bounded, and has no C++ stacks
+            save(torch.cuda.memory._snapshot())
+        else:
+            with_snapshot(torch, save, longest_s=_LONGEST_SNAPSHOT_S, longest_history=math.inf)
 
 
 def build_device_memory_collector(device: Any = None) -> DeviceMemoryCollector:
