@@ -203,3 +203,13 @@ def test_an_error_is_placed_as_its_framework_numbers_gpus(
     error = "JaxRuntimeError" if plugin == "jax" else "ResourceExhaustedError"
     report = stormlog.analyze(finish(builder, Raised(type=error, message=message)))
     assert report.findings[0].device == device
+
+
+def test_a_message_that_repeats_the_whole_sandbox_blames_no_other_process(tmp_path):
+    listed = "Process 1 has 73.02 GiB memory in use. " * 2
+    (tmp_path / "log").write_text(
+        "CUDA out of memory. Tried to allocate 20.00 GiB. GPU 0 has a total capacity of 79.18 GiB"
+        f" of which 6.16 GiB is free. {listed}Of the allocated memory 70.00 GiB is allocated by"
+        " PyTorch, and 0 bytes is reserved by PyTorch but unallocated."
+    )
+    assert stormlog.analyze(tmp_path / "log").findings[0].cause == "live_tensors"

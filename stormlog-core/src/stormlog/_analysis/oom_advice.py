@@ -17,6 +17,10 @@ _SMALLER_PROGRAM = {
     "donated arguments": (),
     "arrays sharded over more devices": ("sharding",),
 }
+_PRIVATE_POOLS = (
+    "Each captured graph keeps its memory: capture fewer or smaller ones, let them share one pool,"
+    " or delete those that you no longer replay."
+)
 _GENERAL = {
     "kv_cache": "Allow shorter or fewer sequences, or give the server more of the device.",
     "on_chip_memory": (
@@ -35,7 +39,7 @@ _GENERAL = {
         "Hold less on the host (smaller arrays and batches, fewer workers, data read on demand),"
         " or ask for more memory."
     ),
-    "compiled_program": ("Make the compiled function need less at once: {smaller_program}."),
+    "compiled_program": "Make the compiled function need less at once: {smaller_program}.",
     "request_too_large": (
         "Check the shapes on this line for an unintended broadcast, or compute it in chunks."
     ),
@@ -51,9 +55,7 @@ _GENERAL = {
     "fragmentation": (
         "Keep tensor sizes alike from step to step (pad or bucket them), and run the largest first."
     ),
-    "live_tensors": (
-        "Live tensors fill the device, so emptying the cache will not help. Use {smaller}."
-    ),
+    "live_tensors": "Emptying the cache will not help. Use {smaller}.",
     "unknown": "{check}Use {smaller}.",
 }
 
@@ -70,6 +72,8 @@ def advice_for(cause: str, figures: Figures, advisor: Advisor) -> str:
     else:
         main = _general(cause, figures, facts)
         besides = [BESIDES[tool][cause] for tool in tools if cause in BESIDES.get(tool, ())]
+    if figures.has_large_pools and cause in ("live_tensors", "unknown"):
+        main = f"{_PRIVATE_POOLS} {main}"
     own = advisor.on(cause, figures.framework, facts)
     if not figures.server:
         engines = running_engines(advisor).values()

@@ -27,6 +27,7 @@ class OomReported(Event):
     # The job says beside the message that it goes on.
     caught: bool = False
     # Lack of memory is only the usual reason for this message.
+    # How the first release stored a `Figures.symptom`.
     suspected: bool = False
 
 

@@ -31,16 +31,10 @@ def findings(recording: Recording) -> Iterator[Finding]:
 
 
 def _failure(reported: OomReported) -> Finding:
-    finding = oom_finding(reported.figures, Advisor(SETTINGS_ADVICE))
+    figures = reported.figures
     if reported.suspected:
-        finding = attrs.evolve(
-            finding,
-            severity="high",
-            title="Possibly out of memory",
-            why="lack of memory is the usual reason for this message, but nothing here proves it",
-            advice="Look for an out-of-memory kill in dmesg or the scheduler's accounting. After a"
-            " bus error, check the size of /dev/shm.",
-        )
+        figures = attrs.evolve(figures, symptom="worker_killed")
+    finding = oom_finding(figures, Advisor(SETTINGS_ADVICE))
     where = [f"line {reported.line:,}"] if reported.line else []
     if reported.count > 1:
         where.append(f"the last of {reported.count:,} like it")

@@ -17,7 +17,7 @@ from typing import Protocol
 
 from stormlog._base.errors import StormlogError
 from stormlog._model.error_text import harmless_description
-from stormlog._model.events import DeviceSeen, Event, PluginFault
+from stormlog._model.events import AllocatorSeen, DeviceSeen, Event, PluginFault
 from stormlog._model.format import Closed, Manifest
 from stormlog._model.interfaces import Collector, Readings
 from stormlog._model.records import Series
@@ -98,6 +98,7 @@ class Sampler:
         self._on_disk_error = on_disk_error
         self._slots: list[Slot] = []
         self.capacities: dict[str, int] = {}
+        self.seen: list[DeviceSeen | AllocatorSeen] = []
         self.uuids: dict[str, str] = {}
         self.pass_functions: set[str] = set()
         # Called with each sample on the sampling thread. What they return is stored with it.
@@ -133,6 +134,8 @@ class Sampler:
         return time.monotonic() - self._origin_s
 
     def emit(self, event: Event, plugin: str | None = None) -> None:
+        if isinstance(event, DeviceSeen | AllocatorSeen):
+            self.seen.append(event)
         if isinstance(event, DeviceSeen) and event.device.capacity_bytes:
             self.capacities[event.device.name] = event.device.capacity_bytes
         if isinstance(event, DeviceSeen) and event.device.uuid:

@@ -82,7 +82,7 @@ def _of_known_size(figures: Figures, requested: int, capacity: int, free: int) -
         return "unknown", f"{asked}, of {size(capacity)}; what holds the rest is not known"
 
     asked += f" and {size(cached)} cached" if cached else ""
-    tensors = f"live tensors hold {_share(live, capacity)}"
+    tensors = _tensors(figures, capacity)
     unexplained = capacity - free - live - cached - others - outside
     # Where the size of the cache is not known, it may be all that is unexplained.
     has_cache = figures.reserved_bytes is None and "cudaMallocAsync" not in figures.settings
@@ -115,7 +115,7 @@ def _of_unknown_size(figures: Figures, capacity: int, free: int) -> tuple[str, s
     cached = max((figures.reserved_bytes or capacity - free) - live, 0)
     others, outside = figures.other_processes_bytes or 0, figures.outside_bytes or 0
     asked = f"a request of unknown size failed with {size(free)} free"
-    tensors = f"live tensors hold {_share(live, capacity)}"
+    tensors = _tensors(figures, capacity)
     if figures.may_be_pinned and free > LITTLE_ROOM_BYTES:
         return "unknown", f"{asked}, and the driver says the same of page-locked host memory"
     if free <= (1 - _LIVE_SHARE) * capacity:
@@ -133,6 +133,16 @@ def _of_unknown_size(figures: Figures, capacity: int, free: int) -> tuple[str, s
     if figures.symptom == "nvml" and free >= _REQUEST_SHARE * capacity:
         return "request_too_large", f"{asked} of {size(capacity)}, so it was for more than that"
     return "unknown", _what_is_missing(figures)
+
+
+def _tensors(figures: Figures, capacity: int) -> str:
+    live, private = figures.allocated_bytes or 0, figures.private_pool_bytes or 0
+    if not figures.has_large_pools:
+        return f"live tensors hold {_share(live, capacity)}"
+    return (
+        f"live tensors hold {_share(max(live - private, 0), capacity)}, and {size(private)} lies"
+        " unused in private pools that no other request can use"
+    )
 
 
 def _outside(outside: int, live: int, capacity: int) -> str:

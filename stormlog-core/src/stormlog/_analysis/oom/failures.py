@@ -199,9 +199,12 @@ def _on_accelerator(said: Figures, ledger: Ledger, allocator: Allocator, time_s:
         taken = (reserved or live) + (others or 0) + (outside or 0) + entry.known("driver")
         free = max(min(free, ledger.total_bytes - taken), 0) if live > entry.known("live") else free
 
+    pools = allocator.timelines.get(series_names.PRIVATE_POOLS)
+    private = min(_recent(pools, time_s), (reserved or live) - live) if pools else None
     measured = {
         "capacity_bytes": ledger.total_bytes,
-        "allocated_bytes": live,
+        "allocated_bytes": live + (private or 0),
+        "private_pool_bytes": private,
         "reserved_bytes": reserved,
         "free_bytes": free,
         "other_processes_bytes": others,
@@ -280,7 +283,7 @@ def _on_host(recording: Recording, scene: Scene) -> Figures:
     entry = ledger.fullest(scene.time_s - _NOTICED_S, scene.time_s)
     return attrs.evolve(
         figures,
-        allocated_bytes=max(entry.known("job"), held or 0),
+        allocated_bytes=max(entry.in_use, held or 0),
         other_processes_bytes=entry.parts["other_processes"],
         free_bytes=entry.parts["free"],
     )

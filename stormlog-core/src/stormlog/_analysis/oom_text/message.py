@@ -196,6 +196,7 @@ def _figures(wording: Wording, fields: dict[str, str], text: str, before: str) -
         requested_bytes=requested,
         capacity_bytes=capacity,
         allocated_bytes=allocated,
+        private_pool_bytes=size("private"),
         reserved_bytes=reserved,
         free_bytes=max(capacity - used, 0) if capacity and used else free,
         allowed_bytes=allowed,
@@ -209,6 +210,9 @@ def _own_and_others(
     own: int | None, listed: list[int], reserved: int | None, capacity: int | None, free: int | None
 ) -> tuple[int | None, int | None]:
     """What this process holds of the device, and what the others do. `listed` is ascending."""
+    if capacity and sum(listed) > (capacity - (free or 0)) * (1 + ROUNDING):
+        # gVisor lists all of a sandbox's processes as one, and may give each the size of all.
+        listed = sorted(set(listed) - {own})
     if own is None and reserved is not None and listed:
         # In a container the process does not know its own id, and is listed among the others.
         own = next((count for count in listed if count >= reserved * (1 - ROUNDING)), None)

@@ -70,7 +70,9 @@ class Escalator:
         self._surveyor = Surveyor(inspectors=list(inspectors), failed=self._inspector_failed)
         self._for_peaks = Allowance(initial_s=5.0, share=0.005, least_cost_s=0.25)
         self._notes = Notes(folder, sampler.uuids)
-        forecaster = Forecaster(sampler.emit, sampler.capacities, Headroom(), self._notes)
+        forecaster = Forecaster(
+            sampler.emit, sampler.capacities, Headroom(), self._notes, sampler.seen
+        )
         self._follower = GrowthFollower(forecaster)
         self._modules: float | None = None
         self._imported_s = 0.0

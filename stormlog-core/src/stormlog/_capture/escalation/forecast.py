@@ -37,7 +37,7 @@ class Forecaster:
         capacities: Mapping[str, int],
         headroom: Headroom,
         notes: Notes,
-        seen: Sequence[DeviceSeen | AllocatorSeen] = (),
+        seen: Sequence[DeviceSeen | AllocatorSeen],
     ) -> None:
         """`capacities` and `seen` fill as the job opens its devices."""
         self._seen = seen

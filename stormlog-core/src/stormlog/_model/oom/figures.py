@@ -8,6 +8,7 @@ from stormlog._model.records import HOST
 
 # Messages give two decimals of a GiB.
 ROUNDING = 0.01
+_LARGE_POOLS_SHARE = 0.1
 
 # A setting that advice may name, and how it is written when it is on.
 _SETTINGS = {
@@ -54,6 +55,8 @@ class Figures:
     requested_bytes: int | None = None
     capacity_bytes: int | None = None
     allocated_bytes: int | None = None
+    # Unused in private pools. No request can have it, so it is a part of `allocated_bytes`.
+    private_pool_bytes: int | None = None
     # All that the allocator holds, `allocated_bytes` included.
     reserved_bytes: int | None = None
     free_bytes: int | None = None
@@ -74,6 +77,10 @@ class Figures:
     def is_suspected(self) -> bool:
         """Lack of memory is only the usual reason for the message."""
         return self.symptom is not None and not self.confirmed
+
+    @property
+    def has_large_pools(self) -> bool:
+        return (self.private_pool_bytes or 0) >= _LARGE_POOLS_SHARE * (self.allocated_bytes or 1)
 
     def as_pinned(self) -> "Figures":
         return attrs.evolve(self, pinned=True, device=HOST)

@@ -18,6 +18,7 @@ _TORCH_DETAILS = (
     r"<free> (?:is )?free",
     r"<allowed> allowed",
     r"<allocated> (?:is allocated by|already allocated)",
+    r"with <private> allocated in private pools",
     r"<reserved> reserved in total",
     r"<cached> (?:is reserved by|cached)",
     r"this process has <own>",
