@@ -59,6 +59,13 @@ def distilgpt2(batch_size, device="cpu"):
     predict_tokens(model.to(device), (batch_size, 128))
 
 
+def small_gpt2(batch_size, device="cpu"):
+    """The same shape with random weights, for a machine with no network."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    predict_tokens(GPT2LMHeadModel(GPT2Config(n_layer=6)).to(device), (batch_size, 128))
+
+
 def estimate(case, batch_size, device="cpu"):
     return stormlog.torch.estimate(partial(globals()[case], batch_size, device)).peak_bytes
 

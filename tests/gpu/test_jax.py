@@ -1,23 +1,18 @@
 """JAX on a real CUDA GPU."""
 
 import json
-import shutil
-import subprocess
-import sys
 
 import pytest
+from gpu.devices import require
 
 from support import MIB, cli, run_job
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def cuda():
-    # Asked in a child, so that this process holds none of the GPU.
-    probe = [sys.executable, "-c", "import jax; jax.devices('cuda')"]
-    if not shutil.which("nvidia-smi") or subprocess.run(probe, check=False).returncode:
-        pytest.skip("JAX has no CUDA device here")
+    require("jax")
 
 
 def test_the_peak_pool_and_limit_are_jaxs_own_and_the_gpu_is_listed_once(tmp_path):

@@ -1,12 +1,12 @@
 """JAX's estimates against the allocator's own peak, on a real CUDA GPU."""
 
 import os
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
+from gpu.devices import require
 
 from support import ROOT
 
@@ -17,9 +17,7 @@ pytestmark = pytest.mark.gpu
 def cuda():
     if not find_spec("optax"):
         pytest.skip("the models need optax")
-    probe = [sys.executable, "-c", "import jax; jax.devices('cuda')"]
-    if not shutil.which("nvidia-smi") or subprocess.run(probe, check=False).returncode:
-        pytest.skip("JAX has no CUDA device here")
+    require("jax")
 
 
 @pytest.mark.parametrize("case", [("mlp", 1024), ("convnet", 32), ("transformer", 4)], ids=str)
@@ -28,6 +26,7 @@ def test_the_estimate_is_within_a_tenth_of_the_real_peak(case):
     code = f"import estimates_jax as cases; print(cases.measure{case}, cases.estimate{case})"
     # Autotuning allocates while it compiles, which would set that peak.
     environment = os.environ | {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     command = [sys.executable, "-c", code]
     printed = subprocess.check_output(command, cwd=ROOT / "benchmarks", env=environment, text=True)
     measured, estimated = map(int, printed.split()[-2:])

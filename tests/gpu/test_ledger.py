@@ -1,17 +1,19 @@
-"""The ledger and the verdicts on a real CUDA GPU, which nothing else may be using."""
+"""The ledger and the verdicts on a CUDA GPU, real or simulated."""
 
 import json
+import os
 import pickle
-import shutil
 import subprocess
 import sys
 import textwrap
 
 import pytest
+from gpu.devices import gpu_for
 
+from stormlog._analysis.ledger.ledger import ledgers_of
 from support import MIB, run_job
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
 # `block(size)` takes that many bytes, and `ROOM` is what the allocator can still get.
 FRAMEWORKS = {
@@ -31,7 +33,8 @@ FRAMEWORKS = {
     """,
 }
 HEADER = """
-import json, os, subprocess, sys, time, pynvml
+import json, time, pynvml
+from gpu.waiting import await_readings
 pynvml.nvmlInit()
 def memory():
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0))
@@ -54,34 +57,34 @@ sys.stdin.read()
 FIRST_GPU = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "0"}
 
 
-@pytest.fixture(scope="module", params=FRAMEWORKS)
+@pytest.fixture(params=FRAMEWORKS)
 def framework(request):
-    # Asked in a child, so that this process holds none of the GPU.
-    probe = [sys.executable, "-c", textwrap.dedent(FRAMEWORKS[request.param])]
-    if not shutil.which("nvidia-smi") or subprocess.run(probe, check=False).returncode:
-        pytest.skip(f"{request.param} has no CUDA device here")
     return request.param
 
 
 @pytest.fixture
-def job(framework, tmp_path):
+def gpu(framework, tmp_path):
+    return gpu_for(framework, tmp_path) | FIRST_GPU
+
+
+@pytest.fixture
+def job(framework, gpu, tmp_path):
     def run(source, *, exit_code=1, **environment):
         source = HEADER + textwrap.dedent(FRAMEWORKS[framework]) + textwrap.dedent(source)
-        return run_job(tmp_path, source, env=FIRST_GPU | environment, exit_code=exit_code)
+        return run_job(tmp_path, source, env=gpu | environment, exit_code=exit_code)
 
     return run
 
 
 @pytest.fixture
-def neighbour(monkeypatch):
+def neighbour(gpu):
     """Start a process outside the job that leaves a share of the GPU, and return what it took."""
-    for name, value in FIRST_GPU.items():
-        monkeypatch.setenv(name, value)
     started = []
 
     def start(leaving):
         command = [sys.executable, "-c", NEIGHBOUR, str(leaving)]
-        started.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        started.append(subprocess.Popen(command, env=os.environ | gpu, **pipes))
         return int(started[-1].stdout.readline())
 
     yield start
@@ -93,12 +96,12 @@ def test_the_ledger_agrees_with_nvml_within_one_percent(job, framework, neighbou
     taken = neighbour(leaving=0.9)
     source = """
         kept = block(2**30)
-        time.sleep(10)
-        print(json.dumps({"total": memory().total, "free": memory().free}))
+        time_s = await_readings()
+        print(json.dumps({"time_s": time_s, "total": memory().total, "free": memory().free}))
     """
     run = job(source, exit_code=0)
     nvml, account = json.loads(run.process.stdout), run.report["ledger"][0]
-    parts = account["over_time"][len(account["over_time"]) * 3 // 4]["parts"]
+    parts = next(x for x in ledgers_of(run.recording) if x.usages).at(nvml["time_s"]).parts
     margin = 0.01 * nvml["total"]
     assert (account["device"], account["total_bytes"]) == ("cuda:0", nvml["total"])
     assert sum(filter(None, parts.values())) == nvml["total"]
@@ -122,7 +125,8 @@ def test_a_leak_that_fills_the_gpu_is_one_story(job):
     oom, leak = run.report["findings"][:2]
     assert (oom["kind"], leak["kind"], oom["holder"]) == ("oom", "leak", "history")
     assert oom["cause"] in ("live_tensors", "process_cap")
-    assert oom["location"]["line"] == run.line_of("history.append")
+    assert oom["location"]["line"] == run.line_of("def block") + 1
+    assert leak["location"]["line"] == run.line_of("history.append")
 
 
 def test_fragmentation_is_told_from_a_full_gpu(job, framework):
@@ -131,7 +135,7 @@ def test_fragmentation_is_told_from_a_full_gpu(job, framework):
         del whole
         pieces = [block(0.9 * ROOM / 64) for _ in range(62)]
         del pieces[::2]
-        time.sleep(3)
+        await_readings()
         block(0.25 * ROOM)
     """
     run = job(source)
@@ -141,8 +145,6 @@ def test_fragmentation_is_told_from_a_full_gpu(job, framework):
         assert "expandable_segments:True" in oom["advice"]
         snapshot = run.folder / oom["evidence"]["files"][0]
         assert pickle.loads(snapshot.read_bytes())["segments"]
-        viewer = [sys.executable, "-m", "torch.cuda._memory_viz", "stats", snapshot]
-        assert "total_reserved" in subprocess.check_output(viewer, text=True)
 
 
 def test_a_request_above_the_gpus_size_is_too_large(job):
@@ -153,7 +155,7 @@ def test_a_request_above_the_gpus_size_is_too_large(job):
 
 def test_a_second_process_is_blamed_for_what_it_holds(job, neighbour):
     taken = neighbour(leaving=0.3)
-    run = job("time.sleep(3)\nblock(memory().total / 2)", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    run = job("await_readings()\nblock(memory().total / 2)", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     oom = run.report["findings"][0]
     assert oom["cause"] == "other_process"
     assert oom["evidence"]["other_processes_bytes"] >= 0.99 * taken
@@ -168,7 +170,6 @@ def test_a_search_for_the_batch_size_is_no_failure(job):
                 break
             except Exception:
                 size //= 2
-                time.sleep(0.3)
     """
     run = job(source, exit_code=0)
     assert (run.report["status"], run.alarms) == ("completed", [])

@@ -1,18 +1,19 @@
-"""NVML on a real NVIDIA GPU, against `nvidia-smi` and a job that uses no framework."""
+"""NVML on a real or a simulated GPU, against `nvidia-smi` and a job that uses no framework."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
+from gpu.devices import gpu_for, require
 
 from stormlog.plugin import DeviceSeen
 from support import MIB, cli, run_job
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
 JOB = """
-    import ctypes, time, uuid
+    import ctypes, uuid
+    from gpu.waiting import await_readings
     driver = ctypes.CDLL("libcuda.so.1")
     def call(name, *arguments):
         assert getattr(driver, name)(*arguments) == 0, name
@@ -22,34 +23,26 @@ JOB = """
     print(uuid.UUID(bytes=bytes(identity)))
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
     call("cuCtxSetCurrent", context)
-    time.sleep(8)
+    await_readings()
     call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(1024 * 2**20))
-    time.sleep(8)
+    await_readings()
 """
 
 
 @pytest.fixture(scope="module")
-def listed():
-    """Each GPU's capacity in MiB, by UUID."""
-    if not shutil.which("nvidia-smi"):
-        pytest.skip("there is no NVIDIA driver here")
-    query = ["nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    if answer.returncode or not answer.stdout:
-        pytest.skip("there is no NVIDIA GPU here")
-    return dict(line.split(", ") for line in answer.stdout.splitlines())
-
-
-@pytest.fixture(scope="module")
-def allocating(listed, tmp_path_factory):
+def allocating(tmp_path_factory):
     """The run, and NVML's name for the GPU that it used."""
-    run = run_job(tmp_path_factory.mktemp("allocating"), JOB)
+    folder = tmp_path_factory.mktemp("allocating")
+    run = run_job(folder, JOB, env=gpu_for(None, folder))
     devices = [event.device for event in run.recording.events(DeviceSeen) if event.plugin == "cuda"]
     (name,) = [device.name for device in devices if run.process.stdout.strip() in device.uuid]
     return run, name
 
 
-def test_doctor_lists_the_gpus_that_nvidia_smi_does(listed, tmp_path):
+def test_doctor_lists_the_gpus_that_nvidia_smi_does(tmp_path):
+    require(None, "nvidia-smi is not simulated")
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits"]
+    listed = dict(x.split(", ") for x in subprocess.check_output(query, text=True).splitlines())
     alone = {"STORMLOG_DISABLE": "host,torch,jax,tensorflow"}
     result = cli("doctor", "--format", "json", cwd=tmp_path, env=alone)
     (found,) = json.loads(result.stdout)["examined"]

@@ -1,24 +1,18 @@
 """TensorFlow on a real CUDA GPU."""
 
 import json
-import shutil
-import subprocess
-import sys
 
 import pytest
+from gpu.devices import require
 
 from support import MIB, cli, run_job
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def cuda():
-    # Asked in a child, so that this process holds none of the GPU.
-    code = "import tensorflow as tf; tf.config.list_physical_devices('GPU')[0]"
-    probe = [sys.executable, "-c", code]
-    if not shutil.which("nvidia-smi") or subprocess.run(probe, check=False).returncode:
-        pytest.skip("TensorFlow has no GPU here")
+    require("tensorflow")
 
 
 def test_the_peak_is_tensorflows_own_the_limit_is_the_jobs_and_the_gpu_is_listed_once(tmp_path):

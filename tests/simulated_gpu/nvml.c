@@ -185,7 +185,14 @@ int nvmlDeviceGetComputeRunningProcesses(void *handle, unsigned *count, FirstPro
 }
 
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
-int nvmlDeviceGetHandleByPciBusId_v2(char *id, void **handle) { *handle = (void *)1; return OK; }
+
+/* A simulated GPU's bus is its ID. */
+int nvmlDeviceGetHandleByPciBusId_v2(char *id, void **handle) {
+    int bus = 0;
+    sscanf(id, "%*x:%x", &bus);
+    return open_device("bus", bus, NOT_FOUND, handle);
+}
+
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return OK; }
 int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }

@@ -39,7 +39,7 @@ int cudaDeviceGetPCIBusId(char *id) { strcpy(id, "0000:00:00.0"); return OK; }
 int cudaDeviceCanAccessPeer(int *can) { *can = 0; return OK; }
 
 /* By the offsets of cudaDeviceProp, which in CUDA 12 has more fields from 384 on. */
-static int describe(char *properties, int device, int processors_at, int integrated_at) {
+static int describe(char *properties, int device, int processors_at, int integrated_at, int bus_at) {
     for (int at = 296; at < 900; at += 4) *(int *)(properties + at) = 1024;
     memset(properties, 0, 296);
     strcpy(properties, getenv("FAKE_MODEL") ?: "Simulated H100");
@@ -53,11 +53,12 @@ static int describe(char *properties, int device, int processors_at, int integra
     *(int *)(properties + 364) = 0;
     *(int *)(properties + processors_at) = 132;
     *(int *)(properties + integrated_at) = getenv("FAKE_INTEGRATED") != 0;
+    *(int *)(properties + bus_at) = properties[256 + 15];
     return OK;
 }
 
-int cudaGetDeviceProperties(char *properties, int device) { return describe(properties, device, 384, 388); }
-int cudaGetDeviceProperties_v2(char *properties, int device) { return describe(properties, device, 388, 396); }
+int cudaGetDeviceProperties(char *properties, int device) { return describe(properties, device, 384, 388, 568); }
+int cudaGetDeviceProperties_v2(char *properties, int device) { return describe(properties, device, 388, 396, 584); }
 
 static int succeed() { return OK; }
 

@@ -1,4 +1,4 @@
-"""Give a CPU build of PyTorch accelerators, by standing in for its C functions.
+"""Stand in for the C functions of an Intel or an Apple GPU, which have no simulation.
 
 PyTorch's own Python layer runs on top of them. What would touch the job's devices is recorded in
 `Accelerator.trespasses`.
@@ -13,48 +13,35 @@ import torch
 MIB = 2**20
 CAPACITY = 16_000 * MIB
 _SEGMENT = 20 * MIB
-_STATISTICS = {
-    "xpu": ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"),
-    "cuda": (
-        *("allocation", "segment", "active", "inactive_split", "allocated_bytes"),
-        *("reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes"),
-    ),
-}
 
 
-def _zeros():
-    return dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
+def _new_stats():
+    def zeros():
+        return dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
+
+    names = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+    return {name: {pool: zeros() for pool in ("all", "small_pool", "large_pool")} for name in names}
 
 
 class Accelerator:
-    """Devices of one kind, listed by their UUIDs, with a caching allocator."""
+    """Devices of the kind "xpu" or "mps", listed by their UUIDs, with a caching allocator."""
 
-    def __init__(self, kind, uuids, *, allocator="native", model="Stand-in", hip=False):
-        self.kind, self.uuids, self.allocator, self.model = kind, uuids, allocator, model
+    def __init__(self, kind, uuids, *, is_old=False):
+        self.kind, self.uuids, self.is_old = kind, uuids, is_old
         self.trespasses = []
-        self.contexts = set()
-        self.before_reading = lambda: None
-        self.stats = [self._new_stats() for _ in uuids]
+        self.stats = [_new_stats() for _ in uuids]
         self._pid = None
-        if kind == "mps":
-            self._install_mps()
-            return
-        self.backend = backend = getattr(torch, kind)
-        if kind == "cuda":
-            setattr(torch.version, *(("hip", "7.1") if hip else ("cuda", "13.0")))
-        torch._C._has_xpu = kind == "xpu"
-        backend._is_in_bad_fork = lambda: self._pid not in (None, os.getpid())
-        backend._get_device_properties = self._properties
-        backend._lazy_init = lambda: backend.is_initialized() or self._trespass("initialised")
-        functions = {
-            "getDeviceCount": lambda: len(uuids) if self._pid else self._trespass("counted"),
-            "hasPrimaryContext": self.contexts.__contains__,
-            "getAllocatorBackend": lambda: self.allocator,
-            "memoryStats": self._read,
-            "resetPeakMemoryStats": self._reset_peaks,
-        }
-        for name, function in functions.items():
-            setattr(torch._C, f"_{kind}_{name}", function)
+        getattr(self, f"_install_{kind}")()
+
+    def _install_xpu(self):
+        xpu, functions = torch.xpu, torch._C
+        xpu._is_in_bad_fork = lambda: self._pid not in (None, os.getpid())
+        xpu._get_device_properties = self._properties
+        xpu._lazy_init = lambda: xpu.is_initialized() or self._trespass("initialised")
+        functions._has_xpu = True
+        functions._xpu_getDeviceCount = self._count
+        functions._xpu_memoryStats = self._read
+        functions._xpu_resetPeakMemoryStats = self._reset_peaks
 
     def _install_mps(self):
         def current(name):
@@ -63,7 +50,7 @@ class Accelerator:
             return self.stats[0][name]["all"]["current"]
 
         def is_initialized():
-            if self.allocator == "old":
+            if self.is_old:
                 raise RuntimeError("Allocator for mps is not a DeviceAllocator.")
             return bool(self._pid)
 
@@ -74,28 +61,19 @@ class Accelerator:
         torch._C._mps_driverAllocatedMemory = lambda: current("reserved_bytes")
         torch._C._mps_recommendedMaxMemory = lambda: CAPACITY
 
-    def _new_stats(self):
-        pools = ("all", "small_pool", "large_pool")
-        names = _STATISTICS.get(self.kind, _STATISTICS["xpu"])
-        stats = {name: {pool: _zeros() for pool in pools} for name in names}
-        if self.kind == "cuda":
-            stats |= {"num_alloc_retries": 0, "num_ooms": 0, "max_split_size": -1}
-            stats |= {"oversize_allocations": _zeros(), "oversize_segments": _zeros()}
-        return stats
-
     def _trespass(self, what):
         self.trespasses.append(what)
         return 0
 
+    def _count(self):
+        return len(self.uuids) if self._pid else self._trespass("counted")
+
     def _properties(self, index):
-        return SimpleNamespace(name=self.model, total_memory=CAPACITY, uuid=self.uuids[index])
+        return SimpleNamespace(name="Stand-in", total_memory=CAPACITY, uuid=self.uuids[index])
 
     def _read(self, index):
         if self._pid != os.getpid():
             self._trespass("read a device that this process has not initialised")
-        self.before_reading()
-        if self.allocator == "pluggable":
-            raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
         return self.stats[index]
 
     def _reset_peaks(self, index):
@@ -104,15 +82,13 @@ class Accelerator:
             stat = self.stats[index][name]["all"]
             stat["peak"] = stat["current"]
 
-    def initialise(self, *indices):
+    def initialise(self):
         self._pid = os.getpid()
-        self.contexts.update(indices)
-        if self.kind != "mps":
-            self.backend._initialized = True
+        torch.xpu._initialized = self.kind == "xpu"
 
     def allocate(self, index, size, *, spike=0):
         """Take `size` more. For no time at all, `spike` is taken on top of that."""
-        self.initialise(index)
+        self.initialise()
         allocated, reserved = (
             self.stats[index][name]["all"] for name in ("allocated_bytes", "reserved_bytes")
         )

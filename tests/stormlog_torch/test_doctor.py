@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from support import cli
 
 
@@ -14,30 +12,6 @@ def test_doctor_tries_the_cpu_and_says_that_it_has_no_counters(tmp_path):
     (found,) = json.loads(result.stdout)["examined"]
     assert found["checks"]["cpu"]["verdict"] == "works"
     assert "has no counters" in found["limitations"][0]
-
-
-@pytest.mark.parametrize(
-    ("uuids", "allocator", "names", "limitation"),
-    [
-        (["a", "b"], "native", ["cuda:0", "cuda:1"], None),
-        (["a"], "cudaMallocAsync", ["cuda:0"], "cudaMallocAsync does not count"),
-        ([], "native", [], "built for CUDA, but finds no such device"),
-    ],
-)
-def test_doctor_lists_a_cuda_builds_devices_and_limits(
-    torch_job, uuids, allocator, names, limitation
-):
-    job = torch_job(f"""
-        import json
-        from stormlog.torch import _plugin
-        Accelerator("cuda", {uuids}, allocator="{allocator}").initialise()
-        with record():
-            devices = [device.name for device in _plugin.stormlog_devices()]
-            print(json.dumps([devices, list(_plugin.stormlog_limitations())[1:]]))
-    """)
-    devices, limitations = json.loads(job.output)
-    assert [name for name in devices if name != "mps:0"] == [*names, "cpu"]
-    assert [limitation in text for text in limitations] == [True] * bool(limitation)
 
 
 def test_a_device_that_computes_wrongly_fails_the_check(torch_job):

@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import simulated_gpu
 
 HERE = Path(__file__).parent
 ENVIRONMENT = {
@@ -33,11 +34,11 @@ _ABSENT = [f"{ours}{name}" for name in ("torch", "jax", "tensorflow") for ours i
 CORE_ALONE = f"import sys; sys.modules.update(dict.fromkeys({_ABSENT}))"
 
 
-def python(*arguments, cwd):
+def python(*arguments, cwd, env=ENVIRONMENT):
     process = subprocess.run(
         [sys.executable, *arguments],
         cwd=cwd,
-        env=os.environ | ENVIRONMENT,
+        env=os.environ | env,
         capture_output=True,
         text=True,
         timeout=600,
@@ -54,7 +55,8 @@ def checks_in(module):
 @functools.cache
 def failures_in(module):
     with tempfile.TemporaryDirectory() as folder:
-        python("-m", "profilers.classes.apart", module, cwd=folder)
+        env = simulated_gpu.environment(folder, gpus=2) if module == "with_cuda" else ENVIRONMENT
+        python("-m", "profilers.classes.apart", module, cwd=folder, env=env)
         return json.loads(Path(folder, "failures.json").read_text())
 
 

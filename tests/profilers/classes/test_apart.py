@@ -3,7 +3,7 @@
 import pytest
 from profilers.classes.apart import CORE_ALONE, checks_in, failures_in, python
 
-MODULES = ("with_numpy", "with_torch", "with_jax", "with_tensorflow")
+MODULES = ("with_numpy", "with_torch", "with_cuda", "with_jax", "with_tensorflow")
 
 
 @pytest.mark.parametrize(("module", "check"), [(m, c) for m in MODULES for c in checks_in(m)])
