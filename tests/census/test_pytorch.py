@@ -142,8 +142,18 @@ def test_no_hook_subclass_or_checkpoint_runs_and_nothing_warns():
         name = "odd in test_no_hook_subclass_or_checkpoint_runs_and_nothing_warns()"
         holder = held(name, way="asked")
     assert calls == []
-    assert (holder.items, holder.saved_bytes) == (len(odd), MIB)
+    # The checkpoint keeps the state of the random generator.
+    assert (holder.items, holder.saved_bytes) == (len(odd), MIB + torch.get_rng_state().nbytes)
     assert holder.array_bytes == pytest.approx(MIB, abs=1024)
+
+
+def test_what_cannot_be_read_of_a_graph_makes_its_size_a_lower_bound(monkeypatch):
+    loss = torch.ones(ROW, requires_grad=True).exp().sum()
+    name = "loss in test_what_cannot_be_read_of_a_graph_makes_its_size_a_lower_bound()"
+    assert (held(name).saved_bytes, held(name).partial) == (2 * MIB, False)
+    monkeypatch.setattr("stormlog.torch._inspector.opened", lambda torch, saved: None)
+    assert (held(name).saved_bytes, held(name).partial) == (MIB, True)
+    del loss
 
 
 def test_tracing_leaves_compiled_code_compiled():
