@@ -15,6 +15,7 @@ COSTS = {
     "torch": {
         f"{_C}._cuda_getDeviceCount": "memory snapshot",
         f"{_C}._cuda_hasPrimaryContext": "memory snapshot",
+        f"{_C}._cuda_memoryStats": "memory snapshot",
         f"{_C}._cuda_isHistoryEnabled": "snapshot",
         f"{_C}._accelerator_getAllocatorSettings": "",
         f"{_C}._has_xpu {_C}._has_mps": "",
