@@ -49,7 +49,7 @@ def stages(python, machine):
     yield "tests", 120, [*pytest, "-n", workers, "-m", "not whole_gpu", "tests/gpu"]
     if cases := sorted(BUNDLE.glob("cases/*.py")):
         yield "cases", 90, [python, "score_cases.py", "--no-remedies", *cases]
-    yield "cost", 110, [python, "benchmarks/gpu_cost.py"]
+    yield "cost", 80, [python, "benchmarks/gpu_cost.py", "--pairs", "2"]
     yield "whole-gpu-tests", LONGEST_S, [*pytest, "-m", "whole_gpu", "tests/gpu"]
 
 
@@ -69,6 +69,10 @@ def run(command, folder, log, longest_s):
     try:
         return "FAILED" if process.wait(longest_s) else "passed"
     except subprocess.TimeoutExpired:
+        # So that pytest prints the failures that it has had.
+        os.killpg(process.pid, signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
         return "OUT OF TIME"
     finally:
         # Whatever is left would hold the GPU during the next stage.

@@ -8,6 +8,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+import simulated_gpu
 from hardening.missing.table import COSTS
 
 from support import ROOT
@@ -20,7 +21,8 @@ framework = sys.argv[1]
 if framework == "tensorflow":
     sys.modules.update(dict.fromkeys(["jax", "matplotlib", "scipy"]))
 from hardening import census_fuzz, missing
-print(json.dumps([census_fuzz.compare(framework, 120), missing.losses(framework)]))
+fuzzed = None if framework == "cuda" else census_fuzz.compare(framework, 120)
+print(json.dumps([fuzzed, missing.losses(framework)]))
 """
 _NUMPY = """
 import json
@@ -30,13 +32,16 @@ print(json.dumps(census_fuzz.compare("numpy", 400)))
 
 
 @pytest.fixture(scope="module", params=COSTS)
-def trials(request):
-    if not find_spec(request.param):
+def trials(request, tmp_path_factory):
+    variables = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
+    if request.param == "cuda":
+        variables = simulated_gpu.environment(tmp_path_factory.mktemp("gpu"))
+    elif not find_spec(request.param):
         pytest.skip(f"{request.param} is not installed")
     process = subprocess.run(
         [sys.executable, "-c", _TRIALS, request.param],
         cwd=ROOT / "tests",
-        env=os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "true"},
+        env=os.environ | variables,
         capture_output=True,
         text=True,
         timeout=3600,
@@ -55,6 +60,8 @@ def assert_unharmed(fuzzed):
 
 
 def test_censuses_change_nothing_that_a_framework_computes(trials):
+    if trials[1] is None:
+        pytest.skip("the simulated GPU computes nothing")
     assert_unharmed(trials[1])
 
 

@@ -13,13 +13,7 @@ _TRACING = f"{_TF}.eager.polymorphic_function.tracing_compilation"
 
 COSTS = {
     "torch": {
-        f"{_C}._cuda_getDeviceCount": "memory snapshot",
-        f"{_C}._cuda_hasPrimaryContext": "memory snapshot",
-        f"{_C}._cuda_memoryStats": "memory snapshot",
-        f"{_C}._cuda_isHistoryEnabled": "snapshot",
-        f"{_C}._accelerator_getAllocatorSettings": "",
         f"{_C}._has_xpu {_C}._has_mps": "",
-        "torch.cuda.memory._snapshot": "snapshot",
         f"{_FRAMES}.set_eval_frame": "steps",
         f"{_FRAMES}.set_code_exec_strategy": "steps",
         f"{_FRAMES}._FrameAction": "steps",
@@ -36,6 +30,13 @@ COSTS = {
         f"{_TENSOR}._backward_hooks": "graphs tensors",
         f"{_TENSOR}._base": "graphs",
         f"{_C}._FunctionBase": "graphs",
+    },
+    "cuda": {
+        f"{_C}._cuda_getDeviceCount": "memory pools snapshot",
+        f"{_C}._cuda_hasPrimaryContext": "memory pools snapshot",
+        f"{_C}._cuda_memoryStats": "memory pools snapshot",
+        f"{_C}._cuda_isHistoryEnabled": "pools snapshot",
+        "torch.cuda.memory._snapshot": "pools snapshot",
     },
     "jax": {
         "jax._src.xla_bridge._backend_lock": "memory",

@@ -1,10 +1,12 @@
 """Measure what lies unused in private pools, as CUDA graphs have, where no other request can go."""
 
 from collections import defaultdict
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from stormlog.plugin import (
+    Budget,
     FrameworkCollector,
     Readings,
     Series,
@@ -17,53 +19,59 @@ from stormlog.torch import _locks, _snapshots, _watched_calls
 from stormlog.torch._devices import open_devices
 
 _LONGEST_S = 10.0
-# Only a snapshot tells the pools apart. The next waits this many times as long as the last took,
-# or less if the allocator has taken or released memory since.
-_REST, _REST_AFTER_A_CHANGE = 2000, 50
+# Tensors in a pool come and go unseen. For that, a look follows after this many times its length.
+_REST = 2000
 
 
 class PrivatePools(FrameworkCollector):
+    """Only a snapshot tells the pools apart. One is taken when the allocator's size has changed."""
+
     module_name, measures = "torch", "PyTorch's private pools"
 
     def attach(self, torch: Any) -> None:
         self._latest: dict[Series, int] = {}
+        self._budget = Budget(initial_s=0.5, share=0.005)
         self._is_looking = False
-        self._reserved: list[object] = []
-        self._looked_s = self._took_s = 0.0
+        self._due_s = 0.0
+        # The allocator's counts of what it has taken and released, at the last sample and look.
+        self._sampled: object = None
+        self._looked_at: object = None
 
     def is_started(self, torch: Any) -> bool:
-        return bool(self._latest or self._is_looking)
+        return bool(self._due_s or self._is_looking)
 
     def read(self, torch: Any) -> Readings | None:
         if not (_watched_calls.private_pool.were_made and _snapshots.is_possible(torch)):
             return None
         if not self._is_looking and self._is_due(torch):
-            # A copy of the process may take longer than a sample can.
-            self._is_looking = True
-            spawn(lambda: self._look(torch), self._failed)
+            self._is_looking, self._looked_at = True, self._sampled
+            try:
+                # A copy of the process may take longer than a sample can.
+                spawn(partial(self._look, torch), self._failed)
+            except RuntimeError:  # no thread starts while Python exits
+                self._is_looking = False
         return self._latest
 
     def _is_due(self, torch: Any) -> bool:
-        rested_s = monotonic() - self._looked_s
-        if rested_s < _REST_AFTER_A_CHANGE * self._took_s:
-            return False
         stats = [_locks.statistics(torch, *device, 0) for device in open_devices(torch)]
         if None in stats:
             return False
-        before, self._reserved = self._reserved, [each["reserved_bytes"]["all"] for each in stats]
-        return before != self._reserved or rested_s > _REST * self._took_s
+        before, self._sampled = self._sampled, [each["reserved_bytes"]["all"] for each in stats]
+        has_settled = before == self._sampled != self._looked_at
+        return (has_settled or monotonic() > self._due_s) and self._budget.credit_s > 0
 
     def _look(self, torch: Any) -> None:
         started_s = monotonic()
         try:
-            found = _snapshots.with_snapshot(
-                torch, _unused, longest_s=_LONGEST_S, longest_history=0
-            )
-            now = {Series(name, f"cuda:{index}"): size for (name, index), size in found.items()}
-            self._latest = dict.fromkeys(self._latest, 0) | now
+            with self.needed_for(self.measures):
+                found = _snapshots.with_snapshot(
+                    torch, _unused, longest_s=_LONGEST_S, longest_history=0
+                )
+                now = {Series(name, f"cuda:{index}"): n for (name, index), n in found.items()}
+                self._latest = dict.fromkeys(self._latest, 0) | now
         finally:
-            self._looked_s = monotonic()
-            self._took_s, self._is_looking = self._looked_s - started_s, False
+            self._budget.charge(took_s := monotonic() - started_s)
+            self._due_s, self._is_looking = started_s + _REST * took_s, False
 
     def _failed(self, error: BaseException) -> None:
         reason = str(error) if isinstance(error, StormlogError) else type(error).__name__

@@ -26,8 +26,6 @@ def with_snapshot(
 
     The history is left out if the job has made more than `longest_history` allocations.
     """
-    from stormlog.plugin import in_frozen_copy
-
     stats = [_locks.statistics(torch, *device, longest_s) for device in open_devices(torch)]
     if None in stats:
         raise StormlogError("the allocator was busy")
@@ -38,6 +36,8 @@ def with_snapshot(
         if not all(_locks.is_free(torch, *device, longest_s) for device in open_devices(torch)):
             raise StormlogError("the allocator was busy")
         return use(torch.cuda.memory._snapshot())
+    from stormlog.plugin import in_frozen_copy  # not at the top: few jobs need it
+
     past = sum(each["allocation"]["all"]["allocated"] for each in stats)
 
     def in_the_copy() -> T:

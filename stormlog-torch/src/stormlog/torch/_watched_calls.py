@@ -57,7 +57,8 @@ def watch(torch: Any) -> None:
     # The recording may have begun late.
     if torch.version.cuda or torch.version.hip:
         own_allocator.were_made |= _may_have_an_allocator(torch.cuda.memory)
-        private_pool.were_made |= torch.cuda.graph.default_capture_stream is not None
+        stream = getattr(torch.cuda.graph, "default_capture_stream", None)
+        private_pool.were_made |= stream is not None
 
 
 def _noting(calls: _Calls, function: Callable[..., object]) -> Any:

@@ -106,7 +106,7 @@ def _of_known_size(figures: Figures, requested: int, capacity: int, free: int) -
         )
     if short <= cached:
         return "unknown", f"{why}, so enough was free in total, though perhaps not in one piece"
-    return "unknown", f"{why}, and no single part explains it"
+    return "unknown", f"{too_little}; {tensors}, and the request is {requested / capacity:.0%} more"
 
 
 def _of_unknown_size(figures: Figures, capacity: int, free: int) -> tuple[str, str]:
