@@ -175,6 +175,7 @@ def test_an_out_of_memory_error_is_found_with_its_line(tmp_path, cuda):
     assert (run.report["status"], oom["kind"], oom["device"]) == ("oom", "oom", "cuda:0")
     assert oom["cause"] == "request_too_large"
     assert oom["location"]["line"] == run.line_of("huge =")
+    assert "is allocated by PyTorch, and" in oom["evidence"]["error"]
     assert oom["bytes"] == pytest.approx(2 * int(run.process.stdout), rel=0.01)
 
 

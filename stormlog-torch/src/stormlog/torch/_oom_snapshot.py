@@ -7,7 +7,7 @@ from stormlog.plugin import FrameworkCollector, StormlogError, Unmeasured, write
 from stormlog.torch import _oom, _snapshots
 
 _FILE = "allocator-snapshot.pickle"
-_LONGEST_S = 2.0
+_LONGEST_S = 10.0
 # Each past allocation may be an entry, of several KB with its stack.
 _LONGEST_HISTORY = 20_000
 _MOST_ENTRIES, _MOST_BLOCKS, _MOST_FRAMES = 10_000, 50_000, 32

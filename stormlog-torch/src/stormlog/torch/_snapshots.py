@@ -43,6 +43,8 @@ def with_snapshot(
     def in_the_copy() -> T:
         # Otherwise it would start addr2line, and wait for that.
         os.putenv("TORCH_SYMBOLIZE_MODE", "dladdr")
+        # Or it would import the compiler, to ask it about each frame.
+        vars(torch).setdefault("_inductor", None)
         if has_history and past > longest_history:
             torch.cuda.memory._record_memory_history(None)
         return use(torch.cuda.memory._snapshot())

@@ -49,7 +49,7 @@ _PHRASE = re.compile(
         | expandable_segments | max_split_size_mb | cuda_?[Mm]alloc(?:_?[Aa]sync)?
         | torch_xla | function_node | oom[-_]kill | lib\w{1,30}\.so(?:\.\d+)*
         | (?:GPU_\d+|(?:xla_)?gpu_host|cuda_host)_bfc | mklcpu | (?:Max)?InUse
-        | non-PyTorch | e\.g\. | pin\ memory\ thread
+        | (?:non-)?PyTorch | e\.g\. | pin\ memory\ thread
         | [KMGT]i?B | \d{4}-\d\d-\d\d(?:[_T]\d\d:\d\d:\d\d)? | N/A | NaN | constraint=[A-Z_]+
         | (?:__wrapped__\w+)?/job:[a-z]+/replica:\d+/task:\d+/(?:device:)?[A-Za-z]+:\d+
         | /torch_[\d_]+ | /dev/shm(?:/nccl-\w{1,6})? | external/(?:xla|tsl|org_tensorflow)/[\w/.]+
