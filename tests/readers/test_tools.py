@@ -348,3 +348,78 @@ def test_counters_above_the_capacity_are_not_taken_to_be_on_the_device(read, pro
     assert finding.cause == cause
     assert "not on the device" in finding.why
     assert not re.search(r"\d{3}%", finding.why)
+
+
+@pytest.mark.parametrize("lead", ["", "[TRT] "])
+def test_tensorrts_error_code_is_no_rank(read, lead):
+    report = read(
+        f"{lead}[W] Tactic Device request: 5120MB Available: 1024MB. Device memory is short.\n"
+        f"{lead}[E] 10: Error Code 10: Internal Error (Could not find any implementation for n.)\n"
+    )
+    (finding,) = report.findings
+    assert (report.status, finding.severity, finding.process) == ("oom", "critical", None)
+
+
+def test_an_older_tensorrt_gives_its_request(read):
+    log = "[TensorRT] ERROR: Requested amount of memory (4194304 bytes) could not be allocated."
+    assert read(log).findings[0].bytes == 4 * MIB
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "ProcessExitedException: process 0 terminated with signal SIGKILL",
+        "Rank 0 scheduler is dead. Please check the logs.\n[2026-01-02 03:04:05] Exit code: -9",
+        "Potential root causes. (1) The process is killed by SIGKILL by OOM killer due to usage.",
+    ],
+)
+def test_more_launchers_kills_are_possibly_the_hosts(read, log):
+    (finding,) = read(log).findings
+    assert finding.title.startswith("Possibly out of memory")
+    assert "host RAM" in finding.why
+
+
+def test_a_kill_at_slurms_time_limit_is_not_suspected(read):
+    kill = "srun: error: node7: tasks 0-1: Killed\n"
+    assert read(kill).findings
+    assert not read(f"*** JOB 5 ON node7 CANCELLED AT 03:00 DUE TO TIME LIMIT ***\n{kill}").findings
+
+
+def test_tritons_autotuner_goes_on(read):
+    log = "Autotuning failed with out of resource: shared memory, Required: 9, Hardware limit: 8."
+    assert read(log).status != "oom"
+
+
+@pytest.mark.parametrize(
+    ("config", "is_on"),
+    [
+        ("quantization=gptq, kv_cache_dtype=fp8_e5m2, enforce_eager=True, seed=0", True),
+        ("quantization=None, kv_cache_dtype=auto. For eager mode, set 'enforce_eager=True'", False),
+    ],
+)
+def test_a_servers_settings_that_are_on_are_not_advised(read, config, is_on):
+    start = f"INFO 01-02 03:04:05 llm_engine.py:9] config: dtype=half, {config}\n" + "step\n" * 99
+    errors = "ValueError: No available memory for the cache blocks.\n", full()
+    log = (start + traceback("vllm/worker/worker.py") + error for error in errors)
+    advice = " ".join(read(text).findings[0].advice for text in log)
+    named = [word in advice for word in ("quantise", "kv_cache_dtype", "enforce_eager")]
+    assert named == [not is_on] * 3
+
+
+@pytest.mark.parametrize(
+    ("file", "is_server"),
+    [("/home/a/vllm/train.py", False), ("/src/vllm/v1/worker/gpu_worker.py", True)],
+)
+def test_a_folder_with_a_servers_name_is_no_server(read, file, is_server):
+    log = f'Traceback (most recent call last):\n  File "{file}", line 4, in f\n    g()\n{full()}'
+    assert ("max_num_seqs" in read(log).findings[0].advice) == is_server
+
+
+def test_a_call_that_pins_may_span_lines(read):
+    log = traceback(source="buffer = torch.empty(\n        size, pin_memory=True)") + DRIVER
+    assert read(log).findings[0].cause == "pinned_memory"
+
+
+@pytest.mark.parametrize("text", ["password=triton_hunterpassword", "requested 48291374"])
+def test_a_tools_phrase_lets_no_secret_through(text):
+    assert "<hidden>" in message(text)

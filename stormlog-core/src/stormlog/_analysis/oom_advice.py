@@ -1,7 +1,7 @@
 """The fix that fits each cause of an out-of-memory error."""
 
 from stormlog._analysis.advice import Advisor
-from stormlog._analysis.oom_tool_advice import BESIDES, INSTEAD
+from stormlog._analysis.oom_tool_advice import BESIDES, INSTEAD, UNLESS_ON
 from stormlog._model.oom.calls import SERVERS
 from stormlog._model.oom.figures import Figures
 
@@ -68,7 +68,8 @@ def advice_for(cause: str, figures: Figures, advisor: Advisor) -> str:
         return _at_startup(cause, figures)
     instead = (INSTEAD[tool][cause] for tool in tools if cause in INSTEAD.get(tool, ()))
     if main := next(instead, None):
-        besides = []
+        options = UNLESS_ON.get(figures.server, {}).get(cause, {})
+        besides = [text for setting, text in options.items() if setting not in facts]
     else:
         main = _general(cause, figures, facts)
         besides = [BESIDES[tool][cause] for tool in tools if cause in BESIDES.get(tool, ())]

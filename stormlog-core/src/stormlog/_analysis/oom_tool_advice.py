@@ -2,13 +2,13 @@
 
 _VLLM_FULL = (
     "Lower max_num_seqs, max_num_batched_tokens or max_model_len. If the cache was already made,"
-    " lower gpu_memory_utilization to leave more room beside it, or set enforce_eager. If the"
-    " weights do not fit, raise tensor_parallel_size or quantise the model."
+    " lower gpu_memory_utilization to leave more room beside it. If the weights do not fit, raise"
+    " tensor_parallel_size."
 )
 _SGLANG_FULL = (
     "Lower --mem-fraction-static to leave more room beside the cache, or lower"
     " --chunked-prefill-size, --max-running-requests or --cuda-graph-max-bs. If the weights do not"
-    " fit, raise --tp-size or quantise the model."
+    " fit, raise --tp-size."
 )
 _WHEN_FULL = ("live_tensors", "fragmentation", "request_too_large", "unknown")
 
@@ -16,13 +16,12 @@ INSTEAD: dict[str | None, dict[str, str]] = {
     "vllm": {
         **dict.fromkeys(_WHEN_FULL, _VLLM_FULL),
         "kv_cache": "Lower max_model_len or max_num_seqs, or raise gpu_memory_utilization. To make"
-        " more room, set kv_cache_dtype to fp8, raise tensor_parallel_size or quantise the model.",
+        " more room, raise tensor_parallel_size.",
     },
     "sglang": {
         **dict.fromkeys(_WHEN_FULL, _SGLANG_FULL),
         "kv_cache": "Raise --mem-fraction-static, or lower --context-length or"
-        " --max-running-requests. To make more room, set --kv-cache-dtype to fp8_e5m2, raise"
-        " --tp-size or quantise the model.",
+        " --max-running-requests. To make more room, raise --tp-size.",
     },
     "tensorrt": dict.fromkeys(
         _WHEN_FULL,
@@ -39,6 +38,21 @@ INSTEAD: dict[str | None, dict[str, str]] = {
         "on_chip_memory": "Lower the kernel's block sizes or num_stages. For FlexAttention, set"
         " them in kernel_options. Freeing the device's main memory, or a larger /dev/shm, will not"
         " help."
+    },
+}
+
+# These follow the above, each unless its setting is on.
+_QUANTISE = {"quantization": "Or quantise the model."}
+UNLESS_ON: dict[str | None, dict[str, dict[str, str]]] = {
+    "vllm": {
+        **dict.fromkeys(
+            _WHEN_FULL, _QUANTISE | {"enforce_eager": "enforce_eager saves the graphs' memory."}
+        ),
+        "kv_cache": {"kv_cache_dtype": "Or set kv_cache_dtype to fp8."} | _QUANTISE,
+    },
+    "sglang": {
+        **dict.fromkeys(_WHEN_FULL, _QUANTISE),
+        "kv_cache": {"kv_cache_dtype": "Or set --kv-cache-dtype to fp8_e5m2."} | _QUANTISE,
     },
 }
 

@@ -20,7 +20,11 @@ _RECOMMENDED = re.compile(
     r"(?:tryset|considerset|maybe|pleaseset|suggest|recommend|hint:|tip:|ifyou)"
     r".{0,80}?(?:true|async|false|_mb:\d)"
 )
-_GOES_ON = re.compile(r"\b(?:retrying|skipping|falling back|trying again)\b", re.IGNORECASE)
+_GOES_ON = re.compile(
+    r"\b(?:retrying|skipping|falling back|trying again|autotuning failed with)\b", re.IGNORECASE
+)
+# Slurm's own reasons for a SIGKILL.
+_CANCELLED = re.compile("dueto(?:timelimit|preemption)")
 _NO_FAILURE = "thecallerindicatesthatthisisnotafailure"
 
 
@@ -91,6 +95,7 @@ class Failures:
         # The allocator warned of a request that its caller could do without.
         self.made_do = False
         self.first_mention: int | None = None
+        self._was_cancelled = False
         self._settings: set[str] = set()
         self._streams: dict[Origin, _Stream] = {}
 
@@ -102,6 +107,7 @@ class Failures:
         blanked = _RECOMMENDED.sub(lambda match: " " * len(match[0]), seen + new)
         self._settings |= settings_on(blanked[len(seen) :])
         self.made_do |= _NO_FAILURE in new
+        self._was_cancelled |= bool(_CANCELLED.search(new))
 
     def add(self, line: Line, message: Message, trace: Trace) -> None:
         if message.is_mention:
@@ -131,6 +137,8 @@ class Failures:
         for stream in self._streams.values():
             stream.close()
         every = [one for stream in self._streams.values() for one in stream.by_kind.values()]
+        if self._was_cancelled:
+            every = [one for one in every if one.message.figures.symptom != "sigkill"]
 
         def is_echo(one: _Failure, of: _Failure) -> bool:
             if of.is_caught and one.line.number > of.line.number:

@@ -17,7 +17,8 @@ _PREFIX = re.compile(
     # torchrun, mpirun, srun --label, Ray and vLLM
     r"\[(?:(?i:rank)[ _:=]?|default)(?P<rank>\d{1,7})(?:/\d+)?\]:?"
     r"|\[\d+,(?:mpirank:)?(?P<mpi>\d{1,7})(?:,[\w-]+)?\]<std(?:out|err)>:"
-    r"|(?:(?i:rank) ?)?(?P<task>\d{1,5}):(?: |$)|\[(?P<pmi>\d{1,5})\] "
+    # After TensorRT's level, the number is the error's code.
+    r"|(?:(?i:rank) ?)?(?<!\[[EW]\] )(?P<task>\d{1,5}):(?: |$)|\[(?P<pmi>\d{1,5})\] "
     r"|\((?:[\w.:-]+(?:\([\w.()<>-]{0,80}\))? )?(?:rank=(?P<worker>\d{1,7}) )?pid=(?P<pid>\d{1,9})"
     r"[^()]*\)|\(raylet[^()]*\)"
     # What follows the time in SGLang's.

@@ -42,7 +42,8 @@ class Trace:
 
 def trace_of(lines: Sequence[str], error: int) -> Trace:
     """`lines` are those of one process, and its error message is at index `error`."""
-    frames = list(_frames(lines, error))
+    sources = list(_frames(lines, error))
+    frames = [frame for frame, _ in sources]
     files = [frame.file for frame in frames]
     own = next((frame for frame in frames if is_users(frame.file)), None)
     if own and own.source:
@@ -51,20 +52,20 @@ def trace_of(lines: Sequence[str], error: int) -> Trace:
         location=own or _in_xla_report(lines[error : error + _XLA_REPORT]),
         server=calls.server_in(files),
         settings=calls.settings_in(files),
-        pins=any(calls.pins(frame.file, frame.source) for frame in _innermost(frames)),
+        pins=any(calls.pins(frame.file, source) for frame, source in _innermost(sources)),
     )
 
 
-def _innermost(frames: Sequence[Location]) -> Iterator[Location]:
+def _innermost(frames: Sequence[tuple[Location, str]]) -> Iterator[tuple[Location, str]]:
     """Up to the first that is not Cython's, since CuPy's last ones only check the answer."""
-    for frame in frames:
-        yield frame
+    for frame, source in frames:
+        yield frame, source
         if not frame.file.endswith(".pyx"):
             return
 
 
-def _frames(lines: Sequence[str], error: int) -> Iterator[Location]:
-    """Innermost first, with their source as it stands."""
+def _frames(lines: Sequence[str], error: int) -> Iterator[tuple[Location, str]]:
+    """Innermost first, each with all the lines of its call."""
     below = error
     for index in range(error - 1, max(error - _TALLEST, -1), -1):
         text = lines[index][:_LONGEST_LINE].strip()
@@ -73,7 +74,9 @@ def _frames(lines: Sequence[str], error: int) -> Iterator[Location]:
         if below - index > _GAP or is_another_error or text.startswith("Traceback (most"):
             break
         if frame := _frame(text, lines[index + 1 : below]):
-            yield frame
+            # IPython and rich show the call's surroundings too.
+            is_plain = text.startswith('File "')
+            yield frame, " ".join(lines[index + 1 : below]) if is_plain else frame.source or ""
             below = index
 
 

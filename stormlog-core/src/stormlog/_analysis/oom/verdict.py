@@ -119,7 +119,7 @@ def cause_of(figures: Figures) -> tuple[str, str]:
 
 def _of_the_cache(figures: Figures) -> str:
     if not figures.tokens:
-        return "the server's share of the device, less the model, leaves too little for its cache"
+        return "the server's cache has too little room for the sequences that it must hold"
     why = f"the longest sequence allowed has {figures.tokens:,} tokens"
     if figures.requested_bytes:
         why += f" and needs {size(figures.requested_bytes)} of cache"
@@ -140,7 +140,7 @@ def _on_host(figures: Figures) -> str:
     used, requested = figures.allocated_bytes, figures.requested_bytes
     words = f"the system refused {size(requested) if requested else 'to give'} more host memory"
     if figures.framework == "ray":
-        words = "Ray's memory monitor found the node's RAM nearly full, and killed a worker"
+        words = "Ray's memory monitor found the node's RAM above its threshold, and killed a worker"
     elif figures.killed:
         words = "the host or the job's cgroup ran out of memory, and the process was killed"
     if used is not None:

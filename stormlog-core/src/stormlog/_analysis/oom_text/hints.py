@@ -16,7 +16,8 @@ _WORDS = {
     " memory_limit_:, in memory space, memory space hbm, no available memory, free memory on,"
     " kv cache memory, gpu memory for, shared memory size, available shared memory,"
     " resource: shared memory, resource: tensor memory, amount of gpu memory, of host memory,"
-    " memory on the node, memory on node, to memory pressure, gpu memory allocation failed",
+    " amount of memory, memory on the node, memory on node, to memory pressure,"
+    " gpu memory allocation failed",
     "cache": "in kv cache, kv cache is needed, the cache blocks, mamba cache blocks",
     "seqlen": r"max seqlen\(",
     "startupisless": "startupisless",
@@ -38,6 +39,10 @@ _WORDS = {
     "inuse:": r"\d inuse:, max inuse:",
     "/dev/shm": "extend /dev/shm, device: '/dev/shm",
     "</torch_": "</torch_",
+    "dueto": "dueto time limit, dueto preemption",
+    "quantization=": "quantization=",
+    "_dtype=": r"kv_cache_dtype=\W?fp8",
+    "enforce_eager=": "enforce_eager=true",
     "memlimit": "term_memlimit",
     "expandable_": "expandable_segments",
     "max_split_": "max_split_size_mb",

@@ -43,7 +43,8 @@ _TALK_BEFORE = re.compile(
     r"|search|scan|monitor)(?:ing)?(?: \w+)? for|(?:retry|retries|restart|requeue)s? on"
     r"|(?:may|might|can|could|will|would)(?: \w+)? (?:cause|lead|result|raise|throw|trigger|see"
     r"|get|hit|run|encounter|crash|fail|retry|catch))(?=[\s:,]|$)"
-    r"|(?:no|0|without|never|(?<!could )not)(?: an?| any| been| hit| seen| saw| got)? \W?(?:\w+ )?$"
+    r"|(?:no|(?<!process )(?<!rank )0|without|never|(?<!could )not)"
+    r"(?: an?| any| been| hit| seen| saw| got)? \W?(?:\w+ )?$"
     r"|\W{0,2}\w*(?:retry|ignore|pattern|keyword|marker)\w*\W{0,2}\s?[:=]\s*[\[(\"'])",
     re.IGNORECASE,
 )

@@ -5,7 +5,11 @@ from collections.abc import Iterable
 
 SERVERS = ("vllm", "sglang")
 
-_SERVER = re.compile(rf"(?:^|/)({'|'.join(SERVERS)})/(?:\w+/)*\w+\.py$")
+# A user's own folder may have the server's name.
+_PARTS = "v1|worker|engine|executor|model_executor|entrypoints|attention|compilation|lora|srt"
+_SERVER = re.compile(
+    rf"(?:-packages/|(?:^|/)(?=\w+/(?:{_PARTS})/))({'|'.join(SERVERS)})/(?:\w+/)*\w+\.py$"
+)
 # The names are those of `Advisor.settings`.
 _IN_USE = {
     "checkpointing": r"torch/utils/checkpoint\.py|checkpoint_wrapper\.py|activation_checkpoint"

@@ -21,6 +21,10 @@ _SETTINGS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": r"XLA_PYTHON_CLIENT_PREALLOCATE\W{1,6}(?:false|0)",
     "XLA_PYTHON_CLIENT_MEM_FRACTION": r"XLA_(?:PYTHON_)?CLIENT_MEM_FRACTION\W{1,6}\d",
     "XLA_PYTHON_CLIENT_ALLOCATOR": r"XLA_PYTHON_CLIENT_ALLOCATOR\W{1,6}(?:platform|cuda_async|vmm)",
+    # As vLLM and SGLang print their configuration.
+    "quantization": r"\Wquantization=(?!None)['\"]?\w",
+    "kv_cache_dtype": r"kv_cache_dtype=['\"]?fp8",
+    "enforce_eager": r"enforce_eager=True,",
 }
 
 

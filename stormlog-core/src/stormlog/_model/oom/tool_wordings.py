@@ -85,7 +85,7 @@ _KERNELS = (
 _SKIPPED = (r"^(?!.*Could not find any implementation).{0,600}?(?P<went_on>Skipping tactic)",)
 _tensorrt = partial(Wording, "tensorrt", details=_SKIPPED)
 _TENSORRT = (
-    _tensorrt(r"Requested amount of GPU memory \(<requested>\) could not be allocated"),
+    _tensorrt(r"Requested amount of (?:GPU )?memory \(<requested>\) could not be allocated"),
     _tensorrt(r"OutOfMemory \(Requested size was <requested>"),
     Wording(
         "tensorrt",
@@ -101,7 +101,7 @@ _TENSORRT = (
     _tensorrt(
         r"Cuda Runtime \([^()]{0,80}?out of memory\)|Error Code \d: OutOfMemory"
         r"|Cuda Error in [\w:]{1,80}: 2 \(out of memory\)|GPU memory allocation failed during"
-        r"|CUDA runtime error in .{0,200}?: out of memory",
+        r"|CUDA runtime error in .{0,200}?: out of memory|- OutOfMemory Error in",
         vague=True,
     ),
 )
@@ -156,9 +156,10 @@ _LAUNCHERS = (
         "system",
         # torchrun lists the ranks that it killed itself above the one that failed first.
         r"(?:exitcode : -9 \(pid|Signal 9 \(SIGKILL\) received by)(?!.{0,4000}?Root Cause)"
-        # DeepSpeed, Accelerate, torch.multiprocessing, vLLM, mpirun and srun.
+        # DeepSpeed, Accelerate, torch.multiprocessing, vLLM, SGLang, Ray, mpirun and srun.
         r"|exits with return code = -9|died with <Signals\.SIGKILL"
         r"|terminated with (?:signal SIGKILL|exit code -9)|died.{0,30}?exit code:? -9"
+        r"|scheduler is dead.{0,120}?Exit code: -9|process is killed by SIGKILL by OOM killer"
         r"|exited on signal 9 \(Killed|tasks? [\d,-]+: Killed",
         device=HOST,
         vague=True,

@@ -35,10 +35,11 @@ _PHRASE = re.compile(
         | (?:shape|tensor|[a-z]{1,4}\d{1,2})\s?[(\[][\d, ]{1,200}[)\]]
         | (?:[Ss]ize|[Ll]imit|(?:Max)?InUse|rounded\ to|in\ pool|\w{1,30}_bytes_)[:=\s]\s*\d{1,20}
         | Free\ memory/Total\ memory:\ \d+/\d+ | limit\ \(\d+\ >\ \d+\)
-        | (?:Required:|requested|available:|model\ length\ is)\ ?\d{1,9} | (?:max_)?smem_bytes=\d+
+        | (?:Required:|model\ length\ is)\ ?\d{1,9} | requested\ \d{1,9},\ available:\ \d{1,9}
+        | (?:max_)?smem_bytes=\d+
         | (?:seq\ len|KV\ cache)\ \(\d{1,9}\) | (?:space=)?[vsc]mem | \([\d.]{1,9}/[\d.]{1,9}\ GiB\)
         | of\ size:\ \d{1,20} | allocating\ \d{1,20}-byte | data\ \(0x[\da-f]{1,8}
-        | triton_[a-z_]{1,40}\d{0,3} | OutOf(?:Resources|Memory)
+        | resource:\ triton_[a-z_]{1,40}\d{0,3} | OutOf(?:Resources|Memory)
         | --mem-fraction-static | gpu_memory_utilization | max_model_len | max_num_seqs
         | [\w/.+-]{0,300}(?:CUDACaching|CachingHost)Allocator\.(?:cpp|h)
         | (?:cuda|hip|cuMem)(?:Host(?:Alloc|Malloc|Register)|[Mm]allocHost|AllocHost)
