@@ -78,6 +78,7 @@ def compare(seconds, pairs):
                 sys.exit(done.stderr)
             device, figures = json.loads(done.stdout)
             runs[name].append(figures)
+            print(name, figures, file=sys.stderr, flush=True)
     if "FAKE_NVML" in os.environ:
         print("This is a rehearsal on the simulated GPU. None of these figures is a GPU's.")
     print(f"| {device}, in ms: median (range) | Bare | With Stormlog |\n|---|--:|--:|")

@@ -6,6 +6,7 @@ import socket
 import pytest
 from gpu.devices import gpu_for, is_real, require
 
+from stormlog._analysis.advice import Advisor
 from stormlog._analysis.ledger.ledger import ledgers_of
 from stormlog.plugin import DeviceSeen
 from support import MIB, cli, run_job
@@ -144,7 +145,6 @@ def test_pinned_memory_is_counted_once_and_a_census_still_works_beside_it(tmp_pa
     assert {"kept", "staging"} <= set(holders)
 
 
-@pytest.mark.whole_gpu
 def test_the_jobs_threads_run_on_while_a_retry_waits_for_the_device(tmp_path, cuda):
     require("torch", "a simulated cudaFree waits for no kernel")
     source = """
@@ -193,6 +193,29 @@ def test_a_leak_on_the_gpu_is_named_with_its_holder_and_line(tmp_path, cuda):
     assert (leak["kind"], leak["device"]) == ("leak", "cuda:0")
     assert "history" in leak["holder"]
     assert leak["location"]["line"] == run.line_of("history.append")
+
+
+@pytest.mark.whole_gpu
+def test_a_checkpointed_job_that_fails_in_its_first_step(tmp_path, cuda):
+    source = """
+        import torch
+        from torch import nn
+        from torch.utils.checkpoint import checkpoint
+
+        half = {"device": "cuda", "dtype": torch.bfloat16}
+        layers = (nn.Linear(4096, 4096, bias=False, **half) for _ in range(128))
+        blocks = nn.ModuleList(nn.Sequential(layer, nn.GELU()) for layer in layers)
+        x = torch.ones(262144, 4096, **half)
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+    """
+    run = run_job(tmp_path, source, env=cuda, exit_code=1)
+    gpu = run.report["at_peak"][0]["contents"]
+    assert gpu["roles"]["parameters"] == 4096 * MIB
+    assert gpu["roles"]["activations"] == pytest.approx(gpu["used_bytes"] - 4096 * MIB, rel=0.001)
+    assert gpu["used_bytes"] > 0.9 * run.report["devices"][0]["capacity_bytes"]
+    assert Advisor.of(run.recording).settings == {"checkpointing", "low_precision"}
+    assert [f for f in run.report["findings"] if "checkpoint" in f["advice"]] == []
 
 
 def test_doctor_finds_that_the_gpu_works(tmp_path, cuda):

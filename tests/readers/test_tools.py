@@ -309,6 +309,7 @@ def test_what_the_traceback_shows_in_use_is_not_advised(read, file, word):
         ('x = x.to("cpu", non_blocking=True)', "pinned_memory"),
         ("x = torch.empty(n, pin_memory=False)", "unknown"),
         ('x = x.to("cuda", non_blocking=True)', "unknown"),
+        ("x = torch.empty(9, pin_memory = False)", "unknown"),
     ],
 )
 @pytest.mark.parametrize("files", [(), ("library/offload.py",)])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import textwrap
 
 import pytest
@@ -278,11 +279,20 @@ def test_doctor_lists_the_devices_and_limits(cuda_job, gpus, limitation):
 
 
 @pytest.mark.parametrize(
-    "free", ["torch.cuda.empty_cache()", "take(60_000)"], ids=["asked", "retry"]
+    ("free", "lock_is_found"),
+    [
+        ("torch.cuda.empty_cache()", True),
+        ("torch.cuda.empty_cache()", False),
+        ("take(60_000)", True),
+    ],
+    ids=["asked", "asked, and the lock is not found", "retry"],
 )
-def test_the_jobs_threads_run_on_while_the_driver_frees_memory(cuda_job, free):
+def test_the_jobs_threads_run_on_while_the_driver_frees_memory(cuda_job, free, lock_is_found):
     job = cuda_job(f"""
         import ctypes, threading
+        if not {lock_is_found}:
+            from stormlog.torch import _locks
+            _locks._lock_states = lambda torch: []
         driver = ctypes.CDLL("libcuda.so.1")
         os.environ["FAKE_FREE_S"] = "20"
         with record():
@@ -315,6 +325,24 @@ def test_a_spike_is_kept_if_the_job_resets_it_while_the_allocator_is_locked(cuda
                 time.sleep(0.001)
             torch.cuda.reset_peak_memory_stats(0)
             freeing.join()
+    """)
+    assert job.report.peak_bytes == 900 * MIB
+
+
+@pytest.mark.parametrize("lock_is_found", [True, False])
+def test_a_signal_handler_can_reset_the_peak_inside_empty_cache(cuda_job, lock_is_found):
+    job = cuda_job(f"""
+        import signal
+        from stormlog.torch import _locks
+        _locks.LONG_S = 3600
+        if not {lock_is_found}:
+            _locks._lock_states = lambda torch: []
+        torch._C._cuda_emptyCache = lambda: signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, lambda *_: torch.cuda.reset_peak_memory_stats(0))
+        signal.alarm(60)
+        with record(interval_s=60):
+            take(900)
+            torch.cuda.empty_cache()
     """)
     assert job.report.peak_bytes == 900 * MIB
 
@@ -459,22 +487,25 @@ def test_a_fork_is_not_charged_with_its_parents_pinned_memory(cuda_job):
     assert [each.process.role for each in job.recording.timelines("pinned_bytes")] == ["main"]
 
 
-def test_a_request_that_only_a_private_pool_had_room_for_is_blamed_on_that(cuda_job):
+@pytest.mark.parametrize(
+    ("live", "wanted", "cause"),
+    [(20, 30, "live_tensors"), (1, 40, "request_too_large"), (1, 30, "unknown")],
+)
+def test_a_private_pool_that_had_the_room_is_named(cuda_job, live, wanted, cause):
     source = f"""
         with record():
             with {POOLS["graph"]}:
-                kept = take(10_000)
-                take(60_000)
+                kept = take({live} * 1024)
+                take(50 * 1024)
             try:
-                take(40_000)
+                take({wanted} * 1024)
             except torch.OutOfMemoryError:
                 pass
     """
     (oom,) = cuda_job(source).report.findings
-    assert oom.cause == "live_tensors"
-    assert "hold 9.8 GiB of 79.2 GiB (12%), and 58.6 GiB lies unused in private pools" in oom.why
-    assert "graph" in oom.advice
-    assert "expandable" not in oom.advice
+    assert oom.cause == cause
+    assert re.search(f"tensors hold {live}.0 GiB.*, and 50.0 GiB lies unused in private", oom.why)
+    assert oom.advice.partition("Otherwise: ")[2].startswith("Each captured graph")
 
 
 def test_a_caught_refusal_to_pin_is_recorded_and_another_error_of_its_class_is_not(cuda_job):

@@ -17,6 +17,7 @@ _SMALLER_PROGRAM = {
     "donated arguments": (),
     "arrays sharded over more devices": ("sharding",),
 }
+_FOR_LACK_OF_ROOM = ("live_tensors", "request_too_large", "unknown")
 _PRIVATE_POOLS = (
     "Each captured graph keeps its memory: capture fewer or smaller ones, let them share one pool,"
     " or delete those that you no longer replay."
@@ -73,7 +74,8 @@ def advice_for(cause: str, figures: Figures, advisor: Advisor) -> str:
     else:
         main = _general(cause, figures, facts)
         besides = [BESIDES[tool][cause] for tool in tools if cause in BESIDES.get(tool, ())]
-    if figures.has_large_pools and cause in ("live_tensors", "unknown"):
+    could_fit = (figures.requested_bytes or 0) <= (figures.capacity_bytes or 0)
+    if figures.has_large_pools and could_fit and cause in _FOR_LACK_OF_ROOM:
         main = f"{_PRIVATE_POOLS} {main}"
     own = advisor.on(cause, figures.framework, facts)
     if not figures.server:

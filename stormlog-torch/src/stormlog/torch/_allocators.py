@@ -1,6 +1,5 @@
 """Read the counters of PyTorch's allocators, on the devices that the job has used."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Collection
@@ -56,7 +55,9 @@ class Allocators(FrameworkCollector):
     module_name, measures = "torch", "PyTorch's own memory"
     inline = True
 
-    def __init__(self, trained_on: Collection[str], patience_s: float = _locks.BRIEF_S) -> None:
+    def __init__(
+        self, trained_on: Collection[str], patience_s: float | None = _locks.BRIEF_S
+    ) -> None:
         """`trained_on` fills with the device types on which the job takes optimizer steps.
 
         An allocator that stays locked for longer than `patience_s` is left out of that sample.
@@ -201,7 +202,7 @@ def _before_reset(torch: Any, read: Callable[[], object]) -> Callable[..., None]
     def wait_and_read() -> None:
         # The reset is about to wait for the lock in any case.
         for kind, index in open_devices(torch):
-            _locks.is_free(torch, kind, index, math.inf)
+            _locks.is_free(torch, kind, index, _locks.LONG_S)
         read()
 
     return uncompiled(torch, wait_and_read)

@@ -17,6 +17,8 @@ from stormlog.torch import _watched_calls
 
 # Longer than the lock is held for anything but a call of the driver.
 BRIEF_S = 0.005
+# No wait is endless, since a signal handler inside a watched call may be waiting for us.
+LONG_S = 10.0
 _POLL_S = 0.0002
 # The pointer to the allocator in use, for CUDA and for older builds for ROCm.
 _POINTERS = (
@@ -30,11 +32,15 @@ _FARTHEST = 65536
 _MUTEX, _RECURSIVE = struct.Struct("i12xi"), 1
 
 
-def statistics(torch: Any, kind: str, index: int, patience_s: float) -> Any:
-    """None if the allocator stayed locked."""
+def statistics(torch: Any, kind: str, index: int, patience_s: float | None) -> Any:
+    """None if the allocator stays locked for that long. With no limit, the figures always come."""
     # With no Python between the look and the reading, during which the job could take the lock.
     read = getattr(torch._C, f"_{kind}_memoryStats")
-    return read(index) if is_free(torch, kind, index, patience_s) else None
+    if patience_s is None:
+        is_free(torch, kind, index, LONG_S)
+    elif not is_free(torch, kind, index, patience_s):
+        return None
+    return read(index)
 
 
 def is_free(torch: Any, kind: str, index: int, patience_s: float) -> bool:
@@ -42,7 +48,7 @@ def is_free(torch: Any, kind: str, index: int, patience_s: float) -> bool:
     states = _lock_states(torch) if kind == "cuda" else ()
     deadline_s = monotonic() + patience_s
     # Where the lock is not found, the job's own calls to empty a cache are all that is known.
-    while _watched_calls.emptying.under_way or (states and states[index].value):
+    while states[index].value if states else _watched_calls.emptying.is_on_another_thread():
         if monotonic() > deadline_s:
             return False
         sleep(_POLL_S)

@@ -24,7 +24,7 @@ class PinnedMemory(FrameworkCollector):
         statistics = getattr(torch._C, "_cuda_hostMemoryStats", None)
         # A fork has its parent's figures, and perhaps a lock that was copied shut.
         is_inherited = self._is_fork and not torch.cuda.is_initialized()
-        if not statistics or is_inherited or _watched_calls.emptying.under_way:
+        if not statistics or is_inherited or _watched_calls.emptying.is_on_another_thread():
             return None
         stats = statistics()
         # From 2.10 the second name means what the first did.

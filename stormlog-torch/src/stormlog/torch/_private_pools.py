@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -18,7 +19,7 @@ from stormlog.plugin import (
 from stormlog.torch import _locks, _snapshots, _watched_calls
 from stormlog.torch._devices import open_devices
 
-_LONGEST_S = 10.0
+_QUICK_S, _LONGEST_S = 0.02, 10.0
 # Tensors in a pool come and go unseen. For that, a look follows after this many times its length.
 _REST = 2000
 
@@ -32,13 +33,13 @@ class PrivatePools(FrameworkCollector):
         self._latest: dict[Series, int] = {}
         self._budget = Budget(initial_s=0.5, share=0.005)
         self._is_looking = False
-        self._due_s = 0.0
+        self._looked_s = self._took_s = 0.0
         # The allocator's counts of what it has taken and released, at the last sample and look.
         self._sampled: object = None
         self._looked_at: object = None
 
     def is_started(self, torch: Any) -> bool:
-        return bool(self._due_s or self._is_looking)
+        return bool(self._looked_s or self._is_looking)
 
     def read(self, torch: Any) -> Readings | None:
         if not (_watched_calls.private_pool.were_made and _snapshots.is_possible(torch)):
@@ -46,19 +47,26 @@ class PrivatePools(FrameworkCollector):
         if not self._is_looking and self._is_due(torch):
             self._is_looking, self._looked_at = True, self._sampled
             try:
-                # A copy of the process may take longer than a sample can.
-                spawn(partial(self._look, torch), self._failed)
+                # A copy of the process takes longer than a sample can.
+                spawn(partial(self._look, torch), self._failed).wait(_QUICK_S)
             except RuntimeError:  # no thread starts while Python exits
                 self._is_looking = False
         return self._latest
+
+    def out_of_memory(self, folder: Path) -> None:
+        """The job may end at once, and the pools may be why."""
+        self.sample()
 
     def _is_due(self, torch: Any) -> bool:
         stats = [_locks.statistics(torch, *device, 0) for device in open_devices(torch)]
         if None in stats:
             return False
         before, self._sampled = self._sampled, [each["reserved_bytes"]["all"] for each in stats]
-        has_settled = before == self._sampled != self._looked_at
-        return (has_settled or monotonic() > self._due_s) and self._budget.credit_s > 0
+        # A slow look is not spent on a size that is still changing.
+        is_worth_it = self._took_s < _QUICK_S or before == self._sampled
+        has_changed = is_worth_it and self._sampled != self._looked_at
+        is_old = monotonic() > self._looked_s + _REST * self._took_s
+        return (has_changed or is_old) and self._budget.credit_s > 0
 
     def _look(self, torch: Any) -> None:
         started_s = monotonic()
@@ -70,8 +78,9 @@ class PrivatePools(FrameworkCollector):
                 now = {Series(name, f"cuda:{index}"): n for (name, index), n in found.items()}
                 self._latest = dict.fromkeys(self._latest, 0) | now
         finally:
-            self._budget.charge(took_s := monotonic() - started_s)
-            self._due_s, self._is_looking = started_s + _REST * took_s, False
+            self._looked_s, self._took_s = started_s, monotonic() - started_s
+            self._budget.charge(self._took_s)
+            self._is_looking = False
 
     def _failed(self, error: BaseException) -> None:
         reason = str(error) if isinstance(error, StormlogError) else type(error).__name__

@@ -3,6 +3,7 @@
 import functools
 import gc
 import sys
+from _thread import get_ident
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,11 @@ class _Calls:
 
     paths: tuple[str, ...]
     were_made: bool = False
-    under_way: int = 0
+    # The thread of each call that is under way.
+    threads: list[int] = attrs.Factory(list)
+
+    def is_on_another_thread(self) -> bool:
+        return len(self.threads) > self.threads.count(get_ident())
 
 
 # The process has one of each, since their effects outlast the recording in which they were made.
@@ -65,11 +70,11 @@ def _noting(calls: _Calls, function: Callable[..., object]) -> Any:
     @functools.wraps(function)
     def note_and_call(*args: Any, **kwargs: Any) -> object:
         calls.were_made = True
-        calls.under_way += 1
+        calls.threads.append(thread := get_ident())
         try:
             return function(*args, **kwargs)
         finally:
-            calls.under_way -= 1
+            calls.threads.remove(thread)
 
     return note_and_call
 

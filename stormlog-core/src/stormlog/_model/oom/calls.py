@@ -20,7 +20,7 @@ _IN_USE = {
     "not_training": r"transformers/generation/utils\.py|diffusers/pipelines/",
 }
 _PINS = (
-    r"\bpin_memory(?:\(|\.py$|\s*=\s*(?!False|None))|pinned_memory\.pyx$|\b\w*_pinned\("
+    r"\bpin_memory(?:\(|\.py$|\s*=(?!\s*(?:False|None)))|pinned_memory\.pyx$|\b\w*_pinned\("
     r"|\bpinned_array|HostAlloc|HostRegister"
     # PyTorch pins the target of such a copy.
     r"""|\.to\((?:device=)?(?:torch\.device\()?["']cpu["'].*non_blocking=True"""

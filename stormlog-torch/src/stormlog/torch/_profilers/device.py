@@ -58,7 +58,7 @@ def _resolve(device: Any) -> Any:
 @functools.cache
 def _source(kind: str) -> Source:
     # Whoever asks for a figure gets it, however long the allocator is locked.
-    return Source(Allocators({kind}, patience_s=math.inf))
+    return Source(Allocators({kind}, patience_s=None))
 
 
 class TorchMeter(DeviceMeter):
@@ -86,7 +86,7 @@ class TorchMeter(DeviceMeter):
         """`active` now, and the bytes ever `allocated` and `freed`. Only one allocator has them."""
         if not self.is_native:
             return {}
-        stats = statistics(self.torch, "cuda", self.device_id, math.inf)
+        stats = statistics(self.torch, "cuda", self.device_id, None)
         totals = stats["allocated_bytes"]["all"]
         active = stats["active_bytes"]["all"]["current"]
         return {"active": active, "allocated": totals["allocated"], "freed": totals["freed"]}
