@@ -30,9 +30,20 @@ find_python() {
     fail "Found no Python from 3.10 to 3.14. Install one, or set PYTHON to its path."
 }
 
+create() {
+    local python
+    VENV=$1
+    if ! "$VENV/bin/python" -m pip --version >/dev/null 2>&1; then
+        python=$(find_python)
+        "$python" -m venv "$VENV" ||
+            fail "Cannot create $VENV. On Debian and Ubuntu, install python3-venv."
+        echo '*' >"$VENV/.gitignore"
+    fi
+}
+
 # prepare FOLDER COMMAND...: run COMMAND to fill FOLDER, unless nothing has changed since it last did.
 prepare() {
-    local python wanted
+    local wanted
     VENV=$1
     shift
     wanted=$({ echo "$PWD $*"; cat pyproject.toml scripts/environment.sh; } | cksum)
@@ -40,12 +51,7 @@ prepare() {
         return
     fi
     echo "Setting up $VENV" >&2
-    if ! "$VENV/bin/python" -m pip --version >/dev/null 2>&1; then
-        python=$(find_python)
-        "$python" -m venv "$VENV" ||
-            fail "Cannot create $VENV. On Debian and Ubuntu, install python3-venv."
-        echo '*' >"$VENV/.gitignore"
-    fi
+    create "$VENV"
     "$@" >&2
     echo "$wanted" >"$VENV/.prepared"
 }

@@ -25,6 +25,8 @@ LONGEST_FILES = (
     "tests/stormlog_jax/test_estimates.py",
     "tests/stormlog_torch/test_estimates.py",
     "tests/stormlog_tf/test_estimates.py",
+    "tests/stormlog_torch/test_cuda.py",
+    "tests/gpu/",
 )
 # What `--quick` runs: these folders and files, less the slow ones among them.
 QUICK = [
