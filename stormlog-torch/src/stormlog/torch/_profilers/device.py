@@ -3,6 +3,7 @@
 import functools
 import math
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from stormlog._profilers.profiling.collectors import (
     MeterCollector,
 )
 from stormlog._profilers.profiling.meters import DeviceMeter, Source
-from stormlog.plugin import Readings
+from stormlog.plugin import Readings, StormlogError
 from stormlog.torch._allocators import Allocators
 from stormlog.torch._devices import describe
 from stormlog.torch._locks import statistics
@@ -133,10 +134,12 @@ class TorchCollector(MeterCollector):
             (bundle / "cuda_allocator_snapshot.pickle").write_bytes(pickle.dumps(snapshot))
 
         torch = self.meter.torch
-        if self._keeps_history:  # which is bounded, and has no C++ stacks
-            save(torch.cuda.memory._snapshot())
-        else:
-            with_snapshot(torch, save, longest_s=_LONGEST_SNAPSHOT_S, longest_history=math.inf)
+        if not self._keeps_history:
+            # The job's own history may have C++ stacks. It asked for the file, with a copy or not.
+            with suppress(StormlogError):
+                with_snapshot(torch, save, longest_s=_LONGEST_SNAPSHOT_S, longest_history=math.inf)
+                return
+        save(torch.cuda.memory._snapshot())
 
 
 def build_device_memory_collector(device: Any = None) -> DeviceMemoryCollector:
