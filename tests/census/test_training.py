@@ -80,7 +80,7 @@ def expected(version):
     return {scene: figures for scene, figures in EXPECTED.items() if scene not in lacking}
 
 
-def test_each_role_has_the_size_worked_out_by_hand(outcomes, expected):
+def test_each_role_has_the_size_that_follows_from_the_shapes(outcomes, expected):
     assert {scene: outcomes[scene]["roles"] for scene in expected} == {
         scene: roles for scene, (roles, _) in expected.items()
     }
