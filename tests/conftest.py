@@ -12,9 +12,13 @@ import simulated_gpu
 from stormlog._census import roots
 from support import ROOT, write_job
 
-# Started last, one of these would leave the other workers idle for minutes.
+# Started last, one of these would leave the other workers idle for minutes. Those of the census copy
+# their worker, which is smallest at the start.
 LONGEST_FILES = (
     "tests/project/test_examples.py",
+    "tests/census/test_holders.py",
+    "tests/census/test_copy.py",
+    "tests/census/test_harmless.py",
     "tests/capture/test_cases.py",
     "tests/project/test_install.py",
     "tests/profilers/files/test_commands.py",

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -59,6 +60,13 @@ def check_an_array_that_is_filled_under_the_gil_is_seen_below_the_mark():
 
 
 def check_a_fork_profiles_itself_and_leaves_its_parents_session_alone():
+    def keep_until_sampled():
+        (region,) = profiler._meter.phases._open
+        before, _ = region.peaks["host"]
+        kept = np.ones(80 * MIB // 8)
+        with suppress(AssertionError):  # the fork must reach its exit, which then fails
+            wait_until(lambda: region.peaks["host"][0] - before > 0.9 * kept.nbytes)
+
     profiler = stormlog.CPUMemoryProfiler()
     with stormlog.CPUMemoryTracker(telemetry_sink_config=TelemetrySinkConfig("forked")) as tracker:
         with profiler.profile_context("across"):
@@ -66,7 +74,7 @@ def check_a_fork_profiles_itself_and_leaves_its_parents_session_alone():
         if not child:
             tracker.stop_tracking()
             np.ones(100 * MIB // 8)
-            result = profiler.profile_function(lambda: np.ones(80 * MIB // 8).size)
+            result = profiler.profile_function(keep_until_sampled)
             os._exit(int(not 50 < rise_mb(result) < 100))
         assert os.waitpid(child, 0)[1] == 0
         assert [each.summary.status for each in load_telemetry_sessions("forked")] == ["running"]
