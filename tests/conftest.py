@@ -12,8 +12,8 @@ import simulated_gpu
 from stormlog._census import roots
 from support import ROOT, write_job
 
-# Started last, one of these would leave the other workers idle for minutes. Those of the census copy
-# their worker, which is smallest at the start.
+# Started last, one of these would leave the other workers idle for minutes. Those of the census
+# copy their worker, which is smallest at the start.
 LONGEST_FILES = (
     "tests/project/test_examples.py",
     "tests/census/test_holders.py",
