@@ -53,6 +53,9 @@ class Recorded:
     def accelerators(self):
         return {use.name: use for use in self.report.devices if use.name != "host"}
 
+    def roles_with(self, series):
+        return sorted(timeline.process.role for timeline in self.recording.timelines(series))
+
     def series_on(self, device):
         return {t.series.name: t.last for t in self.recording.timelines(device=device)}
 

@@ -64,9 +64,8 @@ def test_a_fork_never_reads_its_parents_device(torch_job, kind):
             os._exit(0)
     """)
     assert job.output == "[]\n"
-    assert len(job.recording.timelines("python_modules")) == 2
-    (timeline,) = job.recording.timelines("allocated_bytes")
-    assert timeline.process.role == "main"
+    assert job.roles_with("python_modules") == ["child", "main"]
+    assert job.roles_with("allocated_bytes") == ["main"]
     assert job.report.peak_bytes == 100 * MIB
     assert not any(NO_COUNTERS in note for note in job.notes)
 

@@ -139,9 +139,8 @@ def test_a_fork_never_reads_its_parents_device(cuda_job):
             os._exit(0)
     """)
     assert job.output == "[]\n"
-    assert len(job.recording.timelines("python_modules")) == 2
-    (timeline,) = job.recording.timelines("allocated_bytes")
-    assert timeline.process.role == "main"
+    assert job.roles_with("python_modules") == ["child", "main"]
+    assert job.roles_with("allocated_bytes") == ["main"]
     assert (job.report.peak_bytes, job.notes) == (100 * MIB, [])
 
 
@@ -483,8 +482,8 @@ def test_a_fork_is_not_charged_with_its_parents_pinned_memory(cuda_job):
             os._exit(0)
         os.waitpid(pid, 0)
     """)
-    assert len(job.recording.timelines("python_modules")) == 2
-    assert [each.process.role for each in job.recording.timelines("pinned_bytes")] == ["main"]
+    assert job.roles_with("python_modules") == ["child", "main"]
+    assert job.roles_with("pinned_bytes") == ["main"]
 
 
 @pytest.mark.parametrize(

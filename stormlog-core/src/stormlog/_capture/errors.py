@@ -57,7 +57,8 @@ class Errors:
         # Libraries with no plugin, and workers, are left to the analysis, which reads the text.
         if not (plugin or isinstance(error, MemoryError) or MAY_BE_OOM.search(describe(error))):
             return None
-        if not plugin and _was_pinning(lines or _lines_of(error)):
+        # The driver's error does not say whether it was the device's memory or the host's.
+        if not plugin and pins(_calls(lines or _lines_of(error))):
             request = FailedRequest(pinned=True)
         here = first_of_the_users(reversed(lines)) or raised_at(error.__traceback__)
         return _raised(error, _in_a_worker(error) or here, plugin, request)
@@ -123,20 +124,15 @@ def _lines_of(error: BaseException) -> _Lines:
     return lines
 
 
-def _was_pinning(lines: _Lines) -> bool:
-    """The driver's error does not say whether it was the device's memory or the host's."""
+def _calls(lines: _Lines) -> Iterator[tuple[str, str]]:
+    """Innermost first, each as its file and all the lines of its source."""
     for code, first in reversed(lines):
         call = ""
         for line in range(first, first + _LONGEST_CALL_LINES):
             call += locate(code.co_filename, line).source or ""
             if call.count("(") <= call.count(")"):
                 break
-        if pins(code.co_filename, call):
-            return True
-        # CuPy's last frames only check the driver's answer.
-        if not code.co_filename.endswith(".pyx"):
-            break
-    return False
+        yield code.co_filename, call
 
 
 def _in_a_worker(error: BaseException) -> Location | None:

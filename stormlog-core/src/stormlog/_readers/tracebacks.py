@@ -52,16 +52,8 @@ def trace_of(lines: Sequence[str], error: int) -> Trace:
         location=own or _in_xla_report(lines[error : error + _XLA_REPORT]),
         server=calls.server_in(files),
         settings=calls.settings_in(files),
-        pins=any(calls.pins(frame.file, source) for frame, source in _innermost(sources)),
+        pins=calls.pins((frame.file, source) for frame, source in sources),
     )
-
-
-def _innermost(frames: Sequence[tuple[Location, str]]) -> Iterator[tuple[Location, str]]:
-    """Up to the first that is not Cython's, since CuPy's last ones only check the answer."""
-    for frame, source in frames:
-        yield frame, source
-        if not frame.file.endswith(".pyx"):
-            return
 
 
 def _frames(lines: Sequence[str], error: int) -> Iterator[tuple[Location, str]]:

@@ -37,6 +37,12 @@ def settings_in(files: Iterable[str]) -> frozenset[str]:
     return frozenset(name for name, pattern in _IN_USE.items() if re.search(pattern, text))
 
 
-def pins(file: str, source: str | None) -> bool:
-    """Whether this, the innermost call, asks for page-locked host memory."""
-    return any(re.search(_PINS, text) for text in (file, source or ""))
+def pins(calls: Iterable[tuple[str, str]]) -> bool:
+    """Whether the innermost call, which comes first, asks for page-locked host memory."""
+    for file, source in calls:
+        if re.search(_PINS, file) or re.search(_PINS, source):
+            return True
+        # CuPy's last frames only check the driver's answer.
+        if not file.endswith(".pyx"):
+            break
+    return False

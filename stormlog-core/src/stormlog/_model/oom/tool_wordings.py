@@ -82,7 +82,9 @@ _KERNELS = (
 )
 
 # The builder tries other tactics, and fails only if a layer is left with none.
-_SKIPPED = (r"^(?!.*Could not find any implementation).{0,600}?(?P<went_on>Skipping tactic)",)
+_FOUND_ONE = r"^(?!.*Could not find any implementation)"
+_SKIPPED = (rf"{_FOUND_ONE}.{{0,600}}?(?P<went_on>Skipping tactic)",)
+_WHILE_TUNING = (rf"{_FOUND_ONE}(?P<went_on>.)",)
 _tensorrt = partial(Wording, "tensorrt", details=_SKIPPED)
 _TENSORRT = (
     _tensorrt(r"Requested amount of (?:GPU )?memory \(<requested>\) could not be allocated"),
@@ -90,13 +92,13 @@ _TENSORRT = (
     Wording(
         "tensorrt",
         r"allocator error allocating (?P<requested>\d+)-byte buffer",
-        (r"^(?!.*Could not find any implementation)(?P<went_on>.)",),
+        _WHILE_TUNING,
         vague=True,
     ),
     Wording(
         "tensorrt",
         r"Tactic Device request: <requested> Available: <free>",
-        (r"^(?!.*Could not find any implementation)(?P<went_on>.)",),
+        _WHILE_TUNING,
     ),
     _tensorrt(
         r"Cuda Runtime \([^()]{0,80}?out of memory\)|Error Code \d: OutOfMemory"
