@@ -1,5 +1,6 @@
-"""Which storages are alive, and which were at each device's peak."""
+"""When each storage was made and freed, and which were alive at each device's peak."""
 
+import itertools
 import weakref
 from collections import defaultdict
 from typing import Any, Literal
@@ -8,6 +9,8 @@ import attrs
 import torch
 
 Category = Literal["parameters", "gradients", "optimizer state", "activations", "temporaries"]
+# Files, lines and functions, innermost first. Few are ever at the peak, so they are read late.
+Frames = tuple[tuple[str, int, str], ...]
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -20,43 +23,44 @@ class Block:
     module: str | None = None
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
-    # Files, lines and functions, innermost first. Few are ever at the peak, so they are read late.
-    frames: tuple[tuple[str, int, str], ...] = ()
+    frames: Frames = ()
     # How many steps the optimizer had taken.
     steps: int = 0
-    # How many blocks its device had been given before it.
-    order: int = 0
+    # Positions in its device's sequence of allocations and frees.
+    born: int = 0
+    died: int | None = None
+
+    def is_alive(self, position: int) -> bool:
+        return self.born <= position and (self.died is None or position < self.died)
 
 
 class Account:
-    """One device's blocks."""
+    """Every block that one device was given, in order of birth."""
 
     def __init__(self) -> None:
+        self.blocks: list[Block] = []
         self.peak_bytes = 0
+        # The position of the allocation that first reached the peak.
+        self.peak_position = -1
         self._used_bytes = 0
-        self._count = 0
-        self._count_at_peak = 0
-        self._live: set[Block] = set()
-        self._freed_since_peak: list[Block] = []
+        self._positions = itertools.count()
+        # Each step repeats the stacks of the one before, and one copy of each is enough.
+        self._stacks: dict[Frames, Frames] = {}
 
     def allocate(self, block: Block) -> None:
-        block.order = self._count
-        self._count += 1
-        self._live.add(block)
+        block.frames = self._stacks.setdefault(block.frames, block.frames)
+        self.blocks.append(block)
+        block.born = next(self._positions)
         self._used_bytes += block.size_bytes
         if self._used_bytes > self.peak_bytes:
-            self.peak_bytes, self._count_at_peak = self._used_bytes, self._count
-            self._freed_since_peak.clear()
+            self.peak_bytes, self.peak_position = self._used_bytes, block.born
 
     def free(self, block: Block) -> None:
-        self._live.remove(block)
+        block.died = next(self._positions)
         self._used_bytes -= block.size_bytes
-        if block.order < self._count_at_peak:
-            self._freed_since_peak.append(block)
 
     def at_peak(self) -> list[Block]:
-        still_live = [block for block in list(self._live) if block.order < self._count_at_peak]
-        return sorted([*still_live, *self._freed_since_peak], key=lambda block: block.order)
+        return [block for block in self.blocks if block.is_alive(self.peak_position)]
 
 
 class Ledger:

@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
-from stormlog.plugin import HOST, Estimate, Location, Peak, PeakPart, StormlogError, made_by
+from stormlog.plugin import HOST, Estimate, Peak, PeakPart, StormlogError, made_by
 from stormlog.torch._estimate import gpu
-from stormlog.torch._estimate.ledger import Block
+from stormlog.torch._estimate.ledger import Block, Frames
 from stormlog.torch._estimate.operations import Operations
 
 # Their frames are there only because the job runs under our modes.
@@ -36,31 +36,29 @@ def summarize(operations: Operations) -> Estimate:
     )
 
 
+def part_of(block: Block) -> PeakPart:
+    return attrs.evolve(
+        _origin(block.frames),
+        bytes=block.size_bytes,
+        role=block.category,
+        module=block.module and _pattern(block.module),
+        operation=block.operation,
+        shape=block.shape,
+        dtype=block.dtype,
+    )
+
+
+@functools.lru_cache(2**12)
+def _origin(frames: Frames) -> PeakPart:
+    part = made_by(frame for frame in frames if not _DISPATCH.search(frame[0]))
+    # This build of PyTorch need not be the one that will run the job.
+    is_torch = part.library and part.library.name == "torch"
+    return attrs.evolve(part, library=None) if is_torch else part
+
+
 def _peak(device: str, blocks: Sequence[Block], steps: int) -> Peak:
     """`blocks` are in the order made, so the last one reached the peak."""
-
-    @functools.cache
-    def origin(frames: tuple[tuple[str, int, str], ...]) -> PeakPart:
-        part = made_by(frame for frame in frames if not _DISPATCH.search(frame[0]))
-        # This build of PyTorch need not be the one that will run the job.
-        return (
-            attrs.evolve(part, library=None)
-            if part.library and part.library.name == "torch"
-            else part
-        )
-
-    parts = [
-        attrs.evolve(
-            origin(block.frames),
-            bytes=block.size_bytes,
-            role=block.category,
-            module=block.module and _pattern(block.module),
-            operation=block.operation,
-            shape=block.shape,
-            dtype=block.dtype,
-        )
-        for block in blocks
-    ]
+    parts = [part_of(block) for block in blocks]
     if not parts:
         return Peak.of(device, ())
     step = blocks[-1].steps + 1 if blocks[-1].steps < steps else None
@@ -102,11 +100,4 @@ def _notes(operations: Operations, device: Any) -> Iterator[str]:
             "The job took one step. Later steps may need more, since the optimizer's state then"
             " exists during the forward pass: let it take two."
         )
-    if lines := _listed(operations.values.read_at):
-        yield f"A tensor's value was read at {lines}. It is unknown, so nan was given."
-    if lines := _listed(operations.values.guessed_at):
-        yield f"A library tested a tensor's values under {lines}. The usual outcome was assumed."
-
-
-def _listed(lines: set[Location | None]) -> str:
-    return ", ".join(map(str, sorted(filter(None, lines), key=lambda at: (at.file, at.line))))
+    yield from operations.values.notes()
