@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from stormlog.plugin import Estimate, StormlogError, cannot_estimate, patched
-from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate import distributed, gpu
 from stormlog.torch._estimate.functions import Functions
 from stormlog.torch._estimate.operations import Operations
 from stormlog.torch._estimate.summary import summarize
@@ -86,6 +86,7 @@ def _run(job: Callable[[], object], operations: Operations) -> None:
         operations.outside.protected(),
         operations.roles.watching(),
         gpu.pretended(),
+        distributed.pretended(),
         Functions(operations).installed(),
         operations.fake_mode,
         operations,

@@ -10,7 +10,7 @@ import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -80,6 +80,13 @@ class Values:
         # The user's lines that were given a placeholder, and those under which we guessed.
         self.read_at: set[Location | None] = set()
         self.guessed_at: set[Location | None] = set()
+
+    def notes(self) -> Iterator[str]:
+        """What had to be assumed, a sentence each."""
+        if lines := _listed(self.read_at):
+            yield f"A tensor's value was read at {lines}. It is unknown, so nan was given."
+        if lines := _listed(self.guessed_at):
+            yield f"A library tested a tensor's values under {lines}. The usual outcome was assumed."
 
     def real(self, fake: Any) -> Any:
         """The real tensor that `fake` stands for, or None if it is unknown."""
@@ -201,3 +208,7 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 def tensors_in(tree: Any) -> list[Any]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _listed(lines: set[Location | None]) -> str:
+    return ", ".join(map(str, sorted(filter(None, lines), key=lambda at: (at.file, at.line))))
