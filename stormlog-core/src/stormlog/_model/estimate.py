@@ -34,6 +34,10 @@ class Estimate(Displayed):
 
     # On the fullest device.
     peak_bytes: int
+    # The peak of what a caching allocator takes from that device, if it has memory to spare.
+    reserved_bytes: int | None = None
+    # The least that the allocator gets by with, since it gives back its cache before it fails.
+    least_reserved_bytes: int | None = None
     # What the figure is for, in words that follow "for": "PyTorch on the CPU".
     backend: str
     # The peak in a few parts, which sum to it.
@@ -96,6 +100,10 @@ def estimate_blocks(estimate: Estimate) -> Iterator[Block]:
     totals = [f"{name} {size(part)}" for name, part in estimate.categories.items() if part]
     if len(totals) < len(estimate.peak.parts):
         yield line(f"In all: {' | '.join(totals)}")
+    if (reserved := estimate.reserved_bytes) is not None:
+        least = size(estimate.least_reserved_bytes or reserved)
+        tight = f", or {least} where memory is short" if least != size(reserved) else ""
+        yield line(f"Reserved by the allocator: {size(reserved)}{tight}")
     for title, parts in estimate.sections():
         if parts:
             yield line(title, "title")

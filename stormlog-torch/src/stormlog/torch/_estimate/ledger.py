@@ -8,6 +8,8 @@ from typing import Any, Literal
 import attrs
 import torch
 
+from stormlog.torch._estimate.allocator_settings import settings_now
+
 Category = Literal["parameters", "gradients", "optimizer state", "activations", "temporaries"]
 # Files, lines and functions, innermost first. Few are ever at the peak, so they are read late.
 Frames = tuple[tuple[str, int, str], ...]
@@ -26,6 +28,8 @@ class Block:
     frames: Frames = ()
     # How many steps the optimizer had taken.
     steps: int = 0
+    # The allocator keeps each stream's memory apart.
+    stream: object = attrs.field(factory=lambda: torch.cpu.current_stream())
     # Positions in its device's sequence of allocations and frees.
     born: int = 0
     died: int | None = None
@@ -42,6 +46,10 @@ class Account:
         self.peak_bytes = 0
         # The position of the allocation that first reached the peak.
         self.peak_position = -1
+        # What only a GPU's allocator sees: cuBLAS's workspaces, and each `empty_cache`.
+        self.settings = settings_now()
+        self.cublas: dict[object, Block] = {}
+        self.emptied: list[int] = []
         self._used_bytes = 0
         self._positions = itertools.count()
         # Each step repeats the stacks of the one before, and one copy of each is enough.
@@ -58,6 +66,21 @@ class Account:
     def free(self, block: Block) -> None:
         block.died = next(self._positions)
         self._used_bytes -= block.size_bytes
+
+    def use_cublas(self, steps: int) -> None:
+        """It keeps a workspace for each stream of the job's thread, and of autograd's."""
+        handle = torch._C._current_graph_task_id() < 0, torch.cpu.current_stream()
+        if handle not in self.cublas:
+            self.cublas[handle] = Block(
+                size_bytes=self.settings.cublas_bytes,
+                operation="cuBLAS",
+                category="temporaries",
+                steps=steps,
+                born=next(self._positions),
+            )
+
+    def empty_cache(self) -> None:
+        self.emptied.append(next(self._positions))
 
     def at_peak(self) -> list[Block]:
         return [block for block in self.blocks if block.is_alive(self.peak_position)]
@@ -81,6 +104,10 @@ class Ledger:
         self._close(key)
         self._entries[key] = (block, account, weakref.ref(storage, lambda _: self._close(key)))
         account.allocate(block)
+
+    def empty_cache(self) -> None:
+        for account in self.accounts.values():
+            account.empty_cache()
 
     def _close(self, key: int) -> None:
         if entry := self._entries.pop(key, None):

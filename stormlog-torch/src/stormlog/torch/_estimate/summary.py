@@ -12,6 +12,7 @@ from stormlog.plugin import HOST, Estimate, Peak, PeakPart, StormlogError, made_
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.ledger import Block, Frames
 from stormlog.torch._estimate.operations import Operations
+from stormlog.torch._estimate.reserved import Reserved, reserved
 
 # Their frames are there only because the job runs under our modes.
 _DISPATCH = re.compile(r"torch[/\\](?:_compile\.py|_ops\.py|overrides\.py|_dynamo|_subclasses)")
@@ -27,12 +28,15 @@ def summarize(operations: Operations) -> Estimate:
     gpus = [device for device in accounts if gpu.is_gpu(device)]
     device = max(gpus or accounts, key=lambda device: accounts[device].peak_bytes)
     blocks = accounts[device].at_peak()
+    cached = reserved(accounts[device]) if gpus else None
     fullest = f"cuda:{device.index}, the fullest of {len(gpus)} GPUs" if gpus[1:] else "a CUDA GPU"
     return Estimate.of(
         _peak(f"cuda:{device.index}" if gpus else HOST, blocks, operations.roles.most_steps),
         backend=f"PyTorch on {fullest if gpus else 'the CPU'}",
         modules=_by_module(blocks),
-        notes=list(_notes(operations, device)),
+        reserved_bytes=cached and cached.peak_bytes,
+        least_reserved_bytes=cached and cached.least_bytes,
+        notes=list(_notes(operations, device, cached)),
     )
 
 
@@ -82,12 +86,17 @@ def _by_module(blocks: Sequence[Block]) -> dict[str, int]:
     return dict(totals)
 
 
-def _notes(operations: Operations, device: Any) -> Iterator[str]:
-    if gpu.is_gpu(device):
+def _notes(operations: Operations, device: Any, cached: Reserved | None) -> Iterator[str]:
+    if cached:
         yield (
-            "CUDA's choice of kernels is modelled, and only tensors on the GPU are counted. Leave"
-            " room for the CUDA context, cuDNN's and cuBLAS's workspaces and the allocator's cache."
+            "CUDA's kernels and PyTorch's allocator are modelled. The peak counts tensors, and"
+            " what is reserved adds the allocator's cache and cuBLAS's workspaces. The CUDA"
+            " context and cuDNN's workspaces come on top."
         )
+        if settings := operations.ledger.accounts[device].settings.not_modelled:
+            yield f"What is reserved was worked out as if without {', '.join(settings)}."
+        if 1 < operations.roles.most_steps == cached.steps + 1:
+            yield "The allocator still grew in the last step, so a longer run may reserve more."
     else:
         yield (
             "Only tensors are counted, not Python or its libraries. For a GPU's figure, move the"
