@@ -51,6 +51,7 @@ class Account:
         self.cublas: dict[object, Block] = {}
         self.emptied: list[int] = []
         self._used_bytes = 0
+        self._peak_before = self.peak_bytes, self.peak_position
         self._positions = itertools.count()
         # Each step repeats the stacks of the one before, and one copy of each is enough.
         self._stacks: dict[Frames, Frames] = {}
@@ -60,6 +61,7 @@ class Account:
         self.blocks.append(block)
         block.born = next(self._positions)
         self._used_bytes += block.size_bytes
+        self._peak_before = self.peak_bytes, self.peak_position
         if self._used_bytes > self.peak_bytes:
             self.peak_bytes, self.peak_position = self._used_bytes, block.born
 
@@ -67,11 +69,15 @@ class Account:
         block.died = next(self._positions)
         self._used_bytes -= block.size_bytes
 
+    def retract(self) -> None:
+        """Undo the latest allocation."""
+        self._used_bytes -= self.blocks.pop().size_bytes
+        self.peak_bytes, self.peak_position = self._peak_before
+
     def use_cublas(self, steps: int) -> None:
-        """It keeps a workspace for each stream of the job's thread, and of autograd's."""
-        handle = torch._C._current_graph_task_id() < 0, torch.cpu.current_stream()
-        if handle not in self.cublas:
-            self.cublas[handle] = Block(
+        """It keeps a workspace for each stream."""
+        if (stream := torch.cpu.current_stream()) not in self.cublas:
+            self.cublas[stream] = Block(
                 size_bytes=self.settings.cublas_bytes,
                 operation="cuBLAS",
                 category="temporaries",
@@ -92,6 +98,7 @@ class Ledger:
     def __init__(self) -> None:
         self.accounts: defaultdict[Any, Account] = defaultdict(Account)
         self._entries: dict[int, tuple[Block, Account, weakref.ref[Any]]] = {}
+        self._overwritten: tuple[Block | None, int] = None, 0
 
     def block_of(self, tensor: Any) -> Block | None:
         entry = self._entries.get(id(tensor.untyped_storage())) if is_dense(tensor) else None
@@ -101,17 +108,32 @@ class Ledger:
         """Count `block` for as long as the tensor's storage lives, in place of any earlier one."""
         storage, account = tensor.untyped_storage(), self.accounts[tensor.device]
         key = id(storage)
+        # A storage that is resized is copied.
+        account.allocate(block)
         self._close(key)
         self._entries[key] = (block, account, weakref.ref(storage, lambda _: self._close(key)))
-        account.allocate(block)
+
+    def overwrite(self, operand: Any, result: Any) -> None:
+        """If `operand` dies before the next allocation, `result` was computed in its place."""
+        old, new = self.block_of(operand), self.block_of(result)
+        if old and new and old.size_bytes == new.size_bytes and operand.shape == result.shape:
+            self._overwritten = old, id(result.untyped_storage())
 
     def empty_cache(self) -> None:
         for account in self.accounts.values():
             account.empty_cache()
 
     def _close(self, key: int) -> None:
-        if entry := self._entries.pop(key, None):
-            entry[1].free(entry[0])
+        if not (entry := self._entries.pop(key, None)):
+            return
+        (block, account, _), (old, heir_key) = entry, self._overwritten
+        heir = self._entries.get(heir_key) if block is old else None
+        if heir and heir[0] is account.blocks[-1]:
+            account.retract()
+            self._entries[heir_key] = (block, *heir[1:])
+            self._overwritten = None, 0
+        else:
+            account.free(block)
 
 
 def is_dense(tensor: Any) -> bool:

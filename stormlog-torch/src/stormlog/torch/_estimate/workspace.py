@@ -11,6 +11,9 @@ from stormlog.torch._estimate import gpu
 
 aten = torch.ops.aten
 
+_ONTO_ZEROS = {aten.scatter, aten.scatter_add, aten.index_add, aten.index_put}
+_ADD_A_BIAS = ("linear", "multi_head_attention_forward")
+
 
 def workspace_bytes(func: Any, args: Any, result: Any) -> int:
     """What the operation holds for a moment, beyond its inputs and results."""
@@ -57,6 +60,21 @@ def add_saved_state(func: Any, args: Any, result: Any) -> None:
         (steps, batch, features), hidden = args[0].shape, result[0].shape[-1]
         numbers = (steps + 1) * batch * (9 * hidden + 6 * max(features, hidden))
         result[3].resize_(numbers * args[0].itemsize)
+
+
+def may_be_in_place(func: Any, args: Any, function: str | None) -> bool:
+    """Whether PyTorch has left its first operand alone only because a mode is on.
+
+    `function` is the Python function that is being called, if any.
+    """
+    node = torch._C._current_autograd_node()
+    if function is None and node and not torch.is_grad_enabled():
+        if node.name() == "BinaryCrossEntropyWithLogitsBackward0":
+            return func.overloadpacket in (aten.add, aten.sub, aten.mul, aten.div)
+        # Autograd sums a tensor's gradients in the first, unless that is a view.
+        is_sum = func is aten.add.Tensor and not args[0]._is_view()
+        return is_sum or func.overloadpacket in _ONTO_ZEROS
+    return func is aten.add.Tensor and function in _ADD_A_BIAS
 
 
 def _is_reordered(image: Any, weight: Any) -> bool:
