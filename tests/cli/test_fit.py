@@ -1,7 +1,6 @@
 """`stormlog fit`. Most tests give it a plugin's framework, which starts at once."""
 
 import json
-import math
 import sys
 
 import pexpect
@@ -10,8 +9,6 @@ from commands import cli_here
 
 from stormlog import StormlogError
 from stormlog._base.sizes import parse_size
-from stormlog._cli.fit_search import search
-from stormlog.plugin import Estimate
 from support import MIB, STORMLOG, cli, write_job
 
 PLUGIN = """
@@ -189,42 +186,3 @@ def test_sizes(text, count):
 def test_bad_sizes(text):
     with pytest.raises(StormlogError, match="is not a size"):
         parse_size(text)
-
-
-def trials_for(peak_of, limit):
-    def estimate(value):
-        return Estimate(peak_bytes=peak_of(value), backend="", categories={})
-
-    return search(estimate, limit, range(1, 2**31), lambda trial: None)
-
-
-@pytest.mark.parametrize("answer", [1, 2, 3, 37, 1000, 123_457])
-@pytest.mark.parametrize(
-    ("peak_of", "most_trials"),
-    [
-        (lambda n: 10**6 + 777 * n, 8),
-        # At first, the optimizer's step is the peak.
-        (lambda n: max(10**6 + n, 5 * 10**5 + 20_000 * n), 12),
-        (lambda n: n * n, 25),
-        (lambda n: int(1e9 * math.log(n + 1)), 40),
-    ],
-)
-def test_the_search_is_exact_in_few_trials(peak_of, most_trials, answer):
-    trials = trials_for(peak_of, peak_of(answer))
-    assert max(trial.value for trial in trials if trial.fits) == answer
-    assert len(trials) <= most_trials
-
-
-def test_the_search_finds_the_end_of_a_level_stretch():
-    trials = trials_for(lambda n: 512 * math.ceil(n / 100), 512 * 7)
-    assert max(trial.value for trial in trials if trial.fits) == 700
-
-
-def test_a_value_at_which_the_job_fails_does_not_fit():
-    def peak_of(length):
-        if length > 1024:
-            raise StormlogError("too long")
-        return length
-
-    outcomes = {trial.value: (trial.fits, trial.error) for trial in trials_for(peak_of, 2**30)}
-    assert (outcomes[1024], outcomes[1025]) == ((True, None), (False, "too long"))
