@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         FailedRequest,
         Joined,
         RankEnded,
+        Settings,
         TechniqueSeen,
         Unmeasured,
     )
@@ -31,13 +32,14 @@ if TYPE_CHECKING:
     from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role, Technique
     from stormlog._model.interfaces import Collector, Exporter, Readings, Sink
     from stormlog._model.origins.stacks import made_by, made_here
-    from stormlog._model.peak import Library, Peak, PeakPart
+    from stormlog._model.peak import Library, Moment, Peak, PeakPart, Remedy
     from stormlog._model.recording import Recording, Timeline
     from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
     from stormlog._model.redaction.text import code as redact_code
     from stormlog._model.redaction.text import without_keys as redact_keys
+    from stormlog._model.remedies import Change, Situation, keeping
     from stormlog._model.scratch import Scratch
-    from stormlog._model.source import is_user_file, locate, user_location
+    from stormlog._model.source import calls_to, is_user_file, locate, user_location
     from stormlog._plugins.hookspecs import hookimpl
     from stormlog._plugins.kit.calls import Arguments, CallHistory, Definition
     from stormlog._plugins.kit.collector import ClassCheck, FrameworkCollector, PrivateClass
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from stormlog._plugins.kit.patching import patched, patched_for_thread
     from stormlog._plugins.kit.resets import read_before_reset
     from stormlog._plugins.kit.scratch import ScratchLog
+    from stormlog._plugins.remedies import with_remedies
     from stormlog._process.budget import Budget
     from stormlog._process.stacks import callers, calls_of, current_frames
     from stormlog._process.threads import Flag, spawn, within
@@ -65,6 +68,7 @@ __all__ = [
     "Budget",
     "Buffer",
     "CallHistory",
+    "Change",
     "ClassCheck",
     "Collective",
     "Collector",
@@ -88,6 +92,7 @@ __all__ = [
     "Joined",
     "Library",
     "Location",
+    "Moment",
     "Part",
     "Peak",
     "PeakPart",
@@ -98,11 +103,14 @@ __all__ = [
     "Reader",
     "Readings",
     "Recording",
+    "Remedy",
     "Role",
     "Scratch",
     "ScratchLog",
     "Series",
+    "Settings",
     "Sink",
+    "Situation",
     "StormlogError",
     "Technique",
     "TechniqueSeen",
@@ -110,6 +118,7 @@ __all__ = [
     "Unmeasured",
     "callers",
     "calls_of",
+    "calls_to",
     "cannot_estimate",
     "cuda_uuid",
     "current_frames",
@@ -118,6 +127,7 @@ __all__ = [
     "in_frozen_copy",
     "is_installed",
     "is_user_file",
+    "keeping",
     "lazy_imports",
     "loaded",
     "locate",
@@ -133,6 +143,7 @@ __all__ = [
     "series_names",
     "spawn",
     "user_location",
+    "with_remedies",
     "within",
     "write_atomically",
 ]

@@ -1,5 +1,7 @@
 """The fix that fits each cause of an out-of-memory error."""
 
+import re
+
 from stormlog._analysis.advice import Advisor
 from stormlog._analysis.oom_tool_advice import BESIDES, INSTEAD, UNLESS_ON
 from stormlog._model.oom.calls import SERVERS
@@ -59,6 +61,7 @@ _GENERAL = {
     "live_tensors": "Emptying the cache will not help. Use {smaller}.",
     "unknown": "{check}Use {smaller}.",
 }
+_ONE_FOR_ALL = re.compile(r"(?:Use a smaller batch|Hold less on|Make the compiled function)[^.]*\.")
 
 
 def advice_for(cause: str, figures: Figures, advisor: Advisor) -> str:
@@ -83,6 +86,11 @@ def advice_for(cause: str, figures: Figures, advisor: Advisor) -> str:
         own += [text for module in engines for text in advisor.on(cause, module)]
     # A setting is less work than a change to the program.
     return " ".join([*own, main] if cause == "fragmentation" else [main, *besides, *own])
+
+
+def with_remedy(advice: str, remedy: str) -> str:
+    """With a remedy that fits this job, in place of the sentence that lists what fits most."""
+    return _ONE_FOR_ALL.sub(lambda _: remedy, advice, count=1)
 
 
 def running_engines(advisor: Advisor) -> dict[str, str]:

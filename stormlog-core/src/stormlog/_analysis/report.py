@@ -35,11 +35,14 @@ from stormlog._model import series_names
 from stormlog._model.events import Ended, Imported, Unmeasured
 from stormlog._model.format import Dropped, converter
 from stormlog._model.peak import Peak
+from stormlog._model.peak_blocks import is_notable
 from stormlog._model.recording import Recording
-from stormlog._model.records import SEVERITIES, Finding
+from stormlog._model.records import HOST, SEVERITIES, Finding
 from stormlog._plugins.discovery import Plugin, discover
 from stormlog._plugins.load import load
 
+# A peak this near to the job's failure is the moment of the failure.
+_AT_THE_END_S = 2.0
 _ANALYZER_TIMEOUT_S = 10.0
 _ANALYZER_TIMEOUT_PER_READING_S = 1e-5
 
@@ -127,7 +130,7 @@ def build_report(
         (int(timeline.last) for timeline in recording.timelines(series_names.STEPS)), default=None
     )
     peaks = peaks_of(recording, devices, findings)
-    return Report(
+    report = Report(
         status=status_in_file(recording, ending.status, findings),
         exit_code=ending.ended.exit_code if ending.ended else None,
         peak_bytes=devices[0].peak_bytes if devices else None,
@@ -149,6 +152,65 @@ def build_report(
         file=file,
         ranks=rank_list(recording),
     )
+    return _with_remedies(report, recording, plugins)
+
+
+def fatal_oom(report: Report) -> Finding | None:
+    found = (f for f in report.findings if f.kind == "oom" and not f.evidence.get("caught"))
+    return next(found, None) if report.status == "oom" else None
+
+
+def leading_peak(report: Report) -> Peak | None:
+    """That of the device that ran out, or else the job's."""
+    oom = fatal_oom(report)
+    device = oom.device if oom else HOST if report.status == "killed" else None
+    if device is None:
+        return report.peak
+    # An error and an allocator may name one accelerator differently.
+    alike = [peak for peak in report.peaks if (peak.device == HOST) == (device == HOST)]
+    return min(alike, key=lambda peak: peak.device != device, default=None)
+
+
+def fatal_peak(report: Report) -> Peak | None:
+    """The peak at which the job died, if it did not come down from it first."""
+    peak, oom = leading_peak(report), fatal_oom(report)
+    if report.status not in ("oom", "killed") or peak is None:
+        return None
+    if report.file:
+        return peak if peak.request else None
+    end_s = (oom and oom.evidence.get("time_s")) or report.duration_s
+    is_last_step = not (peak.step and report.steps) or peak.step >= report.steps
+    is_recent = peak.time_s is not None and abs(end_s - peak.time_s) < _AT_THE_END_S
+    return peak if is_last_step and is_recent else None
+
+
+def _with_remedies(report: Report, recording: Recording, plugins: list[Plugin]) -> Report:
+    oom, fatal, leading = fatal_oom(report), fatal_peak(report), leading_peak(report)
+    wanted = [peak for peak in report.peaks if peak is report.peak or peak is leading]
+    for old in filter(is_notable, wanted):
+        # Not at the top: most jobs' summaries are spared these imports.
+        from stormlog._analysis.remedies.advising import advised, with_the_best
+
+        is_full = bool(oom and old is leading and (old is fatal or old.request))
+        new = advised(
+            recording,
+            old,
+            report.findings,
+            plugins,
+            has_died=is_full or old is fatal,
+            is_full=is_full,
+            steps=report.steps or 0,
+            ranks=(report.ranks and report.ranks.world_size) or 1,
+        )
+        report = attrs.evolve(
+            report,
+            peak=new if report.peak is old else report.peak,
+            peaks=[new if each is old else each for each in report.peaks],
+            findings=[
+                with_the_best(f, new) if f is oom and is_full else f for f in report.findings
+            ],
+        )
+    return report
 
 
 def _storable(findings: list[Finding]) -> list[Finding]:

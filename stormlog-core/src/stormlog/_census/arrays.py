@@ -6,6 +6,7 @@ import attrs
 
 from stormlog._census.layouts import Layout, Layouts, module_of
 from stormlog._census.tree import Tree
+from stormlog._model.events import Settings
 from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role
 from stormlog._model.records import HOST
 
@@ -27,7 +28,7 @@ class Arrays:
         self._store_ids: set[int] = set()
         self._offloaded_bytes = 0
         self.graph_orders: set[int] = set()
-        self.techniques: set[str] = set()
+        self.techniques: set[str | Settings] = set()
         # By node, the Python objects that its graphs keep, which the walk has yet to measure.
         self.kept: dict[int, list[object]] = {}
         # The walk is measuring those.

@@ -6,7 +6,7 @@ import types
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import count, islice, takewhile
 from typing import Any
 
@@ -20,10 +20,13 @@ from stormlog._census.parts import Claim, Found, Origins, found_by_origin
 from stormlog._census.roots import Roots
 from stormlog._census.safe_read import LONGEST_S, Limits, Rest, read_safely
 from stormlog._census.tree import TOP, Node
+from stormlog._census.unused import unused_in
 from stormlog._census.walk import Walk
 from stormlog._model.contents import part_role
 from stormlog._model.error_text import harmless_description
+from stormlog._model.events import Settings
 from stormlog._model.inspectors import Buffer, Inspector
+from stormlog._model.observations import Unused
 from stormlog._model.records import HOST
 from stormlog._process.originals import time
 
@@ -68,6 +71,8 @@ class Snapshot:
     found: dict[Found, int]
     shapes: dict[tuple[Step, ...], tuple[int, ...]]
     techniques: tuple[str, ...]
+    settings: tuple[Settings, ...]
+    unused: tuple[Unused, ...]
     # Those of the clues' autograd nodes that it met.
     graph_orders: Collection[int]
     # Only if it covered garbage and the containers that no name of the user's leads to.
@@ -88,6 +93,8 @@ class Surveyor:
     job_waits: bool = False
     # Not where the collector has just run.
     seeks_garbage: bool = True
+    # Only at a peak, since it may take a second walk.
+    seeks_unused: bool = False
     # What the host's trace knows, if there is one.
     origins: Callable[[], Origins | None] = lambda: None
 
@@ -162,6 +169,10 @@ def _take(
         _claims(walk, kept, _stacks(walk, surveyor, limits)), surveyor.origins()
     )
     shapes = dict(islice(_shapes(walk), _MOST_SHAPES))
+    unused: tuple[Unused, ...] = ()
+    if surveyor.seeks_unused and not (limits.no_copy or walk.tree.unfinished):
+        again = partial(Walk, roots, surveyor.inspectors, limits)
+        unused = tuple(each for each in unused_in(roots, walk, kept.values(), again) if each.bytes)
     # If the walk has met anything of ours, this would be part of a cycle that kept the job's.
     walk.tree.objects.clear()
     return Snapshot(
@@ -170,7 +181,9 @@ def _take(
         roles=roles,
         found=found,
         shapes=shapes,
-        techniques=tuple(sorted(walk.arrays.techniques)),
+        techniques=tuple(sorted(each for each in walk.arrays.techniques if type(each) is str)),
+        settings=tuple(each for each in walk.arrays.techniques if isinstance(each, Settings)),
+        unused=unused,
         graph_orders=walk.arrays.graph_orders.intersection(clues.graph_orders),
         lengths=lengths,
         is_cut=unread or bool(walk.tree.unfinished),

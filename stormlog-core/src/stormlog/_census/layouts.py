@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, cast
 
 from stormlog._census import frames
 from stormlog._census.inspector_faults import Faults
+from stormlog._model.events import Settings
 from stormlog._model.inspectors import Contents, Inspector, Role
 from stormlog._model.redaction.values import HIDDEN, is_given, is_harmless_key, is_value
 from stormlog._model.source import is_user_file
@@ -144,16 +145,17 @@ class Layout:
         self.inspector: Inspector | None = None
         self.read: Callable[[object], Contents] | None = None
         self.role: Role | None = None
-        self.technique_readers: list[tuple[Inspector, Callable[[object], Iterable[str]]]] = []
+        self.technique_readers: list[tuple[Inspector, Callable[[object], Iterable[Any]]]] = []
         self.attribute_tables: list[str] = []
         ask: Any = faults.ask
         for inspector in inspectors:
             if not self.read and (read := ask(inspector, Callable, inspector.reader, cls)):
                 self.inspector, self.read = inspector, read
             self.role = self.role or ask(inspector, str, inspector.role, cls)
-            may_read = reads_native or inspector.is_safe_beside_the_job
-            if may_read and (read := ask(inspector, Callable, inspector.technique_reader, cls)):
-                self.technique_readers.append((inspector, read))
+            may_read = bool(reads_native or inspector.is_safe_beside_the_job)
+            for reader in (inspector.technique_reader, inspector.settings_reader) * may_read:
+                if read := ask(inspector, Callable, reader, cls):
+                    self.technique_readers.append((inspector, read))
             self.attribute_tables += ask(inspector, list, list, inspector.attribute_tables) or ()
 
         self.kind = self._kind(module)
@@ -186,10 +188,11 @@ class Layout:
         found = self.read and self._faults.ask(self.inspector, Contents, self.read, obj)
         return found or _NOTHING
 
-    def techniques(self, objects: Sequence[object]) -> Iterator[str]:
-        """Those that these instances show to be in use."""
+    def techniques(self, objects: Sequence[object]) -> Iterator[str | Settings]:
+        """Those that these instances show to be in use, and their settings."""
         for inspector, read in self.technique_readers:
-            names = map(str, chain.from_iterable(map(read, objects)))
+            found = chain.from_iterable(map(read, objects))
+            names = (each if isinstance(each, Settings) else str(each) for each in found)
             yield from self._faults.ask(inspector, set, set, names) or ()
 
     def bytes_of(self, objects: Iterable[object]) -> int:

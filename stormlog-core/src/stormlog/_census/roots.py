@@ -44,6 +44,9 @@ class Roots:
     def _frames(self) -> list[types.FrameType]:
         return list(dict.fromkeys([*running_frames(), *self._unwound]))
 
+    def frames_of_the_user(self) -> list[types.FrameType]:
+        return [frame for frame in self._frames() if is_user_file(frame.f_code.co_filename)]
+
     def _user_namespaces(self, frames: list[types.FrameType]) -> list[dict[str, Any]]:
         # Code run by `exec` or `runpy` has globals that belong to no module.
         spaces = [f.f_globals for f in frames if is_user_file(f.f_code.co_filename)]
@@ -59,7 +62,7 @@ class Roots:
             # These lead to all that the notebook keeps, by ways that would tell the user nothing.
             for part in (shell, vars(shell).get("displayhook")):
                 yield part, (Variable, (), ())
-        mine = [frame for frame in self._frames() if is_user_file(frame.f_code.co_filename)]
+        mine = self.frames_of_the_user()
         for namespace in self._user_namespaces(mine):
             yield namespace, _globals_table(namespace, is_users=True)
         for frame in mine:

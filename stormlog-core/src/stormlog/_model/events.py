@@ -65,6 +65,21 @@ class TechniqueSeen(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Settings(Event):
+    """How one of the job's objects is set up, so that a remedy can say what to change."""
+
+    kind = "settings"
+
+    # Such as "DataLoader" or "optimizer", and its class if that varies.
+    of: str
+    name: str | None = None
+    # Numbers alone, since text might be a secret.
+    values: dict[str, int] = attrs.field(factory=dict, hash=False)
+    # The user's lines that make such an object.
+    lines: tuple[Location, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
 class Unmeasured(Event):
     """Why a figure is unknown."""
 

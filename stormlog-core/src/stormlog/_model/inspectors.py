@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 import attrs
 
+from stormlog._model.events import Settings
+
 Role = Literal["parameters", "gradients", "optimizer state", "activations", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
 # The ways of saving memory that advice must not name if the job uses them already.
@@ -100,6 +102,10 @@ class Inspector:
 
     def technique_reader(self, cls: type) -> Callable[[object], Iterable[Technique]] | None:
         """The function that says which techniques an instance of `cls` proves to be in use."""
+        return None
+
+    def settings_reader(self, cls: type) -> Callable[[object], Iterable[Settings]] | None:
+        """The function that reads what a remedy needs to know of an instance of `cls`."""
         return None
 
     def graph_node(self, node: object) -> GraphNode:

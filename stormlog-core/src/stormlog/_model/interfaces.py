@@ -40,10 +40,12 @@ class Sink(Protocol):
         running: PeakPart | None = None,
         request: PeakPart | None = None,
         ago_s: float = 0.0,
+        is_runner_up: bool = False,
     ) -> None:
         """Store what this process's memory on `device` was made of at a new high.
 
-        `running` has the line that was running then, and `request` is one that failed.
+        `running` has the line that was running then, and `request` is one that failed. A
+        runner-up is no new high, but the highest moment of the activity that `running` has.
         """
 
     def pids(self) -> Collection[int]:

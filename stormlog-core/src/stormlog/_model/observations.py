@@ -146,6 +146,19 @@ class Census(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Unused(Event):
+    """No line after `last_use` names these variables, and nothing else leads to so many bytes."""
+
+    kind = "unused"
+
+    variables: tuple[str, ...]
+    # As it follows a holder's name: " in main()".
+    scope: str
+    last_use: Location
+    bytes: dict[str, int] = attrs.field(hash=False)
+
+
+@attrs.frozen(kw_only=True)
 class Forecast(Event):
     """At the rate of the time, `device` would have reached `limit` after `full_in_s`."""
 

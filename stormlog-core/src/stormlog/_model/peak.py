@@ -6,7 +6,7 @@ A recording's peak, another tool's file, an estimate and `inspect` are all told 
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import attrs
 
@@ -26,6 +26,7 @@ PartRole = Literal[
     "baseline",
     "unexplained",
 ]
+SideEffect = Literal["results", "speed"]
 # These are alike in every module, so each would be many small parts.
 WHOLES = ("parameters", "gradients", "optimizer state", "baseline")
 # A merged part keeps a detail that is true of this much of it.
@@ -70,6 +71,40 @@ class PeakPart:
 
 
 @attrs.frozen(kw_only=True)
+class Remedy:
+    """A change to the job, and what the peak would fall by. What is not known is None."""
+
+    OF_A_LEAK: ClassVar = "an end to the leak"
+
+    name: str
+    advice: str
+    # The line to change.
+    location: Location | None
+    saves_bytes: int | None
+    # It is "measured" if some of the job's steps ran as the change would make all of them run.
+    basis: Literal["computed", "measured"]
+    changes: SideEffect | None = None
+    # After running out of memory: whether it brings the peak's `needs_at_least_bytes` within room.
+    is_enough: bool | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Moment:
+    """A device's memory at some time, with the origin of each part."""
+
+    bytes: int
+    parts: tuple[PeakPart, ...]
+    # The latest allocation, and one that failed then.
+    running: PeakPart | None = None
+    request: PeakPart | None = None
+    unix_s: float | None = None
+
+    @property
+    def activity(self) -> str | None:
+        return self.running.activity if self.running else None
+
+
+@attrs.frozen(kw_only=True)
 class Peak:
     """Make one with `Peak.of`."""
 
@@ -90,7 +125,13 @@ class Peak:
     # What a request that failed here was for, and how much more memory it would have needed.
     request: PeakPart | None = None
     short_by_bytes: int | None = None
-    remedies: tuple[Any, ...] = ()
+    # Best first.
+    remedies: tuple[Remedy, ...] = ()
+    # If the job died here: the least that its step needs, and the room that it had for that.
+    needs_at_least_bytes: int | None = None
+    room_bytes: int | None = None
+    # If no remedy is enough alone, the names of the fewest that are together.
+    enough_together: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -202,6 +243,13 @@ class PeakTraced(Event):
     freed_bytes: int = 0
     # What its twelve largest allocations took, where that is known.
     largest_blocks_bytes: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class RunnerUpTraced(PeakTraced):
+    """The highest moment of another activity than the peak's, which a remedy may uncover."""
+
+    kind = "runner_up_traced"
 
 
 @attrs.frozen(kw_only=True)

@@ -5,23 +5,26 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import attrs
 
-from stormlog._base.blocks import Block, Cell, amount, line, listing
-from stormlog._base.text import counted, shortened, size
+from stormlog._base.blocks import GAP, Block, Cell, amount, line, listing
+from stormlog._base.text import MIB, counted, shortened, size
 from stormlog._model.origins.activities import UNRECORDED
 from stormlog._model.origins.stacks import ARRAY_LIBRARIES
-from stormlog._model.peak import NEARLY_ALL, WHOLES, Peak, PeakPart, merged
+from stormlog._model.peak import NEARLY_ALL, WHOLES, Peak, PeakPart, Remedy, merged
 from stormlog._model.recording import grouped
-from stormlog._model.records import Location
+from stormlog._model.records import HOST, Location
 
 # Of the peak. What is smaller gets no row.
 _SMALL = 0.01
+# On the host, lines that made less than either are the small change of any program.
+_NOTABLE_BYTES, _NOTABLE_SHARE = 16 * MIB, 0.05
 _LONGEST_SOURCE = 100
 _CALL = re.compile(r"(\w+)\(")
+_SIDE_EFFECTS = {"results": "It changes the results.", "speed": "It may be slower."}
 _BLANK = Cell("", "figure"), Cell("")
 
 
 def peak_blocks(
-    peak: Peak, title: str, *, rows: int = 10, pieces: int = 3, indent: int = 0
+    peak: Peak, title: str, *, rows: int = 10, pieces: int = 3, remedies: int = 5, indent: int = 0
 ) -> Iterator[Block]:
     """At most `rows` lines of code, and below each at most `pieces` of what it is made of."""
     yield line(title, "title", indent)
@@ -40,6 +43,7 @@ def peak_blocks(
     if any(map(is_sampled, shown)):
         yield line("~ inferred from samples", "dim", indent + 1)
     yield listing(((Cell(f"{label:>11}", "dim"), cell) for label, cell in _moment(peak)), indent)
+    yield from _remedy_blocks(peak, remedies, indent - 2)
 
 
 def is_known(part: PeakPart) -> bool:
@@ -49,6 +53,13 @@ def is_known(part: PeakPart) -> bool:
 
 def is_explained(peak: Peak) -> bool:
     return any(map(is_known, peak.parts))
+
+
+def is_notable(peak: Peak) -> bool:
+    """Whether it tells more than its size."""
+    known = sum(part.bytes for part in peak.parts if part.role != "baseline" and is_known(part))
+    least = max(_NOTABLE_BYTES, _NOTABLE_SHARE * peak.bytes) if peak.device == HOST else 1
+    return known >= least
 
 
 def role_name(part: PeakPart) -> str:
@@ -148,3 +159,40 @@ def _moment(peak: Peak) -> Iterator[tuple[str, Cell]]:
         yield "failed at" if request else "reached at", code_cell(location)
     if peak.why:
         yield "why then", Cell(peak.why)
+
+
+def _remedy_blocks(peak: Peak, most: int, indent: int) -> Iterator[Block]:
+    """A leak's finding has its fix."""
+    told = [each for each in peak.remedies if each.name != Remedy.OF_A_LEAK]
+    shown = [r for place, r in enumerate(told) if place < most or r.name in peak.enough_together]
+    if not shown:
+        return
+    need, room = peak.needs_at_least_bytes, peak.room_bytes
+    yield from (GAP, line("What would help" if need else "What would lower it", "title", indent))
+    if need:
+        had = f", and there was room for {size(room)}" if room and room < need else ""
+        words = f"The job died before its true peak, so it needs at least {size(need)}{had}."
+        yield line(words, "dim", indent + 2)
+    yield listing(
+        (row for each in shown for row in _remedy_rows(each, need or peak.bytes)), indent + 2
+    )
+    if peak.enough_together:
+        *some, last = peak.enough_together
+        words = f"None is enough alone. Together, {', '.join(some)} and {last} are."
+        yield line(words, indent=indent + 2)
+    elif {each.is_enough for each in told} - {None} == {False}:
+        yield line("Neither these nor any three of them are enough.", indent=indent + 2)
+
+
+def _remedy_rows(remedy: Remedy, whole: int) -> Iterator[tuple[Cell, ...]]:
+    saving = Cell(f"{'unknown':>11}", "figure", 0)
+    if remedy.saves_bytes is not None:
+        saving = amount(remedy.saves_bytes, whole, "-")
+    asides = (
+        _SIDE_EFFECTS.get(remedy.changes or ""),
+        remedy.basis == "measured" and "Its other steps measure the saving.",
+    )
+    verdict = {True: "enough", False: "not enough", None: "at the peak"}[remedy.is_enough]
+    yield saving, Cell(verdict), Cell(" ".join([remedy.advice, *filter(None, asides)]))
+    if remedy.location:
+        yield *_BLANK, code_cell(remedy.location)

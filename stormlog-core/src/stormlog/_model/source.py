@@ -4,6 +4,7 @@ import functools
 import sys
 import tokenize
 from collections.abc import Iterable
+from itertools import islice
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -17,6 +18,7 @@ _OURS = tuple(folder + os.sep for folder in sys.modules["stormlog"].__path__)
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _GENERATED = ("__autograph_generated_", f"{os.sep}torchinductor_")
 _TYPED_IN = ("<stdin>", "<ipython-input-", "<python-input-")
+_MOST_CALLS = 3
 
 # Run with `-m`, an installed package is the user's program, unless it only runs other code.
 _RUNNERS = {
@@ -54,6 +56,20 @@ def locate(filename: str, line: int, function: str | None = None) -> Location:
     source = quoted(lines[line - 1] if 0 < line <= len(lines) else "")
     file = _cell_name(filename) or filename
     return Location(file=file, line=line, function=function, source=source or None)
+
+
+def calls_to(name: str) -> tuple[Location, ...]:
+    """The first few lines of the user's modules that call something of this name, main's first."""
+    modules = dict.fromkeys(["__main__", *list(sys.modules)])
+    files = dict.fromkeys(loaded(module, "__file__") for module in modules)
+    found = (
+        locate(file, number)
+        for file in files
+        if type(file) is str and file.endswith(".py") and is_user_file(file)
+        for number, text in enumerate(lines_of(file), 1)
+        if f"{name}(" in text and not text.lstrip().startswith(("#", "class ", "def "))
+    )
+    return tuple(islice(found, _MOST_CALLS))
 
 
 def lines_of(filename: str) -> list[str]:

@@ -37,6 +37,7 @@ _PROVIDES = {
     "stormlog_out_of_memory": "out-of-memory errors",
     "stormlog_advice": "advice",
     "stormlog_analyze": "analyzers",
+    "stormlog_remedies": "remedies",
     "stormlog_estimators": "estimators",
     "stormlog_exporters": "exporters",
     "stormlog_readers": "readers",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from stormlog._model.interfaces import Collector, Exporter
     from stormlog._model.recording import Recording
     from stormlog._model.records import Device, Finding
+    from stormlog._model.remedies import Change, Situation
     from stormlog._storage.foreign.reader import Reader
 
 hookspec = pluggy.HookspecMarker("stormlog")
@@ -75,6 +76,14 @@ def stormlog_analyze(recording: Recording) -> Iterable[Finding]:
     """Return what this recording shows, which may be nothing.
 
     Runs outside the job, possibly on a machine with no framework and no GPU.
+    """
+
+
+@hookspec
+def stormlog_remedies(situation: Situation) -> Iterable[Change]:
+    """Return the changes that would lower this peak, each only on its evidence.
+
+    Runs outside the job, possibly on a machine with no framework, and after an estimate.
     """
 
 

@@ -16,7 +16,7 @@ from stormlog._base.blocks import GAP, Block, Cell, Look, line, listing, more, t
 from stormlog._base.text import counted, duration, size
 from stormlog._model.inventory import with_source
 from stormlog._model.peak import Peak
-from stormlog._model.peak_blocks import peak_blocks
+from stormlog._model.peak_blocks import is_notable, peak_blocks
 from stormlog._model.records import HOST, Finding, Location
 from stormlog._reports import peaks, words
 
@@ -50,7 +50,7 @@ def report_blocks(
     for finding in findings:
         yield from (GAP, *finding_blocks(finding))
     yield from more(report.findings, len(findings), "more finding", 2)
-    for peak in filter(peaks.is_notable, shown[leading:]):
+    for peak in filter(is_notable, shown[leading:]):
         yield from (GAP, *whole_peak(peak, report))
     yield GAP
     devices = _fullest(report.devices, lambda use: use.name, _DEVICES_IN_REPORT)
@@ -77,7 +77,10 @@ def summary_blocks(report: Report, folder: Path) -> Iterator[Block]:
     report, shown = peaks.without_repeats(report)
     if is_leading := peaks.explains_the_end(report):
         title = peaks.title(shown[0], report)
-        yield from (*peak_blocks(shown[0], title, rows=_LINES_AFTER_FAILURE, indent=2), GAP)
+        yield from (
+            *peak_blocks(shown[0], title, rows=_LINES_AFTER_FAILURE, remedies=3, indent=2),
+            GAP,
+        )
     alarms = words.alarms(report)
     for finding in alarms[:_FINDINGS_IN_SUMMARY]:
         yield from (*finding_blocks(finding), GAP)
@@ -86,12 +89,17 @@ def summary_blocks(report: Report, folder: Path) -> Iterator[Block]:
     for use in report.devices[:_DEVICES_IN_SUMMARY]:
         yield line(words.device_line(use, report), indent=2)
         yield from (line(text, indent=2 + _BELOW_TITLE) for text in _owners(use, report))
-    if shown and not is_leading and peaks.is_notable(shown[0]):
+    if shown and not is_leading and is_notable(shown[0]):
         brief, title = (
             attrs.evolve(shown[0], location=None),
             peaks.title(shown[0], report, is_brief=True),
         )
-        yield from (GAP, *peak_blocks(brief, title, rows=_LINES_IN_SUMMARY, pieces=2, indent=2))
+        # A job that has other trouble is not told how to save memory.
+        remedies = 0 if alarms else 1
+        yield GAP
+        yield from peak_blocks(
+            brief, title, rows=_LINES_IN_SUMMARY, pieces=2, remedies=remedies, indent=2
+        )
         yield from [GAP] if report.notes else ()
     yield from (line(note, "dim", 2) for note in report.notes[:_NOTES_IN_SUMMARY])
     yield GAP

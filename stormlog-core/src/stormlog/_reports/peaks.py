@@ -3,33 +3,12 @@
 import attrs
 
 from stormlog._analysis.oom.analyzer import HOLDERS_ARE, NOT_THE_HOLDERS
-from stormlog._analysis.report import Report
-from stormlog._base.text import MIB, size
+from stormlog._analysis.report import Report, fatal_oom, fatal_peak, leading_peak
+from stormlog._base.text import size
 from stormlog._model.origins.activities import BACKWARD, FORWARD, OPTIMIZER
 from stormlog._model.peak import Peak
-from stormlog._model.peak_blocks import described, is_known
+from stormlog._model.peak_blocks import described, is_notable
 from stormlog._model.records import HOST, Finding
-
-# A peak this near to the job's failure is the moment of the failure.
-_AT_THE_END_S = 2.0
-# On the host, lines that made less than either are the small change of any program.
-_NOTABLE_BYTES, _NOTABLE_SHARE = 16 * MIB, 0.05
-
-
-def fatal_oom(report: Report) -> Finding | None:
-    found = (f for f in report.findings if f.kind == "oom" and not f.evidence.get("caught"))
-    return next(found, None) if report.status == "oom" else None
-
-
-def leading_peak(report: Report) -> Peak | None:
-    """That of the device that ran out, or else the job's."""
-    oom = fatal_oom(report)
-    device = oom.device if oom else HOST if report.status == "killed" else None
-    if device is None:
-        return report.peak
-    # An error and an allocator may name one accelerator differently.
-    alike = [peak for peak in report.peaks if (peak.device == HOST) == (device == HOST)]
-    return min(alike, key=lambda peak: peak.device != device, default=None)
 
 
 def ordered_peaks(report: Report) -> list[Peak]:
@@ -37,30 +16,10 @@ def ordered_peaks(report: Report) -> list[Peak]:
     return sorted(report.peaks, key=lambda peak: peak is not leading)
 
 
-def fatal_peak(report: Report) -> Peak | None:
-    """The peak at which the job died, if it did not come down from it first."""
-    peak, oom = leading_peak(report), fatal_oom(report)
-    if report.status not in ("oom", "killed") or peak is None:
-        return None
-    if report.file:
-        return peak if peak.request else None
-    end_s = (oom and oom.evidence.get("time_s")) or report.duration_s
-    is_last_step = not (peak.step and report.steps) or peak.step >= report.steps
-    is_recent = peak.time_s is not None and abs(end_s - peak.time_s) < _AT_THE_END_S
-    return peak if is_last_step and is_recent else None
-
-
 def at_the_failure(peak: Peak) -> Peak:
     """The request that failed may have come a line after the last that succeeded."""
     is_later = peak.request and peak.request.location != peak.location
     return attrs.evolve(peak, activity=peak.request.activity) if peak.request and is_later else peak
-
-
-def is_notable(peak: Peak) -> bool:
-    """Whether it tells more than its size."""
-    known = sum(part.bytes for part in peak.parts if part.role != "baseline" and is_known(part))
-    least = max(_NOTABLE_BYTES, _NOTABLE_SHARE * peak.bytes) if peak.device == HOST else 1
-    return known >= least
 
 
 def explains_the_end(report: Report) -> bool:

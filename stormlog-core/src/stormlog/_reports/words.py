@@ -8,7 +8,7 @@ from stormlog._analysis.compilation.programs import ProgramUse
 from stormlog._analysis.peak.devices import DeviceUse
 from stormlog._analysis.peak.phases import PhaseUse
 from stormlog._analysis.ranks.names import ranks_named
-from stormlog._analysis.report import Report
+from stormlog._analysis.report import Report, fatal_peak
 from stormlog._analysis.retention import WorkerPool
 from stormlog._base.text import counted, duration, size
 from stormlog._model.records import HOST, Finding, Location, Process
@@ -46,7 +46,7 @@ class Detail(NamedTuple):
 def headline(report: Report) -> str:
     if report.file or not report.status:
         return _file_headline(report) + _shortfall(report)
-    status, fatal = _STATUS[report.status], peaks.fatal_peak(report)
+    status, fatal = _STATUS[report.status], fatal_peak(report)
     if fatal and report.status == "oom":
         status = f"out of memory on {'the host' if fatal.device == HOST else fatal.device} after"
     moment = peaks.moment(peaks.at_the_failure(fatal), report) if fatal else []
@@ -66,7 +66,7 @@ def headline(report: Report) -> str:
 
 
 def _shortfall(report: Report) -> str:
-    fatal = peaks.fatal_peak(report)
+    fatal = fatal_peak(report)
     return f": {size(fatal.short_by_bytes)} too little" if fatal and fatal.short_by_bytes else ""
 
 

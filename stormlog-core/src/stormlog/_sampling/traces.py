@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from stormlog._model.events import Event
-from stormlog._model.peak import PartSeen, PeakPart, PeakTraced, by_line
+from stormlog._model.peak import PartSeen, PeakPart, PeakTraced, RunnerUpTraced, by_line
 from stormlog._process.originals import time
 
 _MOST_DETAILS = 96
@@ -35,6 +35,7 @@ class Traces:
         running: PeakPart | None = None,
         request: PeakPart | None = None,
         ago_s: float = 0.0,
+        is_runner_up: bool = False,
         **fields: Any,
     ) -> list[Event]:
         # First, since the job goes on stepping.
@@ -50,7 +51,7 @@ class Traces:
             return self._ids[part]
 
         sizes = self._sizes(parts, used_bytes)
-        traced = PeakTraced(
+        traced = (RunnerUpTraced if is_runner_up else PeakTraced)(
             device=device,
             bytes=used_bytes,
             sizes=tuple((id_of(part), size) for part, size in sizes if self._may_describe(part)),

@@ -171,19 +171,20 @@ class History(FrameworkCollector):
         finally:
             self._for_looks.charge(monotonic() - started_s)
         for index, device in wanted.items():
-            highest, *failure = found[index]
-            if highest.bytes > device.stored_bytes:
+            highest, *others = found[index]
+            if is_higher := highest.bytes > device.stored_bytes:
                 self._store(index, highest)
-            for moment in failure if index in failed else ():
-                self._store(index, moment)
+            for moment in others:
+                if index in failed if moment.request else is_higher:
+                    self._store(index, moment, is_runner_up=not moment.request)
             # Otherwise the high is looked for again, now that the history may be back.
             if has_stacks:
                 device.stored_bytes = max(highest.bytes, device.stored_bytes)
                 if self._high_s < started_s and highest.bytes >= _FOUND * device.wanted_bytes:
                     device.attempts = 0
 
-    def _store(self, index: int, moment: Any) -> None:
-        fields = {"running": moment.running, "request": moment.request}
+    def _store(self, index: int, moment: Any, **fields: Any) -> None:
+        fields |= {"running": moment.running, "request": moment.request}
         ago_s = max(time() - moment.unix_s, 0) if moment.unix_s else 0.0
         self.sink.trace(f"cuda:{index}", moment.bytes, moment.parts, ago_s=ago_s, **fields)
 

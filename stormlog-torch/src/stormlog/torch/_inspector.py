@@ -8,8 +8,8 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from stormlog.plugin import Buffer, Contents, GraphNode, Inspector, Role, Technique
-from stormlog.torch import _snapshots, _techniques
+from stormlog.plugin import Buffer, Contents, GraphNode, Inspector, Role, Settings, Technique
+from stormlog.torch import _settings, _snapshots, _techniques
 from stormlog.torch._attributes import attributes, module_of, name_of
 from stormlog.torch._dynamo import keep_from_compiling
 from stormlog.torch._hook_stores import stores
@@ -81,6 +81,9 @@ class Tensors(Inspector):
 
     def technique_reader(self, cls: type) -> Callable[[object], Iterable[Technique]] | None:
         return _techniques.reader(torch, cls) if (torch := _torch()) else None
+
+    def settings_reader(self, cls: type) -> Callable[[object], Iterable[Settings]] | None:
+        return _settings.reader(cls)
 
     def graph_node(self, node: Any) -> GraphNode:
         torch = _torch()

@@ -19,7 +19,7 @@ _OF_A_STEP = ("activations", "gradients")
 _PASSING = (*_OF_A_STEP, "temporaries")
 _SCOPE = re.compile(r"(\w+)\(\)$")
 _UNSURE_ROLES = ("temporaries", "unexplained")
-_FREED, _LEAST_FREED_SHARE = "the C allocator, which keeps it though it was freed", 0.02
+FREED, _LEAST_FREED_SHARE = "the C allocator, which keeps it though it was freed", 0.02
 
 
 class _View(NamedTuple):
@@ -134,7 +134,7 @@ def with_freed(trace: Trace) -> Trace:
             parts[index] = attrs.evolve(part, bytes=part.bytes - freed)
             parts.append(
                 attrs.evolve(
-                    by_line(part), bytes=freed, role="native", holder=_FREED, stack=part.stack
+                    by_line(part), bytes=freed, role="native", holder=FREED, stack=part.stack
                 )
             )
         left -= there

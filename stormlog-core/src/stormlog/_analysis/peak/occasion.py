@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from stormlog._analysis.peak.traces import Trace, trace_of
 from stormlog._base.text import size
@@ -11,6 +12,7 @@ from stormlog._model.observations import Census
 from stormlog._model.origins import activities
 from stormlog._model.peak import PeakTraced
 from stormlog._model.recording import Recording
+from stormlog._model.records import Process
 
 # A climb that pauses for less is one climb.
 _ONE_CLIMB_S = 1.0
@@ -19,6 +21,14 @@ _HIGHER, _LARGER = 1.05, 1.1
 # Of the peak, what an activity must have made to be its occasion.
 _LEAST_SHARE = 0.1
 _OCCASIONS = (activities.EVALUATION, activities.SAVING, activities.LOADING)
+
+
+class LargerInput(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    # Its largest at any other time, and the job's peak before it.
+    usual_shape: tuple[int, ...]
+    usual_bytes: int
 
 
 def step_of(recording: Recording, trace: Trace) -> int | None:
@@ -35,26 +45,45 @@ def step_of(recording: Recording, trace: Trace) -> int | None:
 
 
 def why_then(recording: Recording, trace: Trace) -> str | None:
-    tops = list(islice(_earlier_tops(recording, trace), _MOST_CLIMBS))
-    lower = [top for top in tops if trace.bytes >= _HIGHER * top.bytes]
+    tops, lower = _tops(recording, trace)
     doing = trace.running and trace.running.activity
     if doing in _OCCASIONS and _share(trace, doing) >= _LEAST_SHARE:
         for usual in (top for top in lower if _share(top, doing) < _LEAST_SHARE):
-            return f"It came in {doing}. {_before(usual)}"
-    for usual in lower:
-        for unlike in _larger_inputs(recording, trace, usual):
-            return f"{unlike}. {_before(usual)}"
+            return f"It came in {doing}. {_before(usual.bytes)}"
+    if found := _larger_input(recording, trace, lower):
+        shapes = f"{list(found.shape)}, against {list(found.usual_shape)} at another time"
+        return f"{found.name} had the shape {shapes}. {_before(found.usual_bytes)}"
     state = sum(part.bytes for part in trace.parts if part.role == "optimizer state")
     if state >= _LEAST_SHARE * trace.bytes and tops[:1] == lower[:1]:
         if trace.step == 2 and lower:
-            return f"It was the first step to run beside the optimizer's state. {_before(lower[0])}"
+            before = _before(lower[0].bytes)
+            return f"It was the first step to run beside the optimizer's state. {before}"
         if trace.step == 1 and doing == activities.OPTIMIZER:
             return "It came in the optimizer's first step, which creates its state."
     return None
 
 
-def _before(usual: Trace) -> str:
-    return f"Before that, the job's peak was about {size(usual.bytes)}."
+def larger_input(recording: Recording, process: Process | None, device: str) -> LargerInput | None:
+    """The array that set a process's highest trace apart from the earlier ones, if one did."""
+    events = [e for e in recording.events(PeakTraced, process=process) if e.device == device]
+    if not events:
+        return None
+    trace = trace_of(recording, max(reversed(events), key=lambda event: event.bytes))
+    return _larger_input(recording, trace, _tops(recording, trace)[1])
+
+
+def _tops(recording: Recording, trace: Trace) -> tuple[list[Trace], list[Trace]]:
+    """The earlier ones, and those of them that were clearly lower."""
+    tops = list(islice(_earlier_tops(recording, trace), _MOST_CLIMBS))
+    return tops, [top for top in tops if trace.bytes >= _HIGHER * top.bytes]
+
+
+def _larger_input(recording: Recording, trace: Trace, lower: list[Trace]) -> LargerInput | None:
+    return next((each for usual in lower for each in _larger_inputs(recording, trace, usual)), None)
+
+
+def _before(usual_bytes: int) -> str:
+    return f"Before that, the job's peak was about {size(usual_bytes)}."
 
 
 def _share(trace: Trace, activity: str | None) -> float:
@@ -75,7 +104,7 @@ def _earlier_tops(recording: Recording, trace: Trace) -> Iterator[Trace]:
         later.append((time_s, event.bytes, event.step))
 
 
-def _larger_inputs(recording: Recording, trace: Trace, usual: Trace) -> Iterator[str]:
+def _larger_inputs(recording: Recording, trace: Trace, usual: Trace) -> Iterator[LargerInput]:
     """Of the arrays that were larger on the way to the peak than otherwise, the smallest first."""
     censuses = recording.events(Census, process=trace.process)
     then: dict[str, tuple[int, ...]] = {}
@@ -92,4 +121,4 @@ def _larger_inputs(recording: Recording, trace: Trace, usual: Trace) -> Iterator
         most = max((each for each in seen if len(each) == len(shape)), key=math.prod, default=None)
         is_new = all(census.shapes.get(name) != shape for census in earlier)
         if most and is_new and math.prod(shape) > _LARGER * math.prod(most):
-            yield f"{name} had the shape {list(shape)}, against {list(most)} at another time"
+            yield LargerInput(name, shape, most, usual.bytes)

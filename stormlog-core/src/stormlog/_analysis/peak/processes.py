@@ -20,7 +20,7 @@ _NEAR = 0.9
 # A trace is stored a moment after the sample that shows its level.
 _SLACK_S = 0.5
 _LASTING = ("baseline", "parameters", "optimizer state")
-_QUEUE, _COPIES = "the workers' queue in shared memory", "the workers, as copies of its pages"
+QUEUE, _COPIES = "the workers' queue in shared memory", "the workers, as copies of its pages"
 
 
 def trace_at(
@@ -108,7 +108,7 @@ def beside_the_first(
             yield PeakPart(bytes=min(rest, sum(part.bytes for part in baseline)), role="baseline")
     for queued in (t for t in recording.timelines(series_names.QUEUED) if t.host == host):
         size = int(queued.at(time_s) or 0)
-        yield attrs.evolve(start, bytes=size, role="other arrays", holder=_QUEUE, sampled=False)
+        yield attrs.evolve(start, bytes=size, role="other arrays", holder=QUEUE, sampled=False)
 
 
 def _level(recording: Recording, name: str, process: Process, time_s: float) -> int:

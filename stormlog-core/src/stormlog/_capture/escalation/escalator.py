@@ -40,6 +40,7 @@ _LEAST_NEW_HIGH_BYTES = 48 * MIB
 # A job may have dozens of workers, each with all of its parent's objects to count.
 _LEAST_NEW_HIGH_IN_A_FORK_BYTES = 256 * MIB
 _LEAST_FILLED_BYTES, _MOST_UNHELD = 4 * MIB, 0.15
+_MOST_SETTINGS = 64
 _PAUSE_AFTER_A_FAULT_S, _SOON_S = 75.0, 1.0
 
 # `record()` under `stormlog run` makes two escalators, which must not both hold the job up.
@@ -177,7 +178,8 @@ class Escalator:
         self, unwound: Sequence[FrameType], longest_s: float
     ) -> tuple[DeviceContents, ...]:
         """A census while the thread that failed stands by."""
-        levels, surveyor = self._levels(), attrs.evolve(self._surveyor, job_waits=True)
+        levels = self._levels()
+        surveyor = attrs.evolve(self._surveyor, job_waits=True, seeks_unused=True)
         snapshot = surveyor.take(time.sleep, unwound=unwound, longest_s=longest_s)
         return self._store(snapshot, levels).devices
 
@@ -254,7 +256,7 @@ class Escalator:
 
         try:
             self._futile_censuses += 1
-            snapshot = self._surveyor.take(rest)
+            snapshot = attrs.evolve(self._surveyor, seeks_unused=True).take(rest)
             rest(0)
             levels = {d: min(level, readings[0].get(d, 0)) for d, level in readings[1].items()}
             if self._is_new_high(levels):
@@ -285,8 +287,9 @@ class Escalator:
         shapes = {naming.spell(path) or "": shape for path, shape in snapshot.shapes.items()}
         census = Census(devices=naming.contents(snapshot, levels), ago_s=ago_s, shapes=shapes)
         self._emit(census)
-        for name in snapshot.techniques:
-            if (event := TechniqueSeen(name=name)) not in self._said:
+        techniques = (TechniqueSeen(name=name) for name in snapshot.techniques)
+        for event in (*techniques, *snapshot.settings[:_MOST_SETTINGS], *snapshot.unused):
+            if event not in self._said:
                 self._said.add(event)
                 self._emit(event)
         return census

@@ -34,6 +34,8 @@ _WHILE_CLIMBING, _AT_THE_TOP = (0.03, 8 * MIB), (0.005, MIB)
 # below this share of the trace's level, and is close while so much of the budget is left.
 _OF_ONE_CLIMB, _ENOUGH_MEANS = 0.9, 0.1
 _TOP_S = 0.1
+# An activity's top is stored from this share of the peak on, and again when it is so much higher.
+_RUNNER_UP_SHARE, _HIGHER_RUNNER_UP = 0.25, 0.05
 # A census is asked for when this share of the level has been made since the last.
 _UNCOUNTED_SHARE = 0.15
 # Imports that take more than this have made data.
@@ -70,6 +72,7 @@ class Tracer(Collector):
         self._risen_bytes, self._is_rough = 0, False
         self._risen_at, self._imported_bytes = IMPORTS, 0
         self._stored_bytes, self._moved_s = 0, 0.0
+        self._tops: Counter[str | None] = Counter()
         self._counted: Counter[Site] = Counter()
         self._workers_part: PeakPart | None = None
         self.every_s = 0.0
@@ -131,12 +134,14 @@ class Tracer(Collector):
     def _move(self, accounts: Accounts, level: Resident, pacing: Pacing) -> None:
         rise = level.bytes - accounts.level.bytes
         # With no look at the pages, a fall needs no stack.
-        before = self._site
+        before, risen_at = self._site, self._risen_at
         site = before if rise < 0 and pacing.means <= 0 else self._sites.running(rise)
         self._site, self._risen_bytes = site, rise + self._risen_bytes * (site is before)
         # A trifle on a later line does not make that the line of the peak.
         if site is not IMPORTS and (self._risen_bytes >= MIB or self._risen_at is IMPORTS):
             self._risen_at = site
+        if rise < 0 or site.part.activity != risen_at.part.activity:
+            self._note_runner_up(accounts, risen_at)
         accounts.move_to(level, site, pacing.means, self._sites.is_still_running)
         is_close = pacing.is_eager and pacing.means > _ENOUGH_MEANS
         self._is_rough |= level.bytes < _OF_ONE_CLIMB * self._stored_bytes and not is_close
@@ -155,22 +160,31 @@ class Tracer(Collector):
         ):
             escalator.watch_lines(accounts.lines.watch)
 
+    def _note_runner_up(self, accounts: Accounts, site: Site) -> None:
+        least = self._tops[site.part.activity] + _HIGHER_RUNNER_UP * self._stored_bytes
+        is_high = accounts.level.bytes > max(least, _RUNNER_UP_SHARE * self._stored_bytes)
+        if is_high and self._stored_bytes and site is not IMPORTS:
+            self._emit(accounts, site, is_runner_up=True)
+
     def _store(self, accounts: Accounts) -> None:
         self._stored_bytes, self._is_rough = accounts.level.bytes, False
-        ago_s = time.monotonic() - self._moved_s if self._moved_s else 0.0
-        running = None if self._risen_at is IMPORTS else self._risen_at.part
+        self._emit(accounts, self._risen_at)
+        self._sampler.write_now()
+
+    def _emit(self, accounts: Accounts, site: Site, *, is_runner_up: bool = False) -> None:
+        self._tops[site.part.activity] = accounts.level.bytes
         events = self._sampler.traces.events(
             HOST,
-            self._stored_bytes,
+            accounts.level.bytes,
             accounts.parts(),
-            running=running,
-            ago_s=ago_s,
+            running=None if site is IMPORTS else site.part,
+            ago_s=time.monotonic() - self._moved_s if self._moved_s else 0.0,
+            is_runner_up=is_runner_up,
             freed_bytes=accounts.freed_bytes,
             largest_blocks_bytes=accounts.blocks.of_the_largest(),
         )
         for event in events:
             self.sink.emit(event)
-        self._sampler.write_now()
 
     def _ask_for_a_census(self, accounts: Accounts) -> None:
         """Only a census tells what a site's memory is. One that saw half of it will do."""

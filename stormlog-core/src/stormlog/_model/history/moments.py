@@ -1,7 +1,7 @@
 """Say what filled a device at one moment of its allocator's history."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -14,7 +14,7 @@ from stormlog._model.history.replay import Block, Replay, replay
 from stormlog._model.history.stacks import Stack, Stacks, is_in
 from stormlog._model.origins.activities import BACKWARD, FORWARD
 from stormlog._model.origins.stacks import made_by
-from stormlog._model.peak import PartRole, PeakPart
+from stormlog._model.peak import Moment, PartRole, PeakPart
 
 # What PyTorch's allocator rounds a request up to.
 _UNIT = 512
@@ -22,18 +22,9 @@ _LEAST_LOOKALIKES, _MOST_SEARCHED = 3, 20_000
 _UNKNOWN = PeakPart()
 
 
-@attrs.frozen(kw_only=True)
-class Moment:
-    bytes: int
-    parts: tuple[PeakPart, ...]
-    # The latest allocation, and one that failed then.
-    running: PeakPart | None = None
-    request: PeakPart | None = None
-    unix_s: float | None = None
-
-
 def moments_in(snapshot: Mapping[str, Any], device: int, backward_call: Stack = ()) -> list[Moment]:
-    """The highest moment in a snapshot of this process, and that of its last failed request.
+    """In a snapshot of this process: the highest moment, that of the last failed request, if any,
+    and the highest of each other activity.
 
     `backward_call` is the stack of a `backward()`, for the passes that do not show their own.
     """
@@ -51,7 +42,7 @@ def moments_in(snapshot: Mapping[str, Any], device: int, backward_call: Stack = 
         attrs.evolve(
             history.at(at), unix_s=trace[max(at - 1, 0)]["time_us"] / 1e6 if trace else None
         )
-        for at in (past.peak, *map(born, past.failures[-1:]))
+        for at in (past.peak, *map(born, past.failures[-1:]), *history.runners_up())
     ]
 
 
@@ -83,6 +74,15 @@ class History:
             running=running,
             request=attrs.evolve(running, bytes=failed.size) if running and failed else None,
         )
+
+    def runners_up(self) -> list[int]:
+        levels, tops = self._past.allocated, dict[str | None, int]()
+        # Memory that goes on rising is not yet at a top.
+        highs = (b for b in self._past.blocks if b.born and _is_top(levels, b.born))
+        for block in sorted(highs, key=lambda block: -levels[block.born]):
+            doing = BACKWARD if block in self._passes.of else self._made(block).activity
+            tops.setdefault(doing, block.born)
+        return list(tops.values())[1:]
 
     def _origin(self, *stacks: Stack) -> PeakPart:
         """The stacks must stay alive, since they are known by their ids."""
@@ -169,6 +169,11 @@ class History:
         kept = [p for p in known if p.role not in ("parameters", "gradients", "optimizer state")]
         if len(kept) >= _LEAST_LOOKALIKES and len({part.stack for part in kept}) == 1:
             yield from [attrs.evolve(kept[0], sampled=True)] * count
+
+
+def _is_top(levels: Sequence[int], moment: int) -> bool:
+    # An allocation may come with an entry for its segment.
+    return levels[moment] >= max(levels[moment : moment + 3])
 
 
 def _inside_checkpoint(stack: Stack) -> Stack:

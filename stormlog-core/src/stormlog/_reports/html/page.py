@@ -15,6 +15,7 @@ import numpy as np
 from stormlog._analysis.report import Report
 from stormlog._base.text import counted, duration, printable, shortened, size
 from stormlog._base.version import __version__
+from stormlog._model.peak_blocks import is_notable
 from stormlog._model.recording import Recording
 from stormlog._model.records import Location
 from stormlog._reports import peaks, words
@@ -38,7 +39,7 @@ def write_page(recording: Recording, report: Report, path: Path) -> None:
     timelines = [chart for chart in charts.shown if chart.has_timeline]
     headline = words.headline(report)
     report, shown = peaks.without_repeats(report)
-    shown = list(filter(peaks.is_notable, shown))
+    shown = list(filter(is_notable, shown))
     scripts = [_text_of("flame.js")] if shown else []
     scripts += _chart_scripts() if timelines or maps else []
 

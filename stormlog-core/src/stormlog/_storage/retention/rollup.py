@@ -20,10 +20,12 @@ from stormlog._model.events import (
     ProcessGone,
     ProcessSeen,
     RankEnded,
+    Settings,
+    TechniqueSeen,
 )
 from stormlog._model.format import Closed, SeriesDeclared
-from stormlog._model.observations import Census, Forecast, OutOfMemory, Search
-from stormlog._model.peak import PartSeen, PeakTraced
+from stormlog._model.observations import Census, Forecast, OutOfMemory, Search, Unused
+from stormlog._model.peak import PartSeen, PeakTraced, RunnerUpTraced
 from stormlog._model.scratch import Scratch
 from stormlog._storage import segments, totals
 from stormlog._storage.segments import Fields, Row, parse_rows
@@ -43,7 +45,9 @@ _STRUCTURE = {
 EVIDENCE = {
     *(cls.kind for cls in (Failure, OutOfMemory, RankEnded, ProcessGone, PluginFault)),
     *(cls.kind for cls in (Search, Census, Forecast, PeakTraced, PartSeen, Scratch, Collective)),
+    *(cls.kind for cls in (RunnerUpTraced, Settings, TechniqueSeen, Unused)),
 }
+_TRACES = PeakTraced.kind, RunnerUpTraced.kind
 # So many of a kind stay whatever their size: the first and the last, and as many more of evidence.
 _FEWEST_EVENTS = 2
 _FEWEST_EVIDENCE = 8
@@ -165,14 +169,19 @@ def roll_events(source: Iterable[Fields], room_bytes: float) -> tuple[list[bytes
 
 
 def _parts_of_the_highest(events: list[Fields]) -> set[int]:
-    traces = sorted((e for e in events if e["kind"] == PeakTraced.kind), key=lambda e: e["bytes"])
-    highest = {(trace["device"], bool(trace.get("request"))): trace for trace in traces}.values()
+    traces = sorted((e for e in events if e["kind"] in _TRACES), key=lambda e: e["bytes"])
+    highest = {(_contest(trace), bool(trace.get("request"))): trace for trace in traces}.values()
     sizes = {
         number
         for trace in highest
         for number, _ in (*trace["sizes"], trace.get("request") or (0, 0))
     }
     return sizes | {trace.get("running") or 0 for trace in highest}
+
+
+def _contest(trace: Fields) -> str:
+    """Of the traces that agree in this, the highest stays."""
+    return f"{trace['device']} {trace['kind'] == RunnerUpTraced.kind and trace.get('running')}"
 
 
 def _without_middle(group: list[tuple[Fields, bytes]], kind: str) -> list[tuple[Fields, bytes]]:
@@ -189,7 +198,7 @@ def _without_middle(group: list[tuple[Fields, bytes]], kind: str) -> list[tuple[
 
 def _levels(fields: Fields) -> list[tuple[str, int]]:
     """Of the events that say what filled a device, the fullest must stay."""
-    if fields["kind"] == PeakTraced.kind:
-        return [(fields["device"], fields["bytes"])]
+    if fields["kind"] in _TRACES:
+        return [(_contest(fields), fields["bytes"])]
     devices = fields["devices"] if fields["kind"] == Census.kind else ()
     return [(each["device"], each["used_bytes"] or sum(each["roles"].values())) for each in devices]

@@ -1,0 +1,215 @@
+"""Remedies for data: what is kept for nothing, held twice, or waiting in a library's buffer."""
+
+import re
+from collections.abc import Iterator
+
+from stormlog._analysis.peak.labels import FREED
+from stormlog._analysis.peak.processes import QUEUE
+from stormlog._analysis.remedies import reading
+from stormlog._analysis.remedies.reading import NOTABLE
+from stormlog._model import repeats
+from stormlog._model.observations import Unused
+from stormlog._model.origins.activities import LOADING
+from stormlog._model.peak import Moment, PeakPart
+from stormlog._model.recording import grouped
+from stormlog._model.records import HOST
+from stormlog._model.remedies import Change, Situation, keeping, total
+
+_JOINS = ("concatenate", "concat", "cat", "stack", "vstack", "hstack", "array", "asarray", "tensor")
+_DATA = ("other arrays", "objects", "unexplained")
+# By holder: the change, the share of the buffer that stays, and what else it changes.
+_BUFFERS = {
+    "the buffer of shuffle()": (
+        "Call shuffle() before the map() that decodes, so that its buffer holds indices or file"
+        " names. Or lower its buffer_size, which shuffles less well.",
+        0.0,
+    ),
+    "the buffer of cache()": ("Give cache() a filename, so that it keeps the data on disk.", 0.0),
+    "the buffer of prefetch()": ("Halve the buffer_size of prefetch().", 0.5),
+}
+_ON_DEMAND = {
+    "PIL": "Decode each image when its batch is made, as with_transform or __getitem__ can",
+    "pandas": "Read only the columns that you need, or in chunks",
+    "numpy": 'Read it a batch at a time, as np.load(mmap_mode="r") lets you',
+}
+
+
+def unused_variables(situation: Situation) -> Iterator[Change]:
+    latest = {each.variables: each for each in situation.events(Unused)}
+    for unused in latest.values():
+        # A later census may have found more of them.
+        if not any({*unused.variables} < {*others} for others in latest):
+            yield from _deleting(situation, unused)
+
+
+def _is_held_by(part: PeakPart, unused: Unused) -> bool:
+    holder = part.holder or ""
+    return holder.endswith(unused.scope) and re.split(r"\W", holder)[0] in unused.variables
+
+
+def _deleting(situation: Situation, unused: Unused) -> Iterator[Change]:
+    parts = situation.parts(lambda part: _is_held_by(part, unused), NOTABLE)
+    if not (parts and (size := unused.bytes.get(situation.device))):
+        return
+    last, lines = unused.last_use, {part.location for part in parts}
+    kept = max(1 - size / total(parts), 0)
+
+    def is_theirs(part: PeakPart) -> bool:
+        return _is_held_by(part, unused) or (not part.holder and part.location in lines)
+
+    def replay(moment: Moment) -> Iterator[PeakPart]:
+        calls = moment.running.stack if moment.running else ()
+        here = [c.line for c in calls if (c.file, c.function) == (last.file, last.function)]
+        is_needed = min(here) <= last.line if here else moment.activity == LOADING
+        return iter(moment.parts if is_needed else keeping(kept, is_theirs)(moment))
+
+    names = ", ".join(unused.variables)
+    yield Change(
+        name=f"del {names}",
+        advice=f"Add `del {names}` after this line, which is the last to use"
+        f" {'them' if unused.variables[1:] else 'it'}.",
+        location=last,
+        replay=replay,
+    )
+
+
+def is_joined(part: PeakPart) -> bool:
+    return part.operation in _JOINS and not (part.module or is_gathered(part))
+
+
+def _pieces(situation: Situation) -> list[PeakPart]:
+    """Those of the variable that the running line is joining."""
+    running = situation.peak.running
+    if not (running and running.location and is_joined(running)):
+        return []
+    names = re.findall(r"\w+", running.location.source or "")
+    others = situation.parts(lambda part: part.location != running.location and part.holder)
+    held = grouped(others, lambda part: part.holder)
+    named = (held[h] for h in held if re.split(r"[ \[]", h or "")[0].rpartition(".")[2] in names)
+    return max(named, key=total, default=[])
+
+
+def preallocation(situation: Situation) -> Iterator[Change]:
+    pieces, running = _pieces(situation), situation.peak.running
+    if not (pieces and running) or total(pieces) < 2 * NOTABLE * situation.peak.bytes:
+        return
+
+    def replay(moment: Moment) -> Iterator[PeakPart]:
+        result = total(part for part in moment.parts if part.location == running.location)
+        own = [part for part in moment.parts if repeats.origin(part) in map(repeats.origin, pieces)]
+        # Once the pieces are gone, as much as they took is the result.
+        return iter(keeping(max(1 - result / max(total(own), 1), 0), own.__contains__)(moment))
+
+    name = re.split(r" in ", pieces[0].holder or "")[0]
+    yield Change(
+        name="preallocation",
+        advice=f"Preallocate the result and write each piece into it, instead of keeping {name}"
+        " and joining them, which holds everything twice.",
+        location=running.location,
+        replay=replay,
+    )
+
+
+def loader_queue(situation: Situation) -> Iterator[Change]:
+    parts = situation.parts(lambda part: part.holder == QUEUE, NOTABLE)
+    if not (parts and reading.is_from(parts[0], "torch")):
+        return
+    loaders = [s for s in situation.settings_of("DataLoader") if s.values.get("prefetch_factor")]
+    values = max((s.values for s in loaders), key=lambda v: v["prefetch_factor"], default={})
+    workers, ahead = values.get("num_workers", 0), values.get("prefetch_factor", 0)
+    advice, kept = "Halve the DataLoader's prefetch_factor, or else its num_workers.", 0.5
+    if workers * ahead == 1:
+        return
+    if workers:
+        name, old = ("prefetch_factor", ahead) if ahead > 1 else ("num_workers", workers)
+        new = 2 if old > 2 and ahead > 1 else old // 2
+        advice = f"Lower the DataLoader's {name} from {old} to {new}."
+        # The job holds one batch more.
+        kept = (workers * ahead * new / old + 1) / (workers * ahead + 1)
+    yield Change(
+        name="a shorter queue",
+        advice=f"{advice} Batches wait in memory, num_workers times prefetch_factor of them.",
+        location=reading.line_of(loaders) or parts[0].location,
+        replay=keeping(kept, lambda part: part.holder == QUEUE),
+        changes="speed",
+    )
+
+
+def pipeline_buffers(situation: Situation) -> Iterator[Change]:
+    for holder, (advice, kept) in _BUFFERS.items():
+        yield from _smaller_buffer(situation, holder, advice, kept)
+
+
+def _smaller_buffer(
+    situation: Situation, holder: str, advice: str, kept: float
+) -> Iterator[Change]:
+    def is_its_own(part: PeakPart) -> bool:
+        # What an earlier epoch's buffer has left behind.
+        is_read = any("get_next" in (call.function or "") for call in part.stack)
+        return part.holder == holder or (part.holder == FREED and is_read)
+
+    if parts := situation.parts(lambda part: part.holder == holder, NOTABLE):
+        yield Change(
+            name=f"a smaller {holder.removeprefix('the ')}",
+            advice=advice,
+            location=parts[0].location,
+            replay=keeping(kept, is_its_own),
+            changes=None if "shuffle" in holder else "speed",
+        )
+
+
+def is_gathered(part: PeakPart) -> bool:
+    """By Hugging Face's Trainer, as it evaluates."""
+    return ((part.library and part.library.file) or "").endswith("trainer_pt_utils.py")
+
+
+def gathered_predictions(situation: Situation) -> Iterator[Change]:
+    if parts := situation.parts(is_gathered, NOTABLE):
+        yield Change(
+            name="reduced logits",
+            advice="Give the Trainer a preprocess_logits_for_metrics that keeps only what the"
+            " metrics need, such as the argmax, or set batch_eval_metrics=True. It gathers every"
+            " batch's logits.",
+            location=parts[0].location,
+            replay=keeping(0, is_gathered),
+        )
+
+    def is_kept(part: PeakPart) -> bool:
+        return "predict_loop._predictions" in (part.holder or "")
+
+    if parts := situation.parts(is_kept, NOTABLE):
+        yield Change(
+            name="return_predictions=False",
+            advice="Call predict with return_predictions=False, and save each batch's with a"
+            " BasePredictionWriter.",
+            location=reading.outermost_call(parts[0]),
+            replay=keeping(0, is_kept),
+        )
+
+
+def reading_on_demand(situation: Situation) -> Iterator[Change]:
+    """For the largest data that a variable keeps, unless a simpler remedy frees it."""
+    unused, pieces = situation.events(Unused), _pieces(situation)
+
+    def is_data(part: PeakPart) -> bool:
+        is_named = part.holder and not part.holder.startswith("the ") and part.location
+        is_otherwise_freed = any(_is_held_by(part, each) for each in unused)
+        return bool(is_named) and part.role in _DATA and not (part.activity or is_otherwise_freed)
+
+    held = grouped(situation.parts(is_data), lambda part: part.holder)
+    parts = max(held.values(), key=total, default=[])
+    if pieces or situation.device != HOST or total(parts) < 6 * NOTABLE * situation.peak.bytes:
+        return
+    library = parts[0].library.name if parts[0].library else ""
+    library = "numpy" if parts[0].operation == "load" and not library else library
+    lines = {part.location for part in parts}
+    how = _ON_DEMAND.get(library, "Make or read it a piece at a time, as it is needed")
+    yield Change(
+        name="reading on demand",
+        advice=f"{parts[0].holder} holds all of its data at once. {how}.",
+        location=parts[0].location,
+        # Only the user knows how much of it the job needs at a time.
+        replay=keeping(0, lambda part: part.location in lines) if library == "PIL" else None,
+        changes="speed",
+        is_drastic=True,
+    )

@@ -1,0 +1,178 @@
+"""Remedies for one huge intermediate result: logits, attention scores, or all pairs."""
+
+import re
+from collections.abc import Iterator
+
+from stormlog._analysis.remedies import reading
+from stormlog._analysis.remedies.data import is_gathered, is_joined
+from stormlog._analysis.remedies.reading import NOTABLE
+from stormlog._model import repeats
+from stormlog._model.origins.activities import BACKWARD, EVALUATION, OPTIMIZER
+from stormlog._model.peak import Moment, PeakPart
+from stormlog._model.remedies import Change, Situation, is_passing, keeping, total
+
+_CHUNKS = 8
+_LOSS = re.compile(r"cross_?entropy|log_softmax|nll_loss|CausalLMLoss|MaskedLMLoss", re.IGNORECASE)
+_HEAD = re.compile(r"(?:^|[._])(?:head|logits|vocab\w*|unembed\w*)$|predictions\.decoder$")
+_ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
+_OF_SCORES = re.compile(r"softmax|masked_fill|baddbmm")
+_FUSED = re.compile(r"dot_product_attention|sdpa|flash|efficient_attention")
+_LEAST_CLASSES, _LEAST_LENGTH, _LEAST_PAIRED = 500, 128, 1000
+
+
+def _names(part: PeakPart) -> str:
+    """Of its operation and the innermost calls."""
+    calls = [call.function or "" for call in part.stack[-2:]]
+    return " ".join([part.operation or "", *calls])
+
+
+def _is_square(part: PeakPart, least: int) -> bool:
+    shape = part.shape or ()
+    return len(shape) >= 2 and shape[-1] == shape[-2] >= least
+
+
+def chunked_loss(situation: Situation) -> Iterator[Change]:
+    def is_loss(part: PeakPart) -> bool:
+        is_wide = not part.shape or part.shape[-1] >= _LEAST_CLASSES
+        return is_passing(part) and is_wide and bool(_LOSS.search(_names(part)))
+
+    losses = situation.parts(lambda part: is_loss(part) and not _is_square(part, 1), NOTABLE)
+    if not losses:
+        return
+    shapes = [p.shape for p in losses if p.shape] + [
+        p.shape for p in situation.peak.parts if p.shape and _HEAD.search(p.module or "")
+    ]
+    classes = max((shape[-1] for shape in shapes), default=None)
+    weights = {p.shape for p in situation.peak.parts if p.role == "parameters"}
+
+    def is_logits(part: PeakPart) -> bool:
+        if part.shape:
+            return part.shape[-1] == classes and part.shape[::-1] not in weights
+        return bool(_HEAD.search(part.module or "")) and part.activity != BACKWARD
+
+    def replay(moment: Moment) -> Iterator[PeakPart]:
+        own = [p for p in moment.parts if is_passing(p) and (is_loss(p) or is_logits(p))]
+        # Samples do not tell what a backward pass is at, but it is at the loss while that is whole.
+        if total(filter(is_loss, own)) > total(losses) / 2:
+            own += [p for p in moment.parts if _is_of_backward(p) and not (p.shape or p.module)]
+        return iter(keeping(1 / _CHUNKS, own.__contains__)(moment))
+
+    is_library = reading.is_from(losses[0], "transformers")
+    forward = next((part for part in losses if part.activity != BACKWARD), losses[0])
+    each = "jax.checkpoint" if reading.framework(situation, losses) == "jax" else "checkpoint()"
+    how = f", each under {each}" if situation.trains and forward.activity != EVALUATION else ""
+    other = ", such as Liger's (use_liger_kernel=True)" if is_library else ""
+    yield Change(
+        name="a chunked loss",
+        advice=f"Compute the logits and the loss together in {_CHUNKS} chunks of rows{how}, or use"
+        f" a fused linear cross-entropy{other}.",
+        location=forward.location,
+        replay=replay,
+    )
+
+
+def _is_of_backward(part: PeakPart) -> bool:
+    return part.role == "temporaries" and part.activity == BACKWARD
+
+
+def fused_attention(situation: Situation) -> Iterator[Change]:
+    def is_in_attention(part: PeakPart) -> bool:
+        names = f"{part.module} {_names(part)}"
+        return is_passing(part) and bool(_ATTENTION.search(names)) and not _FUSED.search(names)
+
+    def is_square(part: PeakPart) -> bool:
+        # A mask has one head, and the fused kernels need it too.
+        heads = (part.shape or ())[-3:-2]
+        return _is_square(part, _LEAST_LENGTH) and heads not in ((), (1,)) and is_passing(part)
+
+    squares = situation.parts(lambda p: is_square(p) and not _FUSED.search(_names(p)))
+    modules = {(part.location, part.module) for part in squares}
+
+    def is_scores(part: PeakPart) -> bool:
+        if part.shape:
+            return is_square(part) and not _FUSED.search(_names(part))
+        is_beside = (part.location, part.module) in modules and part.operation != "linear"
+        is_named = _OF_SCORES.search(_names(part)) or "eager_attention" in _names(part)
+        return is_in_attention(part) and bool(is_beside or is_named)
+
+    parts = situation.parts(is_scores, NOTABLE)
+    if not any(is_in_attention(part) or _OF_SCORES.search(_names(part)) for part in parts):
+        return
+    how = {
+        "torch": "torch.nn.functional.scaled_dot_product_attention",
+        "jax": 'jax.nn.dot_product_attention(implementation="cudnn")',
+        "tensorflow": "flash_attention=True in Keras's attention layers",
+    }.get(reading.framework(situation, parts) or "", "a flash attention kernel")
+    how = 'attn_implementation="sdpa"' if reading.is_from(parts[0], "transformers") else how
+    # Only PyTorch has such a kernel for the CPU.
+    if situation.device == "host" and reading.framework(situation, parts) != "torch":
+        return
+    largest = max(kind.each_bytes or 0 for kind in repeats.kinds_of(parts))
+
+    def replay(moment: Moment) -> Iterator[PeakPart]:
+        own = [part for part in moment.parts if is_scores(part)]
+        # The scores' gradients, where samples have not told them from the rest.
+        unnamed = [p for p in moment.parts if _is_of_backward(p) and not (p.shape or p.module)]
+        is_theirs = total(own) > total(parts) / 2 and total(unnamed) >= 0.8 * largest > 0
+        return iter(keeping(0, (own + unnamed * is_theirs).__contains__)(moment))
+
+    yield Change(
+        name="fused attention",
+        advice=f"Use fused attention, which never stores the scores: {how}.",
+        location=parts[0].location,
+        replay=replay,
+    )
+
+
+def pairs_in_blocks(situation: Situation) -> Iterator[Change]:
+    weights = {part.shape for part in situation.peak.parts if part.role == "parameters"}
+
+    def is_pairs(part: PeakPart) -> bool:
+        shape = part.shape or ()
+        is_paired = len(shape) in (2, 3) and shape[0] == shape[1] >= _LEAST_PAIRED
+        is_made = is_passing(part) or (part.role == "other arrays" and not part.activity)
+        # Several of one size that a variable keeps are data, such as images.
+        is_few = is_passing(part) or part.bytes <= 2 * (repeats.array_bytes(part) or 0)
+        return is_paired and is_made and is_few and part.activity != OPTIMIZER
+
+    parts = situation.parts(lambda p: is_pairs(p) and p.shape not in weights, 3 * NOTABLE)
+    if not (parts and (shape := parts[0].shape)):
+        return
+    functions = {part.location.function for part in parts if part.location} - {"<module>"}
+    lines = {part.location for part in parts}
+
+    def is_of_them(part: PeakPart) -> bool:
+        is_near = part.location in lines or (part.location and part.location.function in functions)
+        return part.shape == shape or bool(not part.shape and is_near and is_passing(part))
+
+    has_graph = any(part.activity == BACKWARD or part.role == "activations" for part in parts)
+    tool = "jax.checkpoint" if reading.framework(situation, parts) == "jax" else "a checkpoint"
+    how = f", each under {tool}" if has_graph else ", and keep only what you need of each"
+    yield Change(
+        name="pairs in blocks",
+        advice=f"Compute this {shape[0]:,} by {shape[1]:,} matrix of all pairs in {_CHUNKS} blocks"
+        f" of rows{how}.",
+        location=min(filter(None, lines), key=lambda each: each.line, default=None),
+        replay=keeping(1 / _CHUNKS, is_of_them),
+    )
+
+
+def one_line_in_slices(situation: Situation) -> Iterator[Change]:
+    """Whether that line's work can be divided is not known, so the saving is not either."""
+
+    def is_brief(part: PeakPart) -> bool:
+        is_elsewhere = is_joined(part) or is_gathered(part) or _is_square(part, _LEAST_PAIRED)
+        is_plain = not (part.activity or part.module or is_elsewhere)
+        return is_plain and (part.role == "temporaries" or not part.holder)
+
+    line = situation.peak.running and situation.peak.running.location
+    parts = situation.parts(lambda p: line and p.location == line and is_brief(p), 6 * NOTABLE)
+    if parts and not any(_is_square(part, _LEAST_PAIRED) for part in situation.peak.parts):
+        library = parts[0].library
+        where = f", inside {library.name}," if library else ""
+        yield Change(
+            name="smaller chunks",
+            advice=f"Give this line its input in smaller chunks: it needs{where} far more than"
+            " any variable keeps.",
+            location=line,
+        )

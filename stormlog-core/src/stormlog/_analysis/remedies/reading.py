@@ -1,0 +1,41 @@
+"""What several rules read from a peak's parts."""
+
+from collections.abc import Iterable, Sequence
+
+from stormlog._model.events import Settings
+from stormlog._model.origins.activities import BACKWARD, EVALUATION, FORWARD
+from stormlog._model.peak import PeakPart
+from stormlog._model.records import Location
+from stormlog._model.remedies import Situation
+from stormlog._model.source import is_user_file
+
+# Of the peak. Less is no evidence for a remedy.
+NOTABLE = 0.05
+IN_A_MODEL = (FORWARD, BACKWARD, EVALUATION)
+FRAMEWORKS = ("torch", "jax", "tensorflow")
+
+
+def is_from(part: PeakPart, library: str) -> bool:
+    return bool(part.library and part.library.name == library)
+
+
+def framework(situation: Situation, parts: Iterable[PeakPart] = ()) -> str | None:
+    """The one that made these parts, or else the only one that the job uses."""
+    files = " ".join(call.file for part in parts for call in part.stack[-1:]).replace("\\", "/")
+    used = [name for name in FRAMEWORKS if name in situation.packages]
+    # Trainers import whichever are installed.
+    likeliest = "torch" if situation.settings else next(iter(used[-1:]), None)
+    likeliest = "jax" if "jax" in used and "torch" not in used else likeliest
+    return next((name for name in FRAMEWORKS if f"/{name}/" in files), likeliest)
+
+
+def outermost_call(part: PeakPart) -> Location | None:
+    """The user's line that called the model."""
+    users = [call for call in part.stack if call.source or is_user_file(call.file)]
+    outside = [call for call in users if call.function not in ("forward", "__call__")]
+    return outside[-1] if outside else part.location
+
+
+def line_of(settings: Sequence[Settings], *, is_last: bool = False) -> Location | None:
+    lines = [line for each in settings for line in each.lines]
+    return lines[-is_last] if lines else None

@@ -1,0 +1,141 @@
+"""Remedies for what grows with the model: its weights, their gradients and the optimizer."""
+
+import re
+from collections.abc import Iterator
+
+from stormlog._analysis.remedies import reading
+from stormlog._analysis.remedies.reading import NOTABLE
+from stormlog._model import repeats
+from stormlog._model.events import Compilation
+from stormlog._model.origins.activities import BACKWARD, FORWARD, OPTIMIZER
+from stormlog._model.peak import Moment, PeakPart
+from stormlog._model.records import HOST, Location
+from stormlog._model.remedies import Change, Situation, is_passing, keeping, scaled, total
+from stormlog._model.unseen import ADAMS
+
+_CAN_FUSE = ("Adam", "AdamW", "SGD")
+_OF_THE_MODEL = ("parameters", "gradients", "optimizer state")
+# An optimizer with two numbers for each weight has at least this many for each gradient's.
+_LARGE_STATE = 1.5
+_CALL = re.compile(r"([^=]+)=\s*[\w.]+\((.*)")
+
+
+def _optimizer_line(situation: Situation, parts: list[PeakPart]) -> Location | None:
+    own = situation.settings_of("TrainingArguments") or situation.settings_of("optimizer")
+    return reading.line_of(own) or next((part.location for part in parts), None)
+
+
+def _is_the_optimizers_own(part: PeakPart) -> bool:
+    return is_passing(part) and part.activity == OPTIMIZER
+
+
+def fused_optimizer(situation: Situation) -> Iterator[Change]:
+    """It is offered for a lower moment too, which another remedy may make the peak."""
+    parts = max(([*filter(_is_the_optimizers_own, m.parts)] for m in situation.moments), key=total)
+    optimizers = situation.settings_of("optimizer")
+    if total(parts) < NOTABLE * situation.peak.bytes or not optimizers:
+        return
+    name, values = optimizers[0].name, optimizers[0].values
+    weights = situation.parts(lambda part: part.role == "parameters")
+    if values.get("fused"):
+        return
+    if name in _CAN_FUSE:
+        kept, has_setting = 0.0, situation.settings_of("TrainingArguments") and name == "AdamW"
+        how = 'Set optim="adamw_torch_fused"' if has_setting else f"Give {name} fused=True"
+        advice = f"{how}, so that its step makes no temporary copies of the weights."
+    elif values.get("foreach", situation.device != HOST):
+        largest = max((repeats.array_bytes(part) or 0 for part in weights), default=0)
+        kept = min(2 * largest / total(parts), 1)
+        advice = f"Give {name} foreach=False, so that its step copies one weight at a time."
+    else:
+        return
+    yield Change(
+        name="a fused optimizer" if name in _CAN_FUSE else "foreach=False",
+        advice=advice,
+        location=_optimizer_line(situation, parts),
+        replay=keeping(kept, _is_the_optimizers_own),
+        changes=None if name in _CAN_FUSE else "speed",
+    )
+
+
+def smaller_optimizer(situation: Situation) -> Iterator[Change]:
+    state, optimizers = situation.most("optimizer state"), situation.settings_of("optimizer")
+    is_adam = any(each.name in ADAMS for each in optimizers)
+    is_large = state >= _LARGE_STATE * situation.most("parameters") > 0 and not optimizers
+    if state < 2 * NOTABLE * situation.peak.bytes or not (is_adam or is_large):
+        return
+    parts = situation.parts(lambda part: part.role == "optimizer state")
+    name = reading.framework(situation, parts)
+    if name == "torch" and situation.device.startswith("cuda"):
+        kept, what = 0.25, "an 8-bit optimizer, such as bitsandbytes' AdamW8bit"
+    else:
+        kept, what = 0, "Adafactor, which keeps a row and a column for each matrix"
+
+    def share(part: PeakPart) -> float:
+        if part.role == "optimizer state":
+            return kept
+        return 0 if kept and _is_the_optimizers_own(part) else 1
+
+    yield Change(
+        name="a smaller optimizer",
+        advice=f"Use {what}.",
+        location=_optimizer_line(situation, parts),
+        replay=lambda moment: scaled(moment, share),
+        changes="results",
+    )
+
+
+def sharding(situation: Situation) -> Iterator[Change]:
+    """A job with one device is told so only if its model's own memory leaves no room."""
+    size = sum(map(situation.most, _OF_THE_MODEL))
+    is_too_large = situation.room_bytes is not None and size > 0.75 * situation.room_bytes
+    ranks = situation.ranks if situation.ranks > 1 or situation.device == HOST else 4
+    is_wanted = situation.ranks > 1 or (is_too_large and situation.device != HOST)
+    if "sharding" in situation.techniques or not (is_wanted and situation.trains | is_too_large):
+        return
+    if size < 4 * NOTABLE * situation.peak.bytes or situation.device == HOST:
+        return
+    parts = situation.parts(lambda part: part.role in _OF_THE_MODEL)
+    blocks = max(situation.block_counts, default=0)
+    how = {"torch": ", with fully_shard on each block", "jax": ", with a NamedSharding"}
+    whose = f"the job's {ranks} ranks" if situation.ranks > 1 else f"{ranks} devices"
+
+    def replay(moment: Moment) -> Iterator[PeakPart]:
+        is_shared = keeping(1 / ranks, lambda p: p.role in _OF_THE_MODEL or p.activity == OPTIMIZER)
+        yield from is_shared(moment)
+        # One block's whole weights and the next one's, and the gradients of one.
+        if moment.activity in (FORWARD, BACKWARD):
+            yield PeakPart(bytes=3 * situation.most("parameters") // blocks, role="parameters")
+
+    yield Change(
+        name="sharding",
+        advice=f"Shard the weights, gradients and optimizer state over {whose}"
+        f"{how.get(reading.framework(situation, parts) or '', '')}.",
+        location=next((part.location for part in parts if part.role == "parameters"), None),
+        replay=replay if blocks else None,
+        changes="speed",
+        is_drastic=situation.ranks == 1,
+    )
+
+
+def donation(situation: Situation) -> Iterator[Change]:
+    """The evidence is a call whose results replace its arguments: `state = step(state)`."""
+    programs = {each.subject: each for each in situation.events(Compilation) if each.output_bytes}
+    for program in programs.values():
+        size = min(program.output_bytes or 0, program.argument_bytes or 0)
+        call = _CALL.match((program.location and program.location.source) or "")
+        targets, arguments = (re.findall(r"[\w.]+", call[n]) if call else [] for n in (1, 2))
+        replaced = [name for name in targets if name in arguments]
+        held = situation.parts(lambda part: part.role not in ("baseline", "native"))
+        if replaced and size >= NOTABLE * situation.peak.bytes and total(held) >= 1.8 * size:
+            yield _donating(program, replaced, size / total(held))
+
+
+def _donating(program: Compilation, names: list[str], share: float) -> Change:
+    return Change(
+        name="donation",
+        advice=f"Donate {' and '.join(names)} to {program.subject}, with donate_argnums in jax.jit,"
+        " so that its results take the memory of the arguments that they replace.",
+        location=program.location,
+        replay=keeping(1 - share, lambda part: part.role not in ("baseline", "native")),
+    )
