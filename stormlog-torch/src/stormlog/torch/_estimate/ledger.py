@@ -3,12 +3,14 @@
 import itertools
 import weakref
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import attrs
 import torch
 
 from stormlog.torch._estimate.allocator_settings import settings_now
+
+_CUDA_BLOCK_BYTES = 512
 
 Category = Literal["parameters", "gradients", "optimizer state", "activations", "temporaries"]
 # Files, lines and functions, innermost first. Few are ever at the peak, so they are read late.
@@ -95,18 +97,40 @@ class Account:
 class Ledger:
     """Follows storages by weak reference, so that each dies when it would in a real run."""
 
+    # That of the running job, since estimates take turns.
+    latest: ClassVar["weakref.ref[Ledger]"]
+
     def __init__(self) -> None:
+        Ledger.latest = weakref.ref(self)
+        # In a distributed job: the rank, how many there are, and what could not be counted.
+        self.rank: tuple[int, int] | None = None
+        self.left_out: set[str] = set()
         self.accounts: defaultdict[Any, Account] = defaultdict(Account)
         self._entries: dict[int, tuple[Block, Account, weakref.ref[Any]]] = {}
         self._overwritten: tuple[Block | None, int] = None, 0
 
     def block_of(self, tensor: Any) -> Block | None:
+        # A DTensor stands for its shard.
+        tensor = getattr(tensor, "_local_tensor", tensor)
         entry = self._entries.get(id(tensor.untyped_storage())) if is_dense(tensor) else None
         return entry[0] if entry else None
 
     def open(self, tensor: Any, block: Block) -> None:
         """Count `block` for as long as the tensor's storage lives, in place of any earlier one."""
-        storage, account = tensor.untyped_storage(), self.accounts[tensor.device]
+        self._open(tensor.untyped_storage(), block, self.accounts[tensor.device])
+
+    def resize(self, storage: Any) -> None:
+        """Follow a storage that was resized without a tensor. It keeps its purpose."""
+        if entry := self._entries.get(id(storage)):
+            old, account, _ = entry
+            is_gpu = any(
+                key.index is not None for key, it in self.accounts.items() if it is account
+            )
+            size = in_cuda_blocks(storage.nbytes()) if is_gpu else storage.nbytes()
+            stream = torch.cpu.current_stream()
+            self._open(storage, attrs.evolve(old, size_bytes=size, stream=stream), account)
+
+    def _open(self, storage: Any, block: Block, account: Account) -> None:
         key = id(storage)
         # A storage that is resized is copied.
         account.allocate(block)
@@ -137,4 +161,13 @@ class Ledger:
 
 
 def is_dense(tensor: Any) -> bool:
-    return bool(torch._C._has_storage(tensor))
+    return bool(torch._C._has_storage(tensor)) and not is_wrapper(type(tensor))
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether such a tensor, like a DTensor, only hands its operations to others within it."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def in_cuda_blocks(size: int) -> int:
+    return size + -size % _CUDA_BLOCK_BYTES

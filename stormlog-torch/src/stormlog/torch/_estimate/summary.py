@@ -29,10 +29,11 @@ def summarize(operations: Operations) -> Estimate:
     device = max(gpus or accounts, key=lambda device: accounts[device].peak_bytes)
     blocks = accounts[device].at_peak()
     cached = reserved(accounts[device]) if gpus else None
+    rank = ", as rank {} of {}".format(*operations.ledger.rank) if operations.ledger.rank else ""
     fullest = f"cuda:{device.index}, the fullest of {len(gpus)} GPUs" if gpus[1:] else "a CUDA GPU"
     return Estimate.of(
         _peak(f"cuda:{device.index}" if gpus else HOST, blocks, operations.roles.most_steps),
-        backend=f"PyTorch on {fullest if gpus else 'the CPU'}",
+        backend=f"PyTorch on {fullest if gpus else 'the CPU'}{rank}",
         modules=_by_module(blocks),
         reserved_bytes=cached and cached.peak_bytes,
         least_reserved_bytes=cached and cached.least_bytes,
@@ -90,8 +91,8 @@ def _notes(operations: Operations, device: Any, cached: Reserved | None) -> Iter
     if cached:
         yield (
             "CUDA's kernels and PyTorch's allocator are modelled. The peak counts tensors, and"
-            " what is reserved adds the allocator's cache and cuBLAS's workspaces. The CUDA"
-            " context and cuDNN's workspaces come on top."
+            " what is reserved adds the allocator's cache and a workspace of cuBLAS. The CUDA"
+            " context, cuDNN's workspaces and cuBLAS's second, for the backward pass, come on top."
         )
         if settings := operations.ledger.accounts[device].settings.not_modelled:
             yield f"What is reserved was worked out as if without {', '.join(settings)}."
@@ -101,6 +102,12 @@ def _notes(operations: Operations, device: Any, cached: Reserved | None) -> Iter
         yield (
             "Only tensors are counted, not Python or its libraries. For a GPU's figure, move the"
             ' model and data to "cuda" in the job, which needs no GPU.'
+        )
+    if rank := operations.ledger.rank:
+        left_out = sorted({"the buffers of NCCL or Gloo", *operations.ledger.left_out})
+        yield (
+            f"Only rank {rank[0]} ran, and the others were taken to hold the same values. The figure"
+            f" leaves out {' and '.join(left_out)}."
         )
     if operations.has_modelled:
         yield "The workspaces of the CPU's kernels are modelled, not measured."
