@@ -27,6 +27,7 @@ _COMMANDS = {
     "top": "top",
     "inspect": "inspect",
     "export": "export",
+    "estimate": "estimate",
     "fit": "fit",
     "plugins": "plugins",
     "doctor": "doctor",
@@ -83,10 +84,12 @@ def build_app(names: Iterable[str] = _COMMANDS, *, completion: bool = True) -> t
         command = getattr(module, name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
-        elif name == "run":
+        elif name in ("run", "estimate"):
+            from stormlog._cli.run import RunCommand
+
             # What follows the script belongs to the script, even if it looks like an option.
             in_order = {"allow_interspersed_args": False}
-            app.command(cls=module.RunCommand, context_settings=in_order)(command)
+            app.command(cls=RunCommand, context_settings=in_order)(command)
         else:
             app.command()(command)
     return app

@@ -1,7 +1,7 @@
 """The `torch` plugin's hooks. Only those that `doctor` calls, in a child process, import torch."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from stormlog.plugin import (
     Advice,
@@ -69,7 +69,16 @@ def stormlog_estimators() -> list["Estimator"]:
 
         return estimate_for_fit(function)
 
-    return [Estimator(name="torch", packages=("torch",), estimate=estimate)]
+    def estimate_script(*arguments: Any) -> NoReturn:
+        from stormlog.torch._estimate import script
+
+        script.estimate_script(*arguments)
+
+    return [
+        Estimator(
+            name="torch", packages=("torch",), estimate=estimate, estimate_script=estimate_script
+        )
+    ]
 
 
 @hookimpl

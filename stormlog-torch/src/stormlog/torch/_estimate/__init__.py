@@ -1,19 +1,15 @@
 """Estimate a PyTorch job's peak by running it on fake tensors, which have shapes but no data."""
 
-import contextlib
 import functools
 import inspect
-import logging
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from stormlog.plugin import Estimate, StormlogError, cannot_estimate, patched
-from stormlog.torch._estimate import distributed, gpu
-from stormlog.torch._estimate.functions import Functions
+from stormlog.plugin import Estimate, StormlogError, cannot_estimate
+from stormlog.torch._estimate.faking import faking, running
 from stormlog.torch._estimate.operations import Operations
 from stormlog.torch._estimate.summary import summarize
-from stormlog.torch._estimate.values import Unsupported, needs_values
+from stormlog.torch._estimate.values import Unsupported, Values, needs_values
 
 _NEEDS_VALUES = (
     "this needs the values in a tensor, and an estimate has only shapes. Leave the line out of"
@@ -22,7 +18,6 @@ _NEEDS_VALUES = (
 
 # Parts of PyTorch are replaced while a job runs, so estimates take turns.
 _turn = threading.RLock()
-_running: list[Operations] = []
 
 
 def estimate(job: Callable[[], object]) -> Estimate:
@@ -33,22 +28,20 @@ def estimate(job: Callable[[], object]) -> Estimate:
     """
     _check(job)
     with _turn:
-        if _running:
+        if running:
             # Under `stormlog fit`, a function that calls `estimate` is itself being estimated.
             job()
-            return summarize(_running[0])
-        operations = Operations()
-        _running.append(operations)
+            return summarize(running[0])
+        operations = Operations(Values())
         try:
-            _run(job, operations)
+            with operations.outside.protected(), faking(operations):
+                job()
         except StormlogError:
             raise
         except Unsupported as error:
             raise cannot_estimate(error, str(error)) from error
         except (Exception, SystemExit) as error:
             raise cannot_estimate(error, _NEEDS_VALUES if needs_values(error) else None) from error
-        finally:
-            _running.clear()
         return summarize(operations)
 
 
@@ -69,26 +62,3 @@ def _check(job: Callable[[], object]) -> None:
             f"estimate needs a function that builds the model and runs its steps, and was given"
             f" a {type(job).__name__}."
         )
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide what PyTorch would say of our hooks, and its log of an error that it also raises."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    with warnings.catch_warnings(), patched(log, "disabled", True):
-        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
-        yield
-
-
-def _run(job: Callable[[], object], operations: Operations) -> None:
-    with (
-        _quiet(),
-        operations.outside.protected(),
-        operations.roles.watching(),
-        gpu.pretended(),
-        distributed.pretended(),
-        Functions(operations).installed(),
-        operations.fake_mode,
-        operations,
-    ):
-        job()

@@ -10,14 +10,13 @@ from unittest.mock import patch
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
 from stormlog.plugin import patched, patched_for_thread
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.operations import Operations
-from stormlog.torch._estimate.values import NeedsValues, Unsupported
+from stormlog.torch._estimate.values import Unsupported
 from stormlog.torch._estimate.workspace import attention_bytes
 
 _Tensor = torch.Tensor
@@ -35,7 +34,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             _Tensor.__format__: self._format,
             _Tensor.numpy: self._numpy,
             _Tensor.__array__: self._numpy,
-            _Tensor.data_ptr: self._address,
+            _Tensor.data_ptr: self._values.address,
         }
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,15 +75,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         return format(repr(tensor) if tensor.dim() else self._values.read(tensor), spec)
 
     def _numpy(self, tensor: Any, *_: Any, **__: Any) -> Any:
-        real = self._values.real(tensor)
-        if real is None:
-            raise NeedsValues
-        with no_dispatch():
-            return real.numpy()
-
-    def _address(self, _tensor: Any) -> int:
-        # Native code would read from a null pointer.
-        raise NeedsValues
+        return self._values.array(tensor)
 
     def _deepcopy(self, tensor: Any, memo: dict[int, Any]) -> Any:
         # PyTorch would copy the fake mode too.

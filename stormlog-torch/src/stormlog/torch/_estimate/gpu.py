@@ -6,7 +6,7 @@ tensors keep apart from `cpu`, and the operations that CUDA does differently are
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -104,18 +104,20 @@ def choose_kernels(optimizer: Any) -> None:
 
 
 @contextlib.contextmanager
-def pretended() -> Iterator[None]:
+def pretended(has_gpu: Callable[[], bool]) -> Iterator[None]:
+    """Where there is no GPU, mixed precision for CUDA switches itself off."""
     start_autocast = torch.autocast.__init__
 
     def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if _ACCELERATOR.fullmatch(device_type):
+        if _ACCELERATOR.fullmatch(device_type) and has_gpu():
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype(device_type)
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
     with (
         patched_for_thread(torch.autocast, "__init__", autocast),
-        # Otherwise a gradient scaler warns, and switches itself off.
-        patched_for_thread(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        patched_for_thread(
+            torch.cuda.amp.common, "amp_definitely_not_available", lambda: not has_gpu()
+        ),
         contextlib.ExitStack() as stack,
     ):
         for name, function in _WITHOUT_A_GPU.items():

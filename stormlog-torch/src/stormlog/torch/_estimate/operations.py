@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.ledger import Block, Ledger, is_dense
 from stormlog.torch._estimate.outside import Outside
 from stormlog.torch._estimate.roles import Roles
-from stormlog.torch._estimate.values import NeedsValues, Values, tensors_in
+from stormlog.torch._estimate.values import Values, tensors_in
 from stormlog.torch._estimate.workspace import add_saved_state, workspace_bytes
 
 aten = torch.ops.aten
@@ -32,12 +32,13 @@ _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOu
 
 
 class Operations(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, values: Values) -> None:
         super().__init__()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self.ledger, self.values, self.outside = Ledger(), Values(), Outside()
+        self.ledger, self.values, self.outside = Ledger(), values, Outside()
         self.roles = Roles(self._block_of, self.outside)
-        self.has_modelled = False
+        self.has_modelled, self.allocated_bytes = False, 0
+        self.on_operation: Callable[[Any], None] = lambda _: None
         # For each real storage that the job has touched, the empty one that takes its place.
         self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -67,24 +68,34 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             return self._run(func, args, kwargs, inputs)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: Sequence[Any]) -> Any:
+        self.on_operation(func)
         try:
             with _on_one_device(() if func is aten.copy_.default else inputs):
                 result = func(*args, **kwargs)
-        except _NEEDS_VALUES as error:
-            computed = self.values.compute(func, args, kwargs)
-            if computed is None:
-                raise NeedsValues from error
-            device = inputs[0].device
-            return pytree.tree_map_only(
-                torch.Tensor, lambda real: self._fake_copy(real, _name(func), device), computed[0]
-            )
+        except _NEEDS_VALUES:
+            return self._run_on_values(func, args, kwargs, inputs[0].device)
         add_saved_state(func, args, result)
         name = self.roles.function() or _name(func)
-        fresh = [tensor for tensor in tensors_in(result) if self._enter(tensor, name)]
+        fresh = [tensor for tensor in tensors_in(result) if self.enter(tensor, name)]
         self.values.follow(func, args, kwargs, result, fresh)
         if fresh:
             self.hold(fresh[0], workspace_bytes(func, args, result), name)
         return result
+
+    def _run_on_values(self, func: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        if (computed := self.values.compute(func, args, kwargs)) is None:
+            with self:
+                computed = [self.values.without_values(func, args, kwargs)]
+
+        def fake(made: Any) -> Any:
+            return (
+                made if isinstance(made, FakeTensor) else self._fake_copy(made, _name(func), device)
+            )
+
+        if func is aten._pack_padded_sequence.default:
+            # Native code reads the sizes of the batches, which are always on the host.
+            return fake(computed[0][0]), computed[0][1]
+        return pytree.tree_map_only(torch.Tensor, fake, computed[0])
 
     def hold(self, beside: Any, size_bytes: int, operation: str) -> None:
         """Count a kernel's workspace for a moment, on the device of the tensor `beside`."""
@@ -110,7 +121,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             steps=self.roles.most_steps,
         )
 
-    def _enter(self, tensor: Any, operation: str) -> bool:
+    def enter(self, tensor: Any, operation: str) -> bool:
         """Count the tensor's storage, and say whether it is new or has been resized."""
         if not is_dense(tensor) or tensor.device.type == "meta":
             return False
@@ -123,6 +134,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         block = self._block(size, operation)
         block.shape, block.dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
         self.ledger.open(tensor, block)
+        self.allocated_bytes += size
         return True
 
     def _block_of(self, tensor: Any) -> Block | None:
@@ -140,7 +152,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             meta.set_(self._twin(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
             fake = FakeTensor(self.fake_mode, meta, gpu.stand_in(tensor.device))
         if is_new:
-            self._enter(fake, origin)
+            self.enter(fake, origin)
             self.values.adopt(fake, tensor)
         return fake
 
@@ -154,7 +166,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         with no_dispatch():
             meta = torch.empty(real.shape, dtype=real.dtype, device="meta")
             fake = FakeTensor(self.fake_mode, meta, device or gpu.stand_in(real.device))
-        self._enter(fake, operation)
+        self.enter(fake, operation)
         self.values.learn(fake, real)
         return fake
 

@@ -42,6 +42,9 @@ class Roles:
         module = self._running[-1] if self._running else self._forward()[0]
         return "temporaries" if passing else "activations", module
 
+    def is_in_module(self) -> bool:
+        return bool(self._running)
+
     def function(self) -> str | None:
         """PyTorch's function that the job has called, or whose gradient is being computed."""
         return self._function or self._forward()[1]

@@ -83,10 +83,12 @@ class Values:
 
     def notes(self) -> Iterator[str]:
         """What had to be assumed, a sentence each."""
-        if lines := _listed(self.read_at):
+        if lines := listed(self.read_at):
             yield f"A tensor's value was read at {lines}. It is unknown, so nan was given."
-        if lines := _listed(self.guessed_at):
-            yield f"A library tested a tensor's values under {lines}. The usual outcome was assumed."
+        if lines := listed(self.guessed_at):
+            yield (
+                f"A library tested a tensor's values under {lines}. The usual outcome was assumed."
+            )
 
     def real(self, fake: Any) -> Any:
         """The real tensor that `fake` stands for, or None if it is unknown."""
@@ -98,7 +100,7 @@ class Values:
             return torch.empty(0, dtype=fake.dtype, device="cpu").set_(contents, *layout)
 
     def learn(self, fake: Any, real: Any) -> None:
-        if _is_small(fake) and not real.is_meta:
+        if self.is_small(fake) and not real.is_meta:
             storage = fake.untyped_storage()
             with no_dispatch():
                 zeros = torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu")
@@ -107,7 +109,7 @@ class Values:
 
     def adopt(self, fake: Any, real: Any) -> None:
         """Copy the whole storage of a real tensor, which the job must not change."""
-        if _is_small(fake) and not real.is_meta:
+        if self.is_small(fake) and not real.is_meta:
             with no_dispatch():
                 self._contents[fake.untyped_storage()] = real.untyped_storage().cpu().clone()
 
@@ -127,20 +129,17 @@ class Values:
         self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, fresh: Sequence[Any]
     ) -> None:
         """Keep up with an operation that gave `result`, of which `fresh` are new allocations."""
-        written = _written(func, args, kwargs)
+        written = written_by(func, args, kwargs)
         changed = [*fresh, *written]
         if func in _ALL:
             self._results_of_all.add(result.untyped_storage())
         computed = None
-        if changed and all(map(_is_small, changed)) and _is_repeatable(func, changed[0]):
+        if changed and all(map(self.is_small, changed)) and self.is_repeatable(func, changed[0]):
             # There may be no kernel for the CPU, or an input that `empty` left as it was.
             with contextlib.suppress(RuntimeError, IndexError):
                 computed = self.compute(func, args, kwargs)
-        if computed is None and func is aten.isin.Tensor_Tensor and not _is_called_by_user():
-            # Text generation looks for a stop token so. With none, it runs to its full length.
-            self.guessed_at.add(user_location())
-            with no_dispatch():
-                computed = torch.zeros(result.shape, dtype=torch.bool, device="cpu")
+        if computed is None:
+            computed = self.guess_result(func, result)
         if computed is None:
             for tensor in filter(is_dense, written):
                 self._contents.pop(tensor.untyped_storage(), None)
@@ -171,17 +170,37 @@ class Values:
         self.guessed_at.add(user_location())
         return fake.untyped_storage() in self._results_of_all
 
+    def array(self, fake: Any) -> Any:
+        if (real := self.real(fake)) is None:
+            raise NeedsValues
+        with no_dispatch():
+            return real.numpy()
 
-def _is_small(fake: Any) -> bool:
-    limit = _MOST_FLOAT_BYTES if fake.is_floating_point() else _MOST_INTEGER_BYTES
-    return is_dense(fake) and fake.untyped_storage().nbytes() <= limit
+    def address(self, fake: Any) -> int:
+        # Native code would read from a null pointer.
+        raise NeedsValues
 
+    def without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of an operation that needs the values of an unknown input."""
+        raise NeedsValues
 
-def _is_repeatable(func: Any, output: Any) -> bool:
-    """Random tensors stand for weights and data, except a library's seeds, orders and coins."""
-    if torch.Tag.nondeterministic_seeded not in func.tags:
-        return True
-    return (output.dim() == 0 or not output.is_floating_point()) and not _is_called_by_user()
+    def guess_result(self, func: Any, result: Any) -> Any:
+        """Text generation looks for a stop token with `isin`. With none, it runs to full length."""
+        if func is not aten.isin.Tensor_Tensor or _is_called_by_user():
+            return None
+        self.guessed_at.add(user_location())
+        with no_dispatch():
+            return torch.zeros(result.shape, dtype=torch.bool, device="cpu")
+
+    def is_small(self, fake: Any) -> bool:
+        limit = _MOST_FLOAT_BYTES if fake.is_floating_point() else _MOST_INTEGER_BYTES
+        return is_dense(fake) and fake.untyped_storage().nbytes() <= limit
+
+    def is_repeatable(self, func: Any, output: Any) -> bool:
+        """Random tensors stand for weights and data, except a library's seeds, orders and coins."""
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return True
+        return (output.dim() == 0 or not output.is_floating_point()) and not _is_called_by_user()
 
 
 def _is_called_by_user() -> bool:
@@ -195,7 +214,7 @@ def _caller() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
         return []
     given = [
@@ -210,5 +229,5 @@ def tensors_in(tree: Any) -> list[Any]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _listed(lines: set[Location | None]) -> str:
+def listed(lines: set[Location | None]) -> str:
     return ", ".join(map(str, sorted(filter(None, lines), key=lambda at: (at.file, at.line))))
