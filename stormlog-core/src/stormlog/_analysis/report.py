@@ -207,7 +207,8 @@ def _with_remedies(report: Report, recording: Recording, plugins: list[Plugin]) 
             peak=new if report.peak is old else report.peak,
             peaks=[new if each is old else each for each in report.peaks],
             findings=[
-                with_the_best(f, new) if f is oom and is_full else f for f in report.findings
+                with_the_best(each, new) if each.device == new.device or each is oom else each
+                for each in report.findings
             ],
         )
     return report

@@ -45,7 +45,7 @@ class Sink(Protocol):
         """Store what this process's memory on `device` was made of at a new high.
 
         `running` has the line that was running then, and `request` is one that failed. A
-        runner-up is no new high, but the highest moment of the activity that `running` has.
+        runner-up is no new high, but the highest moment of the activity or line that is running.
         """
 
     def pids(self) -> Collection[int]:

@@ -164,6 +164,11 @@ def identity(part: PeakPart) -> Hashable:
     return part.role, part.location or part.activity, part.holder, part.module, part.operation
 
 
+def stage_of(running: PeakPart) -> Hashable:
+    """Of the moments that agree in this, only the highest could become the peak."""
+    return running.activity or running.location
+
+
 def by_line(part: PeakPart) -> PeakPart:
     """What is kept of a part that is too small to be told in full."""
     return PeakPart(
@@ -247,7 +252,7 @@ class PeakTraced(Event):
 
 @attrs.frozen(kw_only=True)
 class RunnerUpTraced(PeakTraced):
-    """The highest moment of another activity than the peak's, which a remedy may uncover."""
+    """The highest moment of one `stage_of` the job below its peak, which a remedy may uncover."""
 
     kind = "runner_up_traced"
 

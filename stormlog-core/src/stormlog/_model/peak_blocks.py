@@ -171,7 +171,7 @@ def _remedy_blocks(peak: Peak, most: int, indent: int) -> Iterator[Block]:
     yield from (GAP, line("What would help" if need else "What would lower it", "title", indent))
     if need:
         had = f", and there was room for {size(room)}" if room and room < need else ""
-        words = f"The job died before its true peak, so it needs at least {size(need)}{had}."
+        words = f"It may have died before its true peak. It needs at least {size(need)}{had}."
         yield line(words, "dim", indent + 2)
     yield listing(
         (row for each in shown for row in _remedy_rows(each, need or peak.bytes)), indent + 2
@@ -187,12 +187,12 @@ def _remedy_blocks(peak: Peak, most: int, indent: int) -> Iterator[Block]:
 def _remedy_rows(remedy: Remedy, whole: int) -> Iterator[tuple[Cell, ...]]:
     saving = Cell(f"{'unknown':>11}", "figure", 0)
     if remedy.saves_bytes is not None:
-        saving = amount(remedy.saves_bytes, whole, "-")
+        saving = amount(remedy.saves_bytes, whole)
     asides = (
         _SIDE_EFFECTS.get(remedy.changes or ""),
-        remedy.basis == "measured" and "Its other steps measure the saving.",
+        "Its other steps measure the saving." if remedy.basis == "measured" else None,
     )
-    verdict = {True: "enough", False: "not enough", None: "at the peak"}[remedy.is_enough]
+    verdict = {True: "saved: enough", False: "saved: too little", None: "saved"}[remedy.is_enough]
     yield saving, Cell(verdict), Cell(" ".join([remedy.advice, *filter(None, asides)]))
     if remedy.location:
         yield *_BLANK, code_cell(remedy.location)

@@ -18,7 +18,19 @@ def completed(situation: Situation) -> Situation:
     if situation.has_died:
         moments[0] = _with_all_blocks(situation)
     moments += _late_in_the_step(situation)
-    return attrs.evolve(situation, moments=tuple(sorted(moments, key=lambda each: -each.bytes)))
+    return attrs.evolve(
+        situation,
+        moments=tuple(sorted(moments, key=lambda each: -each.bytes)),
+        techniques=situation.techniques | {*_shown([p for each in moments for p in each.parts])},
+    )
+
+
+def _shown(parts: list[PeakPart]) -> Iterator[str]:
+    """The techniques that show in the parts, where no census has named them."""
+    if any("checkpoint(" in (call.source or "") for p in parts if p.module for call in p.stack):
+        yield "checkpointing"
+    if any(part.role == "activations" and "16" in (part.dtype or "") for part in parts):
+        yield "low_precision"
 
 
 def _with_all_blocks(situation: Situation) -> Moment:

@@ -20,7 +20,7 @@ _NEAR = 0.9
 # A trace is stored a moment after the sample that shows its level.
 _SLACK_S = 0.5
 _LASTING = ("baseline", "parameters", "optimizer state")
-QUEUE, _COPIES = "the workers' queue in shared memory", "the workers, as copies of its pages"
+QUEUE, COPIES = "the workers' queue in shared memory", "the workers, as copies of its pages"
 
 
 def trace_at(
@@ -103,7 +103,7 @@ def beside_the_first(
         rest = private - sum(part.bytes for part in parts)
         baseline = [part for part in trace.parts if part.role == "baseline"]
         if any(part.activity == INHERITED for part in baseline):
-            yield attrs.evolve(start, bytes=rest, role="unexplained", holder=_COPIES)
+            yield attrs.evolve(start, bytes=rest, role="unexplained", holder=COPIES)
         else:
             yield PeakPart(bytes=min(rest, sum(part.bytes for part in baseline)), role="baseline")
     for queued in (t for t in recording.timelines(series_names.QUEUED) if t.host == host):

@@ -66,7 +66,7 @@ def checkpointing(situation: Situation) -> Iterator[Change]:
 
     yield Change(
         name="checkpointing",
-        advice=f"Checkpoint {what} {how}".rstrip() + ". They then run twice in each step.",
+        advice=f"Checkpoint {what} {how}".rstrip() + ", for up to a third more compute.",
         location=_loop_over(parts[0]),
         replay=replay,
         changes="speed",

@@ -1,4 +1,4 @@
-"""Give a recording's peak its remedies, and an out-of-memory finding the best of them."""
+"""Give a recording's peak its remedies, and the findings of a full device the best of them."""
 
 from collections.abc import Sequence
 
@@ -42,6 +42,9 @@ def advised(
     return with_remedies(peak, situation, plugins)
 
 
-def with_the_best(oom: Finding, peak: Peak) -> Finding:
+def with_the_best(finding: Finding, peak: Peak) -> Finding:
     best = next((each for each in peak.remedies if each.name != Remedy.OF_A_LEAK), None)
-    return attrs.evolve(oom, advice=with_remedy(oom.advice or "", best.advice)) if best else oom
+    # The failure that a job has caught may have been at another moment.
+    if not (best and finding.advice) or finding.evidence.get("caught"):
+        return finding
+    return attrs.evolve(finding, advice=with_remedy(finding.advice, best.advice))

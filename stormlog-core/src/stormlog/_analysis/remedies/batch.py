@@ -90,13 +90,14 @@ def _split(
     is_evaluation = situation.peak.activity == EVALUATION
     has_optimizer = situation.trains or situation.settings_of("optimizer")
     accumulates = bool(has_optimizer) and not is_evaluation
-    has_pairs = any(part.shape == (size, size) for part in parts)
+    pairs = (size, size) if size not in reading.widths(situation) else ()
+    has_pairs = any(part.shape == pairs for part in parts)
 
     def share(part: PeakPart) -> float:
         is_input = part.role == "other arrays" and part.shape is not None and len(part.shape) > 1
         is_input = is_input and repeats.array_bytes(part) == part.bytes
         if grows(part) or (is_input and part.shape and part.shape[0] == size):
-            return kept ** (2 if part.shape == (size, size) else 1)
+            return kept ** (2 if part.shape == pairs else 1)
         return 1
 
     def replay(moment: Moment) -> Iterator[PeakPart]:
@@ -184,7 +185,7 @@ def one_large_input(situation: Situation) -> Iterator[Change]:
     change = Change(
         name="",
         advice="",
-        location=running and reading.outermost_call(running),
+        location=reading.outermost_call(running) if running else None,
         measured_bytes=found.usual_bytes,
     )
     seen = f"{found.name} was {list(found.shape)}, and at other times {list(found.usual_shape)}"

@@ -35,11 +35,13 @@ _ON_DEMAND = {
 
 
 def unused_variables(situation: Situation) -> Iterator[Change]:
-    latest = {each.variables: each for each in situation.events(Unused)}
-    for unused in latest.values():
-        # A later census may have found more of them.
-        if not any({*unused.variables} < {*others} for others in latest):
-            yield from _deleting(situation, unused)
+    """Of the censuses that found one variable unused, the one that saves most."""
+    changes = [(e, each) for e in situation.events(Unused) for each in _deleting(situation, e)]
+    deleted: set[str] = set()
+    for unused, change in sorted(changes, key=lambda pair: situation.after([pair[1]])):
+        if deleted.isdisjoint(unused.variables):
+            deleted.update(unused.variables)
+            yield change
 
 
 def _is_held_by(part: PeakPart, unused: Unused) -> bool:
@@ -60,13 +62,13 @@ def _deleting(situation: Situation, unused: Unused) -> Iterator[Change]:
     def replay(moment: Moment) -> Iterator[PeakPart]:
         calls = moment.running.stack if moment.running else ()
         here = [c.line for c in calls if (c.file, c.function) == (last.file, last.function)]
-        is_needed = min(here) <= last.line if here else moment.activity == LOADING
+        is_needed = min(here) < unused.free_line if here else moment.activity == LOADING
         return iter(moment.parts if is_needed else keeping(kept, is_theirs)(moment))
 
     names = ", ".join(unused.variables)
     yield Change(
         name=f"del {names}",
-        advice=f"Add `del {names}` after this line, which is the last to use"
+        advice=f"Add `del {names}` before line {unused.free_line}. This is the last line to use"
         f" {'them' if unused.variables[1:] else 'it'}.",
         location=last,
         replay=replay,
@@ -77,35 +79,40 @@ def is_joined(part: PeakPart) -> bool:
     return part.operation in _JOINS and not (part.module or is_gathered(part))
 
 
-def _pieces(situation: Situation) -> list[PeakPart]:
-    """Those of the variable that the running line is joining."""
-    running = situation.peak.running
-    if not (running and running.location and is_joined(running)):
-        return []
-    names = re.findall(r"\w+", running.location.source or "")
-    others = situation.parts(lambda part: part.location != running.location and part.holder)
-    held = grouped(others, lambda part: part.holder)
-    named = (held[h] for h in held if re.split(r"[ \[]", h or "")[0].rpartition(".")[2] in names)
-    return max(named, key=total, default=[])
+def _joining(situation: Situation) -> tuple[PeakPart, list[PeakPart]] | None:
+    """A result, and the pieces of the variable that its line names."""
+    held = grouped(situation.parts(lambda part: part.holder), lambda part: part.holder or "")
+    for result in filter(
+        is_joined, filter(None, (*situation.parts(is_joined), situation.peak.running))
+    ):
+        source = (result.location and result.location.source) or ""
+        names = re.findall(r"\w+", source.partition(f"{result.operation}(")[2])
+        for holder in (h for h in held if re.split(r"[ \[]", h)[0].rpartition(".")[2] in names):
+            pieces = [part for part in held[holder] if part.location != result.location]
+            is_one = total(pieces) < 2 * max(repeats.array_bytes(p) or 0 for p in held[holder])
+            if total(pieces) >= 2 * NOTABLE * situation.peak.bytes and not is_one:
+                return result, pieces
+    return None
 
 
 def preallocation(situation: Situation) -> Iterator[Change]:
-    pieces, running = _pieces(situation), situation.peak.running
-    if not (pieces and running) or total(pieces) < 2 * NOTABLE * situation.peak.bytes:
+    if not (found := _joining(situation)):
         return
+    result, pieces = found
+    origins = set(map(repeats.origin, pieces))
 
     def replay(moment: Moment) -> Iterator[PeakPart]:
-        result = total(part for part in moment.parts if part.location == running.location)
-        own = [part for part in moment.parts if repeats.origin(part) in map(repeats.origin, pieces)]
-        # Once the pieces are gone, as much as they took is the result.
-        return iter(keeping(max(1 - result / max(total(own), 1), 0), own.__contains__)(moment))
+        joined = total(part for part in moment.parts if part.location == result.location)
+        own = [part for part in moment.parts if repeats.origin(part) in origins]
+        # What has not been joined yet is the rest of the result.
+        return iter(keeping(max(1 - joined / max(total(own), 1), 0), own.__contains__)(moment))
 
-    name = re.split(r" in ", pieces[0].holder or "")[0]
+    name = (pieces[0].holder or "").partition(" in ")[0]
     yield Change(
         name="preallocation",
-        advice=f"Preallocate the result and write each piece into it, instead of keeping {name}"
-        " and joining them, which holds everything twice.",
-        location=running.location,
+        advice=f"Preallocate the result and write each piece into it. To gather them in {name} and"
+        " join them holds everything twice.",
+        location=result.location,
         replay=replay,
     )
 
@@ -189,7 +196,7 @@ def gathered_predictions(situation: Situation) -> Iterator[Change]:
 
 def reading_on_demand(situation: Situation) -> Iterator[Change]:
     """For the largest data that a variable keeps, unless a simpler remedy frees it."""
-    unused, pieces = situation.events(Unused), _pieces(situation)
+    unused = situation.events(Unused)
 
     def is_data(part: PeakPart) -> bool:
         is_named = part.holder and not part.holder.startswith("the ") and part.location
@@ -198,7 +205,8 @@ def reading_on_demand(situation: Situation) -> Iterator[Change]:
 
     held = grouped(situation.parts(is_data), lambda part: part.holder)
     parts = max(held.values(), key=total, default=[])
-    if pieces or situation.device != HOST or total(parts) < 6 * NOTABLE * situation.peak.bytes:
+    is_large = total(parts) >= 6 * NOTABLE * situation.peak.bytes
+    if situation.device != HOST or not is_large or _joining(situation):
         return
     library = parts[0].library.name if parts[0].library else ""
     library = "numpy" if parts[0].operation == "load" and not library else library

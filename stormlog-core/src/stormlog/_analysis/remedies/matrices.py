@@ -7,8 +7,9 @@ from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.data import is_gathered, is_joined
 from stormlog._analysis.remedies.reading import NOTABLE
 from stormlog._model import repeats
-from stormlog._model.origins.activities import BACKWARD, EVALUATION, OPTIMIZER
+from stormlog._model.origins.activities import BACKWARD, EVALUATION
 from stormlog._model.peak import Moment, PeakPart
+from stormlog._model.records import HOST
 from stormlog._model.remedies import Change, Situation, is_passing, keeping, total
 
 _CHUNKS = 8
@@ -16,7 +17,7 @@ _LOSS = re.compile(r"cross_?entropy|log_softmax|nll_loss|CausalLMLoss|MaskedLMLo
 _HEAD = re.compile(r"(?:^|[._])(?:head|logits|vocab\w*|unembed\w*)$|predictions\.decoder$")
 _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 _OF_SCORES = re.compile(r"softmax|masked_fill|baddbmm")
-_FUSED = re.compile(r"dot_product_attention|sdpa|flash|efficient_attention")
+_FUSED = re.compile(r"scaled_dot_product|sdpa|flash|efficient_attention")
 _LEAST_CLASSES, _LEAST_LENGTH, _LEAST_PAIRED = 500, 128, 1000
 
 
@@ -36,7 +37,7 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
         is_wide = not part.shape or part.shape[-1] >= _LEAST_CLASSES
         return is_passing(part) and is_wide and bool(_LOSS.search(_names(part)))
 
-    losses = situation.parts(lambda part: is_loss(part) and not _is_square(part, 1), NOTABLE)
+    losses = situation.parts(lambda part: is_loss(part) and not _is_pairs(situation, part), NOTABLE)
     if not losses:
         return
     shapes = [p.shape for p in losses if p.shape] + [
@@ -78,19 +79,21 @@ def _is_of_backward(part: PeakPart) -> bool:
 def fused_attention(situation: Situation) -> Iterator[Change]:
     def is_in_attention(part: PeakPart) -> bool:
         names = f"{part.module} {_names(part)}"
-        return is_passing(part) and bool(_ATTENTION.search(names)) and not _FUSED.search(names)
+        return is_passing(part) and bool(_ATTENTION.search(names))
 
     def is_square(part: PeakPart) -> bool:
         # A mask has one head, and the fused kernels need it too.
         heads = (part.shape or ())[-3:-2]
         return _is_square(part, _LEAST_LENGTH) and heads not in ((), (1,)) and is_passing(part)
 
-    squares = situation.parts(lambda p: is_square(p) and not _FUSED.search(_names(p)))
+    if situation.parts(lambda part: _FUSED.search(_names(part))):
+        return
+    squares = situation.parts(is_square)
     modules = {(part.location, part.module) for part in squares}
 
     def is_scores(part: PeakPart) -> bool:
         if part.shape:
-            return is_square(part) and not _FUSED.search(_names(part))
+            return is_square(part)
         is_beside = (part.location, part.module) in modules and part.operation != "linear"
         is_named = _OF_SCORES.search(_names(part)) or "eager_attention" in _names(part)
         return is_in_attention(part) and bool(is_beside or is_named)
@@ -105,7 +108,7 @@ def fused_attention(situation: Situation) -> Iterator[Change]:
     }.get(reading.framework(situation, parts) or "", "a flash attention kernel")
     how = 'attn_implementation="sdpa"' if reading.is_from(parts[0], "transformers") else how
     # Only PyTorch has such a kernel for the CPU.
-    if situation.device == "host" and reading.framework(situation, parts) != "torch":
+    if situation.device == HOST and reading.framework(situation, parts) != "torch":
         return
     largest = max(kind.each_bytes or 0 for kind in repeats.kinds_of(parts))
 
@@ -124,18 +127,19 @@ def fused_attention(situation: Situation) -> Iterator[Change]:
     )
 
 
+def _is_pairs(situation: Situation, part: PeakPart) -> bool:
+    shape = part.shape or ()
+    if not (len(shape) in (2, 3) and shape[0] == shape[1] >= _LEAST_PAIRED):
+        return False
+    # Several of one size that a variable keeps are data, such as images.
+    is_one = part.role == "other arrays" and part.bytes <= 2 * (repeats.array_bytes(part) or 0)
+    is_made = (is_passing(part) or is_one) and part.activity in (None, *reading.IN_A_MODEL)
+    has_head = any(_HEAD.search(each.module or "") for each in situation.peak.parts)
+    return is_made and not has_head and shape[0] not in reading.widths(situation)
+
+
 def pairs_in_blocks(situation: Situation) -> Iterator[Change]:
-    weights = {part.shape for part in situation.peak.parts if part.role == "parameters"}
-
-    def is_pairs(part: PeakPart) -> bool:
-        shape = part.shape or ()
-        is_paired = len(shape) in (2, 3) and shape[0] == shape[1] >= _LEAST_PAIRED
-        is_made = is_passing(part) or (part.role == "other arrays" and not part.activity)
-        # Several of one size that a variable keeps are data, such as images.
-        is_few = is_passing(part) or part.bytes <= 2 * (repeats.array_bytes(part) or 0)
-        return is_paired and is_made and is_few and part.activity != OPTIMIZER
-
-    parts = situation.parts(lambda p: is_pairs(p) and p.shape not in weights, 3 * NOTABLE)
+    parts = situation.parts(lambda part: _is_pairs(situation, part), 3 * NOTABLE)
     if not (parts and (shape := parts[0].shape)):
         return
     functions = {part.location.function for part in parts if part.location} - {"<module>"}
@@ -165,7 +169,7 @@ def one_line_in_slices(situation: Situation) -> Iterator[Change]:
         is_plain = not (part.activity or part.module or is_elsewhere)
         return is_plain and (part.role == "temporaries" or not part.holder)
 
-    line = situation.peak.running and situation.peak.running.location
+    line = situation.peak.running.location if situation.peak.running else None
     parts = situation.parts(lambda p: line and p.location == line and is_brief(p), 6 * NOTABLE)
     if parts and not any(_is_square(part, _LEAST_PAIRED) for part in situation.peak.parts):
         library = parts[0].library

@@ -29,6 +29,12 @@ def framework(situation: Situation, parts: Iterable[PeakPart] = ()) -> str | Non
     return next((name for name in FRAMEWORKS if f"/{name}/" in files), likeliest)
 
 
+def widths(situation: Situation) -> set[int]:
+    """The weights' dimensions. An array that is square in one of these is so by chance."""
+    weights = (part for part in situation.peak.parts if part.role == "parameters")
+    return {size for part in weights for size in part.shape or ()}
+
+
 def outermost_call(part: PeakPart) -> Location | None:
     """The user's line that called the model."""
     users = [call for call in part.stack if call.source or is_user_file(call.file)]

@@ -5,15 +5,25 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from stormlog._analysis.peak.labels import FREED, labelled, with_activations, with_freed
+from stormlog._analysis.peak.processes import COPIES, QUEUE
 from stormlog._analysis.peak.scratch import with_scratch
 from stormlog._analysis.peak.traces import trace_of
 from stormlog._model.events import Advice, Settings, TechniqueSeen
-from stormlog._model.peak import Moment, PartSeen, Peak, PeakPart, PeakTraced, RunnerUpTraced
+from stormlog._model.peak import (
+    Moment,
+    PartSeen,
+    Peak,
+    PeakPart,
+    PeakTraced,
+    RunnerUpTraced,
+    stage_of,
+)
 from stormlog._model.recording import Recording
 from stormlog._model.remedies import Situation, with_parts
 
 # A trace this near to the peak is the peak itself.
 _THE_SAME = 0.97
+_MOST_STAGES = 12
 
 
 def situation_of(
@@ -42,13 +52,12 @@ def situation_of(
         short = request.bytes if peak.short_by_bytes is None else peak.short_by_bytes
         room = last.bytes + request.bytes - short
         last = _with_request(last, request)
-    parts = [part for moment in (last, *others) for part in moment.parts]
     return Situation(
         device=peak.device,
         moments=(last, *others),
         room_bytes=room,
         has_died=has_died,
-        techniques=frozenset({*(e.name for e in recording.events(TechniqueSeen)), *_shown(parts)}),
+        techniques=frozenset(each.name for each in recording.events(TechniqueSeen)),
         settings=tuple(recording.events(Settings, process=peak.process)),
         packages=frozenset(name for each in recording.events(Advice) for name in each.packages),
         steps=steps,
@@ -61,16 +70,16 @@ def situation_of(
 def _other_tops(
     recording: Recording, top: Moment, traces: Sequence[PeakTraced], known: dict[int, PeakPart]
 ) -> Iterator[Moment]:
-    """The highest of each activity. The job's other processes are taken to stay as they were."""
+    """The highest of each stage. Its workers are taken to stay as they were."""
     ordered = sorted(traces, key=lambda event: event.bytes)
-    tops = {known.get(e.running or 0, PeakPart()).activity: e for e in ordered if not e.request}
-    rest = PeakPart(bytes=top.bytes - ordered[-1].bytes)
-    for activity, event in tops.items():
-        if activity != top.activity:
-            moment = _moment(recording, event)
-            # Freed memory is there because of a higher moment, and falls with that.
-            live = (part for part in moment.parts if part.holder != FREED)
-            yield with_parts(moment, live if rest.bytes > 0.1 * top.bytes else (*live, rest))
+    tops = {stage_of(known.get(e.running or 0, PeakPart())): e for e in ordered if not e.request}
+    tops.pop(stage_of(top.running or PeakPart()), None)
+    others = [part for part in top.parts if part.holder in (QUEUE, COPIES)]
+    for event in sorted(tops.values(), key=lambda event: event.bytes)[-_MOST_STAGES:]:
+        moment = _moment(recording, event)
+        # Freed memory is there because of a higher moment, and falls with that.
+        live = (part for part in moment.parts if part.holder != FREED)
+        yield with_parts(moment, (*live, *others))
 
 
 def _moment(recording: Recording, event: PeakTraced) -> Moment:
@@ -87,11 +96,3 @@ def _with_request(moment: Moment, request: PeakPart) -> Moment:
     like = attrs.evolve(like, role="temporaries") if like.role == "unexplained" else like
     granted = attrs.evolve(like, bytes=request.bytes)
     return with_parts(attrs.evolve(moment, running=request), (*moment.parts, granted))
-
-
-def _shown(parts: Sequence[PeakPart]) -> Iterator[str]:
-    """Another tool's file has no census to name the techniques."""
-    if any("checkpoint(" in (call.source or "") for p in parts if p.module for call in p.stack):
-        yield "checkpointing"
-    if any(part.role == "activations" and "16" in (part.dtype or "") for part in parts):
-        yield "low_precision"

@@ -39,13 +39,17 @@ def fused_optimizer(situation: Situation) -> Iterator[Change]:
     weights = situation.parts(lambda part: part.role == "parameters")
     if values.get("fused"):
         return
+    # A loop over the weights copies one or two at a time. More is state that is being made.
+    largest = 2 * max((repeats.array_bytes(part) or 0 for part in weights), default=0)
+    is_loop = not values.get("foreach", situation.device != HOST)
+    in_a_loop = min(largest / total(parts), 1) if largest else 1
     if name in _CAN_FUSE:
-        kept, has_setting = 0.0, situation.settings_of("TrainingArguments") and name == "AdamW"
+        kept = 1 - in_a_loop if is_loop else 0
+        has_setting = situation.settings_of("TrainingArguments") and name == "AdamW"
         how = 'Set optim="adamw_torch_fused"' if has_setting else f"Give {name} fused=True"
         advice = f"{how}, so that its step makes no temporary copies of the weights."
-    elif values.get("foreach", situation.device != HOST):
-        largest = max((repeats.array_bytes(part) or 0 for part in weights), default=0)
-        kept = min(2 * largest / total(parts), 1)
+    elif largest and not is_loop:
+        kept = in_a_loop
         advice = f"Give {name} foreach=False, so that its step copies one weight at a time."
     else:
         return

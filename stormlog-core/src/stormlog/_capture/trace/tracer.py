@@ -3,7 +3,7 @@
 import math
 from _thread import get_ident
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 
@@ -18,7 +18,7 @@ from stormlog._capture.trace.sites import IMPORTS, Site, Sites, Stack
 from stormlog._capture.trace.workers import Starts, watch_multiprocessing
 from stormlog._model.interfaces import Collector, Readings
 from stormlog._model.origins import activities
-from stormlog._model.peak import PeakPart, WorkersStarted
+from stormlog._model.peak import PeakPart, WorkersStarted, stage_of
 from stormlog._model.records import HOST
 from stormlog._process.garbage import FEW
 from stormlog._process.host.levels import Resident, resident_now, rough_mark
@@ -34,8 +34,8 @@ _WHILE_CLIMBING, _AT_THE_TOP = (0.03, 8 * MIB), (0.005, MIB)
 # below this share of the trace's level, and is close while so much of the budget is left.
 _OF_ONE_CLIMB, _ENOUGH_MEANS = 0.9, 0.1
 _TOP_S = 0.1
-# An activity's top is stored from this share of the peak on, and again when it is so much higher.
-_RUNNER_UP_SHARE, _HIGHER_RUNNER_UP = 0.25, 0.05
+# A stage's top is stored from this share of the peak on, and again when it is so much higher.
+_RUNNER_UP_SHARE, _HIGHER_RUNNER_UP, _MOST_STAGES = 0.25, 0.05, 24
 # A census is asked for when this share of the level has been made since the last.
 _UNCOUNTED_SHARE = 0.15
 # Imports that take more than this have made data.
@@ -72,7 +72,7 @@ class Tracer(Collector):
         self._risen_bytes, self._is_rough = 0, False
         self._risen_at, self._imported_bytes = IMPORTS, 0
         self._stored_bytes, self._moved_s = 0, 0.0
-        self._tops: Counter[str | None] = Counter()
+        self._tops: Counter[Hashable] = Counter()
         self._counted: Counter[Site] = Counter()
         self._workers_part: PeakPart | None = None
         self.every_s = 0.0
@@ -140,7 +140,7 @@ class Tracer(Collector):
         # A trifle on a later line does not make that the line of the peak.
         if site is not IMPORTS and (self._risen_bytes >= MIB or self._risen_at is IMPORTS):
             self._risen_at = site
-        if rise < 0 or site.part.activity != risen_at.part.activity:
+        if rise < 0 or stage_of(site.part) != stage_of(risen_at.part):
             self._note_runner_up(accounts, risen_at)
         accounts.move_to(level, site, pacing.means, self._sites.is_still_running)
         is_close = pacing.is_eager and pacing.means > _ENOUGH_MEANS
@@ -161,7 +161,10 @@ class Tracer(Collector):
             escalator.watch_lines(accounts.lines.watch)
 
     def _note_runner_up(self, accounts: Accounts, site: Site) -> None:
-        least = self._tops[site.part.activity] + _HIGHER_RUNNER_UP * self._stored_bytes
+        # A program has many lines, and only its highest few matter.
+        lowest = sorted(self._tops.values())[-_MOST_STAGES:][:1] * (len(self._tops) >= _MOST_STAGES)
+        least = max([self._tops[stage_of(site.part)], *lowest])
+        least += int(_HIGHER_RUNNER_UP * self._stored_bytes)
         is_high = accounts.level.bytes > max(least, _RUNNER_UP_SHARE * self._stored_bytes)
         if is_high and self._stored_bytes and site is not IMPORTS:
             self._emit(accounts, site, is_runner_up=True)
@@ -172,7 +175,7 @@ class Tracer(Collector):
         self._sampler.write_now()
 
     def _emit(self, accounts: Accounts, site: Site, *, is_runner_up: bool = False) -> None:
-        self._tops[site.part.activity] = accounts.level.bytes
+        self._tops[stage_of(site.part)] = accounts.level.bytes
         events = self._sampler.traces.events(
             HOST,
             accounts.level.bytes,

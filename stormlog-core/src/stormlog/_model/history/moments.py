@@ -1,7 +1,7 @@
 """Say what filled a device at one moment of its allocator's history."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -14,17 +14,18 @@ from stormlog._model.history.replay import Block, Replay, replay
 from stormlog._model.history.stacks import Stack, Stacks, is_in
 from stormlog._model.origins.activities import BACKWARD, FORWARD
 from stormlog._model.origins.stacks import made_by
-from stormlog._model.peak import Moment, PartRole, PeakPart
+from stormlog._model.peak import Moment, PartRole, PeakPart, stage_of
 
 # What PyTorch's allocator rounds a request up to.
 _UNIT = 512
 _LEAST_LOOKALIKES, _MOST_SEARCHED = 3, 20_000
+_MOST_STAGES = 6
 _UNKNOWN = PeakPart()
 
 
 def moments_in(snapshot: Mapping[str, Any], device: int, backward_call: Stack = ()) -> list[Moment]:
     """In a snapshot of this process: the highest moment, that of the last failed request, if any,
-    and the highest of each other activity.
+    and the highest of the next few stages, such as the optimizer's step.
 
     `backward_call` is the stack of a `backward()`, for the passes that do not show their own.
     """
@@ -76,13 +77,13 @@ class History:
         )
 
     def runners_up(self) -> list[int]:
-        levels, tops = self._past.allocated, dict[str | None, int]()
+        levels, tops = self._past.allocated, dict[Hashable, int]()
         # Memory that goes on rising is not yet at a top.
         highs = (b for b in self._past.blocks if b.born and _is_top(levels, b.born))
         for block in sorted(highs, key=lambda block: -levels[block.born]):
-            doing = BACKWARD if block in self._passes.of else self._made(block).activity
+            doing = BACKWARD if block in self._passes.of else stage_of(self._made(block))
             tops.setdefault(doing, block.born)
-        return list(tops.values())[1:]
+        return list(tops.values())[1:_MOST_STAGES]
 
     def _origin(self, *stacks: Stack) -> PeakPart:
         """The stacks must stay alive, since they are known by their ids."""

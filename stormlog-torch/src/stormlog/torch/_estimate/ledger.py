@@ -30,6 +30,7 @@ class Block:
     frames: Frames = ()
     # How many steps the optimizer had taken.
     steps: int = 0
+    has_graph: bool = attrs.field(factory=torch.is_grad_enabled)
     # The allocator keeps each stream's memory apart.
     stream: object = attrs.field(factory=lambda: torch.cpu.current_stream())
     # Positions in its device's sequence of allocations and frees.

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from stormlog.torch._estimate import gpu
+from stormlog.torch._estimate.evidence import Evidence
 from stormlog.torch._estimate.ledger import Block, Category
 from stormlog.torch._estimate.outside import Outside
 from stormlog.torch._estimate.values import tensors_in
@@ -32,6 +33,7 @@ class Roles:
         self._history: list[tuple[int, str | None, str | None]] = [(0, None, None)]
         self._stepping = 0
         self.most_steps = 0
+        self.evidence = Evidence()
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def now(self) -> tuple[Category, str | None]:
@@ -97,6 +99,7 @@ class Roles:
 
     def _name(self, root: Any) -> None:
         self._outside.keep_module(root)
+        self.evidence.see(root.modules())
         inside = f"{self._running[-1]}." if self._running else ""
         taken, stem = set(self._names.values()), inside + type(root).__name__
         numbered = (f"{stem}#{number}" for number in itertools.count(2))
@@ -132,6 +135,9 @@ class Roles:
 
     def _before_step(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
         self._outside.keep_optimizer(optimizer)
+        if optimizer not in self._steps:
+            self.evidence.see([optimizer])
+            self.evidence.see_the_rest()
         gpu.choose_kernels(optimizer)
         self._stepping += 1
 

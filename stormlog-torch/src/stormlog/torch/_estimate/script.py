@@ -26,6 +26,7 @@ def estimate_script(
     finish: Callable[[Estimate | StormlogError], NoReturn],
 ) -> NoReturn:
     operations = Operations(AssumedValues())
+    operations.roles.evidence.reads_everything = True
     machine = Machine(device, operations.ledger)
 
     def conclude(ending: str) -> NoReturn:

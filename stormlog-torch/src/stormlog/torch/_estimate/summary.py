@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from stormlog.plugin import HOST, Estimate, Peak, PeakPart, StormlogError, made_by
+from stormlog.plugin import HOST, Estimate, Peak, PeakPart, StormlogError, made_by, with_remedies
 from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.ledger import Block, Frames
 from stormlog.torch._estimate.operations import Operations
@@ -31,8 +31,16 @@ def summarize(operations: Operations) -> Estimate:
     cached = reserved(accounts[device]) if gpus else None
     rank = ", as rank {} of {}".format(*operations.ledger.rank) if operations.ledger.rank else ""
     fullest = f"cuda:{device.index}, the fullest of {len(gpus)} GPUs" if gpus[1:] else "a CUDA GPU"
+    name, steps = f"cuda:{device.index}" if gpus else HOST, operations.roles.most_steps
+    peak = _peak(name, blocks, steps)
+    if peak.bytes:
+        ranks = operations.ledger.rank[1] if operations.ledger.rank else 1
+        situation = operations.roles.evidence.situation(
+            name, accounts[device], part_of, steps=steps, ranks=ranks
+        )
+        peak = with_remedies(peak, situation)
     return Estimate.of(
-        _peak(f"cuda:{device.index}" if gpus else HOST, blocks, operations.roles.most_steps),
+        peak,
         backend=f"PyTorch on {fullest if gpus else 'the CPU'}{rank}",
         modules=_by_module(blocks),
         reserved_bytes=cached and cached.peak_bytes,
@@ -106,8 +114,8 @@ def _notes(operations: Operations, device: Any, cached: Reserved | None) -> Iter
     if rank := operations.ledger.rank:
         left_out = sorted({"the buffers of NCCL or Gloo", *operations.ledger.left_out})
         yield (
-            f"Only rank {rank[0]} ran, and the others were taken to hold the same values. The figure"
-            f" leaves out {' and '.join(left_out)}."
+            f"Only rank {rank[0]} ran, and the others were taken to hold the same values. The"
+            f" figure leaves out {' and '.join(left_out)}."
         )
     if operations.has_modelled:
         yield "The workspaces of the CPU's kernels are modelled, not measured."
