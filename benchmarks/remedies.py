@@ -7,6 +7,8 @@ remedy's words ask for, so a program whose first remedy is another one counts as
 """
 
 import json
+import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -125,7 +127,7 @@ PROGRAMS = [
 ]
 
 
-def analysis(program: Program, edits: dict[str, str]) -> dict[str, Any]:
+def analysis(program: Program, edits: dict[str, str], advice: str = "") -> dict[str, Any]:
     script, *arguments = program.command.split()
     source = (JOBS / script).read_text()
     for old, new in edits.items():
@@ -135,7 +137,8 @@ def analysis(program: Program, edits: dict[str, str]) -> dict[str, Any]:
         Path(folder, script).write_text(source)
         launcher = SIMULATED if program.name.startswith("gpu") else []
         run = [*launcher, *STORMLOG, "run", "-o", "recording", script, *arguments]
-        subprocess.run(run, cwd=folder, capture_output=True, check=True)
+        variables = os.environ | dict(re.findall(r"(MALLOC_\w+)=(\d+)", advice))
+        subprocess.run(run, cwd=folder, env=variables, capture_output=True, check=True)
         analyze = [*STORMLOG, "analyze", "recording", "--format", "json"]
         return json.loads(subprocess.check_output(analyze, cwd=folder))
 
@@ -146,7 +149,7 @@ def row(program: Program) -> str:
     cells = [program.name, f"{before['peak_bytes'] / MIB:,.0f}", first["name"]]
     if first["name"] != program.remedy:
         return " | ".join([*cells, "", "", f"miss: the edit is for {program.remedy}"])
-    real = before["peak_bytes"] - analysis(program, program.edits)["peak_bytes"]
+    real = before["peak_bytes"] - analysis(program, program.edits, first["advice"])["peak_bytes"]
     if (predicted := first["saves_bytes"]) is None:
         return " | ".join([*cells, "unknown", f"{real / MIB:,.0f}", "miss"])
     error = f"{predicted / real - 1:+.0%}"

@@ -5,7 +5,7 @@ import tempfile
 import torch
 from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
 
-config = BertConfig(12_000, 64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=128)
+config = BertConfig(vocab_size=12_000, hidden_size=96, num_hidden_layers=1, intermediate_size=128)
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(12_000, (240, 32))]
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(folder, report_to=[], use_cpu=True, disable_tqdm=True)

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 class Volumes(Dataset):
     def __len__(self):
-        return 400
+        return 600
 
     def __getitem__(self, index):
         return torch.full((96, 128, 128), float(index))

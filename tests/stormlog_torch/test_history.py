@@ -78,6 +78,8 @@ def test_a_peak_of_microseconds_in_one_late_step_is_exact(run):
     assert (peak.step, peak.activity) == (4, "the backward pass")
     assert not any(part.sampled for part in peak.parts)
     assert job.notes == []
+    chunked = next(each for each in peak.remedies if each.name == "a chunked loss")
+    assert chunked.saves_bytes / MIB == pytest.approx(3.5 * 1024, rel=0.02)
 
 
 def test_a_backward_pass_that_is_given_its_gradient_has_its_line_and_its_module(run):

@@ -13,8 +13,8 @@ from stormlog._model.unseen import completed
 from stormlog._plugins.discovery import Plugin, discover
 
 # What a saved byte is worth, by what else the change does.
-_WORTH = {None: 1.0, "speed": 0.8, "results": 0.5}
-_WORTH_IF_DRASTIC = 0.5
+_WORTH = {None: 1.0, "speed": 0.8, "results": 0.35}
+_WORTH_IF_DRASTIC = 0.4
 # A remedy for less is not worth its line.
 _LEAST_SHARE, _LEAST_BYTES = 0.03, MIB
 # An allocator cannot use quite all of its room.

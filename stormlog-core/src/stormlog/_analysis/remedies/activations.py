@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from stormlog._analysis.remedies import reading
+from stormlog._analysis.remedies.heap import with_the_heap
 from stormlog._analysis.remedies.reading import NOTABLE
 from stormlog._model import repeats
 from stormlog._model.observations import Census
@@ -64,13 +65,14 @@ def checkpointing(situation: Situation) -> Iterator[Change]:
             if _runs_again(moment, name):
                 yield PeakPart(bytes=saved // segments, role="activations", activity=FORWARD)
 
-    yield Change(
+    change = Change(
         name="checkpointing",
         advice=f"Checkpoint {what} {how}".rstrip() + ", for up to a third more compute.",
         location=_loop_over(parts[0]),
         replay=replay,
         changes="speed",
     )
+    yield with_the_heap(situation, change)
 
 
 def _input_bytes(kinds: list[repeats.Kind], blocks: int) -> float:

@@ -8,8 +8,8 @@ import attrs
 from stormlog._analysis.peak.occasion import larger_input
 from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.data import is_gathered
+from stormlog._analysis.remedies.heap import with_the_heap
 from stormlog._model import repeats
-from stormlog._model.observations import Census
 from stormlog._model.origins.activities import BACKWARD, EVALUATION, FORWARD
 from stormlog._model.peak import Moment, PeakPart
 from stormlog._model.records import Location
@@ -64,7 +64,11 @@ def _batch_size(situation: Situation, parts: list[PeakPart]) -> int | None:
     """The job's own setting, or else the least first dimension, if the arrays bear it out."""
     shaped = [part for part in parts if part.shape]
     firsts = {part.shape[0] for part in shaped if part.shape}
-    named = {s[0] for census in situation.events(Census) for s in census.shapes.values() if s}
+    named = reading.named_shapes(situation)
+    # A batch of sequences is often flattened.
+    inputs = {s[0] for s in named if s[1:] and firsts & {s[0], s[0] * s[1]}} - reading.widths(
+        situation
+    )
     kind = "eval" if situation.peak.activity == EVALUATION else "train"
     own = [s.values.get(f"per_device_{kind}_batch_size") for s in situation.settings]
     own += sorted({s.values.get("batch_size") or 0 for s in situation.settings}, reverse=True)
@@ -74,7 +78,7 @@ def _batch_size(situation: Situation, parts: list[PeakPart]) -> int | None:
         whole = total(part for part in shaped if part.shape and part.shape[0] % size == 0)
         return whole >= _OF_THE_BATCH * total(shaped)
 
-    sizes = (*(n for n in own if n in firsts or n in named), *sorted(large), *own)
+    sizes = (*(n for n in own if n in firsts | inputs), *sorted(large | inputs), *own)
     return next((size for size in sizes if size and is_borne_out(size)), None)
 
 
@@ -114,13 +118,14 @@ def _split(
     advice = f"Lower the {what} size {to}{_how(situation, smaller, count, accumulates)}."
     if has_pairs:
         advice += " Each sample then meets fewer others."
-    return Change(
+    change = Change(
         name="a smaller batch",
         advice=advice,
         location=_batch_line(situation, parts, size, is_evaluation),
         replay=replay,
         changes="results" if has_pairs else "speed",
     )
+    return with_the_heap(situation, change, kept)
 
 
 def _how(situation: Situation, smaller: int | None, count: int, accumulates: bool) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stormlog._analysis.peak.labels import FREED
-from stormlog._analysis.peak.processes import QUEUE
+from stormlog._analysis.peak.processes import COPIES, QUEUE
 from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.reading import NOTABLE
 from stormlog._model import repeats
@@ -12,11 +12,9 @@ from stormlog._model.observations import Unused
 from stormlog._model.origins.activities import LOADING
 from stormlog._model.peak import Moment, PeakPart
 from stormlog._model.recording import grouped
-from stormlog._model.records import HOST
 from stormlog._model.remedies import Change, Situation, keeping, total
 
 _JOINS = ("concatenate", "concat", "cat", "stack", "vstack", "hstack", "array", "asarray", "tensor")
-_DATA = ("other arrays", "objects", "unexplained")
 # By holder: the change, the share of the buffer that stays, and what else it changes.
 _BUFFERS = {
     "the buffer of shuffle()": (
@@ -26,11 +24,6 @@ _BUFFERS = {
     ),
     "the buffer of cache()": ("Give cache() a filename, so that it keeps the data on disk.", 0.0),
     "the buffer of prefetch()": ("Halve the buffer_size of prefetch().", 0.5),
-}
-_ON_DEMAND = {
-    "PIL": "Decode each image when its batch is made, as with_transform or __getitem__ can",
-    "pandas": "Read only the columns that you need, or in chunks",
-    "numpy": 'Read it a batch at a time, as np.load(mmap_mode="r") lets you',
 }
 
 
@@ -44,20 +37,20 @@ def unused_variables(situation: Situation) -> Iterator[Change]:
             yield change
 
 
-def _is_held_by(part: PeakPart, unused: Unused) -> bool:
+def is_held_by(part: PeakPart, unused: Unused) -> bool:
     holder = part.holder or ""
     return holder.endswith(unused.scope) and re.split(r"\W", holder)[0] in unused.variables
 
 
 def _deleting(situation: Situation, unused: Unused) -> Iterator[Change]:
-    parts = situation.parts(lambda part: _is_held_by(part, unused), NOTABLE)
+    parts = situation.parts(lambda part: is_held_by(part, unused), NOTABLE)
     if not (parts and (size := unused.bytes.get(situation.device))):
         return
     last, lines = unused.last_use, {part.location for part in parts}
     kept = max(1 - size / total(parts), 0)
 
     def is_theirs(part: PeakPart) -> bool:
-        return _is_held_by(part, unused) or (not part.holder and part.location in lines)
+        return is_held_by(part, unused) or (not part.holder and part.location in lines)
 
     def replay(moment: Moment) -> Iterator[PeakPart]:
         calls = moment.running.stack if moment.running else ()
@@ -79,7 +72,7 @@ def is_joined(part: PeakPart) -> bool:
     return part.operation in _JOINS and not (part.module or is_gathered(part))
 
 
-def _joining(situation: Situation) -> tuple[PeakPart, list[PeakPart]] | None:
+def joining(situation: Situation) -> tuple[PeakPart, list[PeakPart]] | None:
     """A result, and the pieces of the variable that its line names."""
     held = grouped(situation.parts(lambda part: part.holder), lambda part: part.holder or "")
     for result in filter(
@@ -96,7 +89,7 @@ def _joining(situation: Situation) -> tuple[PeakPart, list[PeakPart]] | None:
 
 
 def preallocation(situation: Situation) -> Iterator[Change]:
-    if not (found := _joining(situation)):
+    if not (found := joining(situation)):
         return
     result, pieces = found
     origins = set(map(repeats.origin, pieces))
@@ -140,6 +133,19 @@ def loader_queue(situation: Situation) -> Iterator[Change]:
         replay=keeping(kept, lambda part: part.holder == QUEUE),
         changes="speed",
     )
+
+
+def fewer_workers(situation: Situation) -> Iterator[Change]:
+    parts = situation.parts(lambda part: part.holder == COPIES, 2 * NOTABLE)
+    if parts:
+        setting = "num_workers" if reading.is_from(parts[0], "torch") else "the number of workers"
+        yield Change(
+            name="fewer workers",
+            advice=f"Halve {setting}. Each has copied the pages of the objects that it has read.",
+            location=parts[0].location,
+            replay=keeping(0.5, lambda part: part.holder in (COPIES, QUEUE)),
+            changes="speed",
+        )
 
 
 def pipeline_buffers(situation: Situation) -> Iterator[Change]:
@@ -192,32 +198,3 @@ def gathered_predictions(situation: Situation) -> Iterator[Change]:
             location=reading.outermost_call(parts[0]),
             replay=keeping(0, is_kept),
         )
-
-
-def reading_on_demand(situation: Situation) -> Iterator[Change]:
-    """For the largest data that a variable keeps, unless a simpler remedy frees it."""
-    unused = situation.events(Unused)
-
-    def is_data(part: PeakPart) -> bool:
-        is_named = part.holder and not part.holder.startswith("the ") and part.location
-        is_otherwise_freed = any(_is_held_by(part, each) for each in unused)
-        return bool(is_named) and part.role in _DATA and not (part.activity or is_otherwise_freed)
-
-    held = grouped(situation.parts(is_data), lambda part: part.holder)
-    parts = max(held.values(), key=total, default=[])
-    is_large = total(parts) >= 6 * NOTABLE * situation.peak.bytes
-    if situation.device != HOST or not is_large or _joining(situation):
-        return
-    library = parts[0].library.name if parts[0].library else ""
-    library = "numpy" if parts[0].operation == "load" and not library else library
-    lines = {part.location for part in parts}
-    how = _ON_DEMAND.get(library, "Make or read it a piece at a time, as it is needed")
-    yield Change(
-        name="reading on demand",
-        advice=f"{parts[0].holder} holds all of its data at once. {how}.",
-        location=parts[0].location,
-        # Only the user knows how much of it the job needs at a time.
-        replay=keeping(0, lambda part: part.location in lines) if library == "PIL" else None,
-        changes="speed",
-        is_drastic=True,
-    )

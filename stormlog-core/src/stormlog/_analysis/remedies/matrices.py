@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stormlog._analysis.remedies import reading
-from stormlog._analysis.remedies.data import is_gathered, is_joined
+from stormlog._analysis.remedies.heap import with_the_heap
 from stormlog._analysis.remedies.reading import NOTABLE
 from stormlog._model import repeats
 from stormlog._model.origins.activities import BACKWARD, EVALUATION
@@ -14,6 +14,7 @@ from stormlog._model.remedies import Change, Situation, is_passing, keeping, tot
 
 _CHUNKS = 8
 _LOSS = re.compile(r"cross_?entropy|log_softmax|nll_loss|CausalLMLoss|MaskedLMLoss", re.IGNORECASE)
+_IN_CHUNKS = re.compile(r"chunk|\.split\(")
 _HEAD = re.compile(r"(?:^|[._])(?:head|logits|vocab\w*|unembed\w*)$|predictions\.decoder$")
 _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 _OF_SCORES = re.compile(r"softmax|masked_fill|baddbmm")
@@ -37,8 +38,9 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
         is_wide = not part.shape or part.shape[-1] >= _LEAST_CLASSES
         return is_passing(part) and is_wide and bool(_LOSS.search(_names(part)))
 
-    losses = situation.parts(lambda part: is_loss(part) and not _is_pairs(situation, part), NOTABLE)
-    if not losses:
+    losses = situation.parts(lambda part: is_loss(part) and not is_pairs(situation, part), NOTABLE)
+    calls = (c for each in situation.moments for p in each.parts if is_loss(p) for c in p.stack)
+    if not losses or any(_IN_CHUNKS.search(call.source or "") for call in calls):
         return
     shapes = [p.shape for p in losses if p.shape] + [
         p.shape for p in situation.peak.parts if p.shape and _HEAD.search(p.module or "")
@@ -60,16 +62,25 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
 
     is_library = reading.is_from(losses[0], "transformers")
     forward = next((part for part in losses if part.activity != BACKWARD), losses[0])
-    each = "jax.checkpoint" if reading.framework(situation, losses) == "jax" else "checkpoint()"
-    how = f", each under {each}" if situation.trains and forward.activity != EVALUATION else ""
+    is_trained = situation.trains and forward.activity != EVALUATION
+    how = _recomputed(situation, losses) if is_trained else ""
     other = ", such as Liger's (use_liger_kernel=True)" if is_library else ""
-    yield Change(
+    change = Change(
         name="a chunked loss",
         advice=f"Compute the logits and the loss together in {_CHUNKS} chunks of rows{how}, or use"
         f" a fused linear cross-entropy{other}.",
         location=forward.location,
         replay=replay,
     )
+    yield with_the_heap(situation, change, 1 / _CHUNKS)
+
+
+def _recomputed(situation: Situation, parts: list[PeakPart]) -> str:
+    """Or autograd would keep every piece."""
+    if "checkpointing" in situation.techniques:
+        return ", each recomputed as the blocks are"
+    tools = {"jax": "jax.checkpoint", "tensorflow": "tf.recompute_grad"}
+    return f", each under {tools.get(reading.framework(situation, parts) or '', 'checkpoint()')}"
 
 
 def _is_of_backward(part: PeakPart) -> bool:
@@ -127,19 +138,23 @@ def fused_attention(situation: Situation) -> Iterator[Change]:
     )
 
 
-def _is_pairs(situation: Situation, part: PeakPart) -> bool:
+def is_pairs(situation: Situation, part: PeakPart) -> bool:
     shape = part.shape or ()
-    if not (len(shape) in (2, 3) and shape[0] == shape[1] >= _LEAST_PAIRED):
+    if len(shape) not in (2, 3) or min(shape[:2]) < _LEAST_PAIRED:
+        return False
+    others = reading.named_shapes(situation)
+    lengths = {each[0] for each in others if each and each[:2] != shape[:2]}
+    if not (shape[0] == shape[1] or lengths >= {*shape[:2]}):
         return False
     # Several of one size that a variable keeps are data, such as images.
     is_one = part.role == "other arrays" and part.bytes <= 2 * (repeats.array_bytes(part) or 0)
     is_made = (is_passing(part) or is_one) and part.activity in (None, *reading.IN_A_MODEL)
     has_head = any(_HEAD.search(each.module or "") for each in situation.peak.parts)
-    return is_made and not has_head and shape[0] not in reading.widths(situation)
+    return is_made and not has_head and shape[1] not in reading.widths(situation)
 
 
 def pairs_in_blocks(situation: Situation) -> Iterator[Change]:
-    parts = situation.parts(lambda part: _is_pairs(situation, part), 3 * NOTABLE)
+    parts = situation.parts(lambda part: is_pairs(situation, part), 3 * NOTABLE)
     if not (parts and (shape := parts[0].shape)):
         return
     functions = {part.location.function for part in parts if part.location} - {"<module>"}
@@ -150,8 +165,7 @@ def pairs_in_blocks(situation: Situation) -> Iterator[Change]:
         return part.shape == shape or bool(not part.shape and is_near and is_passing(part))
 
     has_graph = any(part.activity == BACKWARD or part.role == "activations" for part in parts)
-    tool = "jax.checkpoint" if reading.framework(situation, parts) == "jax" else "a checkpoint"
-    how = f", each under {tool}" if has_graph else ", and keep only what you need of each"
+    how = _recomputed(situation, parts) if has_graph else ", and keep only what you need of each"
     yield Change(
         name="pairs in blocks",
         advice=f"Compute this {shape[0]:,} by {shape[1]:,} matrix of all pairs in {_CHUNKS} blocks"
@@ -159,24 +173,3 @@ def pairs_in_blocks(situation: Situation) -> Iterator[Change]:
         location=min(filter(None, lines), key=lambda each: each.line, default=None),
         replay=keeping(1 / _CHUNKS, is_of_them),
     )
-
-
-def one_line_in_slices(situation: Situation) -> Iterator[Change]:
-    """Whether that line's work can be divided is not known, so the saving is not either."""
-
-    def is_brief(part: PeakPart) -> bool:
-        is_elsewhere = is_joined(part) or is_gathered(part) or _is_square(part, _LEAST_PAIRED)
-        is_plain = not (part.activity or part.module or is_elsewhere)
-        return is_plain and (part.role == "temporaries" or not part.holder)
-
-    line = situation.peak.running.location if situation.peak.running else None
-    parts = situation.parts(lambda p: line and p.location == line and is_brief(p), 6 * NOTABLE)
-    if parts and not any(_is_square(part, _LEAST_PAIRED) for part in situation.peak.parts):
-        library = parts[0].library
-        where = f", inside {library.name}," if library else ""
-        yield Change(
-            name="smaller chunks",
-            advice=f"Give this line its input in smaller chunks: it needs{where} far more than"
-            " any variable keeps.",
-            location=line,
-        )

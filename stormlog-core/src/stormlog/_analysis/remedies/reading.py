@@ -1,16 +1,18 @@
 """What several rules read from a peak's parts."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from stormlog._model.events import Settings
+from stormlog._model.observations import Census
 from stormlog._model.origins.activities import BACKWARD, EVALUATION, FORWARD
 from stormlog._model.peak import PeakPart
 from stormlog._model.records import Location
-from stormlog._model.remedies import Situation
-from stormlog._model.source import is_user_file
+from stormlog._model.remedies import Situation, total
 
 # Of the peak. Less is no evidence for a remedy.
 NOTABLE = 0.05
+_MUCH = 0.3
 IN_A_MODEL = (FORWARD, BACKWARD, EVALUATION)
 FRAMEWORKS = ("torch", "jax", "tensorflow")
 
@@ -29,6 +31,18 @@ def framework(situation: Situation, parts: Iterable[PeakPart] = ()) -> str | Non
     return next((name for name in FRAMEWORKS if f"/{name}/" in files), likeliest)
 
 
+def is_much(situation: Situation, parts: Iterable[PeakPart]) -> bool:
+    """Enough for a remedy that is only a direction."""
+    own = total(part for part in situation.peak.parts if part.role != "baseline")
+    return total(parts) >= max(_MUCH * own, NOTABLE * situation.peak.bytes)
+
+
+def named_shapes(situation: Situation) -> set[tuple[int, ...]]:
+    """Of the arrays in the user's variables, and of those that no model has made."""
+    named = {shape for census in situation.events(Census) for shape in census.shapes.values()}
+    return named | {p.shape for p in situation.peak.parts if p.shape and not p.activity}
+
+
 def widths(situation: Situation) -> set[int]:
     """The weights' dimensions. An array that is square in one of these is so by chance."""
     weights = (part for part in situation.peak.parts if part.role == "parameters")
@@ -37,9 +51,9 @@ def widths(situation: Situation) -> set[int]:
 
 def outermost_call(part: PeakPart) -> Location | None:
     """The user's line that called the model."""
-    users = [call for call in part.stack if call.source or is_user_file(call.file)]
-    outside = [call for call in users if call.function not in ("forward", "__call__")]
-    return outside[-1] if outside else part.location
+    outside = takewhile(lambda call: call.function not in ("forward", "__call__"), part.stack)
+    users = [call for call in outside if call.source]
+    return users[-1] if users else part.location
 
 
 def line_of(settings: Sequence[Settings], *, is_last: bool = False) -> Location | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stormlog._analysis.remedies import activations, batch, data, matrices, weights
+from stormlog._analysis.remedies import activations, batch, data, directions, matrices, weights
 from stormlog._model.remedies import Change, Situation
 
 _RULES = (
@@ -15,17 +15,20 @@ _RULES = (
     matrices.chunked_loss,
     matrices.fused_attention,
     matrices.pairs_in_blocks,
-    matrices.one_line_in_slices,
     weights.fused_optimizer,
     weights.smaller_optimizer,
+    weights.half_precision,
+    weights.loading_in_place,
     weights.sharding,
     weights.donation,
     data.unused_variables,
     data.preallocation,
     data.loader_queue,
+    data.fewer_workers,
     data.pipeline_buffers,
     data.gathered_predictions,
-    data.reading_on_demand,
+    directions.one_line_in_slices,
+    directions.holding_less,
 )
 
 

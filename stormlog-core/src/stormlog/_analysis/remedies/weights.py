@@ -7,7 +7,7 @@ from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.reading import NOTABLE
 from stormlog._model import repeats
 from stormlog._model.events import Compilation
-from stormlog._model.origins.activities import BACKWARD, FORWARD, OPTIMIZER
+from stormlog._model.origins.activities import BACKWARD, EVALUATION, FORWARD, LOADING, OPTIMIZER
 from stormlog._model.peak import Moment, PeakPart
 from stormlog._model.records import HOST, Location
 from stormlog._model.remedies import Change, Situation, is_passing, keeping, scaled, total
@@ -86,6 +86,41 @@ def smaller_optimizer(situation: Situation) -> Iterator[Change]:
         location=_optimizer_line(situation, parts),
         replay=lambda moment: scaled(moment, share),
         changes="results",
+    )
+
+
+def half_precision(situation: Situation) -> Iterator[Change]:
+    """For a job that only runs its model."""
+    parts = situation.parts(lambda p: p.role == "parameters" and p.dtype == "float32", 4 * NOTABLE)
+    may_train = (
+        situation.trains or situation.settings_of("optimizer") or situation.events(Compilation)
+    )
+    if parts and not may_train and situation.peak.activity in (FORWARD, EVALUATION):
+        yield Change(
+            name="half precision",
+            advice="Make or load the weights in bfloat16. They are in float32, and are not trained.",
+            location=parts[0].location,
+            replay=keeping(0.5, lambda part: part.role == "parameters" or is_passing(part)),
+            changes="results",
+        )
+
+
+def loading_in_place(situation: Situation) -> Iterator[Change]:
+    def is_loaded(part: PeakPart) -> bool:
+        is_copy = part.role not in _OF_THE_MODEL and part.operation == "load"
+        return is_copy and part.activity == LOADING
+
+    parts = situation.parts(is_loaded, 2 * NOTABLE)
+    # Later than that, `del` frees it.
+    if not parts or situation.peak.activity != LOADING or not situation.most("parameters"):
+        return
+    on_the_host = "mmap=True, and load_state_dict assign=True"
+    how = on_the_host if situation.device == HOST else 'map_location="cpu"'
+    yield Change(
+        name="loading in place",
+        advice=f"Give torch.load {how}, so that the weights are not there twice.",
+        location=parts[0].location,
+        replay=keeping(0, is_loaded),
     )
 
 

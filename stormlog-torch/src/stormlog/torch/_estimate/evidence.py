@@ -49,7 +49,7 @@ class Evidence:
         parts = [part for moment in moments for part in moment.parts]
         techniques = {each for each in self._found if isinstance(each, str)}
         # The second run of a checkpoint is the only graph that a backward pass builds.
-        if any(part.role == "activations" and part.activity == _BACKWARD for part in parts):
+        if any(p.role == "activations" and p.activity == _BACKWARD and p.module for p in parts):
             techniques.add("checkpointing")
         return Situation(
             device=device,
