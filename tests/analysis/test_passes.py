@@ -168,3 +168,17 @@ def test_a_job_killed_in_its_first_pass_gets_no_forecast_and_no_leak(tmp_path):
     assert run.report["status"] == "killed"
     assert [finding for finding in run.report["findings"] if finding["kind"] == "leak"] == []
     assert "at this rate" not in run.process.stderr
+
+
+@pytest.mark.parametrize(("kept_mib", "kinds"), [(0, []), (2500, ["leak"])])
+def test_a_slow_start_and_four_steps_are_a_leak_only_if_the_steps_keep_memory(
+    tmp_path, kept_mib, kinds
+):
+    step = [12000, 18000, 22000, 24000, 19000, 15000, 12500, 21000, 26000, 17000, 14500, 14500]
+    start = [*np.linspace(300, 3600, 15), *np.linspace(3600, 12000, 50)]
+    levels = [*start, *(level + n * kept_mib for n in range(3) for level in step), 3600]
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("allocated_bytes", "cuda:0"), [level * MIB for level in levels])
+    steps = Series("steps", unit="steps", kind="counter")
+    builder.samples(steps, [1, 2, 3, 4], start_s=6.45, interval_s=1.2)
+    assert [each.kind for each in stormlog.analyze(builder.finish()).findings] == kinds

@@ -11,7 +11,7 @@ from stormlog._model.recording import grouped
 from stormlog._model.records import Location
 from stormlog._model.remedies import total
 
-_LEAST_REPEATS = 4
+_LEAST_REPEATS, _LARGE_KIND = 4, 0.08
 
 
 def array_bytes(part: PeakPart) -> int | None:
@@ -54,6 +54,12 @@ def kinds_of(parts: Iterable[PeakPart]) -> list[Kind]:
             shaped[sizes[0]] += [part for part in alike if not array_bytes(part)]
         kinds += [Kind(shaped[size], size) for size in sizes] or [Kind(alike, None)]
     return sorted(kinds, key=lambda kind: -kind.bytes)
+
+
+def fewest(kinds: list[Kind]) -> int:
+    """How many blocks have made these: the least count of a large kind, or 0 if none has one."""
+    least = _LARGE_KIND * sum(kind.bytes for kind in kinds)
+    return min((kind.count for kind in kinds if kind.count and kind.bytes >= least), default=0)
 
 
 def stack_of(part: PeakPart) -> str | None:

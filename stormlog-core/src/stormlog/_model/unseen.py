@@ -38,12 +38,12 @@ def _with_all_blocks(situation: Situation) -> Moment:
     peak = situation.peak
     name = peak.running and repeats.stack_of(peak.running)
     kinds = repeats.kinds_of(repeats.repeated_activations(peak).get(name, ()) if name else ())
-    # If a block keeps several arrays of this kind, or a longer list is meant, this falls short.
-    reached = (kinds[0].count or 0) if kinds and peak.activity != BACKWARD else 0
+    # If a block keeps several of every large kind, or a longer list is meant, this falls short.
+    reached = repeats.fewest(kinds) if peak.activity != BACKWARD else 0
     blocks = next((count for count in situation.block_counts if count >= reached), 0)
     if reached < 2 or not blocks:
         return peak
-    each = [part for kind in kinds if (kind.count or 0) > reached / 2 for part in kind.parts]
+    each = [part for kind in kinds if (kind.count or reached) > reached / 2 for part in kind.parts]
     return with_parts(peak, keeping(blocks / reached, each.__contains__)(peak))
 
 

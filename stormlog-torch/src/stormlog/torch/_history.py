@@ -114,7 +114,9 @@ class History(FrameworkCollector):
             each.has_failed or each.wanted_bytes > _MUCH_HIGHER * each.stored_bytes
             for each in self._devices.values()
         )
-        reserve_s = 0 if is_news else _FOR_LOOKS_S / 2
+        # Memory doubles only a few times, so that is worth a debt.
+        has_doubled = any(e.wanted_bytes > 2 * e.stored_bytes for e in self._devices.values())
+        reserve_s = -2 * _FOR_LOOKS_S if has_doubled else 0 if is_news else _FOR_LOOKS_S / 2
         return monotonic() > self._due_s and self._for_looks.credit_s > reserve_s
 
     def _is_affordable(self) -> bool:

@@ -15,6 +15,7 @@ from stormlog._analysis.leak.trend import (
     growth_of,
     is_kept,
     is_one_steps,
+    is_the_first_steps,
     may_be_a_tooth,
 )
 from stormlog._analysis.status import ending_of
@@ -59,6 +60,8 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
             if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
                 growth, ends_in_death = earlier, False
             if growth and is_one_steps(timeline, growth, steps, end_s):
+                continue
+            if growth and is_the_first_steps(timeline, growth, steps):
                 continue
             if growth and not _may_be_start_up(recording, process, growth):
                 found = explain(recording, process, timeline, growth)

@@ -76,6 +76,15 @@ def is_one_steps(timeline: Timeline, growth: Growth, steps: Timeline | None, end
     return bool(after > 1 and growth.duration_s < STEPS_OF_A_TREND * np.diff(counted_s)[-1])
 
 
+def is_the_first_steps(timeline: Timeline, growth: Growth, steps: Timeline | None) -> bool:
+    """Whether it is a short job's way from its weights to its optimizer's state, and no further."""
+    counted_s = steps.times_s[np.diff(steps.values, prepend=0) != 0] if steps else np.empty(0)
+    if len(counted_s) < 3 or not growth.start_s < counted_s[0] < growth.end_s <= counted_s[-1]:
+        return False
+    second, last = (min(_lows(timeline, *span)[1]) for span in (counted_s[:2], counted_s[-2:]))
+    return last - second < 0.1 * growth.bytes
+
+
 def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
     """How far a timeline's usual level moved over a span, for a series that may be noisy."""
     quarter_s = (end_s - start_s) / 4

@@ -41,7 +41,7 @@ def checkpointing(situation: Situation) -> Iterator[Change]:
     tool = "transformers" if reading.is_from(parts[0], "transformers") else None
     how = _CHECKPOINTING.get(tool or reading.framework(situation, parts) or "", "")
     kinds = repeats.kinds_of(parts)
-    counts = [kinds[0].count, *situation.block_counts[-1:] * bool(name)]
+    counts = [repeats.fewest(kinds), *situation.block_counts[-1:] * bool(name)]
     blocks = min(filter(None, counts), default=0)
     if blocks == 1:
         return
@@ -68,7 +68,7 @@ def checkpointing(situation: Situation) -> Iterator[Change]:
     change = Change(
         name="checkpointing",
         advice=f"Checkpoint {what} {how}".rstrip() + ", for up to a third more compute.",
-        location=_loop_over(parts[0]),
+        location=(reading.trainers_line(situation) if tool else None) or _loop_over(parts[0]),
         replay=replay,
         changes="speed",
     )
@@ -160,6 +160,7 @@ def mixed_precision(situation: Situation) -> Iterator[Change]:
     }.get(name or "", "Compute in bfloat16")
     how = "Set bf16=True" if situation.settings_of("TrainingArguments") else how
     how = 'Set precision="bf16-mixed"' if situation.settings_of("Trainer") else how
+    forward = next((part for part in parts if part.activity != BACKWARD), parts[0])
     copies = situation.most("parameters") // 2
 
     def share(part: PeakPart) -> float:
@@ -175,7 +176,7 @@ def mixed_precision(situation: Situation) -> Iterator[Change]:
     yield Change(
         name="mixed precision",
         advice=f"{how}. All is in float32 now.",
-        location=reading.outermost_call(next((p for p in parts if p.module), parts[0])),
+        location=reading.trainers_line(situation) or reading.outermost_call(forward),
         replay=replay,
         changes="results",
     )

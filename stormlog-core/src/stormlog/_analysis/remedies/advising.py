@@ -24,9 +24,9 @@ def advised(
     steps: int,
     ranks: int,
 ) -> Peak:
-    """Where a leak has made most of the peak, any other remedy would only put off the end."""
+    """Where a leak's holder has most of the peak, any other remedy would only put off the end."""
     own = sum(part.bytes for part in peak.parts if part.role != "baseline")
-    leaks = (f for f in findings if f.kind == "leak" and f.severity != "info" and f.advice)
+    leaks = (f for f in findings if f.kind == "leak" and f.severity != "info" and f.holder)
     for leak in (f for f in leaks if f.device == peak.device and (f.bytes or 0) > own / 2):
         remedy = Remedy(
             name=Remedy.OF_A_LEAK,

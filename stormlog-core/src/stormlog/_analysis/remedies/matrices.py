@@ -60,7 +60,7 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
             own += [p for p in moment.parts if _is_of_backward(p) and not (p.shape or p.module)]
         return iter(keeping(1 / _CHUNKS, own.__contains__)(moment))
 
-    is_library = reading.is_from(losses[0], "transformers")
+    is_library = any(reading.is_from(part, "transformers") for part in losses)
     forward = next((part for part in losses if part.activity != BACKWARD), losses[0])
     is_trained = situation.trains and forward.activity != EVALUATION
     how = _recomputed(situation, losses) if is_trained else ""

@@ -59,3 +59,8 @@ def outermost_call(part: PeakPart) -> Location | None:
 def line_of(settings: Sequence[Settings], *, is_last: bool = False) -> Location | None:
     lines = [line for each in settings for line in each.lines]
     return lines[-is_last] if lines else None
+
+
+def trainers_line(situation: Situation) -> Location | None:
+    """Where Hugging Face's or Lightning's is set up."""
+    return line_of(situation.settings_of("TrainingArguments") or situation.settings_of("Trainer"))

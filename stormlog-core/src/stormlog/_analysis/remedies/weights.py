@@ -98,7 +98,7 @@ def half_precision(situation: Situation) -> Iterator[Change]:
     if parts and not may_train and situation.peak.activity in (FORWARD, EVALUATION):
         yield Change(
             name="half precision",
-            advice="Make or load the weights in bfloat16. They are in float32, and are not trained.",
+            advice="Make or load the weights in bfloat16. They are float32, and are not trained.",
             location=parts[0].location,
             replay=keeping(0.5, lambda part: part.role == "parameters" or is_passing(part)),
             changes="results",
