@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os as scripts_os
 import pickle
 import runpy
 import signal
@@ -13,7 +12,7 @@ import tempfile
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import attrs
 
@@ -68,21 +67,30 @@ def main() -> NoReturn:
 
 
 def _confine(scratch: str) -> Services:
-    temporary, changes = os.path.join(scratch, "tmp"), os.path.join(scratch, "changes")
-    os.mkdir(temporary)
-    scripts_os.environ["TMPDIR"], tempfile.tempdir = temporary, None
-    free = [scratch, *_download_caches()]
+    _make_temporaries_in(scratch)
+    free = [scratch, *_download_caches(scratch)]
     # Python keeps its compiled modules beside the installed ones.
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     services = Services(is_confined=write_only_in([*free, *installed, "/dev", "/proc"]))
     services.install()
-    overlay = Overlay(changes, free)
+    overlay = Overlay(os.path.join(scratch, "changes"), free)
     Files(overlay).install()
     redirect_native_code(overlay)
     return services
 
 
-def _download_caches() -> list[str]:
+def _make_temporaries_in(scratch: str) -> None:
+    """Native code can use them there. TMPDIR stays, since a job's data may lie in it."""
+    usual, choose = tempfile.gettempdir(), tempfile._sanitize_params  # type: ignore[attr-defined]
+
+    def choose_scratch(prefix: Any, suffix: Any, folder: Any) -> Any:
+        prefix, suffix, folder, kind = choose(prefix, suffix, folder)
+        return prefix, suffix, scratch if folder == usual else folder, kind
+
+    tempfile._sanitize_params = choose_scratch  # type: ignore[attr-defined]
+
+
+def _download_caches(scratch: str) -> list[str]:
     """Those that exist. Not all of ~/.cache, where some scripts keep their checkpoints."""
 
     def folder(variable: str, default: Path) -> Path:
@@ -90,9 +98,12 @@ def _download_caches() -> list[str]:
 
     cache = folder("XDG_CACHE_HOME", Path("~/.cache"))
     hugging_face = folder("HF_HOME", cache / "huggingface")
+    # Python cannot import from the overlay.
+    if not (modules := folder("HF_MODULES_CACHE", hugging_face / "modules")).is_dir():
+        os.environ["HF_MODULES_CACHE"] = os.path.join(scratch, "modules")
     caches = (
         folder("HF_HUB_CACHE", hugging_face / "hub"),
-        folder("HF_MODULES_CACHE", hugging_face / "modules"),
+        modules,
         folder("TORCH_HOME", cache / "torch") / "hub",
     )
     return [os.path.realpath(each) for each in caches if each.is_dir()]

@@ -1,16 +1,13 @@
 """Send Python's file functions through the overlay, and refuse the changes that go around it."""
 
-import builtins
 import contextlib
 import errno
 import functools
-import io
-import os as scripts_os
-import pathlib
-import shutil
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from stormlog._cli.dry_run.overlay import Entry, Overlay
@@ -24,7 +21,9 @@ _IGNORED = ("chmod", "chown", "lchown", "chflags", "setxattr", "removexattr")
 _CHANGES = {
     **dict.fromkeys(("open", "os.chmod", "os.chown", "os.mkdir", "os.remove"), (0,)),
     **dict.fromkeys(("os.rmdir", "os.truncate", "os.utime"), (0,)),
-    "os.link": (0, 1), "os.rename": (0, 1), "os.symlink": (1,),
+    "os.link": (0, 1),
+    "os.rename": (0, 1),
+    "os.symlink": (1,),
 }
 
 
@@ -43,25 +42,17 @@ class Files:
             **{name: getattr(self, name) for name in own},
             **{name: functools.partial(self._read, name) for name in _READERS},
             **dict.fromkeys(_IGNORED, functools.partial(lambda *_, **__: None)),
-            "remove": self.unlink, "replace": self.rename,
+            "remove": self.unlink,
+            "replace": self.rename,
         }
-        # Python 3.10's pathlib keeps the functions that it found.
-        accessor = getattr(pathlib, "_NormalAccessor", None)
+        replacements: dict[int, Callable[..., Any]] = {id(open): self.open_file}
         for name, function in functions.items():
             if original := getattr(os, name, None):
-                setattr(scripts_os, name, function)
-                if getattr(accessor, name, None) is original:
-                    setattr(accessor, name, function)
+                replacements[id(original)] = function
                 for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                     if original in able:
                         able.add(function)
-        builtins.open = io.open = self.open_file  # type: ignore[assignment]
-        if accessor:
-            accessor.open = self.open_file
-        # These are loaded already, and keep the function that they found.
-        for module in (getattr(shutil, name, None) for name in ("bz2", "lzma")):
-            if module:
-                module._builtin_open = self.open_file
+        _replace_everywhere(replacements)
         sys.addaudithook(self._audit)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -180,6 +171,20 @@ class Files:
         if isinstance(path, int):
             return path
         return self._overlay.to_change(self._find(path, dir_fd), is_read=False)
+
+
+def _replace_everywhere(replacements: dict[int, Callable[..., Any]]) -> None:
+    """Many standard modules and their classes keep the function that they found at import."""
+    for module in gc.get_objects():
+        name = module.__name__ if type(module) is ModuleType else ""
+        if name.partition(".")[0] not in sys.stdlib_module_names or name in ("posix", "nt", "_io"):
+            continue
+        classes = [each for each in vars(module).values() if isinstance(each, type)]
+        for owner in (module, *classes):
+            for key, value in list(vars(owner).items()):
+                held = value.__func__ if type(value) is staticmethod else value
+                if function := replacements.get(id(held)):
+                    setattr(owner, key, function if owner is module else staticmethod(function))
 
 
 class _Listed:

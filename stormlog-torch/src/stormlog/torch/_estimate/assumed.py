@@ -134,9 +134,12 @@ class AssumedValues(Values):
             return array
         import numpy
 
+        if array.nbytes <= _MOST_FILLED_BYTES:
+            return array.copy()
         # Zeros take no memory until they are written to.
-        is_large = array.nbytes > _MOST_FILLED_BYTES
-        return numpy.zeros(array.shape, array.dtype) if is_large else array.copy()
+        with contextlib.suppress(MemoryError):
+            return numpy.zeros(array.shape, array.dtype)
+        return array
 
     def address(self, fake: Any) -> int:
         """Libraries compare addresses to find tied weights."""

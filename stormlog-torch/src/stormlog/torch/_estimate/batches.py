@@ -35,19 +35,19 @@ class Batches:
         self._fetch: Callable[[Any], Any] = _BaseDataLoaderIter.__next__
         self._notes: dict[str, None] = {}
         self._searched: set[int] = set()
-        self.latest: Callable[[], Any] = lambda: None
+        self._latest: Callable[[], Any] = lambda: None
 
     def notes(self) -> Iterator[str]:
         yield from self._notes
 
     def left(self) -> int | None:
         """How many batches remain in the loader that gave the latest."""
-        feed = _feed(iterator) if (iterator := self.latest()) is not None else None
+        feed = _feed(iterator) if (iterator := self._latest()) is not None else None
         return None if not feed or feed.length is None else max(0, feed.length - feed.taken)
 
-    def look_ahead(self, iterator: Any) -> bool:
+    def look_ahead(self) -> bool:
         """Whether a larger batch was found, which then comes next. Once for each data set."""
-        if iterator is None or id(iterator._dataset) in self._searched:
+        if (iterator := self._latest()) is None or id(iterator._dataset) in self._searched:
             return False
         self._searched.add(id(iterator._dataset))
         feed, began = _feed(iterator), time.process_time()
@@ -90,7 +90,7 @@ class Batches:
             is_owed, feed.owed = feed.owed > 0, max(0, feed.owed - 1)
             batch = _renewed(feed.largest) if is_owed else self._next(iterator)
             feed.taken, self.count = feed.taken + 1, self.count + 1
-            self.latest = weakref.ref(iterator)
+            self._latest = weakref.ref(iterator)
             return batch
 
         with patched_for_thread(_BaseDataLoaderIter, "__next__", fetch):

@@ -41,6 +41,8 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         first, kwargs = args[0] if args else None, kwargs or {}
         if func in self._readers:
             return self._readers[func](self._operations.fake(first), *args[1:], **kwargs)
+        if func is torch._pad_packed_sequence:
+            return _unpacked(*args)
         if func is _Tensor.__deepcopy__:
             return self._deepcopy(*args)
         if func == _Tensor.data.__set__:
@@ -64,7 +66,9 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             return self._values.read(tensor)
 
     def _item(self, tensor: Any) -> Any:
-        return self._values.read(tensor.reshape(())) if tensor.numel() == 1 else tensor.item()
+        if tensor.numel() != 1:
+            return tensor.item()
+        return self._values.read(tensor.reshape(()) if tensor.dim() else tensor)
 
     def _bool(self, tensor: Any) -> bool:
         if tensor.numel() == 1 and self._values.real(tensor) is None:
@@ -134,11 +138,20 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             # `Module.to` swaps fake parameters, which PyTorch refuses for their weak references.
             patched_for_thread(torch.utils, "swap_tensors", self._swap),
             # Transformers would load weights on other threads, where tensors are real.
-            patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+            # And on a GPU it would fetch compiled kernels, which cannot run on fakes.
+            patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1", USE_HUB_KERNELS="NO"),
             _without_compiler(),
             self,
         ):
             yield
+
+
+def _unpacked(data: Any, sizes: Any, batch_first: bool, padding: float, length: int) -> Any:
+    """PyTorch would write the lengths from native code, into a fake."""
+    lengths = (sizes > torch.arange(int(sizes[0]), device="cpu")[:, None]).sum(1)
+    padded = data.new_full((max(length, len(sizes)), len(lengths), *data.shape[1:]), padding)
+    padded.flatten(0, 1)[: len(data)] = data
+    return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
 def _without_compiler() -> Any:

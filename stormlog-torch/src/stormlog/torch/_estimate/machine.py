@@ -4,9 +4,11 @@ PyTorch's own code sees no GPU, and the stand-ins of gpu.py. All other code sees
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -21,9 +23,9 @@ from stormlog.torch._estimate.ledger import Ledger
 from stormlog.torch._estimate.values import Unsupported
 
 _TORCH, _OURS = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
-_CARD = SimpleNamespace(
-    name="Pretended GPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108
-)
+# What a pretended GPU says of itself, and the driver's numbers for those attributes.
+_CARD = {"total_memory": 80 * 2**30, "major": 8, "minor": 0, "multi_processor_count": 108}
+_ATTRIBUTES = {"major": 75, "minor": 76, "multi_processor_count": 16}
 _NO_EFFECT = (
     *("init", "ipc_collect", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
     *("reset_max_memory_cached", "reset_peak_memory_stats", "set_per_process_memory_fraction"),
@@ -50,8 +52,8 @@ class _Queue:
 
 
 class Machine:
-    def __init__(self, device: str | None, ledger: Ledger) -> None:
-        self._device, self._ledger = device, ledger
+    def __init__(self, device: str | None, ledger: Ledger, fail: Callable[[str], NoReturn]) -> None:
+        self._device, self._ledger, self._fail = device, ledger, fail
         self._is_available, self._count = torch.cuda.is_available, torch.cuda.device_count
         self._was_refused = False
 
@@ -75,6 +77,12 @@ class Machine:
         self._was_refused |= not count
         return count
 
+    def _refuse(self) -> NoReturn:
+        # The script would wait for ever on a thread that died of an error.
+        if threading.current_thread() is not threading.main_thread():
+            self._fail("an estimate cannot follow a second thread onto the GPU.")
+        raise Unsupported("this needs a real GPU.")
+
     def _bytes(self, name: str) -> Callable[..., int]:
         def read(*_: object, **__: object) -> int:
             accounts = (each for at, each in self._ledger.accounts.items() if gpu.is_gpu(at))
@@ -85,6 +93,7 @@ class Machine:
     def _answers(self) -> dict[str, Any]:
         """By name, for whichever of PyTorch's modules has a function of that name."""
         used, peak = self._bytes("_used_bytes"), self._bytes("peak_bytes")
+        card = functools.cache(lambda: _card(is_real=not self._device and self._is_available()))
 
         def always(answer: object) -> Callable[..., object]:
             return lambda *_, **__: answer
@@ -104,15 +113,15 @@ class Machine:
             "current_accelerator": accelerator,
             "is_bf16_supported": lambda *_, **__: _is_asked_from_inside() or self.gpus() > 0,
             "is_current_stream_capturing": always(False),
-            "get_device_properties": always(_CARD),
-            "get_device_name": always(_CARD.name),
-            "get_device_capability": always((_CARD.major, _CARD.minor)),
-            "mem_get_info": lambda *_, **__: (_CARD.total_memory - used(), _CARD.total_memory),
+            "get_device_properties": lambda *_, **__: card(),
+            "get_device_name": lambda *_, **__: card().name,
+            "get_device_capability": lambda *_, **__: (card().major, card().minor),
+            "mem_get_info": lambda *_, **__: (card().total_memory - used(), card().total_memory),
             "memory_stats": lambda *_, **__: defaultdict(int),
             "memory_summary": always(""),
             "get_rng_state": lambda *_, **__: torch.get_rng_state(),
             "get_rng_state_all": lambda: [torch.get_rng_state()],
-            "_lazy_init": _refuse,
+            "_lazy_init": self._refuse,
         }
 
     @contextlib.contextmanager
@@ -183,5 +192,20 @@ def _is_asked_from_inside(*others: str) -> bool:
     return frame.f_code.co_filename.startswith((_TORCH, *others))
 
 
-def _refuse() -> NoReturn:
-    raise Unsupported("this needs a real GPU, as do CUDA graphs and tensors on other threads.")
+def _card(*, is_real: bool) -> SimpleNamespace:
+    """The driver describes a real one without creating a context on it."""
+    card = SimpleNamespace(name="Pretended GPU", **_CARD)
+    with contextlib.suppress(OSError, AttributeError):
+        driver, device, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_size_t()
+        if not is_real or driver.cuDeviceGet(ctypes.byref(device), 0):
+            return card
+        if not driver.cuDeviceTotalMem_v2(ctypes.byref(size), device):
+            card.total_memory = size.value
+        for name, attribute in _ATTRIBUTES.items():
+            if not driver.cuDeviceGetAttribute(
+                ctypes.byref(n := ctypes.c_int()), attribute, device
+            ):
+                setattr(card, name, n.value)
+        if not driver.cuDeviceGetName(text := ctypes.create_string_buffer(256), 256, device):
+            card.name = text.value.decode(errors="replace")
+    return card

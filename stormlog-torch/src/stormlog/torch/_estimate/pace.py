@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from typing import Any, NamedTuple, NoReturn
 
 import attrs
@@ -17,6 +17,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stormlog.plugin import format_size, is_user_file, patched_for_thread, user_location
+from stormlog.torch._estimate import gpu
 from stormlog.torch._estimate.batches import Batches
 from stormlog.torch._estimate.operations import Operations
 
@@ -44,9 +45,10 @@ class Mark(NamedTuple):
     steps: int
     batches: int
     cuts: int
-    # The bytes allocated so far, and those that are alive on each device.
+    # The bytes allocated so far, and on each device those alive and their peak.
     volume: int
     held: dict[Any, int]
+    peaks: dict[Any, int]
 
 
 @attrs.define
@@ -71,6 +73,8 @@ class Pace:
         self.has_optimizer = self.has_evaluated = False
         self.loops: weakref.WeakSet[_Loop] = weakref.WeakSet()
         self.periods: dict[Site, Period] = {}
+        # The largest round of each loop that has been seen to repeat and to keep nothing.
+        self.settled: dict[Site, int] = {}
         self.shortened: dict[str, None] = {}
         self.warnings: dict[Site, str] = {}
         self.last_round: Mark | None = None
@@ -80,7 +84,8 @@ class Pace:
         accounts = self.operations.ledger.accounts
         counts = self._count, self.products, self.backwards, self.steps, self.batches.count
         held = {device: account._used_bytes for device, account in accounts.items()}
-        return Mark(*counts, self.cuts, self.operations.allocated_bytes, held)
+        peaks = {device: account.peak_bytes for device, account in accounts.items()}
+        return Mark(*counts, self.cuts, self.operations.allocated_bytes, held, peaks)
 
     def _is_outermost(self) -> bool:
         """Within a model, a loader or a backward pass, every round is needed."""
@@ -114,7 +119,7 @@ class Pace:
             # Two batches show all that an accumulation over many would.
             accumulates = now.backwards > known.seen.backwards and now.steps == known.seen.steps
             is_early = (accumulates and period > _SHORT_ACCUMULATION and not known.was_due) or (
-                is_closing and self.is_awaited(known)
+                is_closing and self._is_awaited(known)
             )
             is_early &= self._would_come(known.distance)
         else:
@@ -123,7 +128,11 @@ class Pace:
         known.is_done |= known.was_due and bool(self.steps)
         return wanted if known.was_due else natural
 
-    def is_awaited(self, period: Period) -> bool:
+    def awaits_work_seen_since(self, mark: Mark) -> bool:
+        seen = (each for each in self.periods.values() if each.seen.operations >= mark.operations)
+        return any(map(self._is_awaited, seen))
+
+    def _is_awaited(self, period: Period) -> bool:
         return not period.is_done and self._would_come(period.distance)
 
     def _would_come(self, distance: int | None) -> bool:
@@ -189,14 +198,11 @@ class _Loop:
     ) -> None:
         self._pace, self._site, self._only_accumulates = pace, site, only_accumulates
         self._marks, self._products, self._passes = [pace.mark()], pace.products, 0
-        self._items, self.length = iter(items), None
-        if isinstance(items, Sized):
-            with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
-                self.length = len(items)
+        self._items, self.length = iter(items), _length(items)
         self._last = items[-1:] if needs_last and isinstance(items, range) else ()
-        # How many rounds there must be before it may end.
-        self._least_rounds = 2
-        self._has_closed = self._has_ended = self.is_closing = False
+        # It goes on for at least so many rounds.
+        self._least_rounds = 1
+        self._has_closed = self._has_ended = self.is_closing = self.is_costly = False
         self._projected: Any = None
         pace.loops.add(self)
 
@@ -205,16 +211,18 @@ class _Loop:
 
     def __next__(self) -> Any:
         pace = self._pace
-        if pace.products != self._products and not self._has_ended:
-            self._products = pace.products
-            if self._has_repeated():
+        if pace.products != self._products:
+            self._products, pace.last_round = pace.products, pace.mark()
+            if not self._has_ended and self._has_repeated(pace.last_round):
                 self._cut()
         self._passes += 1
         count = pace.batches.count
         item = next(self._items)
-        if pace.batches.count == count + 1 and self.length is None:
+        if pace.batches.count > count and self.length is None:
             left = pace.batches.left()
-            self.length = None if left is None else self._passes + left
+            self.length = (
+                None if left is None else self._passes + left + pace.batches.count - count - 1
+            )
         return item
 
     def _cut(self) -> None:
@@ -225,82 +233,111 @@ class _Loop:
         where = f"{os.path.basename(file)}:{line}" if is_user_file(file) else user_location()
         pace.shortened[str(where)] = None
 
-    def _has_repeated(self) -> bool:
-        pace, marks = self._pace, self._marks
-        before, now = marks[-1], pace.mark()
-        pace.last_round, self.is_closing = now, False
+    def _has_repeated(self, now: Mark) -> bool:
+        pace, marks, before = self._pace, self._marks, self._marks[-1]
         spent = now.operations - marks[0].operations
         is_accumulating = now.backwards > before.backwards and now.steps == before.steps
         if is_accumulating and not self._only_accumulates and spent < _UNSEEN:
             return False
         marks.append(now)
+        self.is_closing = False
         left = None if self.length is None else self.length - self._passes
-        if len(marks) <= self._least_rounds or left == 0:
-            return False
         if self._projected is not None:
             return True
-        is_fed, likely_left = now.batches > before.batches, left
+        # The optimizer's state is there from the second step, and the third shows what is kept.
+        if len(marks) <= self._least_rounds or before.steps < now.steps < 3:
+            return False
+        likely_left = left
         if left is None and now.batches == before.batches + 1 and spent < _CHEAP:
             likely_left = pace.batches.left()
         rest = math.inf if likely_left is None else likely_left * spent / self._passes
-        if rest <= _CHEAP or (now.steps > before.steps and now.steps < 3):
+        trains = now.backwards > before.backwards
+        self.is_costly = rest > _CHEAP or (trains and any(loop.is_costly for loop in pace.loops))
+        if not self.is_costly or left == 0:
             return False
-        if is_fed and now.cuts == before.cuts and pace.batches.look_ahead(pace.batches.latest()):
+        volumes, is_fed = self._volumes(), now.batches > before.batches
+        is_settled = max(volumes) <= pace.settled.get(self._site, -1)
+        if is_fed and pace.batches.look_ahead():
             # A library may have fetched one batch ahead.
-            self._least_rounds = len(marks) + 1
+            self._least_rounds = len(marks) + (now.batches == before.batches + 1)
             return False
-        is_patient = spent < _PATIENCE or len(marks) < 4
-        if is_patient and not self._is_steady(is_fed or now.cuts > before.cuts):
+        if len(volumes) < 2 and not is_settled:
             return False
-        if not self._has_closed and any(
-            period.seen.operations >= before.operations and pace.is_awaited(period)
-            for period in pace.periods.values()
+        is_patient = spent < _PATIENCE or len(volumes) < 3
+        # The rounds of a loader vary with its batches, of which the largest has now been seen.
+        if is_patient and not (
+            is_settled or is_fed or self._is_steady(now.cuts > before.cuts, left)
         ):
+            return False
+        if not self._has_closed and pace.awaits_work_seen_since(before):
             self._has_closed = self.is_closing = True
             return False
-        return self._may_end(left, rest, is_patient)
+        return is_settled or self._may_end(left, rest, is_patient)
 
     def _volumes(self) -> list[int]:
         return [b.volume - a.volume for a, b in itertools.pairwise(self._marks)]
 
-    def _is_steady(self, may_vary: bool) -> bool:
+    def _is_steady(self, may_vary: bool, left: int | None) -> bool:
         *earlier, last = volumes = self._volumes()
         if last > max(earlier):
-            return False
+            return self._rise() > 0 and not self._could_pass_the_peak(left)
         kinds = {round(math.log(volume + 1, _SAME_VOLUME)) for volume in volumes[1:]}
         return may_vary or len(volumes) >= 2 * len(kinds)
 
+    def _rise(self) -> int:
+        """By how much each round allocates more than the last, as in text generation."""
+        rises = [b - a for a, b in itertools.pairwise(self._volumes()[-4:])]
+        return max(rises) if len(rises) == 3 and min(rises) > 0 else 0
+
+    def _could_pass_the_peak(self, left: int | None) -> bool:
+        """No round can need more than what is held and all that it allocates."""
+        now, device = self._marks[-1], self._device()
+        most = self._volumes()[-1] + self._rise() * (math.inf if left is None else left)
+        return now.held[device] + most > now.peaks[device]
+
+    def _device(self) -> Any:
+        held = self._marks[-1].held
+        return max(held, key=lambda device: (gpu.is_gpu(device), held[device]))
+
     def _may_end(self, left: int | None, rest: float, is_patient: bool) -> bool:
         """Rounds that repeat may still each keep something, as predictions that are gathered."""
-        pace, marks = self._pace, self._marks
-        device = max(marks[-1].held, key=lambda d: (d.index is not None, marks[-1].held[d]))
-        held = [mark.held.get(device, 0) for mark in marks[1:]]
-        gains = [b - a for a, b in itertools.pairwise(held)]
-        growth, trains = min(gains[-8:]), marks[-1].backwards > marks[0].backwards
+        pace, device, marks = self._pace, self._device(), self._marks[1:][-9:]
+        # A concatenation raises the peak by twice what it keeps.
+        kept, raised = (
+            min(b.get(device, 0) - a.get(device, 0) for a, b in itertools.pairwise(figures))
+            for figures in ([mark.held for mark in marks], [mark.peaks for mark in marks])
+        )
+        growth, trains = max(kept, raised * (kept > 0)), marks[-1].backwards > marks[0].backwards
         total = growth * (_GUESSED_LENGTH if left is None else left)
-        matters = total > _SMALL_GROWTH * pace.operations.ledger.accounts[device].peak_bytes
+        matters = total > _SMALL_GROWTH * marks[-1].peaks[device]
         # The lines that follow may need all of the pieces.
         if growth > 0 and (matters or not trains) and rest <= _PATIENCE:
             return False
-        if matters and is_patient and (left is None or len(gains) < 4):
+        if matters and is_patient and (left is None or len(marks) < 5):
             return False
-        where = user_location()
+        each = f"Each round at {user_location()} needs {format_size(growth)} more than the last"
+        only = f"and only {len(self._marks) - 1:,} were run. The real peak may be higher."
         if matters and left is not None and not trains:
             with pace.operations.roles.calling("the rounds that were left out"):
                 self._projected = torch.empty(total - growth, dtype=torch.uint8, device=device)
             pace.warnings[self._site] = (
-                f"Each round at {where} keeps {format_size(growth)} more. The {left:,} that were"
-                f" left out are counted as {format_size(total)}."
+                f"{each}. The {left:,} that were left out are counted as {format_size(total)}."
             )
             return False
-        if matters or self._is_rising():
-            kept = f"keeps {format_size(growth)}" if matters else "needs"
-            pace.warnings[self._site] = (
-                f"Each round at {where} {kept} more than the one before, and only"
-                f" {len(marks) - 1:,} were run. The real peak is higher."
-            )
+        if matters:
+            pace.warnings[self._site] = f"{each}, {only}"
+        elif self._rise() and self._could_pass_the_peak(left):
+            pace.warnings[self._site] = f"The rounds at {user_location()} keep growing, {only}"
+        else:
+            pace.settled[self._site] = max(self._volumes())
         return True
 
-    def _is_rising(self) -> bool:
-        volumes = self._volumes()[-4:]
-        return len(volumes) > 2 and all(a < b for a, b in itertools.pairwise(volumes))
+
+def _length(items: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
+        if type(items) is enumerate:
+            inner: Any = items.__reduce__()[1]
+            # Only the built-in iterators know how much they have left.
+            return int(inner[0].__length_hint__()) if hasattr(inner[0], "__length_hint__") else None
+        return len(items)
+    return None

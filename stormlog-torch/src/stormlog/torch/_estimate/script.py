@@ -27,7 +27,9 @@ def estimate_script(
 ) -> NoReturn:
     operations = Operations(AssumedValues())
     operations.roles.evidence.reads_everything = True
-    machine = Machine(device, operations.ledger)
+
+    def fail(why: str) -> NoReturn:
+        finish(StormlogError(f"Cannot estimate the job at {user_location()}: {why}"))
 
     def conclude(ending: str) -> NoReturn:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -43,7 +45,7 @@ def estimate_script(
     def stop(how: str) -> NoReturn:
         conclude(f"was stopped at {user_location()}, {how}. What follows was not reached.")
 
-    pace = Pace(operations, stop)
+    pace, machine = Pace(operations, stop), Machine(device, operations.ledger, fail)
     # Scripted code would run where no mode sees it.
     torch.jit._state.disable()
     with (
@@ -60,7 +62,7 @@ def estimate_script(
                 failure = _failure(error)
                 # A loop that was cut short, or an assumed value, may well be the cause.
                 if pace.steps < 2 and not (pace.cuts and not pace.has_optimizer):
-                    finish(failure)
+                    finish(StormlogError("\n".join([str(failure), *machine.notes()])))
                 where = str(failure).removeprefix("Cannot estimate the job").rstrip(".")
                 conclude(f"then failed{where}. What follows was not reached.")
         conclude("ran to its end.")
