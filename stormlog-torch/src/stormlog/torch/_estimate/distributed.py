@@ -95,6 +95,20 @@ def _gather_to_one(
     _gather_objects(None, object_gather_list or [], obj)
 
 
+def _scatter_objects(
+    _original: Any,
+    scatter_object_output_list: Any,
+    scatter_object_input_list: Any = None,
+    *_: Any,
+    **__: Any,
+) -> None:
+    scatter_object_output_list[0] = (scatter_object_input_list or [None])[0]
+
+
+def _refuse_store(*_: object, **__: object) -> None:
+    raise Unsupported("a TCPStore would wait for the other ranks. Let init_process_group make it.")
+
+
 def _start_process(original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
     """Lightning starts the other ranks itself, and they would really train."""
     own = os.environ.get("LOCAL_RANK")
@@ -145,10 +159,11 @@ def pretended() -> Iterator[None]:
             (spawning, "start_processes", rank.spawn),
             (torch.multiprocessing, "start_processes", rank.spawn),
             (dist, "init_process_group", _without_device),
-            (dist, "TCPStore", lambda *_, **__: dist.HashStore()),
+            (dist.TCPStore, "__init__", _refuse_store),
             (dist, "is_nccl_available", lambda real: real() or torch.cuda.is_available()),
             (dist, "all_gather_object", _gather_objects),
             (dist, "gather_object", _gather_to_one),
+            (dist, "scatter_object_list", _scatter_objects),
             (dist, "broadcast_object_list", lambda *_, **__: None),
             (dist.DeviceMesh, "__init__", sharding.start_mesh),
             (subprocess.Popen, "__init__", _start_process),

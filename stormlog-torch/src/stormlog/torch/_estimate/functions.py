@@ -105,6 +105,11 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
 
     def _swap(self, tensor: Any, other: Any) -> None:
         tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+        # A DTensor keeps its shard in a slot.
+        for name in getattr(type(tensor), "__slots__", ()):
+            mine, theirs = getattr(tensor, name), getattr(other, name)
+            setattr(tensor, name, theirs)
+            setattr(other, name, mine)
         torch._C._swap_tensor_impl(tensor, other)
         if isinstance(tensor, torch.nn.Parameter):
             self._operations.roles.mark_parameter(tensor)
@@ -134,6 +139,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             patched_for_thread(torch.nn.modules.lazy.LazyModuleMixin, "__init__", refuse_lazy),
             patched_for_thread(torch.autograd, "_engine_run_backward", backward),
             patched_for_thread(DataLoader, "__iter__", iterate),
+            patched_for_thread(torch.cuda, "empty_cache", self._operations.ledger.empty_cache),
             patched(FakeTensor, "tolist", lambda tensor: self._list(tensor)),
             # `Module.to` swaps fake parameters, which PyTorch refuses for their weak references.
             patched_for_thread(torch.utils, "swap_tensors", self._swap),

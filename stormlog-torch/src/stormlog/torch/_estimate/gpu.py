@@ -10,24 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from stormlog.plugin import patched_for_thread
+from stormlog.torch._estimate.cuda_functions import REPLACED
 
 _ACCELERATOR = re.compile(r"(?:cuda|mps|xpu)(?::(\d+))?")
-# CUDA's autocast runs these in float32, and the CPU's does not.
-_IN_FLOAT32 = {
-    *("__pow__", "__rpow__", "__rtruediv__", "cumprod", "cumsum", "exp", "expm1", "group_norm"),
-    *("layer_norm", "log", "log10", "log1p", "log2", "logsumexp", "norm", "normalize", "pow"),
-    *("reciprocal", "rsqrt", "softplus", "sum", "softmax", "log_softmax"),
-}
-_REPLACED = {
-    "dropout",
-    "multi_head_attention_forward",
-    "scaled_dot_product_attention",
-    *_IN_FLOAT32,
-}
-_NO_EFFECT = ("empty_cache", "reset_peak_memory_stats", "set_device", "synchronize")
+_NO_EFFECT = ("reset_peak_memory_stats", "set_device", "synchronize")
 _WITHOUT_A_GPU: dict[str, Any] = {
     **dict.fromkeys(_NO_EFFECT, lambda *_, **__: None),
     "current_device": lambda: 0,
@@ -64,35 +52,9 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # `torch.tensor` makes a real tensor first, which forgets the index.
         return result.to(device) if name in ("tensor", "as_tensor", "asarray") else result
     first = args[0] if args else None
-    if not (isinstance(first, torch.Tensor) and name in _REPLACED and is_gpu(first.device)):
-        return func(*args, **kwargs)
-    if name == "dropout":
-        return _dropout(*args, **kwargs)
-    if name == "scaled_dot_product_attention":
-        # The CPU's fused kernel saves what CUDA's do, but is not chosen if there is dropout.
-        args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
-        return func(*args, **{key: value for key, value in kwargs.items() if key != "dropout_p"})
-    if name == "multi_head_attention_forward":
-        # It calls that kernel where no mode can see. Its eleventh argument is the dropout.
-        fused = not kwargs.get("need_weights", True)
-        return func(*((*args[:10], 0.0, *args[11:]) if fused else args), **kwargs)
-    if not torch.is_autocast_enabled("cpu") or kwargs.get("dtype"):
-        return func(*args, **kwargs)
-    return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
-
-
-def _widened(value: Any) -> Any:
-    halved = isinstance(value, torch.Tensor) and value.dtype in (torch.half, torch.bfloat16)
-    return value.float() if halved else value
-
-
-def _dropout(
-    tensor: Any, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
-) -> Any:
-    # CUDA keeps a mask of bytes for the backward pass, and the CPU one of floats.
-    if training and train and 0 < p < 1 and not inplace:
-        return torch.native_dropout(tensor, p, True)[0]
-    return functional.dropout(tensor, p, training and train, inplace)
+    if name in REPLACED and isinstance(first, torch.Tensor) and is_gpu(first.device):
+        return REPLACED[name](func, *args, **kwargs)
+    return func(*args, **kwargs)
 
 
 def choose_kernels(optimizer: Any) -> None:

@@ -15,16 +15,15 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stormlog.plugin import callers
-from stormlog.torch._estimate import gpu
-from stormlog.torch._estimate.ledger import Block, Ledger, is_dense
+from stormlog.torch._estimate import collectives, cuda_kernels, gpu
+from stormlog.torch._estimate.ledger import Block, Ledger, in_cuda_blocks, is_dense, is_wrapper
 from stormlog.torch._estimate.outside import Outside
 from stormlog.torch._estimate.roles import Roles
 from stormlog.torch._estimate.values import Values, tensors_in
-from stormlog.torch._estimate.workspace import add_saved_state, workspace_bytes
+from stormlog.torch._estimate.workspace import add_saved_state, may_be_in_place, workspace_bytes
 
 aten = torch.ops.aten
 
-_CUDA_BLOCK_BYTES = 512
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _SETS_STORAGE = (aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
@@ -46,7 +45,13 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return torch.device("meta") if self.fake_mode.in_kernel_invocation else args[0].device
+        if any(map(is_wrapper, _types)):
+            # Its operations on the tensors within come back here.
+            return NotImplemented
         with torch._C.DisableTorchFunction():
+            if func.namespace == "c10d":
+                with self:
+                    return collectives.run(func, args)
             if _is_composite(func):
                 # In inference mode these arrive whole, which would hide their intermediates.
                 with self:
@@ -76,7 +81,9 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             return self._run_on_values(func, args, kwargs, inputs[0].device)
         add_saved_state(func, args, result)
         name = self.roles.function() or _name(func)
-        fresh = [tensor for tensor in tensors_in(result) if self.enter(tensor, name)]
+        fresh = self._allocate(func, args, result, name)
+        if fresh and may_be_in_place(func, args, self.roles._function):
+            self.ledger.overwrite(args[0], result)
         self.values.follow(func, args, kwargs, result, fresh)
         if fresh:
             self.hold(fresh[0], workspace_bytes(func, args, result), name)
@@ -97,15 +104,40 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             return fake(computed[0][0]), computed[0][1]
         return pytree.tree_map_only(torch.Tensor, fake, computed[0])
 
+    def _allocate(self, func: Any, args: Any, result: Any, operation: str) -> list[Any]:
+        """Count the results and what a GPU's kernel takes besides, and return the new results."""
+        results = tensors_in(result)
+        if not (results and gpu.is_gpu(results[0].device)):
+            return [tensor for tensor in results if self.enter(tensor, operation)]
+        account, fresh, held = self.ledger.accounts[results[0].device], [], []
+        for request in cuda_kernels.requests(func, args, result):
+            if isinstance(request, torch.Tensor):
+                fresh += [request] if self.enter(request, operation) else []
+            elif request > 0:
+                held.append((request, self._workspace(in_cuda_blocks(request), operation)))
+                account.allocate(held[-1][1])
+            elif request < 0:
+                latest = max(index for index, (size, _) in enumerate(held) if size == -request)
+                account.free(held.pop(latest)[1])
+        if cuda_kernels.uses_cublas(func):
+            account.use_cublas(self.roles.most_steps)
+        for _, block in held:
+            account.free(block)
+        return fresh
+
     def hold(self, beside: Any, size_bytes: int, operation: str) -> None:
         """Count a kernel's workspace for a moment, on the device of the tensor `beside`."""
         if size_bytes:
             self.has_modelled = True
             account = self.ledger.accounts[beside.device]
-            block = self._block(size_bytes, f"modelled workspace of {operation}")
-            block.category = "temporaries"
+            block = self._workspace(size_bytes, operation)
             account.allocate(block)
             account.free(block)
+
+    def _workspace(self, size_bytes: int, operation: str) -> Block:
+        block = self._block(size_bytes, f"modelled workspace of {operation}")
+        block.category = "temporaries"
+        return block
 
     def _block(self, size_bytes: int, operation: str) -> Block:
         category, module = self.roles.now()
@@ -127,7 +159,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             return False
         size = tensor.untyped_storage().nbytes()
         if gpu.is_gpu(tensor.device):
-            size += -size % _CUDA_BLOCK_BYTES
+            size = in_cuda_blocks(size)
         known = self.ledger.block_of(tensor)
         if known and known.size_bytes == size:
             return False
