@@ -2,7 +2,9 @@
 
     python benchmarks/fit_commands.py [--memory 1.5GiB] [SCRIPT ...]
 
-Both values are checked by a whole run under `stormlog run`. It exits 1 on a miss.
+Both values are checked by a whole run under `stormlog run`. That samples a job's total rarely,
+and can miss the loader's workers at the peak, so the verdict goes by a total that is sampled here.
+It needs Linux, and exits 1 on a miss.
 """
 
 import argparse
@@ -12,7 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 import stormlog
 
@@ -24,37 +29,40 @@ SCRIPTS = [
 MIB = 2**20
 
 
-def output_of(folder, *arguments):
-    done = subprocess.run(
-        [STORMLOG, *map(str, arguments)], cwd=folder, capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
+def fit(script, memory, folder):
+    options = "--memory", memory, "--format", "json"
+    command = [STORMLOG, "fit", *options, "--", sys.executable, script, "--batch-size", "{}"]
+    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)
 
 
-def whole_peak(script, folder, batch_size):
+def whole_peaks(script, folder, batch_size):
+    """The peak that `stormlog run` reports, and the higher of that and our own sampled total."""
     recording = Path(folder, f"recording-{batch_size}")
-    output_of(folder, "run", "-o", recording, script, "--batch-size", batch_size)
-    return stormlog.analyze(recording).peak_bytes
+    command = [STORMLOG, "run", "-o", recording, script, "--batch-size", str(batch_size)]
+    quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    total = 0
+    with psutil.Popen(command, cwd=folder, **quiet) as watcher:
+        while watcher.poll() is None:
+            with suppress(psutil.Error):
+                job = [p for p in watcher.children(recursive=True) if p.cmdline()[1:2] == [script]]
+                total = max(total, sum(process.memory_full_info().pss for process in job))
+            time.sleep(0.2)
+    report = stormlog.analyze(recording)
+    assert report.status == "completed", f"{script} fails with a batch of {batch_size}"
+    return report.peak_bytes, max(report.peak_bytes, total)
 
 
 def measure(script, memory, folder):
-    command = sys.executable, script, "--batch-size", "{}"
     started_s = time.monotonic()
-    found = json.loads(
-        output_of(folder, "fit", "--memory", memory, "--format=json", "--", *command)
-    )
+    found = fit(script, memory, folder)
     seconds, answer = time.monotonic() - started_s, found["largest"]
     more = math.ceil(answer * 1.15)
-    peak, more_peak = (whole_peak(script, folder, value) for value in (answer, more))
-    is_right = peak <= found["memory_bytes"] < more_peak
-    print(
-        f"| {script.name} | {len(found['trials'])} | {seconds:.0f} | {answer}"
-        f" | {peak / MIB:,.0f} MiB | {more} | {more_peak / MIB:,.0f} MiB"
-        f" | {'yes' if is_right else 'no'} |",
-        flush=True,
-    )
+    peaks, more_peaks = (whole_peaks(script, folder, value) for value in (answer, more))
+    is_right = peaks[1] <= found["memory_bytes"] < more_peaks[1]
+    shown, more_shown = (f"{a / MIB:,.0f}, {b / MIB:,.0f}" for a, b in (peaks, more_peaks))
+    row = Path(script).name, len(found["trials"]), round(seconds), answer, shown, more, more_shown
+    print("|", " | ".join(map(str, row)), "|", "yes" if is_right else "no", "|", flush=True)
     return is_right
 
 
@@ -63,12 +71,13 @@ def main():
     parser.add_argument("scripts", nargs="*", type=Path, default=SCRIPTS)
     parser.add_argument("--memory", default="1.5GiB")
     options = parser.parse_args()
-    print("| Script | Trials | Seconds | Answer | Its peak | 15% more | Its peak | Right |")
+    peaks = "MiB by run, in total"
+    print(f"| Script | Trials | Seconds | Answer | {peaks} | 15% more | {peaks} | Right |")
     print("|---|--:|--:|--:|--:|--:|--:|---|")
     verdicts = []
     for script in options.scripts:
         with tempfile.TemporaryDirectory() as folder:
-            verdicts.append(measure(script.absolute(), options.memory, folder))
+            verdicts.append(measure(str(script.absolute()), options.memory, folder))
     return 0 if all(verdicts) else 1
 
 

@@ -78,7 +78,7 @@ def ran(peak, end="ended", device="host", reached=(1, 0), **more):
         pytest.param(lambda x: 0.2 + 0.4 * x + 0.4 * x * x, 6, id="both"),
         pytest.param(lambda x: max(0.5, 0.1 + 0.9 * x), 7, id="flat at first"),
         pytest.param(lambda x: 0.2 + 0.8 * x**0.5, 7, id="slowing"),
-        pytest.param(lambda x: 0.15 + 0.2 * math.ceil(4 * x), 9, id="stairs"),
+        pytest.param(lambda x: 0.15 + 0.2 * math.ceil(4 * x), 10, id="stairs"),
     ],
 )
 def test_noisy_runs_give_a_value_that_fits_when_15_percent_more_does_not(share_at, usual_trials):
@@ -122,7 +122,7 @@ def test_a_batch_that_is_larger_than_the_data_is_no_answer():
     def run_of(value, order):
         return ran(2e8 + value * 1e5, reached=(1, 9)) if value <= 300 else ran(1e8)
 
-    assert 300 / 1.12 <= best_of(searched(run_of)).value <= 300
+    assert 300 / 1.1 <= best_of(searched(run_of)).value <= 300
 
 
 def test_a_trial_is_made_again_if_another_finds_a_later_peak():

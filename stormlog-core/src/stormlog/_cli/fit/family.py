@@ -1,6 +1,7 @@
 """The processes that descend from this one: their memory, and how to end them all."""
 
 import os
+import re
 import shutil
 import sys
 import time
@@ -15,8 +16,10 @@ from stormlog._process.host.process import read_memory, read_share
 
 _PR_SET_CHILD_SUBREAPER = 36
 _RELIST_S = 0.1
+# To tell which pages are shared is slow, so the answer is kept for so many times what it took.
+_SHARES_REST = 30
 # These remove the job's files in /dev/shm once the rest is gone, and then end by themselves.
-_CLEANERS = ("resource_tracker", "torch_shm_manager")
+_CLEANERS = re.compile(r"\.resource_tracker import main; ?main\(\d|^\S*/torch_shm_manager$")
 _CLEANING_S = 2.0
 # A driver can take this long to get its memory back, and the next trial needs it.
 _DYING_S = 30.0
@@ -42,6 +45,7 @@ class Family:
         self._own_arguments = arguments_of(os.getpid())
         self._marks: dict[int, int] = {}
         self._older_files, self._shm_at_start = shm.named(), _shm_bytes()
+        self._shared_bytes, self._shared_until_s = 0, 0.0
         self.peak_bytes = 0
 
     def _relist(self) -> list[psutil.Process]:
@@ -74,8 +78,14 @@ class Family:
         spikes = (self._marks[p] - rss for p, rss in levels.items() if self._marks[p] > earlier[p])
         spike = max(spikes, default=0)
         most = sum(levels.values()) + spike + max(_shm_bytes() - self._shm_at_start, 0)
-        if most > self.peak_bytes * 1.01:
-            self.peak_bytes = max(self.peak_bytes, self._total(levels) + spike)
+        # Writing to a shared page moves no level, so an old reading of what is shared is renewed.
+        is_known = now_s < self._shared_until_s and earlier.keys() == levels.keys()
+        if most - (self._shared_bytes if is_known else 0) > self.peak_bytes * 1.01:
+            started_s = time.thread_time()
+            if total := self._total(levels):
+                self.peak_bytes = max(self.peak_bytes, total + spike)
+                self._shared_bytes = most - spike - total
+                self._shared_until_s = now_s + _SHARES_REST * (time.thread_time() - started_s)
 
     def _total(self, levels: dict[int, int]) -> int:
         """With shared pages once, where the system tells which they are."""
@@ -123,7 +133,7 @@ def _shm_bytes() -> int:
 
 
 def _is_cleaner(process: psutil.Process) -> bool:
-    return any(name in word for word in arguments_of(process.pid) for name in _CLEANERS)
+    return bool(_CLEANERS.search(" ".join(arguments_of(process.pid))))
 
 
 def _is_dying(process: psutil.Process) -> bool:

@@ -40,8 +40,8 @@ def keeper() -> Iterator[RunTrial]:
         assert process.stdin
         assert process.stdout
         _send(process.stdin, order)
-        news: Run | str
-        for news in _received(process.stdout):
+        answers: Iterator[Run | str] = _received(process.stdout)
+        for news in answers:
             if isinstance(news, str):
                 raise StormlogError(news)
             if news.end:

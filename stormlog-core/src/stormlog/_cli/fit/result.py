@@ -82,6 +82,8 @@ class Result:
                 f"{setting} fits in {limit}, and the job fails at {following.value}, so larger"
                 " values may fit too. If it takes only multiples of a number, add --step."
             )
+        if not following.is_lower_bound and (following.peak_bytes or 0) <= self.goal.limit_bytes:
+            return f"{setting} fits in {limit}, and {following.value} is too close to count on."
         if following.value > best.value + self.goal.step:
             return f"{setting} fits in {limit}, and {following.value} does not."
         return f"{setting} is the largest that fits in {limit}."

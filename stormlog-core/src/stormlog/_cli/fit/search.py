@@ -20,7 +20,7 @@ _FLAT_ESTIMATES, _FLAT_RUNS = 30_000, 1000
 # Two runs of one command differ by about this much of their peak.
 NOISE = 0.02
 # Runs aim this far below where the curve meets the limit, and end when so much more is too large.
-_MARGIN, _TOLERANCE = 1.05, 1.12
+_MARGIN, _TOLERANCE = 1.06, 1.09
 # Among fewer candidates, one less is too much to give up for a margin.
 _FEW = 20
 
@@ -71,7 +71,7 @@ def leaves_margin(value: int, peak_bytes: int, trials: Sequence[Trial], goal: Go
     """Whether a run with this peak would fit again, or is too small a value to go below."""
     base_bytes = min([peak_bytes, *(peak for _, peak in _points(trials))])
     is_small = value < _FEW * goal.step
-    return is_small or peak_bytes + NOISE * (peak_bytes - base_bytes) <= goal.limit_bytes
+    return is_small or peak_bytes + 2 * NOISE * (peak_bytes - base_bytes) <= goal.limit_bytes
 
 
 def is_flat(trials: Sequence[Trial], goal: Goal) -> bool:
@@ -137,9 +137,11 @@ def _beyond(trials: Sequence[Trial], goal: Goal, low: int) -> float:
 def _within(trials: Sequence[Trial], goal: Goal, low: int, high: int, step: int) -> float:
     aim, (old_low, old_high) = _aim(_points(trials), goal), _bracket(trials[:-3], step)
     is_slow = old_high and high - low > (old_high - old_low) / 2
-    if not is_slow and aim is not None and low / _TOLERANCE <= aim <= high:
-        return aim if goal.is_exact else min(aim, high / _MARGIN)
-    return math.sqrt(max(low, step) * high)
+    middle = math.sqrt(max(low, step) * high)
+    if is_slow or aim is None or not low / _TOLERANCE <= aim <= high * _TOLERANCE:
+        return middle
+    # A curve that says that `high` fits is wrong, but perhaps not by much.
+    return aim if goal.is_exact or aim < high / (1 + NOISE) else math.sqrt(middle * high)
 
 
 def _aim(points: Sequence[tuple[int, int]], goal: Goal) -> float | None:
@@ -170,7 +172,7 @@ def _acceptable(guess: float, low: float, goal: Goal) -> tuple[int, int]:
     """The values, in steps, that do as well as the guess."""
     if goal.is_exact:
         return int(guess), int(guess)
-    if guess < low * _MARGIN:
+    if guess < low * (1 + 2 * NOISE):
         # What fits is near enough. It remains to see that a little more does not.
         return int(low * (_TOLERANCE - NOISE)), int(low * _TOLERANCE)
     return min(math.ceil(guess * (1 - NOISE)), int(guess)), int(guess * (1 + NOISE / 2))

@@ -78,5 +78,6 @@ class Trials:
         if not run.reached.steps and peak_bytes < max(trained, default=0):
             # As when the batch is larger than the data set.
             return Trial(value=value, error="took no step")
-        fits = leaves_margin(value, peak_bytes, self.made, self._goal)
+        # An accelerator's allocator repeats itself, and the host's heap does not.
+        fits = run.taken.device != HOST or leaves_margin(value, peak_bytes, self.made, self._goal)
         return Trial(value=value, fits=fits, peak_bytes=peak_bytes)
