@@ -63,6 +63,11 @@ def on_cuda(case, batch_size, limit_bytes):
     if (ranks := CASES[case][1]) > 1:
         os.environ["LOCAL_RANK"] = "0"
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    if case == "Trainer":
+        from accelerate import Accelerator
+
+        # For one process it pads nothing, but it would read each size from the GPU as zero.
+        Accelerator.pad_across_processes = lambda _, tensor, *__, **___: tensor
     if limit_bytes:
         torch.cuda.set_per_process_memory_fraction((limit_bytes + 1) / torch.cuda.mem_get_info()[1])
     try:

@@ -1,7 +1,9 @@
 """The model of the caching allocator, held against PyTorch's own on the simulated GPU."""
 
 import pytest
+import torch
 
+from stormlog.torch import estimate
 from stormlog.torch._estimate.allocator_settings import settings_now
 
 RANDOM_REQUESTS = """
@@ -50,6 +52,63 @@ for seed, capacity in enumerate([60_000 * MIB, 701 * MIB, 301 * MIB]):
     live.clear()
 assert failures
 """
+
+TRAINING = """
+import gc, stormlog.torch
+from torch import nn
+from torch.nn import functional
+
+def train(batch_size, dtype, empties):
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    with torch.device("cuda"):
+        model = nn.Sequential(nn.Embedding(3000, 256), layer.cuda(), nn.Linear(256, 3000))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for length in (192, 256):
+        tokens = torch.randint(3000, (batch_size, length)).cuda()
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            loss = functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if empties:
+            torch.cuda.empty_cache()
+
+def measured(job, limit_bytes):
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(limit_bytes / torch.cuda.mem_get_info()[1])
+    try:
+        job()
+    except torch.OutOfMemoryError:
+        return None
+    return torch.cuda.max_memory_reserved()
+
+with record():
+    take(1)
+for arguments in [(24, None, False), (40, torch.bfloat16, False), (32, torch.half, True)]:
+    job = functools.partial(train, *arguments)
+    estimate = stormlog.torch.estimate(job)
+    reserved, least = measured(job, 2**36), estimate.least_reserved_bytes
+    assert abs(estimate.reserved_bytes / reserved - 1) < 0.01, (arguments, reserved, estimate)
+    assert estimate.peak_bytes < least <= estimate.reserved_bytes
+    assert measured(job, least + MIB) and not measured(job, 0.97 * least), arguments
+"""
+
+
+def test_a_training_job_reserves_what_was_estimated_and_needs_the_least(cuda_job):
+    cuda_job(TRAINING)
+
+
+def test_only_a_gpu_has_reserved_memory():
+    def job(device):
+        return estimate(lambda: torch.empty(3 * 2**20, dtype=torch.uint8, device=device))
+
+    assert job("cpu").to_dict()["reserved_bytes"] is None
+    assert "Reserved" not in repr(job("cpu"))
+    assert (job("cuda").peak_bytes, job("cuda").reserved_bytes) == (3 * 2**20, 20 * 2**20)
+    assert "Reserved by the allocator: 20.0 MiB" in repr(job("cuda"))
 
 
 @pytest.mark.parametrize(

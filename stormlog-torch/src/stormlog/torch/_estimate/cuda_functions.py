@@ -72,7 +72,7 @@ def _dropout(
 class _FusedRmsNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, tensor: Any, weight: Any, dims: int) -> Any:
-        result = tensor.new_empty(tensor.shape)
+        result = tensor.clone(memory_format=torch.contiguous_format)
         scales = tensor.new_empty(tensor.shape[:-dims], dtype=torch.float32)
         context.save_for_backward(tensor, weight, scales)
         return result

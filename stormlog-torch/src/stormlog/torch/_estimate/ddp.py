@@ -63,7 +63,7 @@ class _Reducer:
     def _share(self, index: int) -> None:
         parameter = self._parameters[index]
         if self._shares and parameter.grad is not None and index in self._views:
-            parameter.grad = self._views[index]
+            parameter.grad = self._views[index].copy_(parameter.grad.detach())
 
     def gradient_is_ready(self, index: int) -> None:
         if index in self._awaited:
