@@ -19,6 +19,11 @@ def traced(value=None):
     until(lambda: tracer._stored_bytes > 0.96 * resident_now().bytes)
     return value
 
+def seen():
+    """Until the trace has taken in the host's level, be that a high or not."""
+    tracer = active[-1].tracer
+    until(lambda: tracer._moved_s and tracer._accounts.level.distance_from(resident_now()) < 2**20)
+
 def counted():
     """Until a census has been taken at this level."""
     escalator = active[-1]._escalator

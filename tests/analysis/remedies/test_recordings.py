@@ -20,11 +20,12 @@ work = traced(np.ones((120, 2**17)))
 counted()
 written('"unused"')
 del work
+seen()
 sample.sum()
 later = np.ones((80, 2**17))
-until(lambda: active[-1].tracer._accounts.level.bytes > 0.98 * resident_now().bytes)
+seen()
 del later
-written('"runner_up_traced"')
+seen()
 """
 
 

@@ -205,6 +205,20 @@ def test_attention_is_fused_only_if_it_is_not_yet():
     assert "fused attention" not in savings(advised(moment(WEIGHTS, fused)))
 
 
+def test_an_allocators_sizes_do_in_place_of_shapes():
+    def made(line, mib, each, *what, **fields):
+        return part(line, mib, *what, each_bytes=each * MIB, module="layers[*].attn", **fields)
+
+    top = moment(
+        made(3, 8 * 16, 16, "activations", FORWARD, operation="linear"),
+        made(4, 8 * 256, 256, "activations", FORWARD, operation="softmax"),
+        made(8, 2 * 256, 256, "temporaries", BACKWARD),
+    )
+    found = savings(advised(top))
+    assert found["fused attention"] == 10 * 256
+    assert found["checkpointing"] == 7 * 256 - 16
+
+
 def test_no_grad_is_only_for_a_graph_that_no_backward_pass_uses():
     def offered(activity, **fields):
         graph = [attrs.evolve(each, activity=activity) for each in deep(10)]

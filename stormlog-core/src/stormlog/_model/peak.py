@@ -32,7 +32,7 @@ WHOLES = ("parameters", "gradients", "optimizer state", "baseline")
 # A merged part keeps a detail that is true of this much of it.
 NEARLY_ALL = 0.9
 _DETAILS = ("library", "holder", "module", "operation", "activity")
-_UNPRINTED = ("details", "stack", "by_native_threads")
+_UNPRINTED = ("details", "stack", "by_native_threads", "each_bytes")
 
 
 @attrs.frozen(kw_only=True)
@@ -60,6 +60,8 @@ class PeakPart:
     operation: str | None = None
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
+    # The size of each of its allocations, where a history shows that. Only details have it.
+    each_bytes: int | None = None
     # What the job was busy with, in words that follow "in": "the backward pass".
     activity: str | None = None
     # Its size and origin were inferred from samples, and not seen as it was allocated.

@@ -16,8 +16,8 @@ _LEAST_REPEATS, _LARGE_KIND = 4, 0.08
 
 def array_bytes(part: PeakPart) -> int | None:
     """The size of one of its arrays."""
-    if part.shape is None or not part.dtype:
-        return None
+    if part.each_bytes or part.shape is None or not part.dtype:
+        return part.each_bytes
     bits = re.search(r"\d+", part.dtype)
     return math.prod(part.shape) * (int(bits[0]) if bits else 8) // 8 or None
 

@@ -28,6 +28,11 @@ def _names(part: PeakPart) -> str:
     return " ".join([part.operation or "", *calls])
 
 
+def _has_softmax(part: PeakPart) -> bool:
+    innermost = "".join(call.source or "" for call in part.stack[-1:])
+    return "softmax" in f"{part.operation} {innermost}"
+
+
 def _is_square(part: PeakPart, least: int) -> bool:
     shape = part.shape or ()
     return len(shape) >= 2 and shape[-1] == shape[-2] >= least
@@ -48,10 +53,13 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
     classes = max((shape[-1] for shape in shapes), default=None)
     weights = {p.shape for p in situation.peak.parts if p.role == "parameters"}
 
+    size = max(part.each_bytes or 0 for part in losses)
+
     def is_logits(part: PeakPart) -> bool:
         if part.shape:
             return part.shape[-1] == classes and part.shape[::-1] not in weights
-        return bool(_HEAD.search(part.module or "")) and part.activity != BACKWARD
+        is_as_large = part.each_bytes is not None and part.each_bytes in (size, size // 2)
+        return is_as_large or (bool(_HEAD.search(part.module or "")) and part.activity != BACKWARD)
 
     def replay(moment: Moment) -> Iterator[PeakPart]:
         own = [p for p in moment.parts if is_passing(p) and (is_loss(p) or is_logits(p))]
@@ -101,10 +109,15 @@ def fused_attention(situation: Situation) -> Iterator[Change]:
         return
     squares = situation.parts(is_square)
     modules = {(part.location, part.module) for part in squares}
+    softmaxes = situation.parts(lambda part: is_in_attention(part) and _has_softmax(part))
+    size = max((part.each_bytes or 0 for part in softmaxes), default=0)
 
     def is_scores(part: PeakPart) -> bool:
         if part.shape:
             return is_square(part)
+        if size and part.each_bytes:
+            is_alike = part.each_bytes == size or bool(_OF_SCORES.search(part.operation or ""))
+            return is_alike and (is_in_attention(part) or _is_of_backward(part))
         is_beside = (part.location, part.module) in modules and part.operation != "linear"
         is_named = _OF_SCORES.search(_names(part)) or "eager_attention" in _names(part)
         return is_in_attention(part) and bool(is_beside or is_named)
@@ -125,8 +138,10 @@ def fused_attention(situation: Situation) -> Iterator[Change]:
 
     def replay(moment: Moment) -> Iterator[PeakPart]:
         own = [part for part in moment.parts if is_scores(part)]
-        # The scores' gradients, where samples have not told them from the rest.
-        unnamed = [p for p in moment.parts if _is_of_backward(p) and not (p.shape or p.module)]
+        # The scores' gradients, of which no size is known.
+        near = {None, *(part.module for part in parts)}
+        unnamed = [p for p in moment.parts if _is_of_backward(p) and not repeats.array_bytes(p)]
+        unnamed = [part for part in unnamed if part.module in near]
         is_theirs = total(own) > total(parts) / 2 and total(unnamed) >= 0.8 * largest > 0
         return iter(keeping(0, (own + unnamed * is_theirs).__contains__)(moment))
 

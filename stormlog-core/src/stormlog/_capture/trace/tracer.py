@@ -121,6 +121,7 @@ class Tracer(Collector):
             pause_s = pacing.pause_s(has_looked=has_looked, is_importing=self._site is IMPORTS)
         if self._is_above(accounts.level, _AT_THE_TOP):
             with_room(partial(self._store, accounts))
+        with_room(partial(self._note_runner_up, accounts, self._risen_at))
 
     def _note_workers(self, stack: Stack) -> None:
         if (part := self._sites.of(stack).part).location and part != self._workers_part:

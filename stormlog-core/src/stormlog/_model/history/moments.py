@@ -20,6 +20,8 @@ from stormlog._model.peak import Moment, PartRole, PeakPart, stage_of
 _UNIT = 512
 _LEAST_LOOKALIKES, _MOST_SEARCHED = 3, 20_000
 _MOST_STAGES = 6
+# Of the whole, what the blocks of one origin and size must take for that size to be told.
+_LEAST_COUNTED = 0.01
 _UNKNOWN = PeakPart()
 
 
@@ -63,9 +65,13 @@ class History:
         lasting = Counter(block.requested for block in alive if self._may_have_a_gradient(block))
         parts = {block: self._part(block, moment, lasting) for block in alive}
         parts |= self._inferred(parts)
-        sizes: Counter[PeakPart] = Counter()
+        alike: Counter[tuple[PeakPart, int]] = Counter()
         for block, part in parts.items():
-            sizes[part] += block.size
+            alike[part, block.requested] += block.size
+        sizes: Counter[PeakPart] = Counter()
+        for (part, each), size in alike.items():
+            is_large = size >= _LEAST_COUNTED * self._past.allocated[moment] and part != _UNKNOWN
+            sizes[attrs.evolve(part, each_bytes=each) if is_large else part] += size
         failed = next((each for each in self._past.failures if each.born == moment), None)
         last = failed or next((each for each in alive if each.born == moment > 0), None)
         running = self._part(last, moment, lasting) if last else None
