@@ -50,7 +50,7 @@ class _Pool:
 
     def first_of(self, size: int) -> int:
         """The index of the smallest cached span that is this large."""
-        return bisect.bisect_left(self.spans[_State.CACHED], (size,), key=_rank)
+        return bisect.bisect_left(self.spans[_State.CACHED], (size, 0), key=_rank)
 
     def take(self, span: Span) -> Span:
         spans = self.spans[span.state]
@@ -194,8 +194,8 @@ class Allocator:
             self.reserved_bytes -= size
 
 
-def _rank(span: Span) -> tuple[int, ...]:
-    return (span.size, span.address) if span.state is _State.CACHED else (span.address,)
+def _rank(span: Span) -> tuple[int, int]:
+    return span.size if span.state is _State.CACHED else 0, span.address
 
 
 def _reach(span: Span) -> int:

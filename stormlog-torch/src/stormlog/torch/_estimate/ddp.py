@@ -32,8 +32,8 @@ class _Reducer:
         self._ledger, self._parameters = ledger, parameters
         self._sparse, cap, finds_unused, self._shares = options[2:6]
         # Later versions also pass the first bucket's size, and then the size of each.
-        first, each = (*options[7:8], _FIRST_BUCKET_BYTES)[0], (*options[10:11], [])[0]
-        self._limits = each or [first, cap]
+        later = dict(enumerate(options))
+        self._limits = later.get(10) or [later.get(7, _FIRST_BUCKET_BYTES), cap]
         self._may_rebuild, self._is_rebuilt = not finds_unused, False
         # Under `no_sync` no gradient is awaited.
         self._awaited: set[int] = set()
@@ -119,7 +119,7 @@ def pretended(ledger: Ledger) -> Iterator[None]:
         return None
 
     stack = contextlib.ExitStack()
-    replacements = [
+    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         (dist, "Reducer", functools.partial(_Reducer, ledger, stack)),
         (dist, "Logger", lambda _: Mock()),
         (dist, "_verify_params_across_processes", ignore),

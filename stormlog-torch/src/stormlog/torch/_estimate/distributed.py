@@ -15,7 +15,7 @@ from torch import distributed as dist
 
 from stormlog.torch._estimate import ddp, gpu, sharding
 from stormlog.torch._estimate.ledger import Ledger
-from stormlog.torch._estimate.sharding import wrapped
+from stormlog.torch._estimate.sharding import Wrapper, wrapped
 from stormlog.torch._estimate.values import Unsupported
 
 _NOT_MODELLED = {
@@ -117,7 +117,7 @@ def _start_process(original: Any, process: Any, args: Any, *rest: Any, **kwargs:
     original(process, args, *rest, **kwargs)
 
 
-def _check_module(original: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+def _check_module(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
     for prefix, name in _NOT_MODELLED.items():
         if any(kind.__module__.startswith(prefix) for kind in type(module).__mro__):
             raise Unsupported(
@@ -151,7 +151,7 @@ def pretended() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_groups_undone())
         rank = _Rank(stack, ledger)
-        wrappers = [
+        wrappers: list[Wrapper] = [
             # The job may have imported the public functions already, but they call these.
             (c10d, "rendezvous", _meet),
             (c10d, "_new_process_group_helper", rank.new_group),

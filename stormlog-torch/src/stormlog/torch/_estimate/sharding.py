@@ -15,6 +15,9 @@ from stormlog.torch._estimate.ledger import Ledger
 _FSDP2 = "torch.distributed.fsdp._fully_shard."
 _GPUS_A_HOST = 8
 
+# The arguments of `wrapped`.
+Wrapper = tuple[Any, str, Callable[..., Any]]
+
 
 @contextlib.contextmanager
 def pretended(ledger: Ledger, has_gpu: Callable[[], bool]) -> Iterator[None]:
@@ -45,7 +48,7 @@ def pretended(ledger: Ledger, has_gpu: Callable[[], bool]) -> Iterator[None]:
             block.category, block.operation = "temporaries", "all_gather"
         return result
 
-    wrappers = [
+    wrappers: list[Wrapper] = [
         (torch.UntypedStorage, "resize_", resize),
         # It finds a result's shape by running the operation on the whole tensors.
         (_sharding_prop.ShardingPropagator, "_propagate_tensor_meta_non_cached", unseen),
@@ -66,11 +69,11 @@ def pretended(ledger: Ledger, has_gpu: Callable[[], bool]) -> Iterator[None]:
         yield
 
 
-def start_mesh(original: Any, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+def start_mesh(original: Any, self: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
     """DTensors put what they make on the mesh's type of device, so that is the stand-in."""
     if device_type == "cuda":
         device_type = str(gpu.stand_in(torch.cuda.current_device()))
-    original(mesh, device_type, *args, **kwargs)
+    original(self, device_type, *args, **kwargs)
 
 
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
