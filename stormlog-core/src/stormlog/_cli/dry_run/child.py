@@ -1,7 +1,6 @@
 """Run a script under an estimator, and leave the outcome in the scratch folder."""
 
 import ctypes
-import functools
 import pickle
 import runpy
 import signal
@@ -37,7 +36,22 @@ def main() -> NoReturn:
     scratch, device, *job = sys.argv[1:]
     if sys.platform == "linux":
         libc().prctl(_DIE_WITH_PARENT, ctypes.c_ulong(signal.SIGKILL))
-    services, pid = _confine(scratch), os.getpid()
+    _make_temporaries_in(scratch)
+    free, services, pid = [scratch, *_download_caches(scratch)], Services(), os.getpid()
+    overlay = Overlay(os.path.join(scratch, "changes"), free)
+    Files(overlay).install()
+    redirect_native_code(overlay)
+
+    def run() -> None:
+        # Only now, since the estimator has had to ask the GPU's driver, which opens its own files.
+        # Python keeps its compiled modules beside the installed ones.
+        installed = (
+            sysconfig.get_path("stdlib"),
+            site.getusersitepackages(),
+            *site.getsitepackages(),
+        )
+        services.install(is_confined=write_only_in([*free, *installed, "/dev", "/proc"]))
+        _run(job)
 
     def finish(outcome: Estimate | StormlogError) -> NoReturn:
         """Nothing unwinds, so none of the script's handlers gets to run."""
@@ -61,22 +75,9 @@ def main() -> NoReturn:
     if sys.path[0] == "":
         del sys.path[0]
     try:
-        chosen.estimate_script(functools.partial(_run, job), device or None, finish)
+        chosen.estimate_script(run, device or None, finish)
     except StormlogError as error:
         finish(error)
-
-
-def _confine(scratch: str) -> Services:
-    _make_temporaries_in(scratch)
-    free = [scratch, *_download_caches(scratch)]
-    # Python keeps its compiled modules beside the installed ones.
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    services = Services(is_confined=write_only_in([*free, *installed, "/dev", "/proc"]))
-    services.install()
-    overlay = Overlay(os.path.join(scratch, "changes"), free)
-    Files(overlay).install()
-    redirect_native_code(overlay)
-    return services
 
 
 def _make_temporaries_in(scratch: str) -> None:

@@ -26,20 +26,20 @@ _OFFLINE = {
     "WANDB_MODE": "disabled",
 }
 _NOTHING = [sys.executable, "-I", "-S", "-c", ""]
+_POPEN = inspect.signature(subprocess.Popen.__init__)
 
 
 class Services:
-    def __init__(self, *, is_confined: bool) -> None:
-        self._is_confined = is_confined
+    def __init__(self) -> None:
         self._skipped_at: dict[str, None] = {}
 
     def notes(self) -> Iterator[str]:
         if self._skipped_at:
             yield f"The programs that are started at {', '.join(self._skipped_at)} were not run."
 
-    def install(self) -> None:
+    def install(self, *, is_confined: bool) -> None:
         os.environ.update(_OFFLINE)
-        self._skip_programs()
+        self._skip_programs(is_confined)
         sys.addaudithook(_audit)
         for name in ("httpx", "httpx2"):
             when_imported(name, _guard_httpx)
@@ -54,18 +54,17 @@ class Services:
             self._skipped_at[str(location)] = None
         return 0
 
-    def _skip_programs(self) -> None:
+    def _skip_programs(self, is_confined: bool) -> None:
         """One whose output is read, as `git describe`, runs if the kernel guards the files."""
         start = subprocess.Popen.__init__
-        signature = inspect.signature(start)
 
         @functools.wraps(start)
         def start_or_skip(*args: Any, **kwargs: Any) -> None:
-            given = signature.bind(*args, **kwargs).arguments
-            if not (self._is_confined and given.get("stdout") == subprocess.PIPE):
+            given = _POPEN.bind(*args, **kwargs).arguments
+            if not (is_confined and given.get("stdout") == subprocess.PIPE):
                 self._skip()
                 given.update(args=_NOTHING, shell=False, executable=None, cwd=None)
-            start(**given)
+            start(given.pop("self"), given.pop("args"), **given)
 
         subprocess.Popen.__init__ = start_or_skip  # type: ignore[method-assign]
         os.system = self._skip  # type: ignore[assignment]

@@ -85,11 +85,14 @@ class AssumedValues(Values):
             return _CONSTANTS[name]
         if name in _GIVEN + _DRAWN and numbers:
             return numbers[-1] - (name in _DRAWN)
-        if name in ("eq", "ne") and len(inputs) == 1 and inputs[0].dtype != torch.bool:
-            # No token is the one for padding or for stopping.
-            return name == "ne"
         if not inputs or not all(is_dense(each) and each.numel() for each in inputs):
             return None
+        if name in ("eq", "ne") and numbers and inputs[0].untyped_storage() not in self._fills:
+            # No token is the one for padding or for stopping.
+            return name == "ne"
+        if name in ("gt", "lt") and len(inputs) == 2 and all(map(self._is_unknown_float, inputs)):
+            # A score improves on the best so far, so no search or training ends early.
+            return True
         if name in _KEEPING or name == "copy":
             return self._fill(inputs[-1 if name == "copy" else 0])
         if name in ("sum", "count_nonzero"):
@@ -99,6 +102,9 @@ class AssumedValues(Values):
                 ones = pytree.tree_map_only(torch.Tensor, self._one, (args, kwargs))
                 return func(*ones[0], **ones[1]).item()
         return None
+
+    def _is_unknown_float(self, fake: Any) -> bool:
+        return fake.is_floating_point() and self.real(fake) is None
 
     def _fill(self, fake: Any) -> Any:
         with no_dispatch():

@@ -19,7 +19,6 @@ _NO_EFFECT = ("reset_peak_memory_stats", "set_device", "synchronize")
 _WITHOUT_A_GPU: dict[str, Any] = {
     **dict.fromkeys(_NO_EFFECT, lambda *_, **__: None),
     "current_device": lambda: 0,
-    "is_bf16_supported": lambda *_, **__: True,
 }
 
 
@@ -80,6 +79,7 @@ def pretended(has_gpu: Callable[[], bool]) -> Iterator[None]:
         patched_for_thread(
             torch.cuda.amp.common, "amp_definitely_not_available", lambda: not has_gpu()
         ),
+        patched_for_thread(torch.cuda, "is_bf16_supported", lambda *_, **__: has_gpu()),
         contextlib.ExitStack() as stack,
     ):
         for name, function in _WITHOUT_A_GPU.items():

@@ -54,7 +54,9 @@ class _Queue:
 class Machine:
     def __init__(self, device: str | None, ledger: Ledger, fail: Callable[[str], NoReturn]) -> None:
         self._device, self._ledger, self._fail = device, ledger, fail
-        self._is_available, self._count = torch.cuda.is_available, torch.cuda.device_count
+        self._has_real_gpu = not device and torch.cuda.is_available() and torch.cuda.device_count()
+        # It is asked again each time, since a script may hide GPUs from itself.
+        self._count = torch.cuda.device_count
         self._was_refused = False
 
     def notes(self) -> Iterator[str]:
@@ -68,7 +70,7 @@ class Machine:
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
         if self._device == "cuda":
             return ranks or 1
-        return (ranks or self._count()) if not self._device and self._is_available() else 0
+        return (ranks or self._count()) if self._has_real_gpu else 0
 
     def _gpus_seen(self) -> int:
         if _is_asked_from_inside():
@@ -93,7 +95,7 @@ class Machine:
     def _answers(self) -> dict[str, Any]:
         """By name, for whichever of PyTorch's modules has a function of that name."""
         used, peak = self._bytes("_used_bytes"), self._bytes("peak_bytes")
-        card = functools.cache(lambda: _card(is_real=not self._device and self._is_available()))
+        card = _card(is_real=bool(self._has_real_gpu))
 
         def always(answer: object) -> Callable[..., object]:
             return lambda *_, **__: answer
@@ -111,12 +113,11 @@ class Machine:
             "is_available": lambda: self._gpus_seen() > 0,
             "device_count": self._gpus_seen,
             "current_accelerator": accelerator,
-            "is_bf16_supported": lambda *_, **__: _is_asked_from_inside() or self.gpus() > 0,
             "is_current_stream_capturing": always(False),
-            "get_device_properties": lambda *_, **__: card(),
-            "get_device_name": lambda *_, **__: card().name,
-            "get_device_capability": lambda *_, **__: (card().major, card().minor),
-            "mem_get_info": lambda *_, **__: (card().total_memory - used(), card().total_memory),
+            "get_device_properties": always(card),
+            "get_device_name": always(card.name),
+            "get_device_capability": always((card.major, card.minor)),
+            "mem_get_info": lambda *_, **__: (card.total_memory - used(), card.total_memory),
             "memory_stats": lambda *_, **__: defaultdict(int),
             "memory_summary": always(""),
             "get_rng_state": lambda *_, **__: torch.get_rng_state(),
@@ -205,7 +206,7 @@ def _card(*, is_real: bool) -> SimpleNamespace:
             if not driver.cuDeviceGetAttribute(
                 ctypes.byref(n := ctypes.c_int()), attribute, device
             ):
-                setattr(card, name, n.value)
+                setattr(card, name, n.value or _CARD[name])
         if not driver.cuDeviceGetName(text := ctypes.create_string_buffer(256), 256, device):
             card.name = text.value.decode(errors="replace")
     return card

@@ -50,8 +50,8 @@ def estimate_script(
     torch.jit._state.disable()
     with (
         checkpoints.pretended(operations),
-        faking(operations, lambda: machine.gpus() > 0 or machine.has_used_gpu()),
         machine.shown(),
+        faking(operations, lambda: machine.gpus() > 0 or machine.has_used_gpu()),
         pace.watching(),
         paced_by(pace),
     ):
