@@ -14,6 +14,10 @@ from stormlog._cli.dry_run.overlay import Entry, Overlay
 from stormlog._process.originals import open, os
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_OWN = (
+    *("getcwd", "link", "listdir", "lstat", "mkdir", "open", "readlink", "rename", "rmdir"),
+    *("scandir", "symlink", "truncate", "unlink", "utime"),
+)
 _READERS = ("stat", "access", "chdir", "statvfs", "listxattr", "getxattr")
 # Nothing that a script reads back depends on these.
 _IGNORED = ("chmod", "chown", "lchown", "chflags", "setxattr", "removexattr")
@@ -36,10 +40,8 @@ class Files:
 
     def install(self) -> None:
         """For good: the process ends with the script."""
-        own = ("open", "lstat", "readlink", "listdir", "scandir", "getcwd", "mkdir", "rmdir")
-        own += ("unlink", "rename", "symlink", "link", "truncate", "utime")
         functions: dict[str, Callable[..., Any]] = {
-            **{name: getattr(self, name) for name in own},
+            **{name: getattr(self, name) for name in _OWN},
             **{name: functools.partial(self._read, name) for name in _READERS},
             **dict.fromkeys(_IGNORED, functools.partial(lambda *_, **__: None)),
             "remove": self.unlink,

@@ -32,8 +32,8 @@ _FUNCTIONS = (
 
 
 def redirect_native_code(overlay: Overlay) -> None:
-    for module, *rest in _FUNCTIONS:
-        when_imported(module, functools.partial(_wrap, overlay, *rest))
+    for row in _FUNCTIONS:
+        when_imported(row[0], functools.partial(_wrap, overlay, *row[1:]))
 
 
 def _wrap(overlay: Overlay, name: str, index: int, keyword: str, use: str, module: Any) -> None:

@@ -21,6 +21,7 @@ _TRAINERS = re.compile(
     r"transformers\.trainer(_callback)?|accelerate\.accelerator"
     r"|(lightning\.pytorch|pytorch_lightning)\.loops\.\w+_loop"
 )
+_COMPILERS = re.compile(r"jit\b|vectorize\b|numba")
 
 
 @contextlib.contextmanager
@@ -32,7 +33,7 @@ def paced_by(pace: Pace) -> Iterator[None]:
         if not (is_user_file(loader.path) or _TRAINERS.fullmatch(name)):
             return get_code(loader, name)
         tree = ast.parse(loader.get_data(loader.path), loader.path)
-        tree = ast.fix_missing_locations(_Pacer(loader.path).visit(tree))
+        tree = ast.fix_missing_locations(_Pacer(loader.path, _mapped(tree)).visit(tree))
         code: CodeType = compile(tree, loader.path, "exec", dont_inherit=True)
         return code
 
@@ -42,8 +43,13 @@ def paced_by(pace: Pace) -> Iterator[None]:
 
 
 class _Pacer(ast.NodeTransformer):
-    def __init__(self, file: str) -> None:
-        self._file = file
+    def __init__(self, file: str, mapped: set[str]) -> None:
+        self._file, self._mapped = file, mapped
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        """Numba compiles a function's code, and Datasets finds its cache by a hash of it."""
+        is_compiled = any(_COMPILERS.search(ast.unparse(each)) for each in node.decorator_list)
+        return node if is_compiled or node.name in self._mapped else self.generic_visit(node)
 
     def _ask(self, method: str, node: Any, *args: ast.expr) -> ast.expr:
         function = ast.Attribute(ast.Name(_PACE, ast.Load()), method, ast.Load())
@@ -87,6 +93,13 @@ class _Pacer(ast.NodeTransformer):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             return self._ask("remainder", node, node.left, node.right, wanted)
         return node
+
+
+def _mapped(tree: ast.AST) -> set[str]:
+    """The functions that are given to a `map` or `filter` method."""
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args)
+    given = (call.args[0] for call in calls if getattr(call.func, "attr", "") in ("map", "filter"))
+    return {node.id for node in given if isinstance(node, ast.Name)}
 
 
 def _yields(nodes: list[ast.AST]) -> bool:

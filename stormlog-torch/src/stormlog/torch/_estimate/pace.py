@@ -64,9 +64,22 @@ class Period:
     is_done: bool = False
 
 
-class Pace:
+class Unpaced:
+    """What a recompiled function finds once it has been pickled and sent to another process."""
+
     endless = itertools.repeat(())
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Unpaced, ()
+
+    def loop(self, site: Site, items: Any, only_accumulates: bool, needs_last: bool) -> Any:
+        return items
+
+    def remainder(self, site: Site, count: Any, period: Any, wanted: Any) -> Any:
+        return count % period
+
+
+class Pace(Unpaced):
     def __init__(self, operations: Operations, stop: Callable[[str], NoReturn]) -> None:
         self.operations, self.batches, self._stop = operations, Batches(), stop
         self.products = self.backwards = self.steps = self.cuts = self._count = 0
