@@ -57,6 +57,8 @@ def main() -> NoReturn:
         """Nothing unwinds, so none of the script's handlers gets to run."""
         if isinstance(outcome, Estimate):
             outcome = attrs.evolve(outcome, notes=[*outcome.notes, *services.notes()])
+        else:
+            outcome = StormlogError("\n".join([str(outcome), *services.notes()]))
         if os.getpid() == pid:
             with open(os.path.join(scratch, OUTCOME), "wb") as file:
                 pickle.dump(outcome, file)

@@ -60,8 +60,8 @@ class Period:
     was_due: bool = False
     # How many more counts until it is due, once it has been seen to count.
     distance: int | None = None
-    # Whether it has been due since the optimizer's state has existed.
-    is_done: bool = False
+    # The era in which it was last due.
+    done_in: int | None = None
 
 
 class Unpaced:
@@ -83,6 +83,10 @@ class Pace(Unpaced):
     def __init__(self, operations: Operations, stop: Callable[[str], NoReturn]) -> None:
         self.operations, self.batches, self._stop = operations, Batches(), stop
         self.products = self.backwards = self.steps = self.cuts = self._count = 0
+        # Each optimizer's first step begins an era, since its state adds to all that follows.
+        # This is that step's number.
+        self.era = 0
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_optimizer = self.has_evaluated = False
         self.loops: weakref.WeakSet[_Loop] = weakref.WeakSet()
         self.periods: dict[Site, Period] = {}
@@ -138,7 +142,7 @@ class Pace(Unpaced):
         else:
             is_early = False
         known.count, known.seen, known.was_due = count, now, is_early or natural == wanted
-        known.is_done |= known.was_due and bool(self.steps)
+        known.done_in = self.era if known.was_due else known.done_in
         return wanted if known.was_due else natural
 
     def awaits_work_seen_since(self, mark: Mark) -> bool:
@@ -146,7 +150,7 @@ class Pace(Unpaced):
         return any(map(self._is_awaited, seen))
 
     def _is_awaited(self, period: Period) -> bool:
-        return not period.is_done and self._would_come(period.distance)
+        return period.done_in != self.era and self._would_come(period.distance)
 
     def _would_come(self, distance: int | None) -> bool:
         rounds = math.prod(math.inf if loop.length is None else loop.length for loop in self.loops)
@@ -165,8 +169,12 @@ class Pace(Unpaced):
     def _is_forward(self) -> bool:
         return self.operations.roles.now()[0] == "activations"
 
-    def _on_step(self, *_: object) -> None:
+    def _on_step(self, optimizer: Any, *_: object) -> None:
         self.steps += 1
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self.era = self.steps
+            self.settled.clear()
         unseen = self.steps - (self.last_round.steps if self.last_round else 0)
         if min(unseen // 2, self.operations.roles.most_steps) > _UNSEEN_STEPS:
             self._stop("in a loop that could not be ended")
@@ -215,7 +223,8 @@ class _Loop:
         self._last = items[-1:] if needs_last and isinstance(items, range) else ()
         # It goes on for at least so many rounds.
         self._least_rounds = 1
-        self._has_closed = self._has_ended = self.is_closing = self.is_costly = False
+        self._closed_in: int | None = None
+        self._has_ended = self.is_closing = self.is_costly = False
         self._projected: Any = None
         pace.loops.add(self)
 
@@ -258,7 +267,7 @@ class _Loop:
         if self._projected is not None:
             return True
         # The optimizer's state is there from the second step, and the third shows what is kept.
-        if len(marks) <= self._least_rounds or before.steps < now.steps < 3:
+        if len(marks) <= self._least_rounds or before.steps < now.steps < pace.era + 2:
             return False
         likely_left = left
         if left is None and now.batches == before.batches + 1 and spent < _CHEAP:
@@ -282,8 +291,8 @@ class _Loop:
             is_settled or is_fed or self._is_steady(now.cuts > before.cuts, left)
         ):
             return False
-        if not self._has_closed and pace.awaits_work_seen_since(before):
-            self._has_closed = self.is_closing = True
+        if self._closed_in != pace.era and pace.awaits_work_seen_since(before):
+            self._closed_in, self.is_closing = pace.era, True
             return False
         return is_settled or self._may_end(left, rest, is_patient)
 
