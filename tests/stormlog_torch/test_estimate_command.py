@@ -11,10 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from support import MIB, ROOT, cli
+from support import LONG, MIB, ROOT, cli
 
 SCRIPTS = Path(__file__).with_name("scripts")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+SLOWER_FAILURES = [
+    ("import torch\ntorch.ones(2, 3) @ torch.ones(2, 3)", "job.py:2 .*RuntimeError"),
+    ("import ctypes, torch\nctypes.string_at(torch.ones(2).data_ptr(), 8)", "job.py:2: it crashed"),
+]
 
 
 def estimate(folder, *arguments, env=NO_GPU):
@@ -123,9 +127,9 @@ def test_a_module_runs_as_the_first_rank_and_only_work_that_would_come_is_done(t
     ("source", "message"),
     [
         ("import argparse\nargparse.ArgumentParser().parse_args()", "job.py:2 .* with status 2"),
-        ("import torch\ntorch.ones(2, 3) @ torch.ones(2, 3)", "job.py:2 .*RuntimeError"),
         ("import jax", "imports jax, .* stormlog.jax.estimate"),
         (None, "job.py does not exist"),
+        *SLOWER_FAILURES * LONG,
     ],
 )
 def test_a_script_that_cannot_be_estimated_exits_2(tmp_path, source, message):

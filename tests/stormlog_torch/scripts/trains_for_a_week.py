@@ -14,6 +14,7 @@ device = torch.device("cuda", 0)
 torch.cuda.set_device(device)
 model = nn.Sequential(nn.Embedding(10, WIDTH), nn.Linear(WIDTH, WIDTH)).to(device)
 assert model[1].weight.is_cuda and model[1].weight.device == device
+assert model[1].weight.new(3).device == torch.cuda.FloatTensor(3).device == torch.device(0)
 optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler()
 rows = [[1] * (4096 if index == 150 else 8 + index % 3) for index in range(300)]
 loader = DataLoader(rows, collate_fn=torch.tensor, num_workers=2, pin_memory=True)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -14,9 +15,10 @@ from typing import Annotated
 import typer
 
 from stormlog._base.errors import StormlogError
-from stormlog._cli.dry_run.child import OUTCOME, main
+from stormlog._cli.dry_run.child import CRASH, OUTCOME, main
 from stormlog._cli.options import Format, FormatOption, print_result
 from stormlog._model.estimate import Estimate, estimate_blocks
+from stormlog._model.source import is_user_file, locate
 
 # It leaves no name behind in `__main__`, which is the script's.
 _CHILD = f"__import__({main.__module__!r}, fromlist=['main']).main()"
@@ -95,9 +97,20 @@ def _dry_run(arguments: list[str], variables: dict[str, str]) -> Estimate:
             child.kill()
             child.wait()
         if not (path := Path(scratch, OUTCOME)).exists():
-            how = f"by signal {-code}" if code < 0 else f"with status {code}"
-            raise StormlogError(f"Cannot estimate the job: its process ended {how}.")
+            raise _ended_early(code, Path(scratch, CRASH))
         outcome: Estimate | StormlogError = pickle.loads(path.read_bytes())
     if isinstance(outcome, StormlogError):
         raise outcome
     return outcome
+
+
+def _ended_early(code: int, crash: Path) -> StormlogError:
+    stack = crash.read_text(errors="replace") if crash.exists() else ""
+    for file, line in re.findall(r'File "(.+)", line (\d+)', stack):
+        if is_user_file(file):
+            return StormlogError(
+                f"Cannot estimate the job at {locate(file, int(line))}: it crashed with signal"
+                f" {-code}, as native code does that reads a fake tensor."
+            )
+    how = f"by signal {-code}" if code < 0 else f"with status {code}"
+    return StormlogError(f"Cannot estimate the job: its process ended {how}.")

@@ -1,6 +1,7 @@
 """Run a script under an estimator, and leave the outcome in the scratch folder."""
 
 import ctypes
+import faulthandler
 import pickle
 import runpy
 import signal
@@ -28,7 +29,7 @@ from stormlog._plugins.discovery import discover
 from stormlog._process.libc import libc
 from stormlog._process.originals import open, os
 
-OUTCOME = "outcome"
+OUTCOME, CRASH = "outcome", "crash"
 _DIE_WITH_PARENT = 1
 
 
@@ -36,6 +37,7 @@ def main() -> NoReturn:
     scratch, device, *job = sys.argv[1:]
     if sys.platform == "linux":
         libc().prctl(_DIE_WITH_PARENT, ctypes.c_ulong(signal.SIGKILL))
+    faulthandler.enable(os.open(os.path.join(scratch, CRASH), os.O_CREAT | os.O_WRONLY), False)
     _make_temporaries_in(scratch)
     free, services, pid = [scratch, *_download_caches(scratch)], Services(), os.getpid()
     overlay = Overlay(os.path.join(scratch, "changes"), free)

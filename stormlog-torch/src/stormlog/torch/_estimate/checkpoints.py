@@ -1,6 +1,7 @@
 """Let a script save fake tensors and load them again, and count what it loads."""
 
 import contextlib
+import functools
 import json
 import os
 import struct
@@ -103,7 +104,35 @@ def pretended(operations: Operations) -> Iterator[None]:
             import safetensors.torch
 
             stack.enter_context(patched(safetensors.torch, "save_file", _save_safetensors))
+            opener = functools.partial(_Safetensors, safetensors.safe_open)
+            for module in (safetensors, safetensors.torch):
+                stack.enter_context(patched(module, "safe_open", opener))
         yield
+
+
+class _Safetensors:
+    """An open file. For a GPU, or unless it maps the file, native code would write into a fake."""
+
+    def __init__(
+        self, opener: Any, filename: Any, framework: str, device: Any = "cpu", **_: Any
+    ) -> None:
+        self._file, self._device = opener(filename, framework), device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __enter__(self) -> "_Safetensors":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.__exit__(*error)
+
+    def get_tensor(self, name: str) -> Any:
+        tensor = self._file.get_tensor(name)
+        return tensor.to(self._device) if isinstance(tensor, torch.Tensor) else tensor
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {name: self.get_tensor(name) for name in self._file.keys()}  # noqa: SIM118
 
 
 def _opened(file: Any, mode: str) -> Any:

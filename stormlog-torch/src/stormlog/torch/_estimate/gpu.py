@@ -15,6 +15,7 @@ from stormlog.plugin import patched_for_thread
 from stormlog.torch._estimate.cuda_functions import REPLACED
 
 _ACCELERATOR = re.compile(r"(?:cuda|mps|xpu)(?::(\d+))?")
+_CUDA_TYPE = re.compile(r"torch\.cuda\.(\w+Tensor)")
 _NO_EFFECT = ("reset_peak_memory_stats", "set_device", "synchronize")
 _WITHOUT_A_GPU: dict[str, Any] = {
     **dict.fromkeys(_NO_EFFECT, lambda *_, **__: None),
@@ -41,6 +42,12 @@ def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0]
     if name == "cuda":
         return args[0].to(stand_in((*args[1:], kwargs.get("device"))[0] or 0))
+    if func is torch.device and args and type(args[0]) is int:
+        return torch.device("cuda", args[0])
+    if name in ("new", "new_tensor") and kwargs.get("device") is None and is_gpu(args[0].device):
+        return func(*args, **kwargs).to(args[0].device)
+    if name == "type" and args[1:] and (kind := _CUDA_TYPE.search(str(args[1]))):
+        return args[0].to(stand_in(0), getattr(torch, kind[1]).dtype)
     if func is torch.Tensor.to and len(args) > 1:
         args = (args[0], stand_in(args[1]), *args[2:])
     if kwargs.get("pin_memory"):

@@ -26,7 +26,9 @@ _TORCH, _OURS = (os.path.dirname(file) + os.sep for file in (torch.__file__, __f
 # What a pretended GPU says of itself, and the driver's numbers for those attributes.
 _CARD = {"total_memory": 80 * 2**30, "major": 8, "minor": 0, "multi_processor_count": 108}
 _ATTRIBUTES = {"major": 75, "minor": 76, "multi_processor_count": 16}
+_TENSOR_TYPES = ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")
 _NO_EFFECT = (
+    *("mark", "range_pop", "range_push"),
     *("init", "ipc_collect", "reset_accumulated_memory_stats", "reset_max_memory_allocated"),
     *("reset_max_memory_cached", "reset_peak_memory_stats", "set_per_process_memory_fraction"),
     *("set_rng_state", "set_rng_state_all", "set_stream", "synchronize", "set_device_index"),
@@ -127,7 +129,7 @@ class Machine:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        modules = [torch.cuda, torch.cuda.memory, torch.cuda.random]
+        modules = [torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.nvtx]
         modules += filter(None, [getattr(torch, "accelerator", None)])
         replaced = [
             *(
@@ -140,6 +142,10 @@ class Machine:
             (FakeTensor, "is_cuda", property(lambda tensor: tensor.device.type == "cuda")),
             (FakeTensor, "record_stream", _Queue.wait),
             (torch, "Generator", _Generator),
+            *(
+                (torch.cuda, f"{kind}Tensor", _tensor_type(f"{kind}Tensor"))
+                for kind in _TENSOR_TYPES
+            ),
             *((torch, name, _for_stand_in(getattr(torch, name))) for name in _OF_AUTOCAST),
         ]
         if self._device:
@@ -172,6 +178,15 @@ def _shown_device(original: Any) -> property:
         return torch.device("cuda", found.index)
 
     return property(device, original.fset)
+
+
+def _tensor_type(name: str) -> type:
+    """Such as `torch.cuda.FloatTensor`, which older scripts call."""
+
+    def make(_kind: type, *args: Any) -> Any:
+        return getattr(torch, name)(*args).cuda()
+
+    return type(name, (), {"__module__": "torch.cuda", "__new__": make})
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
