@@ -67,7 +67,7 @@ PROGRAMS = [
     Program(
         "resume",
         "resume.py",
-        "del weights, saved",
+        "del saved, weights",
         {"optimizer =": "del weights, saved\noptimizer ="},
     ),
     Program(

@@ -15,7 +15,7 @@ SURVEYOR = attrs.evolve(Censuses().surveyor, seeks_unused=True)
 
 @pytest.fixture(params=["script", "function"])
 def unused(request, tmp_path):
-    """What a census at `look()` finds, with the line before which each can go."""
+    """What a census at `look()` finds, with the line after which each can go."""
 
     def run(source):
         source = textwrap.dedent(source).strip("\n")
@@ -27,7 +27,7 @@ def unused(request, tmp_path):
         names["look"] = lambda: found.extend(SURVEYOR.take(time.sleep).unused)
         exec(compile(source, str(path), "exec"), names)
         return [
-            (" ".join(sorted(e.variables)), e.free_line - is_function, e.bytes["host"] // MIB)
+            (" ".join(sorted(e.variables)), e.done_line - is_function, e.bytes["host"] // MIB)
             for e in found
         ]
 
@@ -43,7 +43,7 @@ def test_a_variable_is_unused_after_its_last_line(unused):
         for _ in range(1):
             look()
     """
-    assert unused(source) == [("raw", 5, 20)]
+    assert unused(source) == [("raw", 4, 20)]
 
 
 def test_one_that_a_loop_used_goes_after_the_loop(unused):
@@ -54,7 +54,7 @@ def test_one_that_a_loop_used_goes_after_the_loop(unused):
             print
         look()
     """
-    assert unused(source) == [("raw", 5, 20)]
+    assert unused(source) == [("raw", 4, 20)]
 
 
 def test_every_name_that_leads_to_it_has_to_go(unused):
@@ -64,13 +64,26 @@ def test_every_name_that_leads_to_it_has_to_go(unused):
         weights = saved["model"]
         look()
     """
-    assert unused(source) == [("saved weights", 4, 20)]
+    assert unused(source) == [("saved weights", 3, 20)]
+
+
+@pytest.mark.parametrize(
+    ("source", "line"),
+    [
+        ("raw = large()\nif large:\n    raw.sum()\nelse:\n    pass\nlook()", 5),
+        ("if large:\n    raw = large()\n    raw.sum()\n    pass\nlook()", 3),
+        ("raw = large()\nwith memoryview(b''):\n    raw.sum()\n    look()", 3),
+    ],
+)
+def test_it_goes_where_it_is_sure_to_be_there(unused, source, line):
+    assert unused(source) == [("raw", line, 20)]
 
 
 @pytest.mark.parametrize(
     "source",
     [
         "raw = large()\nlook()\nraw.sum()",
+        "raw = large()\nfor _ in [0]:\n  try:\n    raw.sum(); look(); break\n  except: pass",
         "raw = large()\nfor _ in range(1):\n    raw.sum()\n    look()",
         "raw = large()\nfor _ in raw[:1]:\n    look()",
         "raw = large()\nloader = [raw]\nlook()\nlen(loader)",

@@ -38,7 +38,7 @@ def run(tmp_path_factory):
 def test_unused_data_is_deleted_at_its_line(run):
     best = stormlog.analyze(run.folder).peak.remedies[0]
     assert (best.name, best.location.line) == ("del raw", run.line_of("sample = raw"))
-    assert f"before line {run.line_of('work = traced')}" in best.advice
+    assert "`del raw` after this statement" in best.advice
     assert best.saves_bytes / MIB == pytest.approx(100, rel=0.1)
     assert best.advice in run.process.stderr
 

@@ -132,9 +132,17 @@ def test_the_optimizers_state_is_still_to_come_in_the_first_step():
     top = moment(part(1, 1000, "parameters"), part(4, 50, activity=FORWARD))
     settings = (optimizer(trained_bytes=1000 * MIB),)
     peak = advised(top, room=1040, steps=0, settings=settings)
-    assert peak.needs_at_least_bytes == 4000 * MIB
+    assert peak.needs_at_least_bytes == 5000 * MIB
     frozen = (optimizer(trained_bytes=10 * MIB),)
     assert advised(top, room=1040, steps=0, settings=frozen).needs_at_least_bytes == 1050 * MIB
+
+
+def test_what_adams_failed_first_step_held_beyond_its_state_can_be_fused_away():
+    model = part(1, 1000, "parameters"), part(8, 1000, "gradients", BACKWARD)
+    top = moment(*model, part(9, 2500, "optimizer state", OPTIMIZER))
+    peak = advised(top, room=4450, steps=0, settings=(optimizer(trained_bytes=1000 * MIB),))
+    best = peak.remedies[0]
+    assert (best.name, best.saves_bytes, best.is_enough) == ("a fused optimizer", 1000 * MIB, True)
 
 
 def test_remedies_may_be_enough_only_together():
@@ -230,6 +238,27 @@ def test_no_grad_is_only_for_a_graph_that_no_backward_pass_uses():
     # Its backward pass may have been about to come.
     assert not offered(FORWARD, steps=0, has_died=True)
     assert offered(FORWARD, steps=0, has_died=True, settings=(blocks(10, training=0),))
+    training = blocks(10, training=1)
+    assert offered(FORWARD, steps=0, has_died=True, settings=(training,))
+    assert not offered(FORWARD, steps=0, has_died=True, settings=(training, optimizer()))
+
+
+def test_a_function_named_evaluate_may_be_trained():
+    graph = [attrs.evolve(each, activity=EVALUATION) for each in deep(10)]
+    earlier = moment(WEIGHTS, *graph, part(8, 1, "temporaries", BACKWARD))
+    found = savings(advised(moment(WEIGHTS, part(2, 2), *graph), earlier))
+    assert "no_grad" not in found
+    assert found["a smaller batch"] == pytest.approx(400, abs=2)
+
+
+def test_many_blocks_inner_arrays_show_a_graph_and_a_cache_does_not():
+    def offered(operation):
+        fields = {"module": "h[*].mlp", "operation": operation, "each_bytes": 64 * MIB}
+        kept = part(4, 640, "temporaries", EVALUATION, **fields)
+        return "no_grad" in savings(advised(moment(WEIGHTS, kept)))
+
+    assert offered("gelu")
+    assert not offered("cat")
 
 
 @pytest.mark.parametrize(
@@ -273,7 +302,7 @@ def test_a_librarys_buffer_gets_its_own_setting(fields, words):
 
 def test_pieces_are_preallocated_even_if_the_peak_comes_later():
     pieces = part(2, 400, "other arrays", holder="rows in load()", shape=(1024, 256))
-    whole = part(3, 400, "other arrays", source="x = np.vstack(rows)", operation="vstack")
+    whole = part(3, 400, "other arrays", source="x = pd.concat(rows)", operation="concatenate")
     later = part(7, 8, "temporaries")
     assert savings(advised(moment(pieces, whole, later), device="host")) == {"preallocation": 400}
     other = attrs.evolve(pieces, holder="columns in load()")
@@ -285,6 +314,8 @@ def test_pairs_of_two_sets_are_told_from_a_data_set():
     scores = part(3, 1024, "other arrays", holder="scores", shape=(8192, 32768))
     assert savings(advised(moment(queries, corpus, scores))) == {"pairs in blocks": 896}
     assert savings(advised(moment(queries, scores))) == {"holding less": None}
+    square = attrs.evolve(scores, shape=(16384, 16384))
+    assert savings(advised(moment(square))) == {"holding less": None}
 
 
 def test_weights_that_only_run_can_be_halved():

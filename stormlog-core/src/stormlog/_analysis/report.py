@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
@@ -145,14 +146,20 @@ def build_report(
         pools=worker_pools(recording),
         retention=retention_of(recording),
         health=health_changes(recording),
-        notes=list(dict.fromkeys(_notes(recording, plugins, ending.status))),
+        notes=[],
         command=recording.command,
         duration_s=round(recording.duration_s, 3),
         steps=steps,
         file=file,
         ranks=rank_list(recording),
     )
-    return _with_remedies(report, recording, plugins)
+    # A fault in working out the remedies must not cost the verdict.
+    pricing = Plugin(name="the pricing of remedies")
+    report = (
+        pricing.attempt(partial(_with_remedies, report, recording, plugins), timeout_s) or report
+    )
+    notes = _notes(recording, [*plugins, pricing], ending.status)
+    return attrs.evolve(report, notes=list(dict.fromkeys(notes)))
 
 
 def fatal_oom(report: Report) -> Finding | None:
@@ -187,7 +194,7 @@ def fatal_peak(report: Report) -> Peak | None:
 def _with_remedies(report: Report, recording: Recording, plugins: list[Plugin]) -> Report:
     oom, fatal, leading = fatal_oom(report), fatal_peak(report), leading_peak(report)
     wanted = [peak for peak in report.peaks if peak is report.peak or peak is leading]
-    for old in filter(is_notable, wanted):
+    for old in (peak for peak in wanted if is_notable(peak) or peak.request):
         # Not at the top: most jobs' summaries are spared these imports.
         from stormlog._analysis.remedies.advising import advised, with_the_best
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stormlog._base.text import MIB
 from stormlog._census import frames
-from stormlog._census.flow import Flow, last_mentions
+from stormlog._census.last_uses import LastUse, last_uses
 from stormlog._census.layouts import Kind, Variable, scope_of
 from stormlog._census.roots import Root, Roots
 from stormlog._census.tree import TOP, Node
@@ -26,8 +26,7 @@ class _Finished(NamedTuple):
     frame: types.FrameType
     name: str
     value: object
-    # The last that names it.
-    line: int
+    last: LastUse
 
 
 def unused_in(
@@ -62,12 +61,12 @@ def unused_in(
         for tally in tallies:
             for (device, field), size in tally.items():
                 sizes[device] += int(size) * (field == "bytes")
-        code, line = group[0].frame.f_code, max(each.line for each in group)
+        code = group[0].frame.f_code
         yield Unused(
             variables=tuple(each.name for each in group),
             scope=f" in {scope_of(code)}" if frames.names_of(code) else "",
-            last_use=locate(code.co_filename, line, code.co_name),
-            free_line=Flow(code).first_line_past(line),
+            last_use=locate(code.co_filename, max(e.last.line for e in group), code.co_name),
+            done_line=max(each.last.done_line for each in group),
             bytes={device: size for device, size in sizes.items() if size >= _LEAST_BYTES},
         )
     walk.tree.objects.clear()
@@ -97,12 +96,11 @@ def _variables(frame: types.FrameType) -> Mapping[str, object]:
 
 
 def _finished(frame: types.FrameType, walk: Walk) -> Iterator[_Finished]:
-    code, variables = frame.f_code, _variables(frame)
-    first_line = Flow(code).first_line_to_come(frame.f_lasti)
-    for name, line in last_mentions(code).items():
-        is_over = line < first_line and name in variables
+    variables = _variables(frame)
+    for name, last in last_uses(frame.f_code).items():
+        is_over = last.done_line < (frame.f_lineno or 0) and name in variables
         if is_over and walk.layouts.of(variables[name]).kind in (Kind.OBJECT, Kind.MEASURED):
-            yield _Finished(frame, name, variables[name], line)
+            yield _Finished(frame, name, variables[name], last)
 
 
 def _with_aliases(finished: list[_Finished], large: Collection[int], walk: Walk) -> list[_Finished]:

@@ -155,8 +155,8 @@ class Unused(Event):
     # As it follows a holder's name: " in main()".
     scope: str
     last_use: Location
-    # The first line after that which is outside its statement and its loops.
-    free_line: int
+    # Where that statement ends, or the loop or the branch around it.
+    done_line: int
     bytes: dict[str, int] = attrs.field(hash=False)
 
 

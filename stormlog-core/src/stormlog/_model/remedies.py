@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import attrs
 
-from stormlog._model.events import Event, Settings
+from stormlog._model.events import Compilation, Event, Settings
 from stormlog._model.origins.activities import BACKWARD, FORWARD, OPTIMIZER
 from stormlog._model.peak import Moment, PeakPart, SideEffect
 from stormlog._model.recording import Recording
@@ -85,7 +85,9 @@ class Situation:
     @cached_property
     def trains(self) -> bool:
         doing = {part.activity for each in self.moments for part in each.parts}
-        return bool(self.steps or doing & {BACKWARD, OPTIMIZER})
+        # JAX marks a forward pass only where it takes its gradient.
+        is_jax = any(each.plugin == "jax" for each in self.events(Compilation))
+        return bool(self.steps or doing & {BACKWARD, OPTIMIZER} or (is_jax and FORWARD in doing))
 
     def after(self, changes: Iterable[Change]) -> int:
         """The peak with all of these, which is that of whichever moment is then the highest."""

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import attrs
 
 from stormlog._model import repeats
+from stormlog._model.events import Settings
 from stormlog._model.origins.activities import BACKWARD, FORWARD, OPTIMIZER
-from stormlog._model.peak import Moment, PeakPart
+from stormlog._model.peak import Moment, PartRole, PeakPart
 from stormlog._model.remedies import Situation, is_passing, keeping, total, with_parts
 
 # The optimizers that keep two numbers for each weight.
@@ -14,10 +15,10 @@ ADAMS = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax")
 
 
 def completed(situation: Situation) -> Situation:
-    moments = list(situation.moments)
     if situation.has_died:
-        moments[0] = _with_all_blocks(situation)
-    moments += _late_in_the_step(situation)
+        at_death = _without_excess_state(situation, _with_all_blocks(situation))
+        situation = attrs.evolve(situation, moments=(at_death, *situation.moments[1:]))
+    moments = [*situation.moments, *_late_in_the_step(situation)]
     return attrs.evolve(
         situation,
         moments=tuple(sorted(moments, key=lambda each: -each.bytes)),
@@ -47,21 +48,50 @@ def _with_all_blocks(situation: Situation) -> Moment:
     return with_parts(peak, keeping(blocks / reached, each.__contains__)(peak))
 
 
+def _trained_bytes(situation: Situation) -> int:
+    sizes = (each.values.get("trained_bytes", 0) for each in situation.settings_of("optimizer"))
+    return min(max(sizes, default=0), situation.most("parameters"))
+
+
+def _first_adam(situation: Situation) -> Settings | None:
+    """That of a job that died before it had finished a step."""
+    adams = (each for each in situation.settings_of("optimizer") if each.name in ADAMS)
+    return next(adams, None) if situation.has_died and not situation.steps else None
+
+
+def _without_excess_state(situation: Situation, moment: Moment) -> Moment:
+    """What a first step held as it failed looks like state, since it was never freed."""
+    state = total(part for part in moment.parts if part.role == "optimizer state")
+    most = 2 * _trained_bytes(situation)
+    if not (_first_adam(situation) and 0 < most < state):
+        return moment
+    kept = keeping(most / state, lambda part: part.role == "optimizer state")(moment)
+    rest = PeakPart(bytes=state - most, role="temporaries", activity=OPTIMIZER)
+    return with_parts(moment, (*kept, rest))
+
+
 def _late_in_the_step(situation: Situation) -> Iterator[Moment]:
     """At the end of the backward pass the activations are gone, and every gradient is there."""
-    peak, optimizers = situation.peak, situation.settings_of("optimizer")
-    if not (situation.trains or optimizers) or peak.activity not in (FORWARD, BACKWARD, OPTIMIZER):
+    peak, trained, adam = situation.peak, _trained_bytes(situation), _first_adam(situation)
+    is_in_a_step = any(
+        p.activity in (FORWARD, BACKWARD, OPTIMIZER) for p in peak.parts if is_passing(p)
+    )
+    if not ((situation.trains or trained) and (is_in_a_step or peak.activity == OPTIMIZER)):
         return
-    trained = max((each.values.get("trained_bytes", 0) for each in optimizers), default=0)
-    trained = min(trained, situation.most("parameters"))
     parts = [part for part in peak.parts if not is_passing(part)]
 
-    def missing(role: str, size: int, **fields: str) -> PeakPart:
+    def missing(role: PartRole, size: int, activity: str) -> PeakPart:
         there = total(part for part in parts if part.role == role)
-        return PeakPart(bytes=max(size, situation.most(role)) - there, role=role, **fields)  # type: ignore[arg-type]
+        return PeakPart(bytes=max(size, situation.most(role)) - there, role=role, activity=activity)
 
-    parts.append(missing("gradients", trained, activity=BACKWARD))
-    is_adam = any(each.name in ADAMS for each in optimizers)
-    is_to_come = situation.has_died and not situation.steps and is_adam
-    parts.append(missing("optimizer state", 2 * trained * is_to_come, activity=OPTIMIZER))
-    yield with_parts(Moment(bytes=0, parts=(), running=PeakPart(activity=BACKWARD)), parts)
+    def moment(activity: str, *more: PeakPart) -> Moment:
+        empty = Moment(bytes=0, parts=(), running=PeakPart(activity=activity))
+        return with_parts(empty, (*parts, *more))
+
+    parts.append(missing("gradients", trained, BACKWARD))
+    parts.append(missing("optimizer state", 2 * trained if adam else 0, OPTIMIZER))
+    yield moment(BACKWARD)
+    # On a GPU, Adam by default takes the roots of all of its second moments at once.
+    is_on_a_gpu = situation.device.startswith("cuda")
+    if adam and is_on_a_gpu and adam.values.get("foreach", 1) and not adam.values.get("fused"):
+        yield moment(OPTIMIZER, PeakPart(bytes=trained, role="temporaries", activity=OPTIMIZER))

@@ -20,6 +20,7 @@ _LEAST_SHARE, _LEAST_BYTES = 0.03, MIB
 # An allocator cannot use quite all of its room.
 _USABLE = 0.97
 _MOST_TOGETHER, _MOST_COMBINED = 3, 8
+_LONGEST_S = 30.0
 
 
 def fits(situation: Situation, peak_bytes: int) -> bool:
@@ -35,7 +36,7 @@ def with_remedies(
         pair
         for plugin in (discover() if plugins is None else plugins)
         if "stormlog_remedies" in plugin.hooks
-        for pair in plugin.attempt(partial(_priced, plugin, situation)) or ()
+        for pair in plugin.attempt(partial(_priced, plugin, situation), _LONGEST_S) or ()
     ]
     priced.sort(key=lambda pair: _rank(*pair))
     need, room = situation.peak.bytes, situation.room_bytes

@@ -19,7 +19,7 @@ def reader(cls: type) -> Reader | None:
 
 def _numbers(values: object, *names: str) -> dict[str, int]:
     found = {name: values.get(name) for name in names} if type(values) is dict else {}
-    return {name: int(v) for name, v in found.items() if type(v) in (int, bool) and v is not None}
+    return {name: int(v) for name, v in found.items() if type(v) is int or type(v) is bool}
 
 
 def _plain(of: str, *names: str) -> Reader:

@@ -15,10 +15,12 @@ from stormlog._model.records import HOST, Location
 from stormlog._model.remedies import Change, Situation, is_passing, keeping, scaled, total
 
 # What is smaller than this share of a block's activations is a mean or a mask, and not its input.
-_LEAST_INPUT_SHARE = 1 / 64
+# Samples leave scraps that are larger than those.
+_LEAST_INPUT_SHARE, _LEAST_SAMPLED_INPUT_SHARE = 1 / 256, 1 / 64
 # A backward pass begins with all that its forward pass kept.
 _WITHOUT_A_BACKWARD = 0.8
-_STEADY_STEPS = 3
+_STEADY_STEPS = _SEVERAL_BLOCKS = 3
+_NONLINEAR = re.compile(r"elu|silu|tanh|norm|dropout|softmax")
 # Autocast leaves these in float32.
 _FULL_PRECISION = re.compile(r"norm|softmax|cross_entropy|loss|embedding|^(?:add|exp|log|pow|sum)")
 _CHECKPOINTING = {
@@ -30,9 +32,7 @@ _CHECKPOINTING = {
 
 
 def checkpointing(situation: Situation) -> Iterator[Change]:
-    if "checkpointing" in situation.techniques or _needless_graph(situation):
-        return
-    if not (situation.trains or situation.has_died) or situation.peak.activity == EVALUATION:
+    if "checkpointing" in situation.techniques or not _may_be_trained(situation):
         return
     stacks = repeats.repeated_activations(situation.peak)
     name = max(stacks, key=lambda each: total(stacks[each]), default=None)
@@ -78,7 +78,8 @@ def checkpointing(situation: Situation) -> Iterator[Change]:
 def _input_bytes(kinds: list[repeats.Kind], blocks: int) -> float:
     """A block keeps its input too, which is taken to be the least of its arrays."""
     sizes = [kind.each_bytes or kind.bytes / blocks for kind in kinds]
-    least = _LEAST_INPUT_SHARE * sum(kind.bytes for kind in kinds) / blocks
+    share = _LEAST_SAMPLED_INPUT_SHARE if kinds[0].parts[0].sampled else _LEAST_INPUT_SHARE
+    least = share * sum(kind.bytes for kind in kinds) / blocks
     return min((size for size in sizes if size >= least), default=least)
 
 
@@ -112,37 +113,65 @@ def no_grad(situation: Situation) -> Iterator[Change]:
         kept = min(working / max(total(gone), 1), 1)
         return iter(keeping(kept, gone.__contains__)(moment))
 
+    advice = "Run this under torch.no_grad(): it builds a graph that no backward pass uses."
+    if _may_be_trained(situation):
+        advice = "The job has no optimizer. Unless it trains, run this under torch.no_grad()."
     yield Change(
         name="no_grad",
-        advice="Run this under torch.no_grad(): it builds a graph that no backward pass uses.",
+        advice=advice,
         location=reading.outermost_call(parts[0]),
         replay=replay,
     )
 
 
+def _may_be_trained(situation: Situation) -> bool:
+    """Whether a backward pass has come for the peak's graph, or might have."""
+    if reading.is_evaluation(situation, situation.peak):
+        return False
+    if situation.trains:
+        return not _needless_graph(situation)
+    return situation.has_died and _modes(situation) != {0}
+
+
+def _modes(situation: Situation) -> set[int | None]:
+    return {each.values.get("training") for each in situation.settings_of("blocks")}
+
+
 def _needless_graph(situation: Situation) -> list[PeakPart]:
     """The activations at the peak for which no backward pass has come."""
-    parts = situation.parts(lambda part: part.role == "activations", 2 * NOTABLE)
+    parts = _graph(situation)
     if reading.framework(situation, parts) != "torch" or situation.peak.activity == BACKWARD:
         return []
-    # On a device that role may have been inferred, but a census has seen the graph itself.
-    censuses = [each for census in situation.events(Census) for each in census.devices]
-    if situation.recording and not any(each.roles.get("activations") for each in censuses):
-        return []
-    backward = [each for each in situation.moments if each.activity == BACKWARD]
     if not situation.trains:
-        modes = {each.values.get("training") for each in situation.settings_of("blocks")}
-        return parts if not situation.has_died or modes == {0} else []
-    trained = {reading.outermost_call(p) for m in backward for p in m.parts if is_passing(p)}
-    has_seen_one = any(part.role == "activations" for each in backward for part in each.parts)
+        calls = " ".join(call.source or "" for part in parts for call in part.stack)
+        # A census has seen the model, and so would have seen an optimizer.
+        lacks_one = _modes(situation) and not situation.settings_of("optimizer")
+        is_meant_to = ".backward(" in calls or not (lacks_one or _modes(situation) == {0})
+        return [] if situation.has_died and is_meant_to else parts
+    trained = reading.trained_calls(situation)
+    backward = [each for each in situation.moments if each.activity == BACKWARD]
     is_lower = all(each.bytes < _WITHOUT_A_BACKWARD * situation.peak.bytes for each in backward)
-    is_apart = has_seen_one and is_lower and situation.steps >= _STEADY_STEPS
+    is_apart = trained and is_lower and situation.steps >= _STEADY_STEPS
+    is_evaluation = reading.is_evaluation(situation, situation.peak)
     needless = [
         part
         for part in parts
-        if part.activity == EVALUATION or (is_apart and reading.outermost_call(part) not in trained)
+        if reading.call_of(part) not in trained
+        and (is_evaluation if part.activity == EVALUATION else is_apart)
     ]
     return needless if total(needless) >= 2 * NOTABLE * situation.peak.bytes else []
+
+
+def _graph(situation: Situation) -> list[PeakPart]:
+    """A history infers roles from lifetimes, so it takes a census or the blocks to show a graph."""
+    inside = situation.parts(lambda p: is_passing(p) and repeats.stack_of(p), 2 * NOTABLE)
+    # Only a graph keeps what is inside many blocks at once. A cache has their keys and values.
+    kinds = (k for k in repeats.kinds_of(inside) if (k.count or 0) >= _SEVERAL_BLOCKS)
+    if any(_NONLINEAR.search(kind.parts[0].operation or "") for kind in kinds):
+        return situation.parts(lambda part: part in inside or part.role == "activations")
+    censuses = [each for census in situation.events(Census) for each in census.devices]
+    is_seen = not situation.recording or any(each.roles.get("activations") for each in censuses)
+    return situation.parts(lambda part: is_seen and part.role == "activations", 2 * NOTABLE)
 
 
 def mixed_precision(situation: Situation) -> Iterator[Change]:
@@ -191,7 +220,7 @@ def offloading(situation: Situation) -> Iterator[Change]:
     is_wanted = situation.room_bytes is not None and situation.device.startswith("cuda")
     if not (parts and is_wanted) or reading.framework(situation, parts) != "torch":
         return
-    if "offloading" in situation.techniques or _needless_graph(situation):
+    if "offloading" in situation.techniques or not _may_be_trained(situation):
         return
     # An operation's input and result are on the device all the same.
     largest = max(kind.each_bytes or 0 for kind in repeats.kinds_of(parts))

@@ -10,7 +10,7 @@ from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.data import is_gathered
 from stormlog._analysis.remedies.heap import with_the_heap
 from stormlog._model import repeats
-from stormlog._model.origins.activities import BACKWARD, EVALUATION, FORWARD
+from stormlog._model.origins.activities import BACKWARD, EVALUATION
 from stormlog._model.peak import Moment, PeakPart
 from stormlog._model.records import Location
 from stormlog._model.remedies import Change, Situation, is_passing, scaled, total
@@ -91,7 +91,7 @@ def _split(
 ) -> Change:
     smaller = size and math.ceil(size / count)
     kept = smaller / size if size and smaller else 1 / count
-    is_evaluation = situation.peak.activity == EVALUATION
+    is_evaluation = reading.is_evaluation(situation, situation.peak)
     has_optimizer = situation.trains or situation.settings_of("optimizer")
     accumulates = bool(has_optimizer) and not is_evaluation
     pairs = (size, size) if size not in reading.widths(situation) else ()
@@ -106,10 +106,10 @@ def _split(
 
     def replay(moment: Moment) -> Iterator[PeakPart]:
         # Each has a batch size of its own.
-        is_meant = (moment.activity == EVALUATION) == is_evaluation or not situation.trains
+        is_meant = reading.is_evaluation(situation, moment) == is_evaluation or not situation.trains
         yield from scaled(moment, share) if is_meant else moment.parts
         # From the second part of a batch on, the gradients of the first are there.
-        if accumulates and moment.activity in (FORWARD, BACKWARD):
+        if accumulates and is_meant and moment.activity in reading.IN_A_MODEL:
             there = total(part for part in moment.parts if part.role == "gradients")
             yield PeakPart(bytes=situation.most("gradients") - there, role="gradients")
 
@@ -201,5 +201,8 @@ def one_large_input(situation: Situation) -> Iterator[Change]:
         advice = f"Split the largest batch into parts of {found.usual_shape[0]:,}: {seen}."
         yield attrs.evolve(change, name="a cap on the batch", advice=advice, changes="speed")
     else:
-        advice = f"Truncate the longest samples, or batch by length so that they go alone: {seen}."
-        yield attrs.evolve(change, name="truncation", advice=advice, changes="results")
+        advice = (
+            "Batch by length, so that the longest samples go alone. Or truncate them, which changes"
+            f" the results: {seen}."
+        )
+        yield attrs.evolve(change, name="batching by length", advice=advice, changes="speed")

@@ -15,6 +15,7 @@ from stormlog._model.recording import grouped
 from stormlog._model.remedies import Change, Situation, keeping, total
 
 _JOINS = ("concatenate", "concat", "cat", "stack", "vstack", "hstack", "array", "asarray", "tensor")
+_JOINING = re.compile(rf"(?:{'|'.join(_JOINS)})\(")
 # By holder: the change, the share of the buffer that stays, and what else it changes.
 _BUFFERS = {
     "the buffer of shuffle()": (
@@ -55,13 +56,17 @@ def _deleting(situation: Situation, unused: Unused) -> Iterator[Change]:
     def replay(moment: Moment) -> Iterator[PeakPart]:
         calls = moment.running.stack if moment.running else ()
         here = [c.line for c in calls if (c.file, c.function) == (last.file, last.function)]
-        is_needed = min(here) < unused.free_line if here else moment.activity == LOADING
+        is_needed = min(here) <= unused.done_line if here else moment.activity == LOADING
         return iter(moment.parts if is_needed else keeping(kept, is_theirs)(moment))
 
     names = ", ".join(unused.variables)
+    is_one_line = unused.done_line == last.line
+    where = (
+        "this statement" if is_one_line else f"the statement that ends at line {unused.done_line}"
+    )
     yield Change(
         name=f"del {names}",
-        advice=f"Add `del {names}` before line {unused.free_line}. This is the last line to use"
+        advice=f"Add `del {names}` after {where}, which is the last to use"
         f" {'them' if unused.variables[1:] else 'it'}.",
         location=last,
         replay=replay,
@@ -79,7 +84,7 @@ def joining(situation: Situation) -> tuple[PeakPart, list[PeakPart]] | None:
         is_joined, filter(None, (*situation.parts(is_joined), situation.peak.running))
     ):
         source = (result.location and result.location.source) or ""
-        names = re.findall(r"\w+", source.partition(f"{result.operation}(")[2])
+        names = re.findall(r"\w+", "".join(_JOINING.split(source)[1:]))
         for holder in (h for h in held if re.split(r"[ \[]", h)[0].rpartition(".")[2] in names):
             pieces = [part for part in held[holder] if part.location != result.location]
             is_one = total(pieces) < 2 * max(repeats.array_bytes(p) or 0 for p in held[holder])
@@ -185,6 +190,14 @@ def gathered_predictions(situation: Situation) -> Iterator[Change]:
             " batch's logits.",
             location=parts[0].location,
             replay=keeping(0, is_gathered),
+        )
+
+    if parts := situation.parts(lambda p: p.holder == "outputs in Trainer.predict()", NOTABLE):
+        yield Change(
+            name="predict_on_batch",
+            advice="Call predict_on_batch in a loop, and reduce or save each result, or write it"
+            " into a preallocated array. Keras's predict gathers them all, and then joins them.",
+            location=parts[0].location,
         )
 
     def is_kept(part: PeakPart) -> bool:

@@ -15,7 +15,6 @@ from stormlog._model.remedies import Change, Situation, keeping, total
 _ON_DEMAND = {
     "PIL": "Decode each image when its batch is made, as with_transform or __getitem__ can",
     "pandas": "Read only the columns that you need, or in chunks",
-    "numpy": 'Read it a batch at a time, as np.load(mmap_mode="r") lets you',
 }
 
 
@@ -56,8 +55,9 @@ def holding_less(situation: Situation) -> Iterator[Change]:
     if joining(situation) or any(pairs_in_blocks(situation)):
         return
     library = parts[0].library.name if parts[0].library else ""
-    library = "numpy" if parts[0].operation == "load" and not library else library
     how = _ON_DEMAND.get(library, "Make or read it in chunks, as they are needed")
+    if parts[0].operation == "load" and library in ("", "numpy"):
+        how = 'Read it a batch at a time, as np.load(mmap_mode="r") lets you'
     if parts[0].activity in reading.IN_A_MODEL:
         how = "Reduce each batch's results to what you need, or write them out"
     elif situation.device != HOST:

@@ -14,7 +14,7 @@ from stormlog._model.remedies import Change, Situation, is_passing, keeping, tot
 
 _CHUNKS = 8
 _LOSS = re.compile(r"cross_?entropy|log_softmax|nll_loss|CausalLMLoss|MaskedLMLoss", re.IGNORECASE)
-_IN_CHUNKS = re.compile(r"chunk|\.split\(")
+_IN_CHUNKS = re.compile(r"\.chunk\(|\.split\(|chunked|chunks")
 _HEAD = re.compile(r"(?:^|[._])(?:head|logits|vocab\w*|unembed\w*)$|predictions\.decoder$")
 _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 _OF_SCORES = re.compile(r"softmax|masked_fill|baddbmm")
@@ -68,11 +68,14 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
             own += [p for p in moment.parts if _is_of_backward(p) and not (p.shape or p.module)]
         return iter(keeping(1 / _CHUNKS, own.__contains__)(moment))
 
-    is_library = any(reading.is_from(part, "transformers") for part in losses)
     forward = next((part for part in losses if part.activity != BACKWARD), losses[0])
     is_trained = situation.trains and forward.activity != EVALUATION
     how = _recomputed(situation, losses) if is_trained else ""
-    other = ", such as Liger's (use_liger_kernel=True)" if is_library else ""
+    other = (
+        ", such as Liger's (use_liger_kernel=True)"
+        if situation.settings_of("TrainingArguments")
+        else ""
+    )
     change = Change(
         name="a chunked loss",
         advice=f"Compute the logits and the loss together in {_CHUNKS} chunks of rows{how}, or use"
@@ -159,7 +162,8 @@ def is_pairs(situation: Situation, part: PeakPart) -> bool:
         return False
     others = reading.named_shapes(situation)
     lengths = {each[0] for each in others if each and each[:2] != shape[:2]}
-    if not (shape[0] == shape[1] or lengths >= {*shape[:2]}):
+    # A variable's square array, with no array as long beside it, is data.
+    if not (lengths >= {*shape[:2]} or (shape[0] == shape[1] and shape not in others)):
         return False
     # Several of one size that a variable keeps are data, such as images.
     is_one = part.role == "other arrays" and part.bytes <= 2 * (repeats.array_bytes(part) or 0)

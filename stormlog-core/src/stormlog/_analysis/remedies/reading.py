@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from stormlog._model.events import Settings
+from stormlog._model.events import Compilation, Settings
 from stormlog._model.observations import Census
 from stormlog._model.origins.activities import BACKWARD, EVALUATION, FORWARD
-from stormlog._model.peak import PeakPart
+from stormlog._model.peak import Moment, PeakPart
 from stormlog._model.records import Location
 from stormlog._model.remedies import Situation, total
 
@@ -14,7 +14,7 @@ from stormlog._model.remedies import Situation, total
 NOTABLE = 0.05
 _MUCH = 0.3
 IN_A_MODEL = (FORWARD, BACKWARD, EVALUATION)
-FRAMEWORKS = ("torch", "jax", "tensorflow")
+FRAMEWORKS = ("tensorflow", "torch", "jax")
 
 
 def is_from(part: PeakPart, library: str) -> bool:
@@ -22,12 +22,12 @@ def is_from(part: PeakPart, library: str) -> bool:
 
 
 def framework(situation: Situation, parts: Iterable[PeakPart] = ()) -> str | None:
-    """The one that made these parts, or else the only one that the job uses."""
+    """The one that made these parts, or else the one that the job is likeliest to use."""
     files = " ".join(call.file for part in parts for call in part.stack[-1:]).replace("\\", "/")
-    used = [name for name in FRAMEWORKS if name in situation.packages]
-    # Trainers import whichever are installed.
-    likeliest = "torch" if situation.settings else next(iter(used[-1:]), None)
-    likeliest = "jax" if "jax" in used and "torch" not in used else likeliest
+    # Libraries import whichever are installed, so an import is the weakest evidence.
+    compiled = {each.plugin for each in situation.events(Compilation)}
+    used = (name for seen in (compiled, situation.packages) for name in FRAMEWORKS if name in seen)
+    likeliest = "torch" if situation.settings else next(used, None)
     return next((name for name in FRAMEWORKS if f"/{name}/" in files), likeliest)
 
 
@@ -54,6 +54,27 @@ def outermost_call(part: PeakPart) -> Location | None:
     outside = takewhile(lambda call: call.function not in ("forward", "__call__"), part.stack)
     users = [call for call in outside if call.source]
     return users[-1] if users else part.location
+
+
+def trained_calls(situation: Situation) -> set[tuple[Location | None, str | None]]:
+    """Each line that called the model, with its activity, whose graph a backward pass has used."""
+    backward = (each for each in situation.moments if each.activity == BACKWARD)
+    return {call_of(p) for each in backward for p in each.parts if p.role == "activations"}
+
+
+def call_of(part: PeakPart) -> tuple[Location | None, str | None]:
+    return outermost_call(part), part.activity
+
+
+def is_evaluation(situation: Situation, moment: Moment) -> bool:
+    """That is told from functions' names, and what `evaluate_actions` makes may well be trained."""
+    if not moment.running or moment.activity != EVALUATION:
+        return False
+    trained = {
+        line and line.function for line, doing in trained_calls(situation) if doing == EVALUATION
+    }
+    line = outermost_call(moment.running)
+    return (line and line.function) not in trained
 
 
 def line_of(settings: Sequence[Settings], *, is_last: bool = False) -> Location | None:

@@ -17,6 +17,7 @@ _CAN_FUSE = ("Adam", "AdamW", "SGD")
 _OF_THE_MODEL = ("parameters", "gradients", "optimizer state")
 # An optimizer with two numbers for each weight has at least this many for each gradient's.
 _LARGE_STATE = 1.5
+_SOME_DEVICES = 4
 _CALL = re.compile(r"([^=]+)=\s*[\w.]+\((.*)")
 
 
@@ -128,11 +129,11 @@ def sharding(situation: Situation) -> Iterator[Change]:
     """A job with one device is told so only if its model's own memory leaves no room."""
     size = sum(map(situation.most, _OF_THE_MODEL))
     is_too_large = situation.room_bytes is not None and size > 0.75 * situation.room_bytes
-    ranks = situation.ranks if situation.ranks > 1 or situation.device == HOST else 4
-    is_wanted = situation.ranks > 1 or (is_too_large and situation.device != HOST)
-    if "sharding" in situation.techniques or not (is_wanted and situation.trains | is_too_large):
+    ranks = situation.ranks if situation.ranks > 1 else _SOME_DEVICES
+    if "sharding" in situation.techniques or situation.device == HOST:
         return
-    if size < 4 * NOTABLE * situation.peak.bytes or situation.device == HOST:
+    is_replicated = situation.ranks > 1 and situation.trains
+    if not (is_replicated or is_too_large) or size < 4 * NOTABLE * situation.peak.bytes:
         return
     parts = situation.parts(lambda part: part.role in _OF_THE_MODEL)
     blocks = max(situation.block_counts, default=0)

@@ -78,7 +78,10 @@ class Escalator:
         self._sampler, self._plugins = sampler, inspectors
         self._least_rise = _LEAST_NEW_HIGH_IN_A_FORK_BYTES if forked else _LEAST_NEW_HIGH_BYTES
         self._surveyor = Surveyor(
-            inspectors=list(inspectors), failed=self._inspector_failed, origins=origins
+            seeks_unused=True,
+            inspectors=list(inspectors),
+            failed=self._inspector_failed,
+            origins=origins,
         )
         self._for_peaks = Allowance(initial_s=5.0, share=0.005, least_cost_s=0.25)
         self._notes = Notes(folder, sampler.uuids)
@@ -179,7 +182,7 @@ class Escalator:
     ) -> tuple[DeviceContents, ...]:
         """A census while the thread that failed stands by."""
         levels = self._levels()
-        surveyor = attrs.evolve(self._surveyor, job_waits=True, seeks_unused=True)
+        surveyor = attrs.evolve(self._surveyor, job_waits=True)
         snapshot = surveyor.take(time.sleep, unwound=unwound, longest_s=longest_s)
         return self._store(snapshot, levels).devices
 
@@ -256,7 +259,7 @@ class Escalator:
 
         try:
             self._futile_censuses += 1
-            snapshot = attrs.evolve(self._surveyor, seeks_unused=True).take(rest)
+            snapshot = self._surveyor.take(rest)
             rest(0)
             levels = {d: min(level, readings[0].get(d, 0)) for d, level in readings[1].items()}
             if self._is_new_high(levels):
