@@ -163,12 +163,17 @@ def simulated(tmp_path):
 def outcomes_of(tmp_path_factory, request):
     """Importing a framework takes seconds, so one script works out what a whole file checks."""
 
-    def run(script):
+    def run(script, **env):
         folder = tmp_path_factory.mktemp("outcomes")
         child = subprocess.run(
             [sys.executable, request.path.with_name(script)],
             cwd=folder,
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "65536"},
+            env={
+                **os.environ,
+                "CUDA_VISIBLE_DEVICES": "",
+                "MALLOC_MMAP_THRESHOLD_": "65536",
+                **env,
+            },
             capture_output=True,
             text=True,
             timeout=600,

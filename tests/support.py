@@ -21,6 +21,7 @@ LONG = bool(os.environ.get("STORMLOG_LONG_TESTS"))
 ROOT = Path(__file__).parent.parent
 # A job's first line. TensorFlow and Keras import these if they can, which takes seconds.
 TENSORFLOW_ALONE = "import sys; sys.modules.update(dict.fromkeys(['jax', 'matplotlib', 'scipy']))"
+KERAS_EXTRAS = ("jax", "matplotlib", "scipy", "pandas", "IPython", "sklearn")
 STORMLOG = str(Path(sys.executable).with_name("stormlog"))
 # Below those that the kernel hands out, and apart for each of pytest's workers.
 FIRST_PORT = 20_000 + os.getpid() % 600 * 20
@@ -38,6 +39,12 @@ def cli(*arguments, cwd, env=None, timeout=180, **options):
         check=False,
         **options,
     )
+
+
+def without(*packages):
+    """Variables that hide these from a job, for one whose source is not the test's to change."""
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("tests/without", "tests"))
+    return {"PYTHONPATH": path, "WITHOUT_PACKAGES": " ".join(packages)}
 
 
 def write_job(folder, source, name="job.py"):

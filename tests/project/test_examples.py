@@ -1,11 +1,12 @@
 """Each example trains under `stormlog run` as it does alone, and its planted leak is found."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
-from support import ROOT, Run, analysis, cli, write_job
+from support import KERAS_EXTRAS, ROOT, Run, analysis, cli, without, write_job
 
 # The fine-tuning example fetches its model on first use.
 TIMEOUT_S = 600
@@ -19,6 +20,11 @@ LEAKS = {
 # A GPU would hold the arrays, and the kernel's figure is for the host. More threads would spin on
 # the cores that other tests need.
 ON_ONE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
+QUICKER = {
+    "train_keras.py": without(*KERAS_EXTRAS),
+    # Without huge pages, much of each step goes on faulting its gradients in again.
+    "finetune_gpt2.py": {"THP_MEM_ALLOC_ENABLE": "1"},
+}
 
 # It runs the example in its own process, since two runs never have quite the same peak.
 KERNEL_PEAK = """
@@ -50,14 +56,16 @@ def example(request):
 @pytest.fixture(scope="module")
 def bare_output(example):
     command = [sys.executable, *example]
-    process = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
+    env = os.environ | QUICKER.get(example[0].name, {})
+    process = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT_S)
     assert process.returncode == 0, process.stderr
     assert "loss" in process.stdout
     return process.stdout
 
 
 def profile(folder, script, *job):
-    process = cli("run", "-o", "recording", *job, cwd=folder, timeout=TIMEOUT_S)
+    env = QUICKER.get(script.name)
+    process = cli("run", "-o", "recording", *job, cwd=folder, env=env, timeout=TIMEOUT_S)
     assert process.returncode == 0, process.stderr
     return Run(process, script, folder / "recording", analysis(folder / "recording"))
 

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tarfile
 import venv
 import zipfile
@@ -22,6 +21,8 @@ from support import ROOT, write_job
 TIMEOUT_S = 600
 MEMBERS = sorted(path.parent.name for path in ROOT.glob("stormlog-*/pyproject.toml"))
 EXAMPLE_PLUGIN = "examples/spike-analyzer"
+# What `pip --python` runs, after a start of its own.
+PIP_RUNNER = metadata.distribution("pip").locate_file("pip/__pip-runner__.py")
 
 
 def call(*command, cwd):
@@ -132,8 +133,7 @@ class Environment:
         return call(self.folder / "venv" / "bin" / program, *arguments, cwd=self.folder)
 
     def pip(self, *arguments):
-        python = "--python", "venv/bin/python"
-        return call(sys.executable, "-m", "pip", "--isolated", *python, *arguments, cwd=self.folder)
+        return self.run("python", PIP_RUNNER, "--isolated", *arguments)
 
     def install(self, *arguments):
         self.pip("install", "--no-compile", "--no-index", "--no-build-isolation", *arguments)

@@ -6,7 +6,7 @@ import pytest
 from stormlog_jax.scenes import JAX_AND_SCIPY, ON_THE_CPU, UUID, cuda_driver, play
 
 from stormlog.plugin import AllocatorSeen, DeviceSeen
-from support import MIB, cli
+from support import KERAS_EXTRAS, MIB, cli, without
 
 JOB = """
 with scene("early"):
@@ -161,7 +161,7 @@ def test_another_makers_gpu_without_statistics_is_explained(job):
 
 
 def test_doctor_tries_the_cpu(tmp_path):
-    alone = ON_THE_CPU | {"STORMLOG_DISABLE": "host,cuda,torch,jax"}
+    alone = ON_THE_CPU | without(*KERAS_EXTRAS) | {"STORMLOG_DISABLE": "host,cuda,torch,jax"}
     result = cli("doctor", "--check", "--format", "json", cwd=tmp_path, env=alone)
     (found,) = json.loads(result.stdout)["examined"]
     assert found["checks"]["cpu"]["verdict"] == "works"

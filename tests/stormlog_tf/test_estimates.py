@@ -2,6 +2,8 @@
 
 import pytest
 
+from support import KERAS_EXTRAS, without
+
 LAYER = (256 * 256 + 256) * 4
 WEIGHTS = 4 * LAYER + 257 * 4
 ACTIVATION = 4096 * 256 * 4
@@ -9,7 +11,7 @@ ACTIVATION = 4096 * 256 * 4
 
 @pytest.fixture(scope="module")
 def outcomes(outcomes_of):
-    return outcomes_of("keras_models.py")
+    return outcomes_of("keras_models.py", **without(*KERAS_EXTRAS))
 
 
 @pytest.mark.parametrize("name", ["mlp", "recurrent", "language model"])

@@ -19,6 +19,8 @@ from pathlib import Path
 import pytest
 import simulated_gpu
 
+from support import KERAS_EXTRAS, without
+
 HERE = Path(__file__).parent
 ENVIRONMENT = {
     "PYTHONPATH": str(HERE.parents[1]),
@@ -56,6 +58,8 @@ def checks_in(module):
 def failures_in(module):
     with tempfile.TemporaryDirectory() as folder:
         env = simulated_gpu.environment(folder, gpus=2) if module == "with_cuda" else ENVIRONMENT
+        if module == "with_tensorflow":
+            env = env | without(*KERAS_EXTRAS)
         python("-m", "profilers.classes.apart", module, cwd=folder, env=env)
         return json.loads(Path(folder, "failures.json").read_text())
 

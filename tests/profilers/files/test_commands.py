@@ -22,7 +22,7 @@ from stormlog._profilers.profiling.history import History
 from stormlog.plugin import Series
 from stormlog.telemetry_sink import TelemetrySinkConfig
 from stormlog.testing import RecordingBuilder
-from support import MIB, ROOT, cli, wait_until
+from support import KERAS_EXTRAS, MIB, ROOT, cli, wait_until, without
 
 BIN = Path(sys.executable).parent
 HOLDS = "import sys; block = b'x' * 200 * 2**20; print('ready', flush=True); sys.stdin.read()"
@@ -216,7 +216,10 @@ def test_a_long_job_is_followed_without_losing_a_sample(tmp_path):
 def test_the_scenario_finds_what_holds_its_leak(framework, tmp_path):
     module = f"examples.scenarios.{framework}_end_to_end_scenario"
     command = [sys.executable, "-m", module, "--output-dir", tmp_path]
-    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    env = os.environ | (without(*KERAS_EXTRAS) if framework == "tf" else {})
+    process = subprocess.run(
+        command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600
+    )
     assert process.returncode == 0, process.stdout + process.stderr
     assert "held by outputs" in Path("report.txt").read_text()
     summary = read("diagnose/diagnostic_summary.json")

@@ -11,13 +11,13 @@ import numpy as np
 
 import stormlog
 from stormlog._capture.recorder import active
-from support import wait_until
+from support import KERAS_EXTRAS, wait_until
 
 # TensorBoard and Keras import these if they can, which takes seconds.
 if os.environ.get("KERAS_BACKEND") != "tensorflow":
     sys.modules["tensorflow"] = None
 else:
-    sys.modules.update(dict.fromkeys(["jax", "matplotlib", "scipy"]))
+    sys.modules.update(dict.fromkeys(KERAS_EXTRAS))
 
 facts = {}
 atexit.register(lambda: Path("facts.json").write_text(json.dumps(facts)))

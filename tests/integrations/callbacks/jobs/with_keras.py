@@ -1,10 +1,12 @@
 import pickle
 
-import keras
 import numpy as np
 from scenes import Broken, facts, fail_twice, record_twice, spike
 
 from stormlog.tensorflow import KerasCallback
+
+# After the scenes, which spare it its slow imports.
+import keras  # isort: skip
 
 X, Y = np.ones((16, 4), "float32"), np.ones((16, 1), "float32")
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
