@@ -93,7 +93,8 @@ def test_a_rare_evaluation_is_reached_and_all_that_it_gathers_is_counted(week):
     assert week["peak"]["device"] == "cuda:0"
     weights = (1024 + 11) * 1024 * 4
     assert week["categories"]["optimizer state"] == pytest.approx(2 * weights, rel=0.01)
-    assert week["categories"]["activations"] == pytest.approx(100_000 * 4096, abs=9 * MIB)
+    # The last concatenation holds all of the rows twice.
+    assert week["categories"]["activations"] == pytest.approx(2 * 100_000 * 4096, abs=9 * MIB)
 
 
 def test_assumed_values_and_masks_are_told_with_their_lines(week):

@@ -23,9 +23,9 @@ best, step = math.inf, 0
 
 @torch.no_grad()
 def evaluate():
-    gathered = []
+    gathered = torch.empty(0, WIDTH, device=device)
     for _ in range(100_000):
-        gathered.append(model(torch.ones(1, dtype=torch.long, device=device)))
+        gathered = torch.cat([gathered, model(torch.ones(1, dtype=torch.long, device=device))])
     return gathered[0].mean()
 
 

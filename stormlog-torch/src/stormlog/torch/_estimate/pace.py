@@ -45,10 +45,11 @@ class Mark(NamedTuple):
     steps: int
     batches: int
     cuts: int
-    # The bytes allocated so far, and on each device those alive and their peak.
+    # The bytes allocated so far, and on each device those alive, their peak and a count.
     volume: int
     held: dict[Any, int]
     peaks: dict[Any, int]
+    blocks: dict[Any, int]
 
 
 @attrs.define
@@ -102,7 +103,8 @@ class Pace(Unpaced):
         counts = self._count, self.products, self.backwards, self.steps, self.batches.count
         held = {device: account._used_bytes for device, account in accounts.items()}
         peaks = {device: account.peak_bytes for device, account in accounts.items()}
-        return Mark(*counts, self.cuts, self.operations.allocated_bytes, held, peaks)
+        blocks = {device: len(account.blocks) for device, account in accounts.items()}
+        return Mark(*counts, self.cuts, self.operations.allocated_bytes, held, peaks, blocks)
 
     def _is_outermost(self) -> bool:
         """Within a model, a loader or a backward pass, every round is needed."""
@@ -302,7 +304,9 @@ class _Loop:
     def _is_steady(self, may_vary: bool, left: int | None) -> bool:
         *earlier, last = volumes = self._volumes()
         if last > max(earlier):
-            return self._rise() > 0 and not self._could_pass_the_peak(left)
+            # What is only gathered can be counted without running it.
+            is_gathering = self._rise() <= self._copied(self._device()) <= self._kept()
+            return self._rise() > 0 and (is_gathering or not self._could_pass_the_peak(left))
         kinds = {round(math.log(volume + 1, _SAME_VOLUME)) for volume in volumes[1:]}
         return may_vary or len(volumes) >= 2 * len(kinds)
 
@@ -321,15 +325,25 @@ class _Loop:
         held = self._marks[-1].held
         return max(held, key=lambda device: (gpu.is_gpu(device), held[device]))
 
+    def _kept(self) -> int:
+        """The least that any of the latest rounds added to what is alive."""
+        held = [mark.held.get(self._device(), 0) for mark in self._marks[1:][-9:]]
+        return min(b - a for a, b in itertools.pairwise(held))
+
+    def _copied(self, device: Any) -> int:
+        """The most that any one allocation grew by: a concatenation holds its pieces twice."""
+        blocks = self._pace.operations.ledger.accounts[device].blocks
+        first, middle, end = (mark.blocks.get(device, 0) for mark in self._marks[-3:])
+        pairs = zip(blocks[first:middle], blocks[middle:end], strict=False)
+        is_alike = end - middle == middle - first
+        return max((b.size_bytes - a.size_bytes for a, b in pairs if is_alike), default=0)
+
     def _may_end(self, left: int | None, rest: float, is_patient: bool) -> bool:
         """Rounds that repeat may still each keep something, as predictions that are gathered."""
         pace, device, marks = self._pace, self._device(), self._marks[1:][-9:]
-        # A concatenation raises the peak by twice what it keeps.
-        kept, raised = (
-            min(b.get(device, 0) - a.get(device, 0) for a, b in itertools.pairwise(figures))
-            for figures in ([mark.held for mark in marks], [mark.peaks for mark in marks])
-        )
-        growth, trains = max(kept, raised * (kept > 0)), marks[-1].backwards > marks[0].backwards
+        kept = self._kept()
+        growth = kept + max(0, min(kept, self._copied(device)))
+        trains = marks[-1].backwards > marks[0].backwards
         total = growth * (_GUESSED_LENGTH if left is None else left)
         matters = total > _SMALL_GROWTH * marks[-1].peaks[device]
         # The lines that follow may need all of the pieces.
