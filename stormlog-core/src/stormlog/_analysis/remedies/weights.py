@@ -93,9 +93,9 @@ def smaller_optimizer(situation: Situation) -> Iterator[Change]:
 def half_precision(situation: Situation) -> Iterator[Change]:
     """For a job that only runs its model."""
     parts = situation.parts(lambda p: p.role == "parameters" and p.dtype == "float32", 4 * NOTABLE)
-    may_train = (
-        situation.trains or situation.settings_of("optimizer") or situation.events(Compilation)
-    )
+    # A compiled step may train with no sign of it.
+    is_compiled = bool(situation.events(Compilation))
+    may_train = situation.trains or is_compiled or bool(situation.settings_of("optimizer"))
     if parts and not may_train and situation.peak.activity in (FORWARD, EVALUATION):
         yield Change(
             name="half precision",
