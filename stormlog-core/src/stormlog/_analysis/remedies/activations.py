@@ -101,17 +101,19 @@ def no_grad(situation: Situation) -> Iterator[Change]:
     parts = _needless_graph(situation)
     if not parts:
         return
-    origins = {(repeats.origin(part), part.activity) for part in parts}
+    calls = {(part.location, part.activity) for part in parts}
     largest = max(kind.each_bytes or 0 for kind in repeats.kinds_of(parts))
     # An operation still needs its input and its result.
     working = 2 * largest or total(parts) // max(situation.block_counts, default=8)
 
+    def is_of_the_pass(part: PeakPart) -> bool:
+        """With what no census has labelled, and what the heap keeps beside it."""
+        return is_passing(part) and (part.location, part.activity) in calls
+
     def replay(moment: Moment) -> Iterator[PeakPart]:
-        if moment.activity == BACKWARD:
-            return iter(moment.parts)
-        gone = [p for p in moment.parts if (repeats.origin(p), p.activity) in origins]
-        kept = min(working / max(total(gone), 1), 1)
-        return iter(keeping(kept, gone.__contains__)(moment))
+        live = total(p for p in moment.parts if is_of_the_pass(p) and p.role != "native")
+        kept = 1 if moment.activity == BACKWARD else min(working / max(live, 1), 1)
+        return iter(keeping(kept, is_of_the_pass)(moment))
 
     advice = "Run this under torch.no_grad(): it builds a graph that no backward pass uses."
     if _may_be_trained(situation):
