@@ -278,6 +278,12 @@ def test_the_optimizers_temporaries(settings, expected):
     assert found == expected
 
 
+def test_with_no_census_the_optimizer_is_known_by_its_file():
+    stack = (Location(file="/site-packages/torch/optim/adam.py", line=1),)
+    top = moment(WEIGHTS, STATE, GRADIENTS, part(9, 100, "temporaries", OPTIMIZER, stack=stack))
+    assert advised(top).remedies[0].advice.startswith("Give the optimizer fused=True")
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [

@@ -14,6 +14,7 @@ from stormlog._model.remedies import Change, Situation, is_passing, keeping, sca
 from stormlog._model.unseen import ADAMS
 
 _CAN_FUSE = ("Adam", "AdamW", "SGD")
+_FUSING_FILE = re.compile(r"torch.optim.(?:adamw?|sgd)\.py")
 _OF_THE_MODEL = ("parameters", "gradients", "optimizer state")
 # An optimizer with two numbers for each weight has at least this many for each gradient's.
 _LARGE_STATE = 1.5
@@ -33,10 +34,13 @@ def _is_the_optimizers_own(part: PeakPart) -> bool:
 def fused_optimizer(situation: Situation) -> Iterator[Change]:
     """It is offered for a lower moment too, which another remedy may make the peak."""
     parts = max(([*filter(_is_the_optimizers_own, m.parts)] for m in situation.moments), key=total)
-    optimizers = situation.settings_of("optimizer")
-    if total(parts) < NOTABLE * situation.peak.bytes or not optimizers:
+    if total(parts) < NOTABLE * situation.peak.bytes:
         return
-    name, values = optimizers[0].name, optimizers[0].values
+    # A job may be over before a census has seen its optimizer.
+    files = " ".join(call.file for part in parts for call in part.stack[-1:])
+    seen = situation.settings_of("optimizer")
+    name, values = (seen[0].name, seen[0].values) if seen else ("the optimizer", {})
+    can_fuse = name in _CAN_FUSE if seen else _FUSING_FILE.search(files)
     weights = situation.parts(lambda part: part.role == "parameters")
     if values.get("fused"):
         return
@@ -44,7 +48,7 @@ def fused_optimizer(situation: Situation) -> Iterator[Change]:
     largest = 2 * max((repeats.array_bytes(part) or 0 for part in weights), default=0)
     is_loop = not values.get("foreach", situation.device != HOST)
     in_a_loop = min(largest / total(parts), 1) if largest else 1
-    if name in _CAN_FUSE:
+    if can_fuse:
         kept = 1 - in_a_loop if is_loop else 0
         has_setting = situation.settings_of("TrainingArguments") and name == "AdamW"
         how = 'Set optim="adamw_torch_fused"' if has_setting else f"Give {name} fused=True"
@@ -55,11 +59,11 @@ def fused_optimizer(situation: Situation) -> Iterator[Change]:
     else:
         return
     yield Change(
-        name="a fused optimizer" if name in _CAN_FUSE else "foreach=False",
+        name="a fused optimizer" if can_fuse else "foreach=False",
         advice=advice,
         location=_optimizer_line(situation, parts),
         replay=keeping(kept, _is_the_optimizers_own),
-        changes=None if name in _CAN_FUSE else "speed",
+        changes=None if can_fuse else "speed",
     )
 
 
