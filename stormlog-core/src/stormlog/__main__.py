@@ -9,9 +9,7 @@ from stormlog._isolation import claim_process
 
 
 def main() -> None:
-    # Only an estimate runs the user's code in this process.
-    if sys.argv[1:2] != ["estimate"]:
-        claim_process()
+    claim_process()
     # Imports make many objects and no garbage, and at exit there is no need to look for any.
     gc.disable()
     from stormlog._cli import main as run_command

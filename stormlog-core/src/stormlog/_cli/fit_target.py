@@ -4,7 +4,7 @@ import ast
 import difflib
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Collection, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -82,7 +82,7 @@ def choose(estimators: Sequence[Estimator], file: Path) -> Estimator:
     files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
     own = [Path(name) for name in files if isinstance(name, str) and is_user_file(name)]
     matching = estimators
-    for packages in (_imports([file]), _imports(own), sys.modules):
+    for packages in (imported_by([file]), imported_by(own), sys.modules):
         if len(matching) > 1:
             imported = set(packages)
             matching = [e for e in matching if imported.intersection(e.packages)] or matching
@@ -96,7 +96,8 @@ def choose(estimators: Sequence[Estimator], file: Path) -> Estimator:
     return matching[0]
 
 
-def _imports(files: Sequence[Path]) -> Iterator[str]:
+def imported_by(files: Iterable[Path]) -> Iterator[str]:
+    """The top-level packages that the files' import statements name."""
     for file in files:
         try:
             tree = ast.parse(file.read_bytes())

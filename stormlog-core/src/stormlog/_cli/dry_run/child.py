@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import pickle
+import re
 import runpy
 import signal
 import site
@@ -31,6 +32,7 @@ from stormlog._process.originals import open, os
 
 OUTCOME, CRASH = "outcome", "crash"
 _DIE_WITH_PARENT = 1
+_OF_THE_HUB = re.compile(r"[a-z]+s--.+|\..+|blobs|tmp\w{8}|version\w*\.txt|CACHEDIR\.TAG")
 
 
 def main() -> NoReturn:
@@ -106,11 +108,11 @@ def _download_caches(scratch: str) -> list[str]:
     # Python cannot import from the overlay.
     if not (modules := folder("HF_MODULES_CACHE", hugging_face / "modules")).is_dir():
         os.environ["HF_MODULES_CACHE"] = os.path.join(scratch, "modules")
-    caches = (
-        folder("HF_HUB_CACHE", hugging_face / "hub"),
-        modules,
-        folder("TORCH_HOME", cache / "torch") / "hub",
-    )
+    caches = [modules, folder("TORCH_HOME", cache / "torch") / "hub"]
+    # The variable may name a folder that the user also works in.
+    hub = folder("HF_HUB_CACHE", hugging_face / "hub")
+    with suppress(OSError):
+        caches += [hub] * all(map(_OF_THE_HUB.fullmatch, os.listdir(hub)))
     return [os.path.realpath(each) for each in caches if each.is_dir()]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from stormlog._base.errors import StormlogError
-from stormlog._cli.fit_target import _imports
+from stormlog._cli.fit_target import imported_by
 from stormlog._model.estimator import Estimator
 from stormlog._model.source import is_user_file
 
@@ -23,7 +23,7 @@ def refuse_others(
         files = (
             getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
         )
-        named = set(_imports([Path(f) for f in files if isinstance(f, str) and is_user_file(f)]))
+        named = set(imported_by(Path(f) for f in files if isinstance(f, str) and is_user_file(f)))
         if named.isdisjoint(chosen.packages) and (foreign := sorted(named.intersection(others))):
             fail(
                 StormlogError(

@@ -46,6 +46,8 @@ class Services:
         when_imported("aiohttp", _guard_aiohttp)
         when_imported("wandb", _disable_wandb)
         when_imported("mlflow.tracking._tracking_service.utils", _divert_mlflow)
+        for name in ("torch.utils.tensorboard", "tensorboardX"):
+            when_imported(name, _skip_graphs)
         # TensorBoard then writes with Python's `open`, and not with TensorFlow's.
         sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
 
@@ -118,6 +120,12 @@ def _disable_wandb(wandb: Any) -> None:
         start = wandb.init
         wandb.init = lambda *args, **kwargs: start(*args, **kwargs | {"mode": "disabled"})
         wandb.login = lambda *_, **__: True
+
+
+def _skip_graphs(board: Any) -> None:
+    """To draw one it would trace the model, which takes real tensors."""
+    with suppress(AttributeError):
+        board.SummaryWriter.add_graph = lambda *_, **__: None
 
 
 def _divert_mlflow(utils: Any) -> None:

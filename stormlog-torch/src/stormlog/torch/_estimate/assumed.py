@@ -33,7 +33,7 @@ _GIVEN = ("full", "full_like", "new_full", "fill")
 _DRAWN = ("randint", "randint_like")
 # Their results hold numbers of their first input.
 _KEEPING = {
-    *("all", "amax", "amin", "any", "cat", "clone", "constant_pad_nd", "flip", "gather", "index"),
+    *("all", "amax", "amin", "any", "clone", "constant_pad_nd", "flip", "gather", "index"),
     *("index_select", "is_all_true", "is_any_true", "max", "min", "repeat", "roll", "stack"),
     *("to_copy", "tril", "triu"),
 }
@@ -72,8 +72,11 @@ class AssumedValues(Values):
         # Before an input that is written to is forgotten.
         fill = self._fill_after(func, args, kwargs, changed[0]) if changed else None
         super().follow(func, args, kwargs, result, fresh)
-        if fill is not None and changed[0].nbytes == changed[0].untyped_storage().nbytes():
-            self._fills[changed[0].untyped_storage()] = fill
+        if fill is not None:
+            storage = changed[0].untyped_storage()
+            # A negative number marks what is yet to be filled in, as in a beam search.
+            if changed[0].nbytes == storage.nbytes() or self._fills.get(storage, 0) < 0:
+                self._fills[storage] = fill
 
     def guess_result(self, func: Any, result: Any) -> Any:
         return None
@@ -93,6 +96,9 @@ class AssumedValues(Values):
         if name in ("gt", "lt") and len(inputs) == 2 and all(map(self._is_unknown_float, inputs)):
             # A score improves on the best so far, so no search or training ends early.
             return True
+        if name == "cat":
+            fills = [self._fill(each) for each in inputs]
+            return next((fill for fill in fills if fill >= 0), fills[0])
         if name in _KEEPING or name == "copy":
             return self._fill(inputs[-1 if name == "copy" else 0])
         if name in ("sum", "count_nonzero"):
@@ -117,7 +123,7 @@ class AssumedValues(Values):
     def _one(self, fake: Any) -> Any:
         return torch.tensor(self._fill(fake), device="cpu").to(fake.dtype)
 
-    def _assumed(self, fake: Any) -> Any:
+    def needed(self, fake: Any) -> Any:
         """The real tensor, or a stand-in that takes no memory."""
         if (real := self.real(fake)) is not None:
             return real
@@ -127,15 +133,15 @@ class AssumedValues(Values):
 
     def read(self, fake: Any) -> Any:
         with no_dispatch():
-            return self._assumed(fake).tolist()
+            return self.needed(fake).tolist()
 
     def guess(self, fake: Any) -> bool:
         with no_dispatch():
-            return bool(self._assumed(fake))
+            return bool(self.needed(fake))
 
     def array(self, fake: Any) -> Any:
         with no_dispatch():
-            array = self._assumed(fake).numpy()
+            array = self.needed(fake).numpy()
         if self.real(fake) is not None:
             return array
         import numpy
@@ -155,6 +161,10 @@ class AssumedValues(Values):
         if func is aten.nonzero.default:
             self._masked_at.add(user_location())
             return args[0].new_empty((args[0].numel(), args[0].dim()), dtype=torch.long)
+        if func is aten.allclose.default:
+            # As healthy data would pass a check.
+            self.read_at.add(user_location())
+            return True
         if func is aten.masked_select.default:
             tensor, mask = torch.broadcast_tensors(*args)
             return tensor[mask]
@@ -162,7 +172,7 @@ class AssumedValues(Values):
             columns = (each.nonzero().unbind(1) if _is_mask(each) else [each] for each in args[1])
             return func(args[0], [column for some in columns for column in some])
         with no_dispatch():
-            args, kwargs = pytree.tree_map_only(torch.Tensor, self._assumed, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self.needed, (args, kwargs))
             return func(*args, **kwargs)
 
 

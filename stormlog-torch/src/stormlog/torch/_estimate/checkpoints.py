@@ -1,11 +1,12 @@
 """Let a script save fake tensors and load them again, and count what it loads."""
 
 import contextlib
+import copy
 import functools
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ def pretended(operations: Operations) -> Iterator[None]:
             # These would read a fake from native code. An export needs the real weights.
             *((owner, "set_rng_state", _skip) for owner in (torch, torch.random)),
             (torch.jit, "save", _skip),
+            (torch.onnx, "export", _skip),
+            *((torch.jit, name, _saving(getattr(torch.jit, name))) for name in ("script", "trace")),
         ):
             if hasattr(owner, name):
                 stack.enter_context(patched(owner, name, replacement))
@@ -143,6 +146,19 @@ def _opened(file: Any, mode: str) -> Any:
 
 def _skip(*_: object, **__: object) -> None:
     pass
+
+
+def _saving(compile_: Callable[..., Any]) -> Callable[..., Any]:
+    """With TorchScript off, a module comes back as it is, and so without `save`."""
+
+    @functools.wraps(compile_)
+    def compile_for_saving(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(made := compile_(*args, **kwargs), torch.nn.Module):
+            made = copy.copy(made)
+            made.save = _skip
+        return made
+
+    return compile_for_saving
 
 
 def _save_safetensors(tensors: dict[str, Any], filename: Any, metadata: Any = None) -> None:

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import Mock
 
 import torch
 from torch import distributed as dist
@@ -18,7 +18,22 @@ from stormlog.torch._estimate.ledger import Ledger
 _FIRST_BUCKET_BYTES = 2**20
 
 
-class _Reducer:
+class _Idle:
+    """Any method that it lacks does nothing."""
+
+    def __getattr__(self, _name: str) -> Callable[..., None]:
+        return lambda *_, **__: None
+
+
+class _Logger(_Idle):
+    def __init__(self, _reducer: object) -> None:
+        pass
+
+    def _get_ddp_logging_data(self) -> SimpleNamespace:
+        return SimpleNamespace(strs_map={}, ints_map={})
+
+
+class _Reducer(_Idle):
     """Holds buckets when the real one would, and does nothing else."""
 
     def __init__(
@@ -42,9 +57,6 @@ class _Reducer:
         for index, parameter in enumerate(parameters):
             hook = functools.partial(_on_gradient, weakref.ref(self), index)
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
-
-    def __getattr__(self, _name: str) -> Callable[..., None]:
-        return lambda *_, **__: None
 
     def _fill(self, buckets: Any) -> None:
         self._views: dict[int, Any] = {}
@@ -121,7 +133,7 @@ def pretended(ledger: Ledger) -> Iterator[None]:
     stack = contextlib.ExitStack()
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         (dist, "Reducer", functools.partial(_Reducer, ledger, stack)),
-        (dist, "Logger", lambda _: Mock()),
+        (dist, "Logger", _Logger),
         (dist, "_verify_params_across_processes", ignore),
         (dist, "_register_comm_hook", leave_out_hook),
         (dist, "_register_builtin_comm_hook", leave_out_hook),

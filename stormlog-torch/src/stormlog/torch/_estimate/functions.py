@@ -10,6 +10,8 @@ from unittest.mock import patch
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
@@ -21,6 +23,8 @@ from stormlog.torch._estimate.workspace import attention_bytes
 
 _Tensor = torch.Tensor
 _SETTERS = (_Tensor.grad.__set__, _Tensor.requires_grad.__set__, _Tensor.requires_grad_)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor, _Tensor.new)
+_TO_NUMBERS = (_Tensor.__float__, _Tensor.__int__, _Tensor.__index__)
 
 
 class Functions(TorchFunctionMode):  # type: ignore[misc]
@@ -41,6 +45,10 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         first, kwargs = args[0] if args else None, kwargs or {}
         if func in self._readers:
             return self._readers[func](self._operations.fake(first), *args[1:], **kwargs)
+        if func in _TO_NUMBERS and isinstance(first, FakeTensor) and first.numel() == 1:
+            # `torch.LongTensor([x])` asks where no dispatch mode is heard.
+            with no_dispatch():
+                return func(self._values.needed(first))
         if func is torch._pad_packed_sequence:
             return _unpacked(*args)
         if func is _Tensor.__deepcopy__:
@@ -59,7 +67,18 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         with self._operations.roles.calling(
             getattr(func, "__name__", "").partition(".")[0].strip("_")
         ):
-            return gpu.call(func, args, kwargs)
+            try:
+                return gpu.call(func, args, kwargs)
+            except RuntimeError:
+                if func not in _FROM_LISTS:
+                    raise
+            # Native code reads the tensors in a list. To search each list first would be slow.
+            return gpu.call(func, tuple(map(self._with_values, args)), kwargs)
+
+    def _with_values(self, data: Any) -> Any:
+        if not isinstance(data, list | tuple):
+            return data
+        return pytree.tree_map_only(FakeTensor, self._values.needed, data)
 
     def _list(self, tensor: Any) -> Any:
         with torch._C.DisableTorchFunction():

@@ -38,7 +38,7 @@ def stand_in(device: Any) -> Any:
 def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call one of PyTorch's Python functions as a GPU would run it."""
     name = getattr(func, "__name__", "")
-    if name == "pin_memory":
+    if name in ("pin_memory", "share_memory_"):
         return args[0]
     if name == "cuda":
         return args[0].to(stand_in((*args[1:], kwargs.get("device"))[0] or 0))

@@ -170,11 +170,15 @@ class Values:
         self.guessed_at.add(user_location())
         return fake.untyped_storage() in self._results_of_all
 
-    def array(self, fake: Any) -> Any:
+    def needed(self, fake: Any) -> Any:
+        """The real tensor, for code that cannot do without it."""
         if (real := self.real(fake)) is None:
             raise NeedsValues
+        return real
+
+    def array(self, fake: Any) -> Any:
         with no_dispatch():
-            return real.numpy()
+            return self.needed(fake).numpy()
 
     def address(self, fake: Any) -> int:
         # Native code would read from a null pointer.
