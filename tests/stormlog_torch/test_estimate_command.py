@@ -60,7 +60,7 @@ def test_a_script_sees_its_changes_to_files_and_none_is_made(tmp_path):
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"http://127.0.0.1:{server.getsockname()[1]}/upload"
-        env = NO_GPU | {"no_proxy": "127.0.0.1"}
+        env = NO_GPU | {"no_proxy": "127.0.0.1", "HF_HUB_CACHE": str(tmp_path)}
         result = estimate(tmp_path, SCRIPTS / "changes_files.py", out, address, env=env)
         with server.accept()[0] as connection:
             assert connection.recv(100) == b""
@@ -86,6 +86,10 @@ def test_an_endless_script_is_stopped_and_none_of_its_handlers_runs(week):
 
 def test_a_late_long_batch_is_found(week):
     assert "length 4096" in week["output"]
+
+
+def test_a_round_that_a_test_waits_for_is_run(week):
+    assert "thawed" in week["output"]
 
 
 def test_a_rare_evaluation_is_reached_and_all_that_it_gathers_is_counted(week):

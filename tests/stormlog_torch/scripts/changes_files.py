@@ -88,6 +88,7 @@ assert torch.load("lengths.pt", map_location="cpu").tolist() == [3, 5]
 safetensors.torch.save_file(model.state_dict(), out / "model.safetensors")
 assert safetensors.torch.load_file(out / "model.safetensors")["weight"].shape == (512, 512)
 assert safetensors.torch.load_file(out / "model.safetensors", "cuda")["weight"].is_cuda
+torch.jit.script(model.share_memory()).save(out / "best.pt")
 numpy.save(out / "array.npy", numpy.arange(3))
 assert numpy.load(out / "array.npy", mmap_mode="r+").sum() == 3
 with gzip.open(out / "text.gz", "wt") as file, tarfile.open(out / "all.tar", "w") as archive:

@@ -29,6 +29,12 @@ def evaluate():
     return gathered[0].mean()
 
 
+for epoch in range(10**6):
+    model(torch.ones(1, dtype=torch.long, device=device)).sum().backward()
+    optimizer.step()
+    if epoch == WIDTH:
+        print("thawed")
+
 try:
     while True:
         for index, tokens in enumerate(loader):
@@ -39,6 +45,7 @@ try:
             assert torch.isfinite(scores).all() and not scores.isnan().any()
             assert not math.isnan(float(loss.detach())) and math.exp(loss.item()) > 1
             assert len(scores[scores > 0]) == scores.numel() == scores.detach().cpu().numpy().size
+            assert torch.tensor([loss, loss]).mean() == torch.Tensor([loss.detach()])[0]
             print(f"length {len(tokens[0])}, loss {loss:.2f}")
             scaler.scale(loss).backward()
             if (index + 1) % 64 == 0:

@@ -4,7 +4,7 @@ import ast
 import difflib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 

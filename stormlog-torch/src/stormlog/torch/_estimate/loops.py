@@ -58,11 +58,11 @@ class _Pacer(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> ast.AST:
         inside = [each for statement in node.body for each in ast.walk(statement)]
-        hints = _only_accumulates(inside), _is_compared(node.target, inside)
+        hints = ast.Constant(_only_accumulates(inside)), _compared_with(node.target, inside)
         self.generic_visit(node)
         # A generator's consumer counts on all of its items.
         if not _yields(inside):
-            node.iter = self._ask("loop", node.iter, node.iter, *map(ast.Constant, hints))
+            node.iter = self._ask("loop", node.iter, node.iter, *hints)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -78,8 +78,7 @@ class _Pacer(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
         wanted = node.comparators[0]
-        is_plain = not any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(wanted))
-        if isinstance(node.ops[0], ast.Eq | ast.NotEq) and is_plain:
+        if isinstance(node.ops[0], ast.Eq | ast.NotEq) and _is_plain(wanted):
             node.left = self._periodic(node.left, wanted)
         return node
 
@@ -113,8 +112,20 @@ def _only_accumulates(nodes: list[ast.AST]) -> bool:
     return "backward" in called and not re.search("step|optim|update", called)
 
 
-def _is_compared(target: ast.expr, nodes: list[ast.AST]) -> bool:
-    """As in `if epoch >= 5`, for which the last round is worth running."""
-    compared = (n for c in nodes if isinstance(c, ast.Compare) for n in (c.left, *c.comparators))
-    names = {node.id for node in compared if isinstance(node, ast.Name)}
-    return isinstance(target, ast.Name) and target.id in names
+def _is_plain(node: ast.expr) -> bool:
+    """Whether it can be evaluated once more, or elsewhere."""
+    return not any(
+        isinstance(each, ast.Call | ast.NamedExpr | ast.Await) for each in ast.walk(node)
+    )
+
+
+def _compared_with(target: ast.expr, nodes: list[ast.AST]) -> ast.expr:
+    """A tuple with a function for the other side of each test such as `epoch == args.unfreeze`."""
+    functions, name = [], getattr(target, "id", None)
+    for test in (node for node in nodes if isinstance(node, ast.Compare)):
+        sides = test.left, *test.comparators
+        others = [side for side in sides if getattr(side, "id", "") != name]
+        if len(others) < len(sides):
+            is_equal = isinstance(test.ops[0], ast.Eq) and others and _is_plain(others[0])
+            functions.append(f"lambda: ({ast.unparse(others[0]) if is_equal else None}),")
+    return ast.parse(f"({''.join(functions)})", mode="eval").body

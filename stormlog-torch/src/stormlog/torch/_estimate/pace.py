@@ -23,6 +23,8 @@ from stormlog.torch._estimate.operations import Operations
 
 # A file, a line and a column.
 Site = tuple[str, int, int]
+# Each gives something that a loop's variable is compared with.
+Awaited = tuple[Callable[[], object], ...]
 
 # A loop is left to finish if that takes no more than the first. One whose rounds differ or keep
 # memory gets the second. A library's own loop, which only a stop can end, gets the third.
@@ -73,7 +75,7 @@ class Unpaced:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Unpaced, ()
 
-    def loop(self, site: Site, items: Any, only_accumulates: bool, needs_last: bool) -> Any:
+    def loop(self, site: Site, items: Any, only_accumulates: bool, awaited: Awaited) -> Any:
         return items
 
     def remainder(self, site: Site, count: Any, period: Any, wanted: Any) -> Any:
@@ -114,11 +116,11 @@ class Pace(Unpaced):
             and torch._C._current_autograd_node() is None
         )
 
-    def loop(self, site: Site, items: Any, only_accumulates: bool, needs_last: bool) -> Any:
+    def loop(self, site: Site, items: Any, only_accumulates: bool, awaited: Awaited) -> Any:
         is_list = isinstance(items, list | tuple | dict | set | str | MappingView)
         if (is_list and len(items) <= _SHORT_LIST) or not self._is_outermost():
             return items
-        return _Loop(self, site, items, only_accumulates, needs_last)
+        return _Loop(self, site, items, only_accumulates, awaited)
 
     def remainder(self, site: Site, count: Any, period: Any, wanted: Any) -> Any:
         """`count % period`, or `wanted` if the work that waits for that should be done now."""
@@ -217,12 +219,13 @@ class _Loop:
     """One run of a loop. A round ends with the first pass that computes, or that takes a step."""
 
     def __init__(
-        self, pace: Pace, site: Site, items: Iterable[Any], only_accumulates: bool, needs_last: bool
+        self, pace: Pace, site: Site, items: Iterable[Any], only_accumulates: bool, awaited: Awaited
     ) -> None:
         self._pace, self._site, self._only_accumulates = pace, site, only_accumulates
         self._marks, self._products, self._passes = [pace.mark()], pace.products, 0
         self._items, self.length = iter(items), _length(items)
-        self._last = items[-1:] if needs_last and isinstance(items, range) else ()
+        self._awaited = awaited
+        self._range = items if awaited and isinstance(items, range) else range(0)
         # It goes on for at least so many rounds.
         self._least_rounds = 1
         self._closed_in: int | None = None
@@ -252,10 +255,20 @@ class _Loop:
     def _cut(self) -> None:
         pace, (file, line, _) = self._pace, self._site
         self._has_ended, self._projected = True, None
-        self._items = iter(self._last if self._marks[-1].steps > self._marks[0].steps else ())
+        self._items = iter(self._turns() if self._marks[-1].steps > self._marks[0].steps else ())
         pace.cuts += 1
         where = f"{os.path.basename(file)}:{line}" if is_user_file(file) else user_location()
         pace.shortened[str(where)] = None
+
+    def _turns(self) -> list[int]:
+        """The rounds that may differ, as with `if epoch == 3` or `if epoch > 5`."""
+        rest = self._range[self._passes :]
+        turns = set(rest[-1:])
+        for awaited in self._awaited:
+            with contextlib.suppress(Exception):
+                if type(value := awaited()) is int and value in rest:
+                    turns.add(value)
+        return sorted(turns, key=rest.index)
 
     def _has_repeated(self, now: Mark) -> bool:
         pace, marks, before = self._pace, self._marks, self._marks[-1]
