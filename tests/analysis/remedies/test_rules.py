@@ -153,7 +153,7 @@ def test_remedies_may_be_enough_only_together():
     assert "None is enough alone. Together," in told(peak)
     hopeless = advised(top, room=20, settings=(blocks(10), optimizer()))
     assert not hopeless.enough_together
-    assert "Neither these nor any three" in told(hopeless)
+    assert "nor are any three together" in told(hopeless)
 
 
 def test_after_a_kill_at_an_unknown_limit_nothing_is_called_enough():
@@ -171,6 +171,13 @@ def test_after_a_kill_at_an_unknown_limit_nothing_is_called_enough():
 def test_a_trainers_accumulation_is_named(settings, words):
     peak = advised(moment(WEIGHTS, *deep(4)), settings=(Settings(of="Trainer", values=settings),))
     assert words in advice(peak, "a smaller batch")
+
+
+def test_of_two_loaders_only_the_arrays_tell_the_batch_size():
+    loaders = tuple(Settings(of="DataLoader", values={"batch_size": n}) for n in (64, 128))
+    assert "from 64 to 32" in advice(advised(moment(*deep(4)), settings=loaders), "a smaller batch")
+    shapeless = moment(part(4, 512, activity=FORWARD))
+    assert "by half" in advice(advised(shapeless, settings=loaders), "a smaller batch")
 
 
 def test_a_batch_of_one_gets_a_shorter_sequence():

@@ -157,7 +157,8 @@ class Unused(Event):
     last_use: Location
     # Where that statement ends, or the loop or the branch around it.
     done_line: int
-    bytes: dict[str, int] = attrs.field(hash=False)
+    # Each census measures them a little differently, and one is enough.
+    bytes: dict[str, int] = attrs.field(eq=False)
 
 
 @attrs.frozen(kw_only=True)

@@ -181,7 +181,7 @@ def _remedy_blocks(peak: Peak, most: int, indent: int) -> Iterator[Block]:
         words = f"None is enough alone. Together, {', '.join(some)} and {last} are."
         yield line(words, indent=indent + 2)
     elif {each.is_enough for each in told} - {None} == {False}:
-        yield line("Neither these nor any three of them are enough.", indent=indent + 2)
+        yield line("No saving here is enough, nor are any three together.", indent=indent + 2)
 
 
 def _remedy_rows(remedy: Remedy, whole: int) -> Iterator[tuple[Cell, ...]]:

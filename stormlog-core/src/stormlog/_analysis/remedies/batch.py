@@ -30,9 +30,9 @@ def smaller_batch(situation: Situation) -> Iterator[Change]:
     if size == 1:
         yield from _shorter_sequence(situation, parts, grows)
         return
-    splits = [n for n in range(2, _MOST_SPLITS + 1) if not size or n <= size]
-    # An even split keeps the effective batch as it is.
-    splits = [n for n in splits if size and size % n == 0] if size and size % 2 == 0 else splits
+    # An even split keeps the effective batch as it is, and any batch can be halved again and again.
+    counts = range(2, min(size or _MOST_SPLITS, _MOST_SPLITS) + 1)
+    splits = [n for n in counts if (size and size % n == 0) or n.bit_count() == 1]
     changes = [_split(situation, parts, grows, size, count) for count in splits]
     if situation.room_bytes is None or situation.peak.bytes <= situation.room_bytes:
         yield changes[0]
@@ -64,21 +64,24 @@ def _batch_size(situation: Situation, parts: list[PeakPart]) -> int | None:
     """The job's own setting, or else the least first dimension, if the arrays bear it out."""
     shaped = [part for part in parts if part.shape]
     firsts = {part.shape[0] for part in shaped if part.shape}
-    named = reading.named_shapes(situation)
     # A batch of sequences is often flattened.
-    inputs = {s[0] for s in named if s[1:] and firsts & {s[0], s[0] * s[1]}} - reading.widths(
-        situation
-    )
+    inputs = {
+        s[0] for s in reading.named_shapes(situation) if s[1:] and firsts & {s[0], s[0] * s[1]}
+    }
+    inputs -= reading.widths(situation)
     kind = "eval" if situation.peak.activity == EVALUATION else "train"
-    own = [s.values.get(f"per_device_{kind}_batch_size") for s in situation.settings]
-    own += sorted({s.values.get("batch_size") or 0 for s in situation.settings}, reverse=True)
+    trainers = {s.values.get(f"per_device_{kind}_batch_size", 0) for s in situation.settings} - {0}
+    loaders = {s.values.get("batch_size", 0) for s in situation.settings} - {0}
+    own = sorted(trainers or loaders, reverse=True)
     large = {p.shape[0] for p in shaped if p.shape and p.bytes >= reading.NOTABLE * total(shaped)}
 
     def is_borne_out(size: int) -> bool:
         whole = total(part for part in shaped if part.shape and part.shape[0] % size == 0)
         return whole >= _OF_THE_BATCH * total(shaped)
 
-    sizes = (*(n for n in own if n in firsts | inputs), *sorted(large | inputs), *own)
+    # Of several loaders, only the arrays can tell which one is meant.
+    only = own if len(own) == 1 else []
+    sizes = (*(n for n in own if n in firsts | inputs), *sorted(large | inputs), *only)
     return next((size for size in sizes if size and is_borne_out(size)), None)
 
 
@@ -115,7 +118,7 @@ def _split(
 
     what = "evaluation batch" if is_evaluation else "batch"
     to = f"from {size:,} to {smaller:,}" if size else "by half" if count == 2 else f"to 1/{count}"
-    advice = f"Lower the {what} size {to}{_how(situation, smaller, count, accumulates)}."
+    advice = f"Lower the {what} size {to}{_how(situation, count, accumulates)}."
     if has_pairs:
         advice += " Each sample then meets fewer others."
     change = Change(
@@ -128,7 +131,7 @@ def _split(
     return with_the_heap(situation, change, kept)
 
 
-def _how(situation: Situation, smaller: int | None, count: int, accumulates: bool) -> str:
+def _how(situation: Situation, count: int, accumulates: bool) -> str:
     if not accumulates:
         has_setting = situation.settings_of("TrainingArguments")
         return ", with per_device_eval_batch_size" if has_setting else ""

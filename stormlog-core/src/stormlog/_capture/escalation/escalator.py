@@ -181,8 +181,7 @@ class Escalator:
         self, unwound: Sequence[FrameType], longest_s: float
     ) -> tuple[DeviceContents, ...]:
         """A census while the thread that failed stands by."""
-        levels = self._levels()
-        surveyor = attrs.evolve(self._surveyor, job_waits=True)
+        levels, surveyor = self._levels(), attrs.evolve(self._surveyor, job_waits=True)
         snapshot = surveyor.take(time.sleep, unwound=unwound, longest_s=longest_s)
         return self._store(snapshot, levels).devices
 

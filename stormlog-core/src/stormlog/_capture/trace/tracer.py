@@ -163,9 +163,12 @@ class Tracer(Collector):
 
     def _note_runner_up(self, accounts: Accounts, site: Site) -> None:
         # A program has many lines, and only its highest few matter.
-        lowest = sorted(self._tops.values())[-_MOST_STAGES:][:1] * (len(self._tops) >= _MOST_STAGES)
-        least = max([self._tops[stage_of(site.part)], *lowest])
-        least += int(_HIGHER_RUNNER_UP * self._stored_bytes)
+        lowest = (
+            sorted(self._tops.values())[-_MOST_STAGES] if len(self._tops) >= _MOST_STAGES else 0
+        )
+        least = (
+            max(self._tops[stage_of(site.part)], lowest) + _HIGHER_RUNNER_UP * self._stored_bytes
+        )
         is_high = accounts.level.bytes > max(least, _RUNNER_UP_SHARE * self._stored_bytes)
         if is_high and self._stored_bytes and site is not IMPORTS:
             self._emit(accounts, site, is_runner_up=True)
