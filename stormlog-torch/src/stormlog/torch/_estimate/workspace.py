@@ -19,17 +19,18 @@ def workspace_bytes(func: Any, args: Any, result: Any) -> int:
     """What the operation holds for a moment, beyond its inputs and results."""
     if func is aten.convolution.default and _is_reordered(args[0], args[1]):
         image, weight, transposed = args[0], args[1], args[6]
-        return int(max(image.nbytes + weight.nbytes, result.nbytes * (2 if transposed else 1)))
+        copies = _copied_bytes(image) + weight.nbytes
+        return int(max(copies, result.nbytes * (2 if transposed else 1)))
     if func is aten.convolution_backward.default and _is_reordered(args[1], args[2]):
         (gradient, image, weight), stride, transposed = args[:3], args[4], args[7]
         spread = image.nbytes if result[0] is not None and max(stride) > 1 and not transposed else 0
-        return int(max(gradient.nbytes, spread) + image.nbytes + weight.nbytes)
+        return int(max(gradient.nbytes, spread) + _copied_bytes(image) + weight.nbytes)
     if func is aten.native_batch_norm_backward.default and not gpu.is_gpu(args[1].device):
         return int(args[1].nbytes)
     if func is aten.mkldnn_rnn_layer.default:
-        return int(4 * result[0].nbytes)
+        return int(4 * result[0].nbytes + args[1].nbytes + args[2].nbytes)
     if func is aten.mkldnn_rnn_layer_backward.default:
-        return int(4 * args[7].nbytes)
+        return int(4 * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes))
     return 0
 
 
@@ -75,6 +76,11 @@ def may_be_in_place(func: Any, args: Any, function: str | None) -> bool:
         is_sum = func is aten.add.Tensor and not args[0]._is_view()
         return is_sum or func.overloadpacket in _ONTO_ZEROS
     return func is aten.add.Tensor and function in _ADD_A_BIAS
+
+
+def _copied_bytes(image: Any) -> int:
+    """oneDNN reads three colours as they are."""
+    return 0 if image.shape[1] == 3 else int(image.nbytes)
 
 
 def _is_reordered(image: Any, weight: Any) -> bool:
