@@ -168,10 +168,13 @@ def test_code_that_needs_values_is_named(outcomes, name, source):
     assert "needs the values in a tensor" in error
 
 
+def test_a_lazy_module_gets_its_size_from_its_input(outcomes):
+    assert outcomes["lazy"]["categories"]["parameters"] == 1024 * 256 * 4
+
+
 def test_a_fault_in_the_job_is_named(outcomes):
     assert f"{line_of('torch.randn(3, 3)')} " in outcomes["mismatch"]["error"]
     assert "RuntimeError" in outcomes["mismatch"]["error"]
-    assert "Give the layer its sizes" in outcomes["lazy"]["error"]
     assert "SystemExit" in outcomes["exit"]["error"]
     assert "made no PyTorch tensor" in outcomes["empty"]["error"]
     assert "was given a Linear" in outcomes["model"]["error"]

@@ -180,7 +180,7 @@ ESTIMATED = {
     "compiled": lambda: train(torch.compile(stack()), torch.randn(BATCH, WIDTH)),
     "numpy": lambda: torch.randn(3).numpy(),
     "pointer": lambda: torch.randn(3).data_ptr(),
-    "lazy": lambda: nn.LazyLinear(8),
+    "lazy": lambda: nn.LazyLinear(1024, bias=False).cuda()(torch.ones(256, device="cuda")),
     "exit": lambda: sys.exit(3),
     "empty": lambda: None,
     "model": nn.Linear(1, 1),

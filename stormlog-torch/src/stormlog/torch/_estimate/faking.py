@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from stormlog.plugin import patched
-from stormlog.torch._estimate import distributed, gpu
+from stormlog.torch._estimate import distributed, gpu, lazy
 from stormlog.torch._estimate.functions import Functions
 from stormlog.torch._estimate.operations import Operations
 
@@ -23,6 +23,7 @@ def faking(operations: Operations, has_gpu: Callable[[], bool] = lambda: True) -
             operations.roles.watching(),
             gpu.pretended(has_gpu),
             distributed.pretended(),
+            lazy.pretended(),
             Functions(operations).installed(),
             operations.fake_mode,
             operations,

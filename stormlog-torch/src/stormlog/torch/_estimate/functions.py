@@ -151,11 +151,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             vars(loader).update(num_workers=0, timeout=0, pin_memory=False)
             return make_iterator(loader)
 
-        def refuse_lazy(*_: object, **__: object) -> None:
-            raise Unsupported("a lazy module cannot hold fake tensors. Give the layer its sizes.")
-
         with (
-            patched_for_thread(torch.nn.modules.lazy.LazyModuleMixin, "__init__", refuse_lazy),
             patched_for_thread(torch.autograd, "_engine_run_backward", backward),
             patched_for_thread(DataLoader, "__iter__", iterate),
             patched_for_thread(torch.cuda, "empty_cache", self._operations.ledger.empty_cache),
