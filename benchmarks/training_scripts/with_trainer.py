@@ -3,19 +3,16 @@
 import argparse
 import math
 
-import numpy as np
 import torch
-from datasets import Dataset
+from torch.utils.data import StackDataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
 VOCABULARY, LENGTH = 6144, 128
 
 
 def synthetic(count):
-    tokens = np.random.randint(VOCABULARY, size=(count, LENGTH))
-    return Dataset.from_dict(
-        {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": tokens}
-    )
+    tokens = torch.randint(VOCABULARY, (count, LENGTH))
+    return StackDataset(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=tokens)
 
 
 def compute_metrics(prediction):

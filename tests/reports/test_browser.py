@@ -198,7 +198,8 @@ def test_the_users_text_stays_text_in_the_peak(flames):
     page = flames.page
     bar(flames, "train.py:304").click()
     assert HOSTILE_SHOWN in flames.locator(".told").inner_text()
-    assert f"held by {HOSTILE_SHOWN}" in page.locator(".amounts").inner_text()
+    assert f"held by {HOSTILE_SHOWN}" in page.locator(".amounts").first.inner_text()
+    assert "chunks of rows" in page.locator(".amounts").last.inner_text()
     assert page.locator("img, a, [onerror]").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib
 import json
 import os
 import struct
@@ -104,11 +105,11 @@ def pretended(operations: Operations) -> Iterator[None]:
             if hasattr(owner, name):
                 stack.enter_context(patched(owner, name, replacement))
         if is_installed("safetensors"):
-            import safetensors.torch
-
-            stack.enter_context(patched(safetensors.torch, "save_file", _save_safetensors))
-            opener = functools.partial(_Safetensors, safetensors.safe_open)
-            for module in (safetensors, safetensors.torch):
+            package, for_torch = map(importlib.import_module, ("safetensors", "safetensors.torch"))
+            save = functools.partial(_save_safetensors, for_torch._TYPES)
+            stack.enter_context(patched(for_torch, "save_file", save))
+            opener = functools.partial(_Safetensors, package.safe_open)
+            for module in (package, for_torch):
                 stack.enter_context(patched(module, "safe_open", opener))
         yield
 
@@ -161,11 +162,11 @@ def _saving(compile_: Callable[..., Any]) -> Callable[..., Any]:
     return compile_for_saving
 
 
-def _save_safetensors(tensors: dict[str, Any], filename: Any, metadata: Any = None) -> None:
+def _save_safetensors(
+    dtypes: dict[str, Any], tensors: dict[str, Any], filename: Any, metadata: Any = None
+) -> None:
     """A valid file whose data is a hole, which takes no time and no disk."""
-    from safetensors.torch import _TYPES
-
-    names, end = {dtype: name for name, dtype in _TYPES.items()}, 0
+    names, end = {dtype: name for name, dtype in dtypes.items()}, 0
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         span = [end, end := end + tensor.nbytes]
