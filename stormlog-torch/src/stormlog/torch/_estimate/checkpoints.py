@@ -106,8 +106,8 @@ def pretended(operations: Operations) -> Iterator[None]:
                 stack.enter_context(patched(owner, name, replacement))
         if is_installed("safetensors"):
             package, for_torch = map(importlib.import_module, ("safetensors", "safetensors.torch"))
-            save = functools.partial(_save_safetensors, for_torch._TYPES)
-            stack.enter_context(patched(for_torch, "save_file", save))
+            saver = functools.partial(_save_safetensors, for_torch._TYPES)
+            stack.enter_context(patched(for_torch, "save_file", saver))
             opener = functools.partial(_Safetensors, package.safe_open)
             for module in (package, for_torch):
                 stack.enter_context(patched(module, "safe_open", opener))
