@@ -115,13 +115,13 @@ def test_what_is_on_is_not_offered(technique, name):
 
 def test_a_job_that_died_in_its_tenth_block_needs_them_all():
     settings = blocks(40), blocks(2), optimizer(trained_bytes=100 * MIB)
-    peak = advised(moment(WEIGHTS, *deep(10)), room=890, steps=0, settings=settings)
-    assert peak.needs_at_least_bytes == (100 + 40 * 80) * MIB
-    # A quarter would fit, but not beside the gradients that accumulate.
+    peak = advised(moment(WEIGHTS, *deep(10)), room=1150, steps=0, settings=settings)
+    assert peak.needs_at_least_bytes == (100 + 200 + 40 * 80) * MIB
+    # A quarter would fit, but not beside Adam's state and the gradients that accumulate.
     assert "from 64 to 8, and accumulate gradients over 8" in advice(peak, "a smaller batch")
     enough = {each.name: each.is_enough for each in peak.remedies}
     assert (enough["a smaller batch"], enough["mixed precision"]) == (True, False)
-    assert "It needs at least 3.2 GiB, and there was room for 890.0 MiB" in told(peak)
+    assert "It needs at least 3.4 GiB, and there was room for 1.1 GiB" in told(peak)
 
 
 def told(peak):
@@ -134,7 +134,7 @@ def test_the_optimizers_state_is_still_to_come_in_the_first_step():
     peak = advised(top, room=1040, steps=0, settings=settings)
     assert peak.needs_at_least_bytes == 5000 * MIB
     frozen = (optimizer(trained_bytes=10 * MIB),)
-    assert advised(top, room=1040, steps=0, settings=frozen).needs_at_least_bytes == 1050 * MIB
+    assert advised(top, room=1040, steps=0, settings=frozen).needs_at_least_bytes == 1070 * MIB
 
 
 def test_what_adams_failed_first_step_held_beyond_its_state_can_be_fused_away():

@@ -16,7 +16,7 @@ ADAMS = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax")
 
 def completed(situation: Situation) -> Situation:
     if situation.has_died:
-        at_death = _without_excess_state(situation, _with_all_blocks(situation))
+        at_death = _with_adams_state(situation, _with_all_blocks(situation))
         situation = attrs.evolve(situation, moments=(at_death, *situation.moments[1:]))
     moments = [*situation.moments, *_late_in_the_step(situation)]
     return attrs.evolve(
@@ -59,15 +59,17 @@ def _first_adam(situation: Situation) -> Settings | None:
     return next(adams, None) if situation.has_died and not situation.steps else None
 
 
-def _without_excess_state(situation: Situation, moment: Moment) -> Moment:
-    """What a first step held as it failed looks like state, since it was never freed."""
+def _with_adams_state(situation: Situation, moment: Moment) -> Moment:
+    """From the second step on, all of it is there at every moment."""
     state = total(part for part in moment.parts if part.role == "optimizer state")
-    most = 2 * _trained_bytes(situation)
-    if not (_first_adam(situation) and 0 < most < state):
+    whole = 2 * _trained_bytes(situation)
+    if not (_first_adam(situation) and whole):
         return moment
-    kept = keeping(most / state, lambda part: part.role == "optimizer state")(moment)
-    rest = PeakPart(bytes=state - most, role="temporaries", activity=OPTIMIZER)
-    return with_parts(moment, (*kept, rest))
+    others = (part for part in moment.parts if part.role != "optimizer state")
+    own = PeakPart(bytes=whole, role="optimizer state", activity=OPTIMIZER)
+    # What a first step held beyond that as it failed looks like state, since it was never freed.
+    rest = PeakPart(bytes=state - whole, role="temporaries", activity=OPTIMIZER)
+    return with_parts(moment, (*others, own, rest))
 
 
 def _late_in_the_step(situation: Situation) -> Iterator[Moment]:
@@ -89,7 +91,7 @@ def _late_in_the_step(situation: Situation) -> Iterator[Moment]:
         return with_parts(empty, (*parts, *more))
 
     parts.append(missing("gradients", trained, BACKWARD))
-    parts.append(missing("optimizer state", 2 * trained if adam else 0, OPTIMIZER))
+    parts.append(missing("optimizer state", 0, OPTIMIZER))
     yield moment(BACKWARD)
     # On a GPU, Adam by default takes the roots of all of its second moments at once.
     is_on_a_gpu = situation.device.startswith("cuda")

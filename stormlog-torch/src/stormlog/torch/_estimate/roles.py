@@ -96,6 +96,9 @@ class Roles:
     def _mark(self, tensor: Any, category: Category, module: str | None = None) -> None:
         if block := self._block_of(tensor):
             block.category, block.module = category, module or block.module
+            # Weights that were loaded lie in a block of plain bytes.
+            if block.dtype == "uint8" and tensor.dtype != torch.uint8:
+                block.dtype, block.shape = str(tensor.dtype).removeprefix("torch."), None
 
     def _name(self, root: Any) -> None:
         self._outside.keep_module(root)
