@@ -93,7 +93,7 @@ class Surveyor:
     job_waits: bool = False
     # Not where the collector has just run.
     seeks_garbage: bool = True
-    # Only where it may be of a peak, since that can take a second walk.
+    # That can take a second walk, so only the recorder's censuses do.
     seeks_unused: bool = False
     # What the host's trace knows, if there is one.
     origins: Callable[[], Origins | None] = lambda: None

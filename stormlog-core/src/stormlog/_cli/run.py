@@ -106,7 +106,7 @@ def run(
     prometheus_textfile: Textfile = None,
 ) -> None:
     """Run a job, record its memory, and say what happened. Exits with the job's exit code."""
-    command, name = _command(job)
+    command, name = command_of(job)
     check_interval(interval)
     options = WatchOptions(cap_bytes(max_disk), outputs(prometheus, prometheus_textfile))
     plugins, accepted = plugins_without(disable or []), rules(accept or ())
@@ -147,7 +147,7 @@ def name_of(command: list[str]) -> str:
     return Path(next((word for word in words if word.endswith(".py")), command[0])).stem
 
 
-def _command(job: list[str]) -> tuple[list[str], str]:
+def command_of(job: list[str]) -> tuple[list[str], str]:
     """The command to start, and a name for its recording."""
     first, *rest = job
     if first == "--":

@@ -62,6 +62,11 @@ class Situation:
     def peak(self) -> Moment:
         return self.moments[0]
 
+    @property
+    def is_short(self) -> bool:
+        """A job that was killed at its limit does not show how far it would have gone."""
+        return self.room_bytes is not None and self.peak.bytes > self.room_bytes
+
     def events(self, cls: type[E]) -> list[E]:
         return self.recording.events(cls, process=self.process) if self.recording else []
 

@@ -39,10 +39,9 @@ def with_remedies(
         for pair in plugin.attempt(partial(_priced, plugin, situation), _LONGEST_S) or ()
     ]
     priced.sort(key=lambda pair: _rank(*pair))
-    need, room = situation.peak.bytes, situation.room_bytes
-    is_short = room is not None and need > room
+    need = situation.peak.bytes
     together: Sequence[Change] = ()
-    if is_short and not any(remedy.is_enough for _, remedy in priced):
+    if situation.is_short and not any(remedy.is_enough for _, remedy in priced):
         together = _enough_together(situation, [c for c, r in priced if r.saves_bytes is not None])
     least = max(_LEAST_SHARE * need, _LEAST_BYTES)
     return attrs.evolve(
@@ -53,7 +52,7 @@ def with_remedies(
             if remedy.saves_bytes is None or remedy.saves_bytes >= least or change in together
         ),
         needs_at_least_bytes=need if situation.has_died else None,
-        room_bytes=room,
+        room_bytes=situation.room_bytes,
         enough_together=tuple(change.name for change in together),
     )
 
@@ -64,19 +63,16 @@ def _priced(plugin: Plugin, situation: Situation) -> list[tuple[Change, Remedy]]
 
 
 def _remedy(change: Change, situation: Situation) -> Remedy:
-    need, room = situation.peak.bytes, situation.room_bytes
     is_measured = change.measured_bytes is not None
     after = situation.after([change]) if is_measured or change.replay else None
-    # A job that was killed at its limit does not show how far it would have gone.
-    is_short = room is not None and need > room
     return Remedy(
         name=change.name,
         advice=change.advice,
         location=change.location,
-        saves_bytes=None if after is None else need - after,
+        saves_bytes=None if after is None else situation.peak.bytes - after,
         basis="measured" if is_measured else "computed",
         changes=change.changes,
-        is_enough=fits(situation, after) if is_short and after is not None else None,
+        is_enough=fits(situation, after) if situation.is_short and after is not None else None,
     )
 
 

@@ -2,19 +2,42 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from stormlog.plugin import Settings, calls_to
+from stormlog.plugin import Location, Settings, calls_to
 from stormlog.torch._attributes import attributes, module_of, mro_of, name_of
 from stormlog.torch._storages import is_wrapper
 
 Reader = Callable[[object], Iterator[Settings]]
+Lines = tuple[Location, ...]
+
+# By package and class.
+_CONTAINERS = ("torch", "Sequential"), ("torch", "ModuleList")
+_NAMES = {
+    ("torch", "DataLoader"): ("batch_size", "num_workers", "prefetch_factor"),
+    ("transformers", "TrainingArguments"): (
+        "per_device_train_batch_size",
+        "per_device_eval_batch_size",
+        "gradient_accumulation_steps",
+    ),
+    ("lightning", "Trainer"): ("accumulate_grad_batches",),
+    ("pytorch_lightning", "Trainer"): ("accumulate_grad_batches",),
+}
 
 
 def reader(cls: type) -> Reader | None:
-    found = (_READERS.get((module_of(b).partition(".")[0], name_of(b))) for b in mro_of(cls))
-    return next(filter(None, found), None)
+    """A job may hold thousands of loaders, so their lines are looked for once."""
+    for base in mro_of(cls):
+        key = module_of(base).partition(".")[0], name_of(base)
+        if key in _CONTAINERS:
+            return _of_container
+        if key == ("torch", "Optimizer"):
+            return partial(_of_optimizer, calls_to(name_of(cls)))
+        if key in _NAMES:
+            return partial(_of_names, key[1], _NAMES[key], calls_to(key[1]))
+    return None
 
 
 def _numbers(values: object, *names: str) -> dict[str, int]:
@@ -22,20 +45,17 @@ def _numbers(values: object, *names: str) -> dict[str, int]:
     return {name: int(v) for name, v in found.items() if type(v) is int or type(v) is bool}
 
 
-def _plain(of: str, *names: str) -> Reader:
-    def read(obj: object) -> Iterator[Settings]:
-        yield Settings(of=of, values=_numbers(attributes(obj), *names), lines=calls_to(of))
-
-    return read
+def _of_names(of: str, names: Sequence[str], lines: Lines, obj: object) -> Iterator[Settings]:
+    yield Settings(of=of, values=_numbers(attributes(obj), *names), lines=lines)
 
 
-def _of_optimizer(optimizer: object) -> Iterator[Settings]:
+def _of_optimizer(lines: Lines, optimizer: object) -> Iterator[Settings]:
     # Accelerate and Lightning wrap one in another, which has no defaults of its own.
     if "defaults" in (own := attributes(optimizer)) and "optimizer" not in own:
         values = _numbers(own["defaults"], "fused", "foreach")
         values["trained_bytes"] = _trained_bytes(own.get("param_groups", ()))
         name = name_of(type(optimizer))
-        yield Settings(of="optimizer", name=name, values=values, lines=calls_to(name))
+        yield Settings(of="optimizer", name=name, values=values, lines=lines)
 
 
 def _trained_bytes(groups: Any) -> int:
@@ -54,19 +74,3 @@ def _of_container(container: object) -> Iterator[Settings]:
     if issubclass(type(modules := own.get("_modules")), dict) and modules:
         repeats = max(Counter(map(id, map(type, dict.values(modules)))).values())
         yield Settings(of="blocks", values={"repeats": repeats, **_numbers(own, "training")})
-
-
-_READERS: dict[tuple[str, str], Reader] = {
-    ("torch", "Optimizer"): _of_optimizer,
-    ("torch", "Sequential"): _of_container,
-    ("torch", "ModuleList"): _of_container,
-    ("torch", "DataLoader"): _plain("DataLoader", "batch_size", "num_workers", "prefetch_factor"),
-    ("transformers", "TrainingArguments"): _plain(
-        "TrainingArguments",
-        "per_device_train_batch_size",
-        "per_device_eval_batch_size",
-        "gradient_accumulation_steps",
-    ),
-    ("lightning", "Trainer"): _plain("Trainer", "accumulate_grad_batches"),
-    ("pytorch_lightning", "Trainer"): _plain("Trainer", "accumulate_grad_batches"),
-}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.heap import with_the_heap
@@ -110,10 +110,10 @@ def no_grad(situation: Situation) -> Iterator[Change]:
         """With what no census has labelled, and what the heap keeps beside it."""
         return is_passing(part) and (part.location, part.activity) in calls
 
-    def replay(moment: Moment) -> Iterator[PeakPart]:
+    def replay(moment: Moment) -> Iterable[PeakPart]:
         live = total(p for p in moment.parts if is_of_the_pass(p) and p.role != "native")
         kept = 1 if moment.activity == BACKWARD else min(working / max(live, 1), 1)
-        return iter(keeping(kept, is_of_the_pass)(moment))
+        return keeping(kept, is_of_the_pass)(moment)
 
     advice = "Run this under torch.no_grad(): it builds a graph that no backward pass uses."
     if _may_be_trained(situation):
@@ -191,7 +191,7 @@ def mixed_precision(situation: Situation) -> Iterator[Change]:
     }.get(name or "", "Compute in bfloat16")
     how = "Set bf16=True" if situation.settings_of("TrainingArguments") else how
     how = 'Set precision="bf16-mixed"' if situation.settings_of("Trainer") else how
-    forward = next((part for part in parts if part.activity != BACKWARD), parts[0])
+    forward = reading.first_outside_backward(parts)
     copies = situation.most("parameters") // 2
 
     def share(part: PeakPart) -> float:

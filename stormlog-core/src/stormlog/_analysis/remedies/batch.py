@@ -10,7 +10,7 @@ from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.data import is_gathered
 from stormlog._analysis.remedies.heap import with_the_heap
 from stormlog._model import repeats
-from stormlog._model.origins.activities import BACKWARD, EVALUATION
+from stormlog._model.origins.activities import EVALUATION
 from stormlog._model.peak import Moment, PeakPart
 from stormlog._model.records import Location
 from stormlog._model.remedies import Change, Situation, is_passing, scaled, total
@@ -34,7 +34,7 @@ def smaller_batch(situation: Situation) -> Iterator[Change]:
     counts = range(2, min(size or _MOST_SPLITS, _MOST_SPLITS) + 1)
     splits = [n for n in counts if (size and size % n == 0) or n.bit_count() == 1]
     changes = [_split(situation, parts, grows, size, count) for count in splits]
-    if situation.room_bytes is None or situation.peak.bytes <= situation.room_bytes:
+    if not situation.is_short:
         yield changes[0]
         return
     peaks = [situation.after([change]) for change in changes]
@@ -152,7 +152,7 @@ def _batch_line(
         lambda p: p.shape and p.shape[0] == size and not (p.activity or p.module) and p.location
     )
     first = min(inputs, key=lambda part: part.location.line if part.location else 0, default=None)
-    forward = next((part for part in parts if part.activity != BACKWARD), parts[0])
+    forward = reading.first_outside_backward(parts)
     call = reading.outermost_call(forward)
     # What lies below the model's call is its loss.
     is_input = first and first.location and call and first.location.line <= call.line

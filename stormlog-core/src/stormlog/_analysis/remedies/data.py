@@ -1,7 +1,7 @@
 """Remedies for data: what is kept for nothing, held twice, or waiting in a library's buffer."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stormlog._analysis.peak.labels import FREED
 from stormlog._analysis.peak.processes import COPIES, QUEUE
@@ -16,7 +16,7 @@ from stormlog._model.remedies import Change, Situation, keeping, total
 
 _JOINS = ("concatenate", "concat", "cat", "stack", "vstack", "hstack", "array", "asarray", "tensor")
 _JOINING = re.compile(rf"(?:{'|'.join(_JOINS)})\(")
-# By holder: the change, the share of the buffer that stays, and what else it changes.
+# By holder: the change, and the share of the buffer that stays.
 _BUFFERS = {
     "the buffer of shuffle()": (
         "Call shuffle() before the map() that decodes, so that its buffer holds indices or file"
@@ -53,11 +53,11 @@ def _deleting(situation: Situation, unused: Unused) -> Iterator[Change]:
     def is_theirs(part: PeakPart) -> bool:
         return is_held_by(part, unused) or (not part.holder and part.location in lines)
 
-    def replay(moment: Moment) -> Iterator[PeakPart]:
+    def replay(moment: Moment) -> Iterable[PeakPart]:
         calls = moment.running.stack if moment.running else ()
         here = [c.line for c in calls if (c.file, c.function) == (last.file, last.function)]
         is_needed = min(here) <= unused.done_line if here else moment.activity == LOADING
-        return iter(moment.parts if is_needed else keeping(kept, is_theirs)(moment))
+        return moment.parts if is_needed else keeping(kept, is_theirs)(moment)
 
     names = ", ".join(unused.variables)
     is_one_line = unused.done_line == last.line
@@ -99,11 +99,11 @@ def preallocation(situation: Situation) -> Iterator[Change]:
     result, pieces = found
     origins = set(map(repeats.origin, pieces))
 
-    def replay(moment: Moment) -> Iterator[PeakPart]:
+    def replay(moment: Moment) -> Iterable[PeakPart]:
         joined = total(part for part in moment.parts if part.location == result.location)
         own = [part for part in moment.parts if repeats.origin(part) in origins]
         # What has not been joined yet is the rest of the result.
-        return iter(keeping(max(1 - joined / max(total(own), 1), 0), own.__contains__)(moment))
+        return keeping(max(1 - joined / max(total(own), 1), 0), own.__contains__)(moment)
 
     name = (pieces[0].holder or "").partition(" in ")[0]
     yield Change(

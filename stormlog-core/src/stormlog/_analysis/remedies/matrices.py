@@ -1,7 +1,7 @@
 """Remedies for one huge intermediate result: logits, attention scores, or all pairs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stormlog._analysis.remedies import reading
 from stormlog._analysis.remedies.heap import with_the_heap
@@ -61,14 +61,14 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
         is_as_large = part.each_bytes is not None and part.each_bytes in (size, size // 2)
         return is_as_large or (bool(_HEAD.search(part.module or "")) and part.activity != BACKWARD)
 
-    def replay(moment: Moment) -> Iterator[PeakPart]:
+    def replay(moment: Moment) -> Iterable[PeakPart]:
         own = [p for p in moment.parts if is_passing(p) and (is_loss(p) or is_logits(p))]
         # Samples do not tell what a backward pass is at, but it is at the loss while that is whole.
         if total(filter(is_loss, own)) > total(losses) / 2:
             own += [p for p in moment.parts if _is_of_backward(p) and not (p.shape or p.module)]
-        return iter(keeping(1 / _CHUNKS, own.__contains__)(moment))
+        return keeping(1 / _CHUNKS, own.__contains__)(moment)
 
-    forward = next((part for part in losses if part.activity != BACKWARD), losses[0])
+    forward = reading.first_outside_backward(losses)
     is_trained = situation.trains and forward.activity != EVALUATION
     how = _recomputed(situation, losses) if is_trained else ""
     other = (
@@ -139,14 +139,14 @@ def fused_attention(situation: Situation) -> Iterator[Change]:
         return
     largest = max(kind.each_bytes or 0 for kind in repeats.kinds_of(parts))
 
-    def replay(moment: Moment) -> Iterator[PeakPart]:
+    def replay(moment: Moment) -> Iterable[PeakPart]:
         own = [part for part in moment.parts if is_scores(part)]
         # The scores' gradients, of which no size is known.
         near = {None, *(part.module for part in parts)}
         unnamed = [p for p in moment.parts if _is_of_backward(p) and not repeats.array_bytes(p)]
         unnamed = [part for part in unnamed if part.module in near]
         is_theirs = total(own) > total(parts) / 2 and total(unnamed) >= 0.8 * largest > 0
-        return iter(keeping(0, (own + unnamed * is_theirs).__contains__)(moment))
+        return keeping(0, (own + unnamed * is_theirs).__contains__)(moment)
 
     yield Change(
         name="fused attention",

@@ -56,6 +56,11 @@ def outermost_call(part: PeakPart) -> Location | None:
     return users[-1] if users else part.location
 
 
+def first_outside_backward(parts: Sequence[PeakPart]) -> PeakPart:
+    """What a backward pass makes has only the line of `backward()`."""
+    return next((part for part in parts if part.activity != BACKWARD), parts[0])
+
+
 def trained_calls(situation: Situation) -> set[tuple[Location | None, str | None]]:
     """Each line that called the model, with its activity, whose graph a backward pass has used."""
     backward = (each for each in situation.moments if each.activity == BACKWARD)

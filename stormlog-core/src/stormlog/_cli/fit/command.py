@@ -18,7 +18,7 @@ from stormlog._cli.fit.run import Run
 from stormlog._cli.fit.search import Goal, Trial, best_of, is_flat
 from stormlog._cli.fit.trials import CUT_SHORT, Trials
 from stormlog._cli.progress import progress
-from stormlog._cli.run import _command
+from stormlog._cli.run import command_of
 from stormlog._model.records import HOST
 
 _PLACE = re.compile(r"\{\{\}\}|\{\}")
@@ -67,7 +67,7 @@ def _filled(words: list[str], value: int) -> list[str]:
     """`{{}}` stands for a plain `{}`."""
     words = [_PLACE.sub(lambda m: str(value) if m[0] == "{}" else "{}", word) for word in words]
     is_script = words[0].endswith(".py") and not shutil.which(words[0])
-    return _command(words if is_script else ["--", *words])[0]
+    return command_of(words if is_script else ["--", *words])[0]
 
 
 def _say(text: str) -> None:

@@ -15,7 +15,6 @@ from stormlog.torch._attributes import mro_of, name_of
 from stormlog.torch._estimate.ledger import Account, Block
 
 _BACKWARD = "the backward pass"
-_SHARDED = ("FSDPModule", "ZeroRedundancyOptimizer")
 
 
 class Evidence:
@@ -33,7 +32,7 @@ class Evidence:
                 readers = [*filter(None, (_settings.reader(cls), _techniques.reader(torch, cls)))]
                 found = (each for obj in alike if readers for read in readers for each in read(obj))
                 self._found |= dict.fromkeys(found)
-            if any(name_of(base) in _SHARDED for base in mro_of(cls)):
+            if any(name_of(base) == "FSDPModule" for base in mro_of(cls)):
                 self._found["sharding"] = None
 
     def see_the_rest(self) -> None:

@@ -34,12 +34,10 @@ def estimate_script(
     def conclude(ending: str) -> NoReturn:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             try:
-                estimate = summarize(operations)
+                estimate = summarize(operations, is_script=True)
             except StormlogError as error:
                 finish(error)
-            # That advice is for a function, which has no --device.
-            general = (note.partition(" For a GPU's figure")[0] for note in estimate.notes)
-            notes = [*_how_far(pace, ending), *pace.notes(), *machine.notes(), *general]
+            notes = [*_how_far(pace, ending), *pace.notes(), *machine.notes(), *estimate.notes]
             finish(attrs.evolve(estimate, notes=notes))
 
     def stop(how: str) -> NoReturn:

@@ -19,7 +19,7 @@ _DISPATCH = re.compile(r"torch[/\\](?:_compile\.py|_ops\.py|overrides\.py|_dynam
 _INDEX = re.compile(r"\.\d+(?![^.])")
 
 
-def summarize(operations: Operations) -> Estimate:
+def summarize(operations: Operations, *, is_script: bool = False) -> Estimate:
     accounts = operations.ledger.accounts
     if not accounts:
         raise StormlogError(
@@ -45,7 +45,7 @@ def summarize(operations: Operations) -> Estimate:
         modules=_by_module(blocks),
         reserved_bytes=cached and cached.peak_bytes,
         least_reserved_bytes=cached and cached.least_bytes,
-        notes=list(_notes(operations, device, cached)),
+        notes=list(_notes(operations, device, cached, is_script)),
     )
 
 
@@ -95,7 +95,9 @@ def _by_module(blocks: Sequence[Block]) -> dict[str, int]:
     return dict(totals)
 
 
-def _notes(operations: Operations, device: Any, cached: Reserved | None) -> Iterator[str]:
+def _notes(
+    operations: Operations, device: Any, cached: Reserved | None, is_script: bool
+) -> Iterator[str]:
     if cached:
         yield (
             "CUDA's kernels and PyTorch's allocator are modelled. The peak counts tensors, and"
@@ -107,10 +109,12 @@ def _notes(operations: Operations, device: Any, cached: Reserved | None) -> Iter
         if 1 < operations.roles.most_steps == cached.steps + 1:
             yield "The allocator still grew in the last step, so a longer run may reserve more."
     else:
-        yield (
-            "Only tensors are counted, not Python or its libraries. For a GPU's figure, move the"
-            ' model and data to "cuda" in the job, which needs no GPU.'
+        counted = "Only tensors are counted, not Python or its libraries."
+        moved = (
+            'For a GPU\'s figure, move the model and data to "cuda" in the job, which needs no GPU.'
         )
+        # A script has --device.
+        yield counted if is_script else f"{counted} {moved}"
     if rank := operations.ledger.rank:
         left_out = sorted({"the buffers of NCCL or Gloo", *operations.ledger.left_out})
         yield (
