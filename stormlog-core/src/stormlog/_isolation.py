@@ -38,6 +38,9 @@ _NO_PATCH = "EXCEPTIONGROUP_NO_PATCH"
 _LIBRARY = os.path.dirname(getattr(os, "__file__", ""))
 _HOME = os.path.dirname(os.path.dirname(__file__))
 
+# Where `stormlog attach` has its dependencies, which the job's Python may lack.
+borrowed_path: list[str] = []
+
 _own: "dict[str, ModuleType]" = {}
 # Those that the job has not been given. One that it is about to be given is true.
 _hidden: dict[str, bool] = {}
@@ -74,7 +77,15 @@ def _own_path(name: str) -> list[str]:
     if name in _STANDARD:
         # Its native modules may come first, as they do on Windows.
         return path[start:] + [each for each in path if each.endswith(("DLLs", "lib-dynload"))]
-    return [_HOME, *path] if _HOME in path[:start] else path[start:] + path[:start]
+    own = [_HOME, *path] if _HOME in path[:start] else path[start:] + path[:start]
+    return borrowed_path + own
+
+
+def dependency_folders() -> list[str]:
+    """For another Python's `borrowed_path`."""
+    specs = (PathFinder.find_spec(name, _own_path(name)) for name in sorted(_DEPENDENCIES))
+    places = ((s.submodule_search_locations or [s.origin])[0] for s in specs if s and s.origin)
+    return list(dict.fromkeys(os.path.dirname(str(place)) for place in places))
 
 
 def ask_other_finders(

@@ -29,14 +29,20 @@ def find_process(pid: int) -> psutil.Process:
     raise StormlogError(f"No process with id {pid} is running.")
 
 
-def watch_process(
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def start_watching(
     process: psutil.Process,
     folder: RunFolder,
     interval_s: float,
     plugins: list[Plugin],
     options: WatchOptions | None = None,
-) -> Outcome:
-    """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
+) -> Watcher:
+    """From now on, SIGTERM is taken as Ctrl+C is."""
     command = []
     # It may have ended while the plugins were loading.
     with suppress(psutil.Error):
@@ -45,11 +51,27 @@ def watch_process(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     watcher = Watcher(writer, plugins, options or WatchOptions())
     watcher.start(process.pid)
-    try:
-        with suppress(psutil.Error):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.2)
-    except KeyboardInterrupt:
+    return watcher
+
+
+def stop_watching(watcher: Watcher, process: psutil.Process) -> Outcome:
+    """Our leaving is not the job's end."""
+    if is_alive(process):
         return watcher.finish(None)
     returncode = unclaimed_returncode(process.pid)
     return watcher.finish(Ended() if returncode is None else ended_with(returncode))
+
+
+def watch_process(
+    process: psutil.Process,
+    folder: RunFolder,
+    interval_s: float,
+    plugins: list[Plugin],
+    options: WatchOptions | None = None,
+) -> Outcome:
+    """Sample until the process ends, or until Ctrl+C, which the process never learns of."""
+    watcher = start_watching(process, folder, interval_s, plugins, options)
+    with suppress(KeyboardInterrupt):
+        while is_alive(process):
+            time.sleep(0.2)
+    return stop_watching(watcher, process)

@@ -57,8 +57,13 @@ class Recorder:
         tree: Tree | None = None,
         is_watched: bool = False,
         known_plugins: Mapping[str, str] | None = None,
+        is_attached: bool = False,
     ) -> None:
-        """With a `tree` there is no watcher, and the recorder does that work too."""
+        """With a `tree` there is no watcher, and the recorder does that work too.
+
+        `is_attached` is for a job that did not ask for us, and will go on after we have left.
+        """
+        self._is_attached = is_attached
         interval_s = interval_in(folder.path, interval_s)
         self._folder, self._interval_s = folder, interval_s
         writer = new_writer(folder, "block" if tree else "recorder", interval_s)
@@ -67,7 +72,7 @@ class Recorder:
             self.writer,
             tree=tree,
             on_step=lambda source: self.steps.count(source),
-            on_disk_error=lambda error: recording_stopped(error, folder.run_id),
+            on_disk_error=self._disk_failed,
             # A launcher may have taken the job to a host that has no watcher.
             is_watched=is_watched and self.writer.cap == cap,
         )
@@ -80,7 +85,8 @@ class Recorder:
         self._inspectors = None if ESCALATION in disabled_names(disable) else inspectors_of(plugins)
         self.tracer = Tracer(self.sampler, lambda: self._escalator, lambda: self.steps.finished)
         self._escalator = self._new_escalator(forked=False)
-        if tracing := TRACE not in disabled_names(disable):
+        # A trace would have missed nearly all, and its wrappers cannot be taken off again.
+        if tracing := not is_attached and TRACE not in disabled_names(disable):
             self.sampler.add(TRACE, self.tracer)
         for plugin in plugins:
             if advice := plugin.gather("stormlog_advice", Advice):
@@ -91,6 +97,10 @@ class Recorder:
         if tree:
             answer_for_devices(self.sampler, folder.path)
         self.sampler.chores += [lambda: self.phases.flush(), self._notice_uncaught, self._serve]
+
+    def _disk_failed(self, error: OSError) -> None:
+        if not self._is_attached:
+            recording_stopped(error, self._folder.run_id)
 
     def _reset(self) -> None:
         self._flight.reset()
@@ -125,7 +135,12 @@ class Recorder:
             self._escalator.wait(_STOP_TIMEOUT_S)
 
     def _restart_in_child(self) -> None:
-        if self.sampler.disk_error is None:
+        if self._is_attached:
+            # Nothing there would end the recording. Our hooks do nothing from now on.
+            active.remove(self)
+            self.sampler.stopping.set()
+            self._flight.close()
+        elif self.sampler.disk_error is None:
             self._reset()
             self.tracer.main_thread = get_ident()
             self._escalator = self._new_escalator(forked=True)
@@ -175,7 +190,7 @@ def _stop_all() -> None:
 
 
 def _restart_all() -> None:
-    for recorder in active:
+    for recorder in list(active):
         with suppress(Exception):
             recorder._restart_in_child()
 

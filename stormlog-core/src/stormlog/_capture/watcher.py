@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -66,6 +66,20 @@ class Watcher:
 
             self.publisher = publisher.Publisher(options.prometheus)
 
+    def recorder_settings(self, disable: Collection[str]) -> dict[str, Any]:
+        """What a recorder needs, to write beside this watcher."""
+        writer, plugins = self._writer, self._plugins
+        # The job is spared the plugins that it has no use for, and those that failed to load here.
+        wanted = {p.name: p.entry_point for p in plugins if _JOB_HOOKS & set(p.hooks)}
+        return {
+            "folder": str(writer.folder.parent),
+            "run_id": writer.manifest.run_id,
+            "interval_s": writer.manifest.interval_s,
+            "disable": sorted({p.name for p in plugins} - set(wanted) | disabled_names(disable)),
+            "plugins": {name: f"{e.module}:{e.attr or ''}" for name, e in wanted.items() if e},
+            "cap": attrs.asdict(Cap.enforced_by(writer, self._cap_bytes)),
+        }
+
     def start(self, pid: int) -> None:
         writer = self._writer
         self.sampler = sampler = Sampler(
@@ -100,22 +114,15 @@ def run_job(
 ) -> Outcome:
     writer = new_writer(folder, "watcher", interval_in(folder.path, interval_s), command)
     watcher = Watcher(writer, plugins, options)
-    # The job is spared the plugins that it has no use for, and those that failed to load here.
-    wanted = {p.name: p.entry_point for p in plugins if _JOB_HOOKS & set(p.hooks)}
     search_path = os.pathsep.join(filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
-    settings = {
-        "folder": str(folder.path),
-        "run_id": folder.run_id,
+    settings = watcher.recorder_settings(disable) | {
         "watcher": writer.folder.name,
         "watcher_pid": os.getpid(),
         "job": os.environ.get(JOB_VARIABLE),
         "scheduled": scheduled_as(),
         "interval_s": interval_s,
-        "disable": sorted({p.name for p in plugins} - set(wanted) | disabled_names(disable)),
-        "plugins": {name: f"{e.module}:{e.attr or ''}" for name, e in wanted.items() if e},
         "sees": search_places({"PYTHONPATH": search_path}),
         "is_watched": True,
-        "cap": attrs.asdict(Cap.enforced_by(writer, options.cap_bytes)),
         "figures_folder": watcher.publisher and watcher.publisher.folder,
     }
     environment = {**os.environ, RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": search_path}

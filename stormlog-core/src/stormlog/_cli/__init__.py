@@ -21,6 +21,7 @@ from stormlog._plugins.discovery import DISABLE_VARIABLE
 _COMMANDS = {
     "run": "run",
     "watch": "run",
+    "attach": "attach",
     "analyze": "analyze",
     "report": "report",
     "diff": "diff",

@@ -1,0 +1,144 @@
+"""Get a recorder into each of a job's Pythons, and out again."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from stormlog._base.version import __version__
+from stormlog._capture.attach import debugger
+from stormlog._capture.attach.targets import Refusal, Target, check, run_python
+from stormlog._capture.attached import is_alive
+from stormlog._isolation import dependency_folders
+from stormlog._model.format import FORECAST_FILE, RETRIES_FILE
+from stormlog._process.host.identity import birth_of
+from stormlog._storage.rendezvous.claims import wait_for
+
+_PACKAGE = sys.modules["stormlog"]
+_REMOTE_EXEC = "import sys; sys.remote_exec(int(sys.argv[1]), sys.argv[2])"
+_ON_A_THREAD = """
+import _thread
+try:
+    _thread.start_new_thread(exec, ({!a}, {{}}))
+except RuntimeError:
+    pass
+"""
+# How long the main thread may take before gdb is tried, and how long any thread may then take.
+_MAIN_THREAD_S, _SAFE_POINT_S = 2.0, 15.0
+_LOAD_S, _LEAVE_S, _UNDER_WAY_S = 60.0, 8.0, 0.2
+_AT_ONCE = 4
+
+
+class Attachment:
+    """A `with` block, for the length of which the recorders stay."""
+
+    def __init__(self, settings: dict[str, Any], longest_s: float) -> None:
+        """`settings` are a recorder's. Each leaves after `longest_s`, even if it is not told to."""
+        self._settings, self._longest_s = settings, longest_s
+        self.recorded: list[Target] = []
+
+    def __enter__(self) -> "Attachment":
+        # Not TMPDIR, which others may be free to rename things in. Only we can open this folder.
+        self._folder = Path(tempfile.mkdtemp(prefix="stormlog-attach-", dir="/tmp"))
+        self._wanted = self._folder / "wanted"
+        self._wanted.touch()
+        self._pool = ThreadPoolExecutor(_AT_ONCE)
+        # A recorder warns on the job's stderr, unless these say that another has done so.
+        for name in (FORECAST_FILE, RETRIES_FILE):
+            Path(self._settings["folder"], name).touch()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._wanted.unlink(missing_ok=True)
+        try:
+            self._pool.shutdown(cancel_futures=True)
+            wait_for(lambda: not any(map(self._is_inside, self.recorded)), _LEAVE_S)
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def enter(self, targets: list[Target]) -> dict[int, Refusal]:
+        """Returns the reason for each that is still running, and has no recorder."""
+        outcomes = zip(targets, self._pool.map(self._try, targets), strict=True)
+        return {target.pid: refusal for target, refusal in outcomes if refusal}
+
+    def _try(self, target: Target) -> Refusal | None:
+        try:
+            self._enter(target)
+        except Refusal as refusal:
+            return refusal if is_alive(target.process) else None
+        except (psutil.Error, OSError, subprocess.SubprocessError) as error:
+            return Refusal(str(error)) if is_alive(target.process) else None
+        self.recorded.append(target)
+        return None
+
+    def _enter(self, target: Target) -> None:
+        check(target, [str(self._folder), self._settings["folder"], *_PACKAGE.__path__])
+        source = self._source(target)
+        if not (target.version >= (3, 14) and self._remote_exec(target, source)):
+            debugger.start_thread(target, source, self._folder, _SAFE_POINT_S, self._wanted.exists)
+        if not self._await(target, ("recording", "failed"), _LOAD_S):
+            raise Refusal(f"the recorder did not start within {_LOAD_S:g} s", "Attach again.")
+        if (failed := self._report(target, "failed")).exists():
+            error = failed.read_text("utf-8")
+            cause = f"the recorder could not start in its Python {target.release} ({error})"
+            if error.startswith(("ImportError", "ModuleNotFoundError")):
+                raise Refusal(cause, "Attach with a Stormlog that is installed for that Python.")
+            raise Refusal(cause)
+
+    def _remote_exec(self, target: Target, source: str) -> bool:
+        """False if the main thread does not run it, as while it waits for other threads."""
+        # Only a Python of the job's own version can ask it.
+        python = target.python or (sys.version_info[:2] == target.version and sys.executable)
+        if not python:
+            return False
+        script = self._folder / f"{target.pid}.py"
+        script.write_text(_ON_A_THREAD.format(source), "utf-8")
+        if (asked := run_python(python, _REMOTE_EXEC, str(target.pid), str(script))).returncode:
+            error = asked.stderr.strip().rpartition("\n")[2]
+            raise Refusal(
+                f"Python refused ({error})",
+                "Start the job without `-X disable-remote-debug`, or with `stormlog run`.",
+            )
+        wait_s = _MAIN_THREAD_S if shutil.which("gdb") else _SAFE_POINT_S
+        if self._await(target, ("entered",), wait_s):
+            return True
+        # Or the job would one day look for our script, and complain on its stderr.
+        run_python(python, _REMOTE_EXEC, str(target.pid), os.devnull)
+        return self._await(target, ("entered",), _UNDER_WAY_S)
+
+    def _source(self, target: Target) -> str:
+        settings = self._settings | {
+            "version": __version__,
+            "package_file": _PACKAGE.__file__,
+            "package_folders": list(_PACKAGE.__path__),
+            "dependency_folders": dependency_folders(),
+            "wanted": str(self._wanted),
+            "reports": str(self._folder / str(target.pid)),
+            "command": os.getpid(),
+            "command_birth": birth_of(os.getpid()),
+            "until_monotonic_s": time.monotonic() + self._longest_s,
+        }
+        return f"{Path(__file__).with_name('entry.py').read_text('utf-8')}\nenter({settings!a})\n"
+
+    def _report(self, target: Target, state: str) -> Path:
+        return self._folder / f"{target.pid}.{state}"
+
+    def _await(self, target: Target, states: tuple[str, ...], timeout_s: float) -> bool:
+        def has_reported() -> bool:
+            return any(self._report(target, state).exists() for state in states)
+
+        wait_for(
+            lambda: has_reported() or not (self._wanted.exists() and is_alive(target.process)),
+            timeout_s,
+        )
+        return has_reported()
+
+    def _is_inside(self, target: Target) -> bool:
+        return is_alive(target.process) and not self._report(target, "left").exists()

@@ -1,0 +1,99 @@
+"""What a job runs first, on a new thread. It is sent as text, followed by a call of `enter`.
+
+The job's Python may have no Stormlog, or another one. Nothing here may print, or import a module
+that the job may have a file for.
+"""
+
+import _signal
+import _thread
+import atexit
+import gc
+import os
+import sys
+from _frozen_importlib import module_from_spec
+from _frozen_importlib_external import spec_from_file_location
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Each file that an import reads costs a wait for the GIL, which a busy job would keep for 5 ms.
+_SWITCH_S = 0.0002
+_LONGEST_EXIT_DELAY_S = 10.0
+_FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
+
+
+def enter(settings: "dict[str, Any]") -> None:
+    try:
+        # A signal that landed here would not interrupt the job's blocking calls.
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
+        # The command may have given up, or been killed, long ago.
+        if os.path.exists(settings["wanted"]) and os.path.exists(f"/proc/{settings['command']}"):
+            _report(settings, "entered")
+            _start(settings)
+            _report(settings, "recording")
+    except BaseException as error:  # noqa: BLE001 - Python would print it on the job's stderr
+        _report(settings, "failed", f"{type(error).__name__}: {error}")
+
+
+def _report(settings: "dict[str, Any]", state: str, text: str = "") -> None:
+    try:
+        path = f"{settings['reports']}.{state}"
+        with open(f"{path}.new", "xb") as file:
+            file.write(text.encode("utf-8", "replace"))
+        os.rename(f"{path}.new", path)
+    except Exception:  # noqa: BLE001 - the command has gone
+        pass
+
+
+def _start(settings: "dict[str, Any]") -> None:
+    if type(_thread.start_new_thread) is not type(len):
+        raise RuntimeError("gevent or eventlet has replaced its threads")
+    # A collection would run the job's finalizers on this thread.
+    collects, usual_s = gc.isenabled(), sys.getswitchinterval()
+    loading = _thread.allocate_lock()
+
+    def restore() -> None:
+        if loading.locked():
+            loading.release()
+            if collects:
+                gc.enable()
+            if usual_s > 2 * _SWITCH_S > sys.getswitchinterval():
+                # Python truncates to microseconds.
+                sys.setswitchinterval(usual_s + 5e-7)
+
+    def finish_first() -> None:
+        """An interpreter that shuts down in the midst of our imports could wait for their locks."""
+        settings["until_monotonic_s"] = 0
+        if loading.acquire(timeout=_LONGEST_EXIT_DELAY_S):
+            loading.release()
+
+    loading.acquire()
+    os.register_at_fork(after_in_child=restore)
+    atexit.register(finish_first)
+    try:
+        gc.disable()
+        sys.setswitchinterval(min(usual_s, _SWITCH_S))
+        _load_stormlog(settings)
+        from stormlog._capture.attach.guest import start
+
+        start(settings)
+    finally:
+        restore()
+
+
+def _load_stormlog(settings: "dict[str, Any]") -> None:
+    """From the command's files, with no change to `sys.path`."""
+    if (stormlog := sys.modules.get("stormlog")) is None:
+        spec: Any = spec_from_file_location("stormlog", settings["package_file"])
+        stormlog = sys.modules["stormlog"] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(stormlog)
+        except BaseException:
+            del sys.modules["stormlog"]
+            raise
+        stormlog.__path__[:] = settings["package_folders"]
+        stormlog._lazy.is_guest = True
+        stormlog._isolation.borrowed_path[:] = settings["dependency_folders"]
+    elif (version := getattr(stormlog, "__version__", None)) != settings["version"]:
+        raise RuntimeError(f"it has imported Stormlog {version}, so attach with that release")

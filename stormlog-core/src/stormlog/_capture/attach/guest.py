@@ -1,0 +1,87 @@
+"""The recorder of `stormlog attach` inside the job, which leaves even if it is not told to."""
+
+import sys
+from _thread import allocate_lock, get_ident
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stormlog._isolation import own_imports
+from stormlog._process.garbage import FEW
+from stormlog._process.host.identity import birth_of
+from stormlog._process.host.process import stat_fields
+from stormlog._process.originals import os, time
+from stormlog._process.threads import own_threads, spawn
+
+if TYPE_CHECKING:
+    from stormlog._capture.recorder import Recorder
+
+_POLL_S = 0.2
+
+
+def start(settings: dict[str, Any]) -> None:
+    # As one of ours, it leaves a fork no locked import, and has frameworks patched by the job's.
+    own_threads[get_ident()] = 0
+    try:
+        with own_imports():
+            recorder = _new_recorder(settings)
+        try:
+            recorder.start()
+            spawn(lambda: _stay(recorder, settings), recorder.sampler.own_fault, FEW)
+        except BaseException:
+            recorder.stop()
+            raise
+    finally:
+        del own_threads[get_ident()]
+
+
+def _new_recorder(settings: dict[str, Any]) -> "Recorder":
+    _import_threading()
+
+    from stormlog._capture.recorder import Recorder
+    from stormlog._storage.rendezvous.folder import RunFolder
+    from stormlog._storage.retention.cap import Cap
+
+    if not _is_wanted(settings):
+        raise RuntimeError("the job or the command has ended")
+    return Recorder(
+        RunFolder(Path(settings["folder"]), settings["run_id"]),
+        interval_s=settings["interval_s"],
+        cap=Cap(**settings["cap"]),
+        disable=settings["disable"],
+        known_plugins=settings["plugins"],
+        is_attached=True,
+    )
+
+
+def _import_threading() -> None:
+    """Before Python 3.13, it takes the thread that first imports it for the main one."""
+    import threading
+
+    main: Any = threading.main_thread()
+    if main.ident == get_ident():
+        # The threads are listed from the newest to the oldest.
+        main_thread = list(sys._current_frames())[-1]
+        active = threading._active  # type: ignore[attr-defined]
+        active[main_thread] = active.pop(main.ident)
+        main._ident, main._native_id, main._tstate_lock = main_thread, os.getpid(), allocate_lock()
+        main._tstate_lock.acquire()
+
+
+def _stay(recorder: "Recorder", settings: dict[str, Any]) -> None:
+    try:
+        while _is_wanted(settings) and not recorder.sampler.stopping.wait(_POLL_S):
+            pass
+    finally:
+        recorder.stop()
+        os.close(os.open(f"{settings['reports']}.left", os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def _is_wanted(settings: dict[str, Any]) -> bool:
+    """A command that was killed, or is suspended, cannot tell us to go."""
+    pid = settings["command"]
+    try:
+        is_alive = birth_of(pid) == settings["command_birth"] and stat_fields(pid)[0] != b"Z"
+    except (OSError, IndexError):
+        return False
+    is_in_time = time.monotonic() < settings["until_monotonic_s"]
+    return is_alive and is_in_time and os.path.exists(settings["wanted"])

@@ -1,0 +1,182 @@
+"""`stormlog attach`."""
+
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import psutil
+import typer
+
+from stormlog._analysis.accept import rules
+from stormlog._analysis.leak.analyzer import findings_in
+from stormlog._base.blocks import GAP, Block, line
+from stormlog._base.errors import StormlogError
+from stormlog._base.text import MIB, counted
+from stormlog._capture.attach.attachment import Attachment
+from stormlog._capture.attach.targets import Refusal, own_processes, targets_among
+from stormlog._capture.attached import find_process, is_alive, start_watching, stop_watching
+from stormlog._capture.inspection import Inventory, ask
+from stormlog._capture.watcher import Watcher, WatchOptions
+from stormlog._cli.progress import progress
+from stormlog._cli.run import Disable, Interval, MaxDisk, Output
+from stormlog._cli.settings import plugins_without
+from stormlog._cli.summary import summarize
+from stormlog._model.events import Unmeasured
+from stormlog._plugins.discovery import ESCALATION, disabled_names
+from stormlog._plugins.load import load
+from stormlog._process.notices import notice
+from stormlog._reports.terminal import print_blocks
+from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
+from stormlog._storage.rendezvous.folder import claim
+from stormlog._storage.retention.cap import cap_bytes
+
+# With no answer it leaves after the first, or after the second while memory creeps up.
+_USUAL_S, _LONGEST_S = 60.0, 180.0
+_CREEPING_BYTES = 4 * MIB
+_JUDGE_EVERY_S, _POLL_S = 2.0, 0.1
+# An answer must stand this long. A briefer rise may be one tooth of a saw.
+_LASTING_S = 6.0
+_INVENTORY_S = 60.0
+# For getting in and out, beyond the time of the look itself.
+_SPARE_S = 600.0
+_MOST_PROCESSES, _MOST_INVENTORIES = 32, 4
+
+
+def attach(
+    pid: Annotated[int, typer.Argument(metavar="PID", help="The process, with its children.")],
+    output: Output = None,
+    duration: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long to record. By default, until a leak is explained, and for one to three"
+            " minutes at most.",
+        ),
+    ] = None,
+    interval: Interval = DEFAULT_INTERVAL_S,
+    disable: Disable = None,
+    max_disk: MaxDisk = None,
+) -> None:
+    """Look inside a running job for what leaks and what fills its memory, then leave it running."""
+    if duration is not None and not (math.isfinite(duration) and duration > 0):
+        raise StormlogError(f"The duration must be a positive number of seconds, not {duration:g}.")
+    process = find_process(pid)
+    members = own_processes(process)
+    check_interval(interval)
+    options, plugins = WatchOptions(cap_bytes(max_disk)), plugins_without(disable or [])
+    accepted, folder = rules(()), claim(output, f"pid{pid}")
+    watcher = start_watching(process, folder, interval, plugins, options)
+    settings, inventories = watcher.recorder_settings(disable or []), []
+    with (
+        suppress(KeyboardInterrupt),
+        Attachment(settings, (duration or _LONGEST_S) + _SPARE_S) as attachment,
+    ):
+        _enter(attachment, watcher, pid, members)
+        is_inside = bool(attachment.recorded) and ESCALATION not in disabled_names(disable or [])
+        # The first Ctrl+C ends the wait, and a second the look at what fills memory.
+        with suppress(KeyboardInterrupt), progress(f"Recording process {pid}"):
+            if duration:
+                _wait(process, duration)
+            else:
+                _wait_for_an_answer(process, folder.path, is_inside=is_inside)
+        if is_inside:
+            with progress("Counting what fills its memory"):
+                inventories = _inventories(process)
+    outcome = stop_watching(watcher, process)
+    print_blocks(_inventory_blocks(inventories))
+    summarize(folder.path, outcome, plugins, accepted)
+    if not outcome.ended:
+        notice(f"left process {pid}, which goes on running.")
+
+
+def _enter(
+    attachment: Attachment, watcher: Watcher, pid: int, members: list[psutil.Process]
+) -> None:
+    try:
+        targets = targets_among(members)
+    except Refusal as refusal:
+        refusals = {pid: refusal}
+    else:
+        if len(targets) > _MOST_PROCESSES:
+            notice(f"attaching to the largest {_MOST_PROCESSES} of {len(targets)} Pythons.")
+        with progress(f"Attaching to process {pid}"):
+            refusals = attachment.enter(targets[:_MOST_PROCESSES])
+    for text in dict.fromkeys(map(str, refusals.values())):
+        pids = [each for each, refusal in refusals.items() if str(refusal) == text]
+        which = f"process{'es' * (len(pids) > 1)} {', '.join(map(str, pids))}"
+        notice(f"cannot attach to {which}: {text}")
+        reason = f"Stormlog could not attach: {refusals[pids[0]].cause}"
+        watcher.sampler.emit(Unmeasured(what=f"the holders and lines of {which}", reason=reason))
+    doing = (
+        f"attached to {counted(len(attachment.recorded), 'Python')} of process {pid}"
+        if attachment.recorded
+        else f"watching process {pid} from outside instead"
+    )
+    notice(f"{doing}. Ctrl+C stops early, and leaves it running.")
+
+
+def _wait(process: psutil.Process, seconds: float) -> bool:
+    """Says whether the job is still running."""
+    until_s = time.monotonic() + seconds
+    while is_alive(process) and (left_s := until_s - time.monotonic()) > 0:
+        time.sleep(min(left_s, _POLL_S))
+    return is_alive(process)
+
+
+def _wait_for_an_answer(process: psutil.Process, folder: Path, *, is_inside: bool) -> None:
+    started_s, first_bytes = time.monotonic(), _resident_bytes(process)
+    answered_s = math.inf
+    while _wait(process, _JUDGE_EVERY_S):
+        now_s = time.monotonic()
+        answered_s = min(answered_s, now_s) if _is_answered(folder, is_inside) else math.inf
+        is_creeping = _resident_bytes(process) > first_bytes + _CREEPING_BYTES
+        longest_s = _LONGEST_S if is_creeping else _USUAL_S
+        if now_s >= min(answered_s + _LASTING_S, started_s + longest_s):
+            return
+
+
+def _is_answered(folder: Path, is_inside: bool) -> bool:
+    """From outside, that memory leaks is all that there is to learn."""
+    with suppress(StormlogError, OSError):
+        leaks = findings_in(load(folder))
+        largest = max(leaks, key=lambda leak: leak.bytes or 0, default=None)
+        return bool(largest and (largest.location or not is_inside))
+    return False
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    total = 0
+    with suppress(StormlogError):
+        for member in own_processes(process):
+            with suppress(psutil.Error):
+                total += member.memory_info().rss
+    return total
+
+
+def _inventories(process: psutil.Process) -> list[Inventory]:
+    until_s = time.monotonic() + _INVENTORY_S
+    while is_alive(process):
+        try:
+            return list(ask(process, _INVENTORY_S))
+        except StormlogError as error:
+            # A recorder does not answer while it searches.
+            if time.monotonic() > until_s:
+                notice(f"cannot say what fills its memory. {error}")
+                break
+            time.sleep(_POLL_S)
+    return []
+
+
+def _inventory_blocks(inventories: list[Inventory]) -> list[Block]:
+    def used_bytes(inventory: Inventory) -> int:
+        return sum(device.used_bytes or 0 for device in inventory.devices)
+
+    blocks: list[Block] = []
+    for inventory in sorted(inventories, key=used_bytes, reverse=True)[:_MOST_INVENTORIES]:
+        blocks += [GAP, line(f"What fills process {inventory.pid} now", "title")]
+        blocks += [block._replace(indent=block.indent + 2) for block in inventory.blocks()]
+    if (rest := len(inventories) - _MOST_INVENTORIES) > 0:
+        blocks.append(line(f"and {rest} smaller, which the recording has too", "dim"))
+    return blocks
