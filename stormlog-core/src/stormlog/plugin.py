@@ -29,10 +29,19 @@ if TYPE_CHECKING:
         Unmeasured,
     )
     from stormlog._model.history.moments import moments_in
-    from stormlog._model.inspectors import Buffer, Contents, GraphNode, Inspector, Role, Technique
+    from stormlog._model.inspectors import (
+        Buffer,
+        Column,
+        Contents,
+        GraphNode,
+        Inspector,
+        Outline,
+        Role,
+        Technique,
+    )
     from stormlog._model.interfaces import Collector, Exporter, Readings, Sink
     from stormlog._model.origins.stacks import made_by, made_here
-    from stormlog._model.peak import Library, Moment, Peak, PeakPart, Remedy
+    from stormlog._model.peak import Moment, Peak, PeakPart, Remedy
     from stormlog._model.recording import Recording, Timeline
     from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
     from stormlog._model.redaction.text import code as redact_code
@@ -72,6 +81,7 @@ __all__ = [
     "ClassCheck",
     "Collective",
     "Collector",
+    "Column",
     "Compilation",
     "Contents",
     "Definition",
@@ -93,6 +103,7 @@ __all__ = [
     "Library",
     "Location",
     "Moment",
+    "Outline",
     "Part",
     "Peak",
     "PeakPart",

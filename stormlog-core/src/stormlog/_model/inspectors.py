@@ -57,6 +57,32 @@ class Contents:
 
 
 @attrs.define(kw_only=True)
+class Column:
+    """A part of a table that users know by name."""
+
+    key: object = None
+    # The object that has its data. If that has other columns' too, `own_bytes` is this one's share.
+    value: object
+    own_bytes: int | None = None
+    dtype: str
+    length: int
+    # The Python objects in its cells.
+    items: Iterable[object] = ()
+
+
+@attrs.define(kw_only=True)
+class Outline:
+    """What `inspect` shows of an array or a table."""
+
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    # They are named as `table[key]`, `table.attribute` and `array[position]`.
+    columns: Sequence[Column] = ()
+    attributes: Mapping[str, Column] = attrs.field(factory=dict)
+    items: Iterable[object] = ()
+
+
+@attrs.define(kw_only=True)
 class GraphNode:
     # Unique, and higher for later nodes. None for a leaf, which belongs to no one step.
     order: int | None
@@ -92,6 +118,10 @@ class Inspector:
         """Of an object that one of your readers measures. Only named ones are asked about."""
         return None
 
+    def outline(self, array: object) -> Outline | None:
+        """Of an object that one of your readers measures, if `inspect` lists it or looks inside."""
+        return None
+
     def allocation_stacks(self) -> Mapping[tuple[str, Hashable], tuple[tuple[str, int, str], ...]]:
         """Each `Buffer.made_by` by device and address, if an allocator knows them all at once."""
         return {}
@@ -111,10 +141,6 @@ class Inspector:
     def graph_node(self, node: object) -> GraphNode:
         """Describe the `graph` of a `Contents`, or one of the `inputs` of another node."""
         return GraphNode(order=None)
-
-    def native_advice(self) -> str | None:
-        """What to try when the job uses this framework, and memory grows in native code."""
-        return None
 
     def shield(self, code: CodeType) -> None:
         """Keep your compiler away from `code`, which is about to run on the job's threads."""

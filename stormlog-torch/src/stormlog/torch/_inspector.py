@@ -8,7 +8,16 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from stormlog.plugin import Buffer, Contents, GraphNode, Inspector, Role, Settings, Technique
+from stormlog.plugin import (
+    Buffer,
+    Contents,
+    GraphNode,
+    Inspector,
+    Outline,
+    Role,
+    Settings,
+    Technique,
+)
 from stormlog.torch import _settings, _snapshots, _techniques
 from stormlog.torch._attributes import attributes, module_of, name_of
 from stormlog.torch._dynamo import keep_from_compiling
@@ -30,10 +39,6 @@ _PARAMETER_PARTS: dict[str, Role] = {
     "_cpu_grad": "gradients",
     "main_grad": "gradients",
 }
-_NATIVE_ADVICE = (
-    "oneDNN and cuDNN keep a plan for each input shape: pad or bucket the inputs, or set"
-    " ONEDNN_PRIMITIVE_CACHE_CAPACITY=64 and torch.backends.cudnn.benchmark = False."
-)
 
 
 def _torch() -> Any:
@@ -66,6 +71,15 @@ class Tensors(Inspector):
             return None
         with torch._C.DisableTorchFunction():
             return tuple(array.size())
+
+    def outline(self, array: Any) -> Outline | None:
+        torch = _torch()
+        if not issubclass(type(array), torch.Tensor) or is_wrapper(torch, array):
+            return None
+        base = torch._C.TensorBase
+        with torch._C.DisableTorchFunction():
+            shape = None if base.is_nested.__get__(array) else tuple(base.size(array))
+            return Outline(shape=shape, dtype=str(base.dtype.__get__(array)).removeprefix("torch."))
 
     def allocation_stacks(self) -> Mapping[tuple[str, Hashable], _snapshots.Stack]:
         return _snapshots.stacks_of_blocks(torch) if (torch := _torch()) else {}
@@ -113,9 +127,6 @@ class Tensors(Inspector):
         if cls.__name__ not in self._saved_names:
             self._saved_names[cls.__name__] = [n for n in dir(cls) if n.startswith("_raw_saved_")]
         return self._saved_names[cls.__name__]
-
-    def native_advice(self) -> str | None:
-        return _NATIVE_ADVICE if _torch() else None
 
     def shield(self, code: CodeType) -> None:
         if torch := _torch():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stormlog._base.lazy import loaded
-from stormlog._model.inspectors import Buffer, Contents, Inspector
+from stormlog._model.inspectors import Buffer, Contents, Inspector, Outline
 from stormlog._model.records import HOST
 
 _LEAST_DESCRIBED_BYTES = 64 * 1024
@@ -33,6 +33,19 @@ class Buffers(Inspector):
         is_numpys = isinstance(ndarray, type) and issubclass(type(array), ndarray)
         return ndarray.shape.__get__(array) if is_numpys else None
 
+    def outline(self, array: object) -> Outline | None:
+        if (shape := self.shape(array)) is None:
+            return None
+        ndarray = loaded("numpy", "ndarray")
+        dtype = ndarray.dtype.__get__(array)
+        items = ndarray.flat.__get__(array) if dtype.kind == "O" else ()
+        return Outline(shape=shape, dtype=dtype_name(dtype), items=items)
+
+
+def dtype_name(dtype: Any) -> str:
+    # `name` is Python code of NumPy's, which imports.
+    return str(dtype.type.__name__.rstrip("_"))
+
 
 def _array_reader(ndarray: Any, *, has_attributes: bool) -> Callable[[object], Contents]:
     # A subclass may have properties of these names.
@@ -53,11 +66,7 @@ def _array_reader(ndarray: Any, *, has_attributes: bool) -> Callable[[object], C
         buffer = Buffer(device=HOST, address=address, size_bytes=size, visible_bytes=size_of(array))
         dtype = ndarray.dtype.__get__(owner)
         if size >= _LEAST_DESCRIBED_BYTES:
-            # `name` is Python code of NumPy's, which imports.
-            buffer.shape, buffer.dtype = (
-                ndarray.shape.__get__(owner),
-                dtype.type.__name__.rstrip("_"),
-            )
+            buffer.shape, buffer.dtype = ndarray.shape.__get__(owner), dtype_name(dtype)
         return Contents(
             buffers=[buffer],
             base=base,

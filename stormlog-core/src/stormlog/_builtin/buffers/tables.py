@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from stormlog._base.lazy import loaded
-from stormlog._model.inspectors import Buffer, Contents, Inspector
+from stormlog._builtin.buffers import columns
+from stormlog._model.inspectors import Buffer, Contents, Inspector, Outline
 from stormlog._model.records import HOST
 from stormlog._process.host.mappings import mapped_files
 
@@ -40,6 +41,18 @@ class Tables(Inspector):
         for name, buffers_of in _OF_ARROW.items():
             if _inherits(cls, "pyarrow.lib", name):
                 return _arrow_reader(buffers_of)
+        return None
+
+    def outline(self, array: object) -> Outline | None:
+        cls = type(array)
+        if _inherits(cls, "pandas.core.generic", "NDFrame"):
+            return columns.of_pandas(array)
+        if _inherits(cls, "pandas.core.indexes.base", "Index"):
+            return columns.of_index(array)
+        if any(_inherits(cls, "pyarrow.lib", name) for name in ("Table", "RecordBatch")):
+            return columns.of_arrow_table(array)
+        if any(_inherits(cls, "pyarrow.lib", name) for name in ("Array", "ChunkedArray")):
+            return columns.of_arrow_array(array)
         return None
 
 

@@ -12,6 +12,7 @@ import attrs
 from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
 from stormlog._capture.escalation import requests
+from stormlog._capture.escalation.answers import answer
 from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._capture.escalation.forecast import Forecaster
 from stormlog._capture.escalation.schedule import LEAST_PAUSE_S, Allowance, SearchSchedule
@@ -303,8 +304,8 @@ class Escalator:
     def _answer(self, request: requests.Request) -> None:
         request.accept()
         try:
-            levels = self._levels()
-            request.answer(self._store(self._surveyor.take(self._rest, is_wide=True), levels))
+            store = partial(self._store, levels=self._levels())
+            request.answer(answer(request.question(), self._surveyor, self._rest, store))
         except StoppedError as error:
             request.answer(str(error))
 

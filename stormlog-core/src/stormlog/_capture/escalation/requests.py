@@ -9,17 +9,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from stormlog._model.format import converter
-from stormlog._model.observations import Census
+from stormlog._model.looks import Answer, Question
 from stormlog._process.originals import os
 from stormlog._storage.write.atomic import write_atomically
 from stormlog._storage.write.secrets import hide_secrets
 
 # Not TMPDIR, which a scheduler sets differently for the job and for a shell beside it.
 _ROOT = "/tmp" if os.name == "posix" else os.environ.get("TEMP", ".")
+_QUESTION = "question.json"
 
 
 def _folder(pid: int) -> str:
     return f"{_ROOT}/stormlog-inspect-{pid}"
+
+
+def _remove(folder: Path) -> None:
+    import shutil  # only the command needs it, and not the job
+
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 class Request:
@@ -27,16 +34,25 @@ class Request:
         self.folder = Path(_folder(pid))
         self._accepted, self._answer = self.folder / "accepted", self.folder / "answer.json"
 
-    def open(self, owner: int | None) -> None:
+    def open(self, owner: int | None, question: Question | None = None) -> None:
+        import tempfile  # only the command needs it, and not the job
+
         self.close()
-        self.folder.mkdir(mode=0o700)
-        if owner is not None and owner != os.getuid():
-            os.chown(self.folder, owner, -1, follow_symlinks=False)
+        # It gets its name last, so that the job never finds it without the question.
+        draft = Path(tempfile.mkdtemp(prefix=f"{self.folder.name}-", dir=_ROOT))
+        try:
+            (draft / _QUESTION).write_text(
+                json.dumps(converter.unstructure(question or Question()))
+            )
+            if owner is not None and owner != os.getuid():
+                for path in (draft / _QUESTION, draft):
+                    os.chown(path, owner, -1, follow_symlinks=False)
+            draft.rename(self.folder)
+        finally:
+            _remove(draft)
 
     def close(self) -> None:
-        import shutil  # only the command needs it, and not the job
-
-        shutil.rmtree(self.folder, ignore_errors=True)
+        _remove(self.folder)
 
     @property
     def is_accepted(self) -> bool:
@@ -46,18 +62,25 @@ class Request:
         with suppress(OSError):
             self._accepted.touch()
 
-    def answer(self, census: Census | str) -> None:
-        """Give a census, or the reason why there is none."""
-        text = json.dumps(hide_secrets(converter.unstructure(census)))
+    def question(self) -> Question:
+        try:
+            raw = json.loads((self.folder / _QUESTION).read_text())
+        except OSError:  # the command has gone, or is of a release that asks only one thing
+            return Question()
+        return converter.structure(raw, Question)
+
+    def answer(self, answer: Answer | str) -> None:
+        """Give an answer, or the reason why there is none."""
+        text = json.dumps(hide_secrets(converter.unstructure(answer)))
         # The command may have given up and gone.
         with suppress(OSError):
             write_atomically(self._answer, text.encode())
 
-    def result(self) -> Census | str | None:
+    def result(self) -> Answer | str | None:
         if not self._answer.exists():
             return None
         raw = json.loads(self._answer.read_text())
-        return raw if isinstance(raw, str) else converter.structure(raw, Census)
+        return raw if isinstance(raw, str) else converter.structure(raw, Answer)
 
 
 def pending() -> Request | None:

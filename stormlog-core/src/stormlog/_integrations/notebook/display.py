@@ -12,7 +12,6 @@ from stormlog._base.display import Displayed
 from stormlog._base.text import printable, size
 from stormlog._capture.inspection import Inventory
 from stormlog._model.estimate import Estimate, estimate_blocks
-from stormlog._model.inventory import inventory_blocks
 from stormlog._model.records import HOST, Finding
 from stormlog._reports.layout import as_argument, finding_blocks, report_blocks
 
@@ -70,7 +69,7 @@ def _blocks(result: Displayed) -> Iterator[Block]:
         case Finding():
             yield from finding_blocks(result, indent=0)
         case Inventory():
-            yield from inventory_blocks(result.devices, result.notes)
+            yield from result.blocks()
         case Estimate():
             yield from estimate_blocks(result)
         case Report():

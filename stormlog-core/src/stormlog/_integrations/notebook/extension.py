@@ -27,7 +27,12 @@ from stormlog._plugins.discovery import discover
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 
 _CELL_MAGIC = re.compile(r"\s*%%stormlog(?:[ \t]+(.*))?\r?\n")
-_USAGE = "Use %stormlog, %stormlog free, or %%stormlog [-o DIR] [--interval SECONDS] atop a cell."
+_USAGE = (
+    "Use %stormlog [HOLDER], %stormlog free, or %%stormlog [-o DIR] [--interval SECONDS] atop a"
+    " cell."
+)
+# In a holder's name, `[#3]` is a position.
+_COMMENT = re.compile(r"(?<!\[)#.*")
 
 _extensions: dict[int, "_Extension"] = {}
 
@@ -165,6 +170,8 @@ class _Extension:
 
         %stormlog
             What holds memory now.
+        %stormlog HOLDER
+            What is inside one holder, such as trainer.history.
         %stormlog free
             Let go of the cells' results (Out, _, __ and ___) and of the last error's traceback.
         %%stormlog [-o DIR] [--interval SECONDS]
@@ -172,7 +179,7 @@ class _Extension:
         """
         try:
             if cell is None:
-                self._line_magic(line.partition("#")[0].split())
+                self._line_magic(_COMMENT.sub("", line).strip())
                 return None
             if is_outermost := self._recording is None:
                 self._start(line)
@@ -188,16 +195,20 @@ class _Extension:
             self.finish(None)
         return value
 
-    def _line_magic(self, words: list[str]) -> None:
-        if not words:
+    def _line_magic(self, text: str) -> None:
+        if not text:
             self._show(inspect())
-        elif words == ["free"]:
+        elif text == "free":
             before = levels()
             release(self._shell)
             print("Stormlog: released the cells' results and the last traceback.")
             print(*(f"  {change}" for change in changes(before, levels())), sep="\n")
         else:
-            raise StormlogError(_USAGE)
+            is_quoted = text[0] == text[-1] and text[0] in "'\""
+            try:
+                self._show(inspect(text[1:-1] if is_quoted else text))
+            except StormlogError as error:
+                raise StormlogError(f"{error}\n{_USAGE}") from None
 
     def _run(self, cell: str) -> object:
         """For when other code calls the magic, as `%%time` above it does."""
