@@ -1,9 +1,9 @@
-"""Look into one holder: measure each of its children, with what they share counted once."""
+"""Look into one holder: find it, measure its children, and compare with the last look."""
 
 import heapq
 from array import array
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,26 +11,31 @@ import attrs
 
 from stormlog._census import last_looks
 from stormlog._census.census import Surveyor
+from stormlog._census.child_sizes import (
+    Children,
+    Measure,
+    fence_around,
+    field_of,
+    measured_alone,
+    size_of,
+)
 from stormlog._census.last_looks import Figures
-from stormlog._census.layouts import Kind, Layouts, unnamed
+from stormlog._census.layouts import Kind, Layouts
 from stormlog._census.lookup import Lookup
-from stormlog._census.members import Members, Named, outline_of
+from stormlog._census.members import Named, outline_of
 from stormlog._census.roots import Roots
 from stormlog._census.safe_read import Limits, Rest, read_safely
-from stormlog._census.tree import TOP, Tally, add
+from stormlog._census.tree import Tally
 from stormlog._census.walk import Walk
-from stormlog._model.inspectors import Column, Inspector
+from stormlog._model.inspectors import Inspector
 from stormlog._model.looks import Answer, HolderContents, Member, Total
-from stormlog._model.records import HOST
 from stormlog._process.originals import time
 
-# Up to so many children are walked side by side, so that what they share goes to the nearest.
-_MOST_SIDE_BY_SIDE = 256
 # Any before the last so many are measured by type.
 _MOST_RANKED = 200_000
+_MOST_NAMES_KEPT = 256
 # An attribute below both is not worth a row.
 _LEAST_BYTES, _LEAST_SHARE = 1024, 0.001
-_BYTES = HOST, "bytes"
 
 
 class _Result(NamedTuple):
@@ -50,137 +55,6 @@ def look_into(name: str, top: int, surveyor: Surveyor, rest: Rest) -> Answer:
     return answer
 
 
-class _Children:
-    """Those of one object, or the several objects that one name stands for."""
-
-    def __init__(self, name: str, found: Sequence[Named], layouts: Layouts) -> None:
-        self.holder = found[0] if len(found) == 1 else None
-        self.name = self.holder.name if self.holder else name
-        self._members = Members(self.holder, layouts) if self.holder else None
-        self.named = self._members.named if self._members else found
-        self.values = [each.value for each in self.named]
-        self.columns = {at: each.column for at, each in enumerate(self.named) if each.column}
-        if self._members:
-            self.columns.update(enumerate(self._members.columns, len(self.named)))
-            self.values += self._members.items
-        # The objects that lead to the holder are no part of it, though it may refer back to them.
-        self.above: dict[int, str] = {}
-        for link in (each.parent for each in found):
-            while link and id(link.value) not in self.above:
-                self.above[id(link.value)], link = link.name, link.parent
-        if self.holder:
-            self.above[id(self.holder.value)] = self.name
-
-    def child(self, index: int) -> Named:
-        if self._members and index >= len(self.named):
-            return self._members.item(index - len(self.named))
-        return self.named[index]
-
-    def identity(self, index: int) -> int:
-        if self._members and index >= len(self.named):
-            return self._members.identity(index - len(self.named))
-        return hash(self.named[index].name)
-
-
-class _Measure:
-    """One walk over the children and then the holder. It counts nothing that it has seen."""
-
-    def __init__(self, walk: Walk, children: _Children, ranked: Iterable[int]) -> None:
-        self._walk, self._children = walk, children
-        # The node of each child that is measured by itself.
-        self.nodes = {index: self._node() for index in ranked}
-        # By the name of their type, the node of the others and their number.
-        self.groups: list[tuple[str, int, int]] = []
-        self._pools: dict[int, int] = {}
-        self._measure_children()
-        self._own = self._node()
-        self._measure_holder()
-        walk.finish_graphs()
-        tree = walk.tree
-        tree.summary()
-        self.unfinished = {tree.origins[node] for node in tree.unfinished}
-        self._share_out()
-        # If the walk has met anything of ours, this would be part of a cycle that kept the job's.
-        tree.objects.clear()
-
-    def _node(self) -> int:
-        return self._walk.tree.grow(TOP, str, "")
-
-    def _meet(self, value: object, node: int) -> None:
-        self._walk.meet((unnamed, [0], [value]), node)
-
-    def _measure_children(self) -> None:
-        walk, values, columns = self._walk, self._children.values, self._children.columns
-        is_short = len(values) <= _MOST_SIDE_BY_SIDE
-        # While we refer to them too, the walk remembers them, and does not count them twice.
-        held = {index: list(column.items) for index, column in columns.items()}
-        for index, node in self.nodes.items():
-            if index in columns:
-                walk.absorb(held[index].copy(), node)
-                if columns[index].own_bytes is not None:
-                    continue
-            if is_short or index < min(len(self._children.named), _MOST_SIDE_BY_SIDE):
-                self._meet(values[index], node)
-        walk.finish()
-        for index, node in () if is_short else self.nodes.items():
-            if index not in columns or columns[index].own_bytes is None:
-                walk.absorb([values[index]], node)
-        by_type: dict[int, list[object]] = defaultdict(list)
-        others = [value for index, value in enumerate(values) if index not in self.nodes]
-        deque(map(list.append, map(by_type.__getitem__, map(id, map(type, others))), others), 0)
-        for group in by_type.values():
-            self.groups.append((walk.layouts.of(group[0]).name, node := self._node(), len(group)))
-            walk.absorb(group, node)
-
-    def _portions(self) -> Iterator[tuple[Column, int]]:
-        """The columns that lie in a block with others, and the node of each."""
-        children = self._children
-        pairs = [(column, self.nodes.get(index)) for index, column in children.columns.items()]
-        if children.holder and children.holder.column:
-            pairs.append((children.holder.column, self._own))
-        return ((column, node) for column, node in pairs if node and column.own_bytes is not None)
-
-    def _measure_holder(self) -> None:
-        walk, holder = self._walk, self._children.holder
-        if holder:
-            walk.seen.discard(id(holder.value))
-        for column, _ in self._portions():
-            if id(column.value) not in self._pools:
-                self._pools[id(column.value)] = pool = self._node()
-                walk.absorb([column.value], pool)
-        if holder:
-            self._meet(holder.value, self._own)
-        walk.finish()
-
-    def _share_out(self) -> None:
-        tree, holder = self._walk.tree, self._children.holder
-        left = {key: _size(self.tally(pool)) for key, pool in self._pools.items()}
-        for column, node in self._portions():
-            portion = min(column.own_bytes or 0, left[id(column.value)])
-            left[id(column.value)] -= portion
-            tree.python_bytes[node] += portion
-        self.total = self.tally(TOP)
-        if holder and holder.column:
-            # The rest of its block is other columns.
-            self.total = {_BYTES: _size(self.total) - sum(left.values())}
-        elif holder and left:
-            # What no column shows of a block is pinned, as by a few rows of a larger table.
-            shown = min(_field(self.total, "array_bytes"), _field(self.total, "visible_bytes"))
-            self.total[HOST, "visible_bytes"] = max(shown - sum(left.values()), 0)
-
-    def tally(self, node: int) -> Tally:
-        return self._walk.tree.own_tally(node)
-
-
-def _field(tally: Tally, name: str) -> int:
-    """Over all devices."""
-    return round(sum(amount for (_, field), amount in tally.items() if field == name))
-
-
-def _size(tally: Tally) -> int:
-    return _field(tally, "bytes")
-
-
 def _look(
     name: str,
     top: int,
@@ -194,15 +68,17 @@ def _look(
     if not (found := lookup.find(name)):
         reason, near = lookup.why_not(name)
         return _Result(Answer(unknown=reason, near=tuple(near)), None, dict(layouts.faults))
-    children = _Children(name, found, layouts)
+    children = Children(name, found, layouts)
     count = len(children.values)
     variables = {id(each.value): each for each in reversed(lookup.variables_of_the_user())}
-    fence = _fence(children, variables, layouts)
+    fence = fence_around(children, variables, layouts)
     walk.seen |= fence
     ranked = _ranked(children, min(_MOST_RANKED, limits.names))
-    measure = _Measure(walk, children, ranked)
+    measure = Measure(walk, children, ranked)
     # Without a copy, the job would wait for all of it.
-    alone = None if limits.no_copy else _alone(Walk(roots, inspectors, limits), roots, children)
+    alone = (
+        None if limits.no_copy else measured_alone(Walk(roots, inspectors, limits), roots, children)
+    )
     look = _Look(children, measure, alone, variables, layouts, is_cut=lookup.is_cut)
     contents = look.contents(top)
     figures = look.figures(time_s, contents)
@@ -226,34 +102,9 @@ def _look(
     return _Result(answer, figures, dict(layouts.faults))
 
 
-def _ranked(children: _Children, most: int) -> list[int]:
+def _ranked(children: Children, most: int) -> list[int]:
     count, named = len(children.values), min(len(children.named), most)
     return [*range(named), *range(max(count - most + named, named), count)]
-
-
-def _fence(children: _Children, variables: Mapping[int, Named], layouts: Layouts) -> set[int]:
-    """Where the walk stops, or any object that knows its application would hold all of that."""
-    leading = (Kind.OBJECT, Kind.CLASS, Kind.FUNCTION)
-    named = {key for key, each in variables.items() if layouts.of(each.value).kind in leading}
-    return named.difference(map(id, children.values)).union(children.above)
-
-
-def _alone(walk: Walk, roots: Roots, children: _Children) -> _Measure | None:
-    """Measure it again after all else, which leaves what nothing else keeps."""
-    holder = children.holder
-    if holder is None or holder.column:
-        return None
-    walk.seen.add(id(holder.value))
-    for group in (roots.of_the_user, roots.of_library_frames):
-        walk.start_at(group())
-        walk.finish()
-    walk.finish_graphs()
-    walk.seen.update(children.above)
-    before = sum(walk.tree.python_bytes) + sum(map(_size, walk.tree.tallies.values()))
-    is_short = len(children.values) <= _MOST_SIDE_BY_SIDE or children.columns
-    measure = _Measure(walk, children, range(len(children.values)) if is_short else ())
-    add(measure.total, {_BYTES: before}, -1)
-    return None if measure.unfinished else measure
 
 
 class _Look:
@@ -261,9 +112,9 @@ class _Look:
 
     def __init__(
         self,
-        children: _Children,
-        measure: _Measure,
-        alone: _Measure | None,
+        children: Children,
+        measure: Measure,
+        alone: Measure | None,
         variables: Mapping[int, Named],
         layouts: Layouts,
         *,
@@ -273,11 +124,11 @@ class _Look:
         self._variables, self._layouts = variables, layouts
         unread = any(layout.inspector and not layout.read for layout in layouts.values())
         self._is_partial = is_cut or unread or bool(measure.unfinished)
-        self._sizes = {index: _size(measure.tally(node)) for index, node in measure.nodes.items()}
+        self._sizes = {index: size_of(measure.tally(node)) for index, node in measure.nodes.items()}
 
     def contents(self, top: int) -> HolderContents:
         children, measure = self._children, self._measure
-        total = _size(measure.total)
+        total = size_of(measure.total)
         worthy = (index for index in self._sizes if self._is_worth_a_row(index, total))
         rows = tuple(map(self._row, heapq.nlargest(top, worthy, self._sizes.__getitem__)))
         types = self._types()
@@ -298,7 +149,7 @@ class _Look:
     def figures(self, time_s: float, contents: HolderContents) -> Figures:
         children, measure = self._children, self._measure
         done = [index for index, node in measure.nodes.items() if node not in measure.unfinished]
-        largest = heapq.nlargest(_MOST_SIDE_BY_SIDE, done, self._sizes.__getitem__)
+        largest = heapq.nlargest(_MOST_NAMES_KEPT, done, self._sizes.__getitem__)
         return Figures(
             time_s=time_s,
             bytes=None if contents.partial else contents.bytes,
@@ -315,7 +166,7 @@ class _Look:
             return True
         tally = self._measure.tally(self._measure.nodes[index])
         if self._sizes[index]:
-            shown = max(self._sizes[index], _field(tally, "visible_bytes"))
+            shown = max(self._sizes[index], field_of(tally, "visible_bytes"))
             return shown >= min(_LEAST_BYTES, _LEAST_SHARE * total)
         # Such as tied weights, which have been counted under their first name.
         kind = self._layouts.of(children.values[index]).kind
@@ -331,7 +182,7 @@ class _Look:
             sizes[name] += size
         for name, node, count in measure.groups:
             counts[name] += count
-            sizes[name] += _size(measure.tally(node))
+            sizes[name] += size_of(measure.tally(node))
         return [Total(name=name, count=counts[name], bytes=n) for name, n in sizes.most_common()]
 
     def _twin(self, index: int) -> str | None:
@@ -359,10 +210,10 @@ class _Look:
 
     def _member(self, named: Named, tally: Tally, alone: Tally | None) -> Member:
         layout, outline = self._layouts.of(named.value), outline_of(named, self._layouts)
-        length, size = layout.length(named.value), _size(tally)
+        length, size = layout.length(named.value), size_of(tally)
         buffers = layout.contents(named.value).buffers
         gradients = sum(each.size_bytes for each in buffers if each.role == "gradients")
-        arrays = _field(tally, "arrays")
+        arrays = field_of(tally, "arrays")
         # An index or one of pandas' own arrays is known by its class.
         is_class = outline.dtype == layout.name
         return Member(
@@ -374,11 +225,11 @@ class _Look:
             shape=outline.shape and tuple(map(int, outline.shape)),
             dtype=str(outline.dtype) if outline.dtype and not is_class else None,
             arrays=arrays,
-            array_bytes=_field(tally, "array_bytes"),
-            visible_bytes=_field(tally, "visible_bytes"),
+            array_bytes=field_of(tally, "array_bytes"),
+            visible_bytes=field_of(tally, "visible_bytes"),
             gradient_bytes=min(gradients, size),
-            saved_bytes=_field(tally, "saved_bytes"),
-            opaque_objects=_field(tally, "opaque_objects"),
-            shared_bytes=None if alone is None else max(size - _size(alone), 0),
-            upper_bound=arrays > 1 and _field(tally, "possible_aliases") > 0,
+            saved_bytes=field_of(tally, "saved_bytes"),
+            opaque_objects=field_of(tally, "opaque_objects"),
+            shared_bytes=None if alone is None else max(size - size_of(alone), 0),
+            upper_bound=arrays > 1 and field_of(tally, "possible_aliases") > 0,
         )

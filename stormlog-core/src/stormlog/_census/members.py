@@ -82,7 +82,8 @@ class Members:
             for table in self._layout.tables(holder.value):
                 self._add(table)
         if not self._layout.container:
-            for value in self.unnamed:
+            known = {id(each.value) for each in self.named}
+            for value in (each for each in self.unnamed if id(each) not in known):
                 if (layout := layouts.of(value)).kind not in (Kind.SKIPPED, Kind.CLASS):
                     self.named.append(holder.child(self._numbered(layout.name), value))
 
