@@ -93,6 +93,13 @@ install_simulated_gpu() {
     done
 }
 
+# For the tests of `attach`, which gets into it by other means than into older ones.
+install_python_314() {
+    [ -x "$VENV/python3.14/bin/python" ] ||
+        micromamba create --yes --quiet --prefix "$PWD/$VENV/python3.14" --override-channels \
+            --channel conda-forge python=3.14 >/dev/null
+}
+
 # Debian's package has promtool, which conda-forge's lacks. Unpacked, it needs no root and starts no
 # service. Without it, the tests that need it skip.
 fetch_prometheus() (

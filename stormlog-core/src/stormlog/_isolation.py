@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # NumPy and the frameworks cannot be loaded twice, so we use the job's.
 _DEPENDENCIES = {
     *("attr", "attrs", "cattrs", "exceptiongroup", "pluggy", "psutil", "typing_extensions"),
-    *("click", "rich", "tomli", "typer"),
+    *("click", "memray", "rich", "tomli", "typer"),
 }
 # Up to Python 3.11, `copy` and `pickle` look for Jython's `org`.
 _STANDARD = sys.stdlib_module_names | {"org"}

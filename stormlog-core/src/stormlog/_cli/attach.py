@@ -11,9 +11,10 @@ import typer
 
 from stormlog._analysis.accept import rules
 from stormlog._analysis.leak.analyzer import findings_in
+from stormlog._analysis.report import build_report
 from stormlog._base.blocks import GAP, Block, line
 from stormlog._base.errors import StormlogError
-from stormlog._base.text import MIB, counted
+from stormlog._base.text import MIB
 from stormlog._capture.attach.attachment import Attachment
 from stormlog._capture.attach.targets import Refusal, own_processes, targets_among
 from stormlog._capture.attached import find_process, is_alive, start_watching, stop_watching
@@ -22,11 +23,11 @@ from stormlog._capture.watcher import Watcher, WatchOptions
 from stormlog._cli.progress import progress
 from stormlog._cli.run import Disable, Interval, MaxDisk, Output
 from stormlog._cli.settings import plugins_without
-from stormlog._cli.summary import summarize
 from stormlog._model.events import Unmeasured
 from stormlog._plugins.discovery import ESCALATION, disabled_names
 from stormlog._plugins.load import load
 from stormlog._process.notices import notice
+from stormlog._reports.layout import summary_blocks
 from stormlog._reports.terminal import print_blocks
 from stormlog._sampling.sampler import DEFAULT_INTERVAL_S, check_interval
 from stormlog._storage.rendezvous.folder import claim
@@ -86,7 +87,8 @@ def attach(
                 inventories = _inventories(process)
     outcome = stop_watching(watcher, process)
     print_blocks(_inventory_blocks(inventories))
-    summarize(folder.path, outcome, plugins, accepted)
+    report = build_report(load(folder.path), plugins, accepted=accepted)
+    print_blocks(summary_blocks(report, folder.path))
     if not outcome.ended:
         notice(f"left process {pid}, which goes on running.")
 
@@ -96,25 +98,25 @@ def _enter(
 ) -> None:
     try:
         targets = targets_among(members)
-    except Refusal as refusal:
-        refusals = {pid: refusal}
-    else:
         if len(targets) > _MOST_PROCESSES:
-            notice(f"attaching to the largest {_MOST_PROCESSES} of {len(targets)} Pythons.")
+            notice(f"attaching to the largest {_MOST_PROCESSES} of {len(targets)} processes.")
         with progress(f"Attaching to process {pid}"):
             refusals = attachment.enter(targets[:_MOST_PROCESSES])
+    except Refusal as refusal:
+        refusals = {pid: refusal}
     for text in dict.fromkeys(map(str, refusals.values())):
         pids = [each for each, refusal in refusals.items() if str(refusal) == text]
-        which = f"process{'es' * (len(pids) > 1)} {', '.join(map(str, pids))}"
-        notice(f"cannot attach to {which}: {text}")
-        reason = f"Stormlog could not attach: {refusals[pids[0]].cause}"
-        watcher.sampler.emit(Unmeasured(what=f"the holders and lines of {which}", reason=reason))
-    doing = (
-        f"attached to {counted(len(attachment.recorded), 'Python')} of process {pid}"
-        if attachment.recorded
-        else f"watching process {pid} from outside instead"
-    )
-    notice(f"{doing}. Ctrl+C stops early, and leaves it running.")
+        notice(f"cannot attach to {_named(pids)}: {text}")
+        what, reason = f"the holders and lines of {_named(pids)}", refusals[pids[0]].cause
+        watcher.sampler.emit(Unmeasured(what=what, reason=f"Stormlog could not attach: {reason}"))
+    doing = f"watching process {pid} from outside instead"
+    if attachment.recorded:
+        doing = f"attached to {_named([target.pid for target in attachment.recorded])}"
+    notice(f"{doing}. Ctrl+C stops early, and leaves the job running.")
+
+
+def _named(pids: list[int]) -> str:
+    return f"{'process' if len(pids) == 1 else 'processes'} {', '.join(map(str, sorted(pids)))}"
 
 
 def _wait(process: psutil.Process, seconds: float) -> bool:

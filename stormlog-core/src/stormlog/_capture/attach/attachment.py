@@ -7,11 +7,13 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from stormlog._base.errors import describe
 from stormlog._base.version import __version__
 from stormlog._capture.attach import debugger
 from stormlog._capture.attach.targets import Refusal, Target, check, run_python
@@ -42,39 +44,47 @@ class Attachment:
     def __init__(self, settings: dict[str, Any], longest_s: float) -> None:
         """`settings` are a recorder's. Each leaves after `longest_s`, even if it is not told to."""
         self._settings, self._longest_s = settings, longest_s
+        self._cleanup, self._is_over = ExitStack(), False
         self.recorded: list[Target] = []
 
     def __enter__(self) -> "Attachment":
-        # Not TMPDIR, which others may be free to rename things in. Only we can open this folder.
-        self._folder = Path(tempfile.mkdtemp(prefix="stormlog-attach-", dir="/tmp"))
-        self._wanted = self._folder / "wanted"
-        self._wanted.touch()
-        self._pool = ThreadPoolExecutor(_AT_ONCE)
-        # A recorder warns on the job's stderr, unless these say that another has done so.
-        for name in (FORECAST_FILE, RETRIES_FILE):
-            Path(self._settings["folder"], name).touch()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._wanted.unlink(missing_ok=True)
-        try:
-            self._pool.shutdown(cancel_futures=True)
-            wait_for(lambda: not any(map(self._is_inside, self.recorded)), _LEAVE_S)
-        finally:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        self._is_over = True
+        self._cleanup.close()
 
     def enter(self, targets: list[Target]) -> dict[int, Refusal]:
         """Returns the reason for each that is still running, and has no recorder."""
-        outcomes = zip(targets, self._pool.map(self._try, targets), strict=True)
-        return {target.pid: refusal for target, refusal in outcomes if refusal}
+        try:
+            # Not in TMPDIR, where others may be free to rename it. Only we can open this folder.
+            self._folder = Path(tempfile.mkdtemp(prefix="stormlog-attach-", dir="/tmp"))
+            self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            # A recorder warns on the job's stderr, unless these say that another has done so.
+            for name in (FORECAST_FILE, RETRIES_FILE):
+                Path(self._settings["folder"], name).touch()
+        except OSError as error:
+            raise Refusal(f"{error.filename} cannot be written ({error.strerror})") from None
+        self._cleanup.callback(self._leave)
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        self._cleanup.callback(pool.shutdown, cancel_futures=True)
+        outcomes = zip(targets, pool.map(self._try, targets), strict=True)
+        return {t.pid: refusal for t, refusal in outcomes if refusal and is_alive(t.process)}
+
+    def _leave(self) -> None:
+        for target in self.recorded:
+            self._marker(target, "wanted").unlink(missing_ok=True)
+        wait_for(lambda: not any(map(self._is_inside, self.recorded)), _LEAVE_S)
 
     def _try(self, target: Target) -> Refusal | None:
+        wanted = self._marker(target, "wanted")
         try:
+            wanted.touch()
             self._enter(target)
-        except Refusal as refusal:
-            return refusal if is_alive(target.process) else None
-        except (psutil.Error, OSError, subprocess.SubprocessError) as error:
-            return Refusal(str(error)) if is_alive(target.process) else None
+        except (Refusal, psutil.Error, OSError, subprocess.SubprocessError) as error:
+            # What we have sent may yet run, and must then do nothing.
+            wanted.unlink(missing_ok=True)
+            return error if isinstance(error, Refusal) else Refusal(describe(error))
         self.recorded.append(target)
         return None
 
@@ -82,10 +92,12 @@ class Attachment:
         check(target, [str(self._folder), self._settings["folder"], *_PACKAGE.__path__])
         source = self._source(target)
         if not (target.version >= (3, 14) and self._remote_exec(target, source)):
-            debugger.start_thread(target, source, self._folder, _SAFE_POINT_S, self._wanted.exists)
+            debugger.start_thread(
+                target, source, self._folder, _SAFE_POINT_S, lambda: self._is_over
+            )
         if not self._await(target, ("recording", "failed"), _LOAD_S):
             raise Refusal(f"the recorder did not start within {_LOAD_S:g} s", "Attach again.")
-        if (failed := self._report(target, "failed")).exists():
+        if (failed := self._marker(target, "failed")).exists():
             error = failed.read_text("utf-8")
             cause = f"the recorder could not start in its Python {target.release} ({error})"
             if error.startswith(("ImportError", "ModuleNotFoundError")):
@@ -119,26 +131,28 @@ class Attachment:
             "package_file": _PACKAGE.__file__,
             "package_folders": list(_PACKAGE.__path__),
             "dependency_folders": dependency_folders(),
-            "wanted": str(self._wanted),
-            "reports": str(self._folder / str(target.pid)),
+            "pid": target.pid,
+            "wanted": str(self._marker(target, "wanted")),
+            "markers": str(self._folder / str(target.pid)),
             "command": os.getpid(),
             "command_birth": birth_of(os.getpid()),
             "until_monotonic_s": time.monotonic() + self._longest_s,
         }
         return f"{Path(__file__).with_name('entry.py').read_text('utf-8')}\nenter({settings!a})\n"
 
-    def _report(self, target: Target, state: str) -> Path:
+    def _marker(self, target: Target, state: str) -> Path:
+        """The command and the job tell each other how things stand by creating these."""
         return self._folder / f"{target.pid}.{state}"
 
     def _await(self, target: Target, states: tuple[str, ...], timeout_s: float) -> bool:
         def has_reported() -> bool:
-            return any(self._report(target, state).exists() for state in states)
+            return any(self._marker(target, state).exists() for state in states)
 
         wait_for(
-            lambda: has_reported() or not (self._wanted.exists() and is_alive(target.process)),
+            lambda: has_reported() or self._is_over or not is_alive(target.process),
             timeout_s,
         )
         return has_reported()
 
     def _is_inside(self, target: Target) -> bool:
-        return is_alive(target.process) and not self._report(target, "left").exists()
+        return is_alive(target.process) and not self._marker(target, "left").exists()

@@ -6,6 +6,7 @@ bytecode runs on that thread either, since a signal handler of the job's could r
 """
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -33,18 +34,27 @@ _REPEATED_CALLS = (0, 7, 23, 43, 45, 61, 202, 219, 230, 270, 271, 288)
 _EINTR, _RESTART_CODES = -4, (-512, -514, -516)
 _MOST_LIBC_FRAMES = 12
 # It ends gdb's wait. A signal to gdb itself could make it leave in the middle of a call.
-_GIVE_UP = signal.SIGURG
+_GIVE_UP = "SIGURG"
 _SETTINGS = (
-    *("debuginfod enabled off", "auto-load off", "auto-solib-add off", "confirm off"),
+    *(
+        "debuginfod enabled off",
+        "index-cache enabled off",
+        "auto-load off",
+        "auto-solib-add off",
+        "confirm off",
+    ),
     *("libthread-db-search-path /nonexistent", "debug-file-directory /nonexistent"),
-    *("language c", "pagination off", "print thread-events off"),
+    *("exec-file-mismatch off", "language c", "pagination off", "print thread-events off"),
 )
+_PYTHON_LIBRARY = re.compile(rb"/libpython\d\.\d[^/]*$")
+_C_LIBRARY = re.compile(rb"/(libc[.-]|libpthread|ld-)[^/]*$")
 _STARTED, _GAVE_UP = "stormlog: started", "stormlog: gave up"
+_ATTEMPTS = 5
 _POLL_S, _LEAVE_S, _OTHER_TRACER_S = 0.05, 10.0, 5.0
 
 
 def start_thread(
-    target: Target, source: str, folder: Path, wait_s: float, is_wanted: Callable[[], bool]
+    target: Target, source: str, folder: Path, wait_s: float, is_over: Callable[[], bool]
 ) -> None:
     """Run `source` on a new thread of the target's. `folder` is a private one."""
     if not (gdb := shutil.which("gdb")):
@@ -52,31 +62,24 @@ def start_thread(
             "that needs gdb, which is not on the PATH",
             "Install it, as with `apt-get install gdb` or `conda install -c conda-forge gdb`.",
         )
-    _check_traceable(target.pid)
-    script, data, log = (folder / f"{target.pid}.{kind}" for kind in ("gdb", "data", "log"))
-    script.write_text("\n".join(_script(target, source, data)) + "\n")
-    settings = [word for setting in _SETTINGS for word in ("-iex", f"set {setting}")]
-    with log.open("wb") as output:
-        # With a session of its own and no pipe, it finishes whatever becomes of us.
-        debugger = subprocess.Popen(
-            [gdb, "-nx", "-batch", "--readnever", *settings, "-x", str(script)],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            cwd=folder,
-            env={"PATH": os.environ.get("PATH", ""), "LC_ALL": "C", "DEBUGINFOD_URLS": ""},
-            start_new_session=True,
-        )
-    _await(debugger, target, wait_s, is_wanted)
-    said = log.read_text(errors="replace").strip()
-    if _STARTED in said:
-        return
-    if _GAVE_UP in said or debugger.returncode is None:
-        raise Refusal(
-            f"it ran no Python in {wait_s:g} s, as in one long call into native code",
-            "Attach again once that call has returned.",
-        )
-    raise Refusal(f"gdb failed ({_error_in(said)})")
+    script, data = (folder / f"{target.pid}.{kind}" for kind in ("gdb", "data"))
+    until_s = time.monotonic() + wait_s
+    # It also gives up at a safe point where an exception is on its way, or Python is starting.
+    for _ in range(_ATTEMPTS):
+        if is_over() or time.monotonic() >= until_s:
+            break
+        _check_traceable(target.pid)
+        script.write_text("\n".join(_script(target, source, data)) + "\n")
+        said = _run(gdb, script, target, until_s, is_over)
+        if _STARTED in said:
+            return
+        # Another `stormlog attach` may have got there first.
+        if _GAVE_UP not in said and "already traced" not in said:
+            raise Refusal(f"gdb failed ({_error_in(said)})")
+    raise Refusal(
+        f"it came to no safe point in {wait_s:g} s, as during one long call into native code",
+        "Attach again once that call has returned.",
+    )
 
 
 def _check_traceable(pid: int) -> None:
@@ -86,26 +89,43 @@ def _check_traceable(pid: int) -> None:
         if time.monotonic() > until_s:
             raise Refusal(f"process {tracer} is debugging it", "Attach again when that has left.")
         time.sleep(_POLL_S)
+    for path in (file.path for file in mapped_by(pid) if file.path.endswith(b" (deleted)")):
+        if _C_LIBRARY.search(path) or _PYTHON_LIBRARY.search(path):
+            name = os.fsdecode(path).removesuffix(" (deleted)")
+            raise Refusal(f"{name} was replaced while it ran, so gdb would misplace its functions")
     if "shstk" in status_field(pid, "x86_Thread_features"):
         raise Refusal("it has a shadow stack, on which a debugger's call would crash it")
 
 
-def _await(
-    debugger: subprocess.Popen[bytes], target: Target, wait_s: float, is_wanted: Callable[[], bool]
-) -> None:
-    """gdb is never killed, which would leave its breakpoints in the job."""
-    until_s = time.monotonic() + wait_s
-    while debugger.poll() is None and (now_s := time.monotonic()) < until_s + _LEAVE_S:
-        if not is_wanted():
-            until_s = min(until_s, now_s)
+def _run(
+    gdb: str, script: Path, target: Target, until_s: float, is_over: Callable[[], bool]
+) -> str:
+    """Returns what gdb said. It is never killed, which would leave its breakpoints in the job."""
+    settings = [word for setting in _SETTINGS for word in ("-iex", f"set {setting}")]
+    with (log := script.with_suffix(".log")).open("wb") as output:
+        # With a session of its own and no pipe, it finishes whatever becomes of us.
+        debugger = subprocess.Popen(
+            [os.path.abspath(gdb), "-nx", "-batch", *settings, "-x", script.name],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=script.parent,
+            env=os.environ | {"LC_ALL": "C", "DEBUGINFOD_URLS": ""},
+            start_new_session=True,
+        )
+    while debugger.poll() is None:
+        now_s = time.monotonic()
+        until_s = min(until_s, now_s) if is_over() else until_s
+        if now_s > until_s + _LEAVE_S:
+            return _GAVE_UP
         if now_s >= until_s and status_field(target.pid, "TracerPid") == str(debugger.pid):
             with suppress(psutil.Error):
-                target.process.send_signal(_GIVE_UP)
+                target.process.send_signal(signal.Signals[_GIVE_UP])
         time.sleep(_POLL_S)
     # One that crashed as it attached has left its SIGSTOP behind.
-    with suppress(psutil.Error):
-        if (debugger.returncode or 0) < 0 and target.process.status() == psutil.STATUS_STOPPED:
-            target.process.resume()
+    if debugger.returncode < 0 and target.process.status() == psutil.STATUS_STOPPED:
+        target.process.resume()
+    return log.read_text(errors="replace").strip()
 
 
 def _error_in(said: str) -> str:
@@ -115,8 +135,8 @@ def _error_in(said: str) -> str:
 
 def _script(target: Target, source: str, data: Path) -> Iterator[str]:
     yield from ("handle all nostop noprint pass", "handle SIGINT nostop noprint pass")
-    yield f"handle {_GIVE_UP.name} nostop noprint nopass"
-    yield from (f"attach {target.pid}", r"sharedlibrary libpython\|/libc[.-]\|/ld-musl")
+    yield f"handle {_GIVE_UP} nostop noprint nopass"
+    yield from _attach(target, data.with_suffix(".so"))
     # Any that is missing ends the script here, before the job has been touched.
     yield from (f"set $known = &{name}" for name in (*_SAFE_POINTS, _RETURN_POINT))
     if _is_x86():
@@ -135,6 +155,18 @@ def _script(target: Target, source: str, data: Path) -> Iterator[str]:
     yield from ("if $is_ready", *_start_exec(source, data), "end")
     yield from ("set *$errno_at = $errno", "detach")
     yield from ("if !$is_ready", rf"echo {_GAVE_UP}\n", "end")
+
+
+def _attach(target: Target, link: Path) -> Iterator[str]:
+    """The job stands still while gdb reads symbols, and Python's debug data can take seconds."""
+    yield from (f"file -readnever /proc/{target.pid}/exe", f"attach {target.pid}")
+    yield r"sharedlibrary /libc[.-]\|/ld-musl"
+    files = mapped_by(target.pid)
+    if library := next((file for file in files if _PYTHON_LIBRARY.search(file.path)), None):
+        # Its own name might mean something to gdb.
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.fsdecode(library.path))
+        yield f"add-symbol-file {link.name} -readnever -o {library.start}"
 
 
 def _start_exec(source: str, data: Path) -> Iterator[str]:
@@ -161,8 +193,8 @@ def _is_at(*functions: str) -> str:
 
 def _wait_for(*functions: str) -> Iterator[str]:
     yield from (f"break *{name}" for name in functions)
-    yield from (f"handle {_GIVE_UP.name} stop", "continue", "delete")
-    yield f"handle {_GIVE_UP.name} nostop noprint"
+    yield from (f"handle {_GIVE_UP} stop", "continue", "delete")
+    yield f"handle {_GIVE_UP} nostop noprint"
     yield from (f"if !({_is_at(*functions)})", "detach", rf"echo {_GAVE_UP}\n", "quit", "end")
 
 
@@ -203,9 +235,9 @@ def _wake_main_thread(target: Target) -> Iterator[str]:
         name, inside = os.path.basename(file.path), f"$at >= {file.start} && $at < {file.end}"
         is_standard = b"/lib-dynload/" in file.path and not name.startswith(b"_ctypes")
         is_program = target.python and file.path.startswith(program)
-        if file.is_code and name.startswith((b"libc.", b"libc-", b"libpthread", b"ld-musl")):
+        if file.is_code and _C_LIBRARY.search(file.path):
             libc.append(inside)
-        elif file.is_code and (is_program or is_standard or name.startswith(b"libpython")):
+        elif file.is_code and (is_program or is_standard or _PYTHON_LIBRARY.search(file.path)):
             python.append(inside)
     is_repeated = " || ".join(f"$orig_rax == {number}" for number in _REPEATED_CALLS)
     is_waiting = " || ".join(f"$rax == {code}" for code in _RESTART_CODES)

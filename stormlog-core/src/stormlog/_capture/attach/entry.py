@@ -4,7 +4,7 @@ The job's Python may have no Stormlog, or another one. Nothing here may print, o
 that the job may have a file for.
 """
 
-import _signal
+import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import gc
@@ -28,7 +28,9 @@ def enter(settings: "dict[str, Any]") -> None:
         # A signal that landed here would not interrupt the job's blocking calls.
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
         # The command may have given up, or been killed, long ago.
-        if os.path.exists(settings["wanted"]) and os.path.exists(f"/proc/{settings['command']}"):
+        is_wanted = all(map(os.path.exists, (settings["wanted"], f"/proc/{settings['command']}")))
+        # A fork inherits what Python has been asked to run.
+        if is_wanted and os.getpid() == settings["pid"]:
             _report(settings, "entered")
             _start(settings)
             _report(settings, "recording")
@@ -38,7 +40,7 @@ def enter(settings: "dict[str, Any]") -> None:
 
 def _report(settings: "dict[str, Any]", state: str, text: str = "") -> None:
     try:
-        path = f"{settings['reports']}.{state}"
+        path = f"{settings['markers']}.{state}"
         with open(f"{path}.new", "xb") as file:
             file.write(text.encode("utf-8", "replace"))
         os.rename(f"{path}.new", path)
@@ -47,7 +49,7 @@ def _report(settings: "dict[str, Any]", state: str, text: str = "") -> None:
 
 
 def _start(settings: "dict[str, Any]") -> None:
-    if type(_thread.start_new_thread) is not type(len):
+    if hasattr(_thread.start_new_thread, "__code__"):
         raise RuntimeError("gevent or eventlet has replaced its threads")
     # A collection would run the job's finalizers on this thread.
     collects, usual_s = gc.isenabled(), sys.getswitchinterval()
@@ -94,6 +96,6 @@ def _load_stormlog(settings: "dict[str, Any]") -> None:
             raise
         stormlog.__path__[:] = settings["package_folders"]
         stormlog._lazy.is_guest = True
-        stormlog._isolation.borrowed_path[:] = settings["dependency_folders"]
     elif (version := getattr(stormlog, "__version__", None)) != settings["version"]:
-        raise RuntimeError(f"it has imported Stormlog {version}, so attach with that release")
+        raise RuntimeError(f"it has imported Stormlog {version}, which is not this release")
+    stormlog._isolation.borrowed_path[:] = settings["dependency_folders"]

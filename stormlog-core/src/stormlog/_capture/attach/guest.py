@@ -73,7 +73,7 @@ def _stay(recorder: "Recorder", settings: dict[str, Any]) -> None:
             pass
     finally:
         recorder.stop()
-        os.close(os.open(f"{settings['reports']}.left", os.O_CREAT | os.O_EXCL, 0o600))
+        os.close(os.open(f"{settings['markers']}.left", os.O_CREAT | os.O_EXCL, 0o600))
 
 
 def _is_wanted(settings: dict[str, Any]) -> bool:

@@ -124,6 +124,8 @@ def run_python(python: str, code: str, *arguments: str) -> subprocess.CompletedP
         errors="replace",
         timeout=_ASK_TIMEOUT_S,
         check=False,
+        # Out of the reach of Ctrl+C.
+        start_new_session=True,
     )
 
 
