@@ -7,7 +7,7 @@ import pytest
 from censuses import Censuses, allocated
 
 from stormlog._analysis.advice import Advisor
-from stormlog._analysis.leak.explanations import of_gain
+from stormlog._analysis.leak.holders import of_gain
 from stormlog._census import naming
 from support import MIB
 

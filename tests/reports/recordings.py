@@ -6,7 +6,8 @@ from analysis.ranks.cluster import Host
 
 from stormlog._model.events import Failure, PhasePeak, PhaseRuns, Raised
 from stormlog._model.observations import Census, DeviceContents, Forecast, Holder
-from stormlog._model.peak import Library, PartSeen, PeakPart, PeakTraced
+from stormlog._model.peak import PartSeen, PeakPart, PeakTraced
+from stormlog._model.records import Library
 from stormlog.plugin import Compilation, Device, DeviceSeen, Location, Series
 from stormlog.testing import RecordingBuilder
 

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from stormlog._model.origins.stacks import made_by, made_here
     from stormlog._model.peak import Moment, Peak, PeakPart, Remedy
     from stormlog._model.recording import Recording, Timeline
-    from stormlog._model.records import HOST, Device, Finding, Location, Process, Series
+    from stormlog._model.records import HOST, Device, Finding, Library, Location, Process, Series
     from stormlog._model.redaction.text import code as redact_code
     from stormlog._model.redaction.text import without_keys as redact_keys
     from stormlog._model.remedies import Change, Situation, keeping

@@ -38,8 +38,17 @@ class Advisor:
             _advisors[recording] = cls(list(stored), settings, plugins)
         return _advisors[recording]
 
-    def on(self, cause: str, framework: str | None, facts: Collection[str] = ()) -> list[str]:
-        """`framework` is a plugin or a package. `facts` are settings, or the kind of device."""
+    def on(
+        self,
+        cause: str,
+        framework: str | None,
+        facts: Collection[str] = (),
+        calls: Collection[str] = (),
+    ) -> list[str]:
+        """`framework` is a plugin or a package. `facts` are settings, or the kind of device.
+
+        `calls` are the native functions that were seen to allocate.
+        """
         if framework is None:
             return []
         known = (
@@ -47,7 +56,7 @@ class Advisor:
             or _about(framework, self._installed)
             or _about(framework, SETTINGS_ADVICE)
         )
-        return _texts(known, cause, {*self.settings, *facts})
+        return _texts(known, cause, {*self.settings, *facts}, calls)
 
     def of_all_frameworks(self, cause: str) -> list[str]:
         """Of those that the job used."""
@@ -71,6 +80,12 @@ def _about(framework: str, advice: Sequence[Advice]) -> list[Advice]:
     return of_package or [each for each in advice if each.plugin == framework]
 
 
-def _texts(advice: Sequence[Advice], cause: str, facts: set[str]) -> list[str]:
-    apt = (each for each in advice if each.cause == cause and facts.isdisjoint(each.unless))
-    return [each.text for each in apt]
+def _texts(
+    advice: Sequence[Advice], cause: str, facts: set[str], calls: Collection[str] = ()
+) -> list[str]:
+    return [
+        each.text
+        for each in advice
+        if each.cause == cause and facts.isdisjoint(each.unless)
+        if not each.native_calls or any(w in call for w in each.native_calls for call in calls)
+    ]

@@ -14,11 +14,11 @@ import attrs
 
 from stormlog._base.errors import StoppedError
 from stormlog._census import unreachable
-from stormlog._census.inspector_faults import Faults
 from stormlog._census.layouts import Kind, Step, Variable, unnamed
 from stormlog._census.parts import Claim, Found, Origins, found_by_origin
-from stormlog._census.roots import Roots
+from stormlog._census.roots import Roots, running_frames
 from stormlog._census.safe_read import LONGEST_S, Limits, Rest, read_safely
+from stormlog._census.tasks import Tasks, waiting_tasks
 from stormlog._census.tree import TOP, Node
 from stormlog._census.unused import unused_in
 from stormlog._census.walk import Walk
@@ -106,14 +106,6 @@ class Surveyor:
                 self.failed(inspector, harmless_description(error))
                 raise StoppedError("tracing could have disturbed a compiler") from None
 
-    def native_advice(self) -> Iterator[str]:
-        for inspector in self.inspectors:
-            faults = Faults()
-            if advice := faults.ask(inspector, str, inspector.native_advice):
-                yield advice
-            for reason in faults.values():
-                self.failed(inspector, reason)
-
     def take(
         self,
         rest: Rest,
@@ -156,9 +148,15 @@ def _take(
 ) -> Snapshot:
     time_s, blocks = time.monotonic(), sys.getallocatedblocks()
     walk = Walk(roots, surveyor.inspectors, limits, is_wide=is_wide)
+    tasks = list(waiting_tasks(running_frames())) if limits.lists_all else []
+    # Set aside until every other name has had what it leads to.
+    hidden = {id(each) for alike in tasks for each in (*alike.coroutines, *alike.tasks)}
+    walk.seen |= hidden
     for group in (roots.of_the_user, roots.of_library_frames):
         walk.start_at(group())
         walk.finish(clues.carriers)
+    walk.seen -= hidden
+    _count_tasks(walk, tasks)
     walk.finish_graphs()
     lengths = None
     if is_wide and not walk.is_over():
@@ -191,6 +189,16 @@ def _take(
         python_blocks=blocks,
         faults=dict(walk.layouts.faults),
     )
+
+
+def _count_tasks(walk: Walk, tasks: Sequence[Tasks]) -> None:
+    for alike in tasks:
+        node = len(walk.tree.parents)
+        walk.meet((Variable._make, [alike.name], [alike.coroutines]), TOP)
+        notes = walk.tree.note(node)
+        notes.shared, notes.waits_at = (id(alike.code), id(types.CodeType)), alike.waits_at
+        walk.finish()
+        walk.absorb(alike.tasks, node)
 
 
 def _stacks(walk: Walk, surveyor: Surveyor, limits: Limits) -> dict[Any, Any]:
@@ -245,7 +253,10 @@ def _from_elsewhere(walk: Walk, earlier: Lengths, *, seeks_garbage: bool) -> Len
     by_id = {id(c): c for c in containers if id(c) not in walk.seen and id(c) not in own}
     lengths = _compared(dict(zip(by_id, map(len, by_id.values()), strict=True)), earlier)
     grown = filter(unreachable.is_whole, map(by_id.__getitem__, lengths.grown))
+    first, before = len(walk.tree.parents), dict(zip(earlier.ids, earlier.lengths, strict=True))
     walk.meet((unnamed, count(), [*generators, *grown]), TOP)
+    for node, container in enumerate(walk.tree.objects[first:], first):
+        walk.tree.note(node).earlier_items = before.get(id(container))
     walk.finish()
     walk.absorb(arrays, walk.tree.grow(TOP, Variable._make, UNNAMED))
     walk.finish_graphs()
@@ -271,5 +282,5 @@ def _count_garbage(walk: Walk, garbage: list[object]) -> None:
     notes = tree.note(node)
     for layout in sorted(layouts, key=lambda layout: (layout.is_users, layouts[layout]))[-1:]:
         notes.item_type, tree.lengths[node] = layout.name, layouts[layout]
-        notes.garbage_class = (id(layout.cls), id(type(layout.cls))) if layout.is_users else None
+        notes.shared = (id(layout.cls), id(type(layout.cls))) if layout.is_users else None
     walk.absorb(garbage, node)

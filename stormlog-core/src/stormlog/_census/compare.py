@@ -95,6 +95,13 @@ class Comparison:
             order = before.notes.graph_order
             if order in snapshot.graph_orders and order != node.notes.graph_order:
                 self._carriers.add(tuple(link.step for link in node.path))
+        for node in self.newcomers:
+            # Its new items are taken to be like the rest, which saves waiting for another census.
+            if node.items and (
+                gained_items := node.items - (node.notes.earlier_items or node.items)
+            ):
+                tally = add({_ITEMS: gained_items}, node.tally, gained_items / node.items)
+                changes[node] = [Change(span_s=self.span_s, tally=tally, same_object=True)]
         self._changes = changes
 
     def is_lasting(self, node: Node) -> bool:

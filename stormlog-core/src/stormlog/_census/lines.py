@@ -5,19 +5,25 @@ from _thread import get_ident
 from collections import Counter
 from collections.abc import Sequence
 from types import CodeType, FrameType
+from typing import TypeVar
 
 from stormlog._census.probes import Probe
+from stormlog._model.origins.calls import Call
+from stormlog._model.origins.stacks import package_of
 from stormlog._model.records import Location
 from stormlog._model.source import is_user_file, locate
 from stormlog._process.originals import time
 from stormlog._process.signal_handlers import is_from_signal_handler
+
+T = TypeVar("T")
 
 _ENOUGH_VOTES = 3
 # What a line that is not looked at costs the job. benchmarks/escalation.py checks it.
 _EVENT_S = 0.8e-6
 _LEAVING = {dis.opmap[name] for name in ("RETURN_VALUE", "YIELD_VALUE")}
 
-_Line = tuple[CodeType, int]
+# A library's calls from the one that names a holder out to the one that the user made.
+LibraryCalls = tuple[Call, ...]
 
 
 class LineWatch:
@@ -30,35 +36,47 @@ class LineWatch:
         allowance_s: float,
         longest_s: float,
         enough: int = _ENOUGH_VOTES,
+        names: frozenset[str] = frozenset(),
     ) -> None:
-        """It is over once each probe has seen `enough` growth."""
-        self._probes, self._enough = probes, enough
+        """It is over once each probe has seen `enough` growth.
+
+        A library's function that uses one of `names` is watched line by line, as the user's are.
+        """
+        self._probes, self._enough, self._names = probes, enough, names
         # How often each line has been left for another.
-        self._runs: Counter[_Line | None] = Counter()
-        self._votes: list[Counter[_Line]] = [Counter() for _ in probes]
+        self._runs: Counter[Call | None] = Counter()
+        self._votes: list[Counter[Call]] = [Counter() for _ in probes]
+        self._library_votes: list[Counter[LibraryCalls]] = [Counter() for _ in probes]
         self._allowance_s, self._deadline_s = allowance_s, time.monotonic() + longest_s
-        # Each thread's line of the user's, and whether it has gone from there into a library.
-        self._running: dict[int, tuple[_Line | None, bool]] = {}
+        # Each thread's line of the user's, the calls since, and whether it is now out of sight.
+        self._running: dict[int, tuple[Call | None, LibraryCalls, bool]] = {}
         self.spent_s = 0.0
         self.is_over = False
 
+    def is_named_in(self, code: CodeType) -> bool:
+        names = self._names
+        is_named = not (names.isdisjoint(code.co_names) and names.isdisjoint(code.co_freevars))
+        return is_named and package_of(code.co_filename) is not None
+
     def see(self, frame: FrameType, is_leaving: bool | None = None) -> None:
         self.spent_s += _EVENT_S
-        in_library = not is_user_file(frame.f_code.co_filename)
-        line, was_in_library = self._running.get(thread := get_ident(), (None, False))
-        if in_library and was_in_library and self.spent_s < self._allowance_s:
+        code = frame.f_code
+        is_hidden = not (is_user_file(code.co_filename) or self.is_named_in(code))
+        line, calls, was_hidden = self._running.get(thread := get_ident(), (None, (), False))
+        if is_hidden and was_hidden and self.spent_s < self._allowance_s:
             return
         started_s = time.monotonic()
         try:
             # A thread that runs none of the user's code must not use up another thread's reading.
-            if line or not in_library:
-                for probe, votes in zip(self._probes, self._votes, strict=True):
-                    if (growth := probe.growth()) and line:
-                        votes[line] += growth
+            for index, probe in enumerate(self._probes if line or not is_hidden else ()):
+                if growth := probe.growth():
+                    self._library_votes[index][calls] += growth
+                    if line:
+                        self._votes[index][line] += growth
             if is_leaving is None:
-                is_leaving = frame.f_code.co_code[frame.f_lasti] in _LEAVING
-            following = _user_line(frame.f_back if is_leaving else frame)
-            self._running[thread] = following, in_library
+                is_leaving = code.co_code[frame.f_lasti] in _LEAVING
+            following, calls = self._place(frame.f_back if is_leaving else frame)
+            self._running[thread] = following, calls, is_hidden
             self._runs[line] += following != line
         except Exception as error:
             self.close()
@@ -66,30 +84,38 @@ class LineWatch:
                 raise
         now_s = time.monotonic()
         self.spent_s += now_s - started_s
-        decided = all(votes.total() >= self._enough for votes in self._votes)
+        decided = all(votes.total() >= self._enough for votes in self._library_votes)
         if decided or self.spent_s >= self._allowance_s or now_s > self._deadline_s:
             self.is_over = True
+
+    def _place(self, frame: FrameType | None) -> tuple[Call | None, LibraryCalls]:
+        """It holds no code, since a probe may count the references to that."""
+        calls: list[Call] = []
+        while frame is not None:
+            code = frame.f_code
+            if is_user_file(code.co_filename) and frame.f_lineno:
+                return (code.co_filename, frame.f_lineno, code.co_name), tuple(calls)
+            if calls or self.is_named_in(code):
+                calls.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+            frame = frame.f_back
+        return None, tuple(calls)
 
     def close(self) -> None:
         self.is_over = True
 
     def locations(self) -> list[Location | None]:
-        winners = [max(dict(votes), key=votes.__getitem__, default=None) for votes in self._votes]
-        return [line and _located(line) for line in winners]
+        return [locate(*line) if (line := _winner(votes)) else None for votes in self._votes]
+
+    def library_calls(self) -> list[LibraryCalls]:
+        """For each probe, those in which it grew. They are empty if the user's code did that."""
+        return [_winner(votes) or () for votes in self._library_votes]
 
     def growth_by_line(self, least_runs: int) -> list[dict[Location, int]]:
         """What each probe saw at each line that ran so often."""
         lines = [line for line, runs in dict(self._runs).items() if line and runs >= least_runs]
-        return [{_located(line): votes[line] for line in lines} for votes in self._votes]
+        return [{locate(*line): votes[line] for line in lines} for votes in self._votes]
 
 
-def _located(line: _Line) -> Location:
-    return locate(line[0].co_filename, line[1], line[0].co_name)
-
-
-def _user_line(frame: FrameType | None) -> _Line | None:
-    while frame is not None:
-        if is_user_file(frame.f_code.co_filename) and frame.f_lineno:
-            return frame.f_code, frame.f_lineno
-        frame = frame.f_back
-    return None
+def _winner(votes: Counter[T]) -> T | None:
+    # Of a copy, since a thread of the job's may still vote.
+    return max(dict(votes), key=votes.__getitem__, default=None)

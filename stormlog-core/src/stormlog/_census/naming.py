@@ -70,6 +70,7 @@ def holder(node: Node, device: str, tally: Tally | None = None, name: str | None
         array_package=notes.array_package,
         garbage=node.path[0].step == GARBAGE,
         native=notes.native,
+        waits_at=notes.waits_at,
     )
 
 
@@ -90,6 +91,11 @@ class Group:
         if len(self.members) == 1 and self.members[0].is_lasting and self.node.identity:
             return self.node.identity, self.node.type
         return self.name or (self.steps[0], self.node.path[0].identity)
+
+    @property
+    def is_placeable(self) -> bool:
+        """Whether it is one thing that can be watched as it grows."""
+        return bool(self.node.notes.shared) or self.steps[0] not in (GARBAGE, UNNAMED)
 
     @property
     def span_s(self) -> float:

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 import attrs
 
+from stormlog._census.safe_read import Rest
+from stormlog._census.tracing import Shield
 from stormlog._census.tree import Node
 from stormlog._model.inspectors import Buffer
 from stormlog._model.origins import activities
@@ -34,6 +36,9 @@ class Origins(Protocol):
         """The parts that lie there, each with its share. What is not in RAM is in none."""
 
     def latest_in(self, activity: str) -> PeakPart | None: ...
+
+    def watch_lines(self, shield: Shield, rest: Rest) -> None:
+        """Measure what each line of the running loop adds, for the parts from now on."""
 
 
 class Claim(NamedTuple):

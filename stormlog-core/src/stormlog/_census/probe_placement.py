@@ -47,9 +47,9 @@ class _Placer:
 
     def probe(self, group: Group) -> Probe | None:
         node, path = group.node, group.node.path
-        if node.notes.garbage_class:
-            # Each instance refers to its class, so that count rises on the line that makes one.
-            return InPlaceGrowth([Count(*node.notes.garbage_class, start=0, stop=1)])
+        if node.notes.shared:
+            # Its count of references rises on the line that makes another item.
+            return InPlaceGrowth([Count(*node.notes.shared, start=0, stop=1)])
         if not path or path[0].step in (GARBAGE, UNNAMED):
             return None
         objects = self._resolve(path)

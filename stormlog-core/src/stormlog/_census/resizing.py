@@ -1,11 +1,13 @@
 """Find the lines that must not be traced on Python 3.10 and 3.11.
 
-Under any trace function, those versions take one more reference to an object whose C method is
+Under any trace or profile function, they take one more reference to an object whose C method is
 called. NumPy counts the references in `array.resize(...)`, and would refuse.
 """
 
 import dis
 from types import CodeType, FrameType
+
+from stormlog._model.source import lines_of
 
 
 class ResizingLines:
@@ -19,6 +21,18 @@ class ResizingLines:
         if code not in self._lines:
             self._lines[code] = _lines_of(code)
         return frame.f_lineno in self._lines[code]
+
+
+def resizes_in_place(file: str) -> bool:
+    """Whether a source file has such a line."""
+    source = "".join(lines_of(file))
+    try:
+        codes = [compile(source, file, "exec", dont_inherit=True)] if ".resize(" in source else []
+    except (SyntaxError, ValueError):
+        return True
+    for code in codes:
+        codes += (inner for inner in code.co_consts if isinstance(inner, CodeType))
+    return any(map(_lines_of, codes))
 
 
 def _lines_of(code: CodeType) -> set[int | None]:

@@ -1,46 +1,46 @@
-"""The search for what holds memory that keeps growing: censuses, wider if need be, and a trace.
+"""The search for what holds memory that keeps growing: censuses, wider if need be, and traces.
 
 A recorder calls `advance`, which decides what to do next. `assert_no_leak` takes the steps itself.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import repeat, starmap
 
 import attrs
 
 from stormlog._base.errors import StoppedError
+from stormlog._base.text import MIB
 from stormlog._census import naming
 from stormlog._census.census import Snapshot, Surveyor
 from stormlog._census.compare import Comparison, Suspect
-from stormlog._census.layouts import Step
-from stormlog._census.lines import LineWatch
+from stormlog._census.holder_facts import HolderFacts
 from stormlog._census.naming import Group
-from stormlog._census.probe_placement import probes_for
+from stormlog._census.native.unfreed import AllocationTracer
 from stormlog._census.safe_read import Rest
-from stormlog._census.tracing import tracing
 from stormlog._census.tree import weight
 from stormlog._model.events import Event
-from stormlog._model.observations import Gain, Search
-from stormlog._model.records import HOST, Location
-from stormlog._process.originals import time
-from stormlog._process.threads import within
+from stormlog._model.observations import Search, Unfreed
+from stormlog._model.records import HOST
 
 # A share of a device's growth.
 _EXPLAINED = 0.5
 _WORTH_TRACING = 0.1
 _MOST_GAINS = 6
 _MOST_TRACED = 3
-_MOST_TRACES = 3
 # Enough to tell a leak from temporaries, and the array that carries a graph from its neighbours.
 _TO_SETTLE = 5
-# One census to note the lengths, and two to measure the containers that got longer.
-_WIDE_TO_SETTLE = 3
+# One census notes the lengths, the next measures what got longer, and the third confirms that.
+_WIDE_TO_COMPARE, _WIDE_TO_SETTLE = 2, 3
+# Enough to find the small arrays that strand a heap.
+_TO_FIND_SURVIVORS = 3
 _TRACE_COST_S = 0.5
 _LONGEST_WAIT_S = 60.0
 _TRACE_POLL_S = 0.05
+# A window of allocations lasts at least so long, for so many steps, and for so much growth.
+_WINDOW_S, _WINDOW_STEPS, _WINDOW_BYTES = 1.5, 4, 2 * MIB
+_MOST_WINDOWS, _LONGER_WINDOW, _WINDOW_COST_S = 3, 3, 1.0
 
 
 @attrs.frozen(kw_only=True)
@@ -50,16 +50,12 @@ class Rise:
     ownerless_per_s: float = 0.0
     # Since the last census. It is higher if a leak has just joined a slower start-up.
     recent_per_s: float = 0.0
-
-
-class _Known:
-    """What the search has learnt of one holder."""
-
-    traces: int = 0
-    location: Location | None = None
-    users_name: str | None = None
-    # None until it has been looked for.
-    library_path: Sequence[Step] | None = None
+    # It is all first writes, so nothing is allocated.
+    only_fills: bool = False
+    # How long a step takes, if they are counted.
+    step_s: float = 0.0
+    # A single step has shown it, which is worth only the cheapest look.
+    is_tentative: bool = False
 
 
 class Searcher:
@@ -71,9 +67,10 @@ class Searcher:
         self.is_abandoned = False
         # Since the search began, or was widened.
         self._censuses = 0
-        # How long the last advance only waited for the job to reach a line.
+        self.facts = HolderFacts(surveyor, self._rest, self.comparison.is_lasting)
+        self._allocations, self._windows_left = AllocationTracer(), _MOST_WINDOWS
+        # How long the last advance only waited for the job.
         self.waited_s = 0.0
-        self._known: dict[object, _Known] = defaultdict(_Known)
         # More censuses would only bring the figures up to date.
         self.is_settled = False
         # Something large is new, and only another census can tell if it goes on.
@@ -84,33 +81,83 @@ class Searcher:
 
         Each result is reported as soon as it is known, since the job may die at any moment.
         """
-        self.waited_s = 0.0
+        self.waited_s = self.facts.waited_s = 0.0
         snapshot = self.take()
         if self._censuses == 1:
             return snapshot
         # Not twice running, since a step's temporaries are new each time.
         self.is_curious = not self.is_curious and any(starmap(self._has_newcomer, rises.items()))
         groups = {device: self._groups(device, rise) for device, rise in rises.items()}
-        self._report(groups, snapshot)
+        report = partial(self._report, groups, snapshot)
+        report()
         notable = [
             group
             for device, found in groups.items()
             for group in found[:_MOST_TRACED]
             if _is_notable(group, device, rises[device], is_first=group is found[0])
         ]
-        polls = repeat(partial(self._rest, _TRACE_POLL_S))
-        if self.find_lines(notable, polls, _TRACE_COST_S, min(3 * interval_s, _LONGEST_WAIT_S)):
-            self._report(groups, snapshot)
-        for group in notable:
-            if self.find_name(group):
-                self._report(groups, snapshot)
+        step_s = max(rise.step_s for rise in rises.values())
+        self._learn_about(notable, max(min(3 * interval_s, _LONGEST_WAIT_S), 2 * step_s), report)
+        if HOST in rises and self._needs_a_window(rises[HOST], groups[HOST], snapshot):
+            self._trace_allocations(rises[HOST], snapshot)
 
         self.is_settled = self._censuses >= (_WIDE_TO_SETTLE if self.is_wide else _TO_SETTLE)
-        explained = all(self._may_explain(d, rise, self.is_settled) for d, rise in rises.items())
+        explained = all(
+            rise.is_tentative or self._may_explain(device, rise, self.is_settled)
+            for device, rise in rises.items()
+        )
         if not (explained or self.is_curious or self.is_wide or snapshot.no_copy):
             self.is_wide, self._censuses, self.is_settled = True, 0, False
             self.take()
         return snapshot
+
+    def _learn_about(
+        self, groups: list[Group], longest_s: float, report: Callable[[], None]
+    ) -> None:
+        for group in groups:
+            if self.facts.find_name(group):
+                report()
+        polls = repeat(partial(self._rest, _TRACE_POLL_S))
+        self.facts.find_lines(groups, polls, _TRACE_COST_S, longest_s, report)
+        self.waited_s = self.facts.waited_s
+        for group in groups:
+            if self.facts.read_source(group):
+                report()
+
+    def _needs_a_window(self, rise: Rise, groups: list[Group], snapshot: Snapshot) -> bool:
+        """Only once the censuses have failed, since a window is the deepest look into the job."""
+        if not self._windows_left or rise.only_fills or rise.is_tentative:
+            return False
+        found = sum(group.rate(HOST) for group in groups if group.is_placeable)
+        found += max(self.comparison.model_bytes_per_s.get(HOST, 0), 0)
+        is_a_frameworks = any(node.notes.native for node in snapshot.nodes)
+        if found >= _EXPLAINED * rise.bytes_per_s or is_a_frameworks:
+            return False
+        if self.is_wide:
+            return self._censuses >= _WIDE_TO_COMPARE
+        is_stranded = rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s and not groups
+        return self._censuses >= _TO_FIND_SURVIVORS and bool(is_stranded or snapshot.no_copy)
+
+    def _trace_allocations(self, rise: Rise, snapshot: Snapshot) -> None:
+        seconds = max(_WINDOW_S, _WINDOW_STEPS * rise.step_s, _WINDOW_BYTES / rise.bytes_per_s)
+        # A loop whose steps are not counted may be slow too.
+        seconds *= _LONGER_WINDOW ** (_MOST_WINDOWS - self._windows_left)
+        self._windows_left -= 1
+        try:
+            if snapshot.no_copy:
+                raise StoppedError(snapshot.no_copy)
+            unfreed = self._allocations.trace(min(seconds, _LONGEST_WAIT_S), self._rest)
+        except StoppedError as error:
+            # If it is the job's end that has stopped it, this raises again.
+            self._rest(0)
+            unfreed = Unfreed(stopped=str(error))
+        self._emit(unfreed)
+        self.waited_s += max(2 * unfreed.span_s - _WINDOW_COST_S, 0)
+        if unfreed.cause_of(rise.bytes_per_s - rise.ownerless_per_s):
+            self._windows_left = 0
+        elif origins := self.surveyor.origins():
+            with suppress(StoppedError):
+                origins.watch_lines(self.surveyor.shield, self._rest)
 
     def may_be_start_up(self, device: str, bytes_per_s: float, *, has_stepped: bool) -> bool:
         """Loading a model and its first step are steady growth too, for minutes if it is large."""
@@ -135,17 +182,6 @@ class Searcher:
         self._censuses += 1
         return snapshot
 
-    def find_name(self, group: Group) -> bool:
-        """A container that none of the user's names reaches may be a library's global."""
-        known, is_container = self._known[group.key], not group.name and not group.steps[0]
-        if not is_container or known.library_path is not None:
-            return False
-        # It is tried once, even if it is stopped.
-        known.library_path = ()
-        path = self.surveyor.path_in_libraries(self._rest, group.node.path[0].identity)
-        known.library_path = [*path, *group.steps[1:]] if path else ()
-        return bool(path)
-
     def _groups(self, device: str, rise: Rise, *, confirmed: bool = True) -> list[Group]:
         latest = self.comparison.latest
         if device != HOST and latest and latest.no_copy:
@@ -169,71 +205,21 @@ class Searcher:
         found += max(self.comparison.model_bytes_per_s.get(device, 0), 0)
         return found >= _EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
 
-    def find_lines(
-        self,
-        groups: Sequence[Group],
-        turns: Iterable[Callable[[], object]],
-        cost_s: float,
-        longest_s: float,
-    ) -> bool:
-        """Trace the job, which runs during each of `turns`, and take at most `cost_s` from it."""
-        unplaced = (group for group in groups if not self._known[group.key].location)
-        groups = [group for group in unplaced if self._known[group.key].traces < _MOST_TRACES]
-        if not groups:
-            return False
-        for group in groups:
-            self._known[group.key].traces += 1
-        placed = probes_for(groups, self.comparison.is_lasting, self.surveyor, self._rest)
-        probes = {group.key: probe for group, probe in zip(groups, placed, strict=True) if probe}
-        if not probes:
-            return False
-        watch = LineWatch(list(probes.values()), allowance_s=cost_s, longest_s=longest_s)
-        started_s = time.monotonic()
-        with ExitStack() as stack:
-            start = partial(stack.enter_context, tracing(watch, self.surveyor.shield))
-            # Before Python 3.12, it traces every thread but the one that starts it.
-            if self.surveyor.job_waits:
-                within(longest_s, start)
-            else:
-                start()
-            for turn in turns:
-                if watch.is_over or time.monotonic() >= started_s + longest_s:
-                    break
-                turn()
-        self.waited_s = max(time.monotonic() - started_s - watch.spent_s, 0)
-        found = {key: line for key, line in zip(probes, watch.locations(), strict=True) if line}
-        for key, line in found.items():
-            self._known[key].location = line
-        return bool(found)
-
-    def gain(self, group: Group, device: str, span_s: float) -> Gain:
-        """With the name and the line that have been found for it."""
-        gain = group.gain(device, span_s)
-        holder, known = gain.holder, self._known[group.key]
-        if path := known.library_path:
-            holder = attrs.evolve(holder, name=naming.spell(path), is_users=naming.is_users(path))
-        if holder.is_users:
-            known.users_name = known.users_name or holder.name
-        if known.users_name:
-            holder = attrs.evolve(holder, name=known.users_name, is_users=True)
-        return attrs.evolve(gain, holder=holder, location=known.location)
-
     def _report(self, groups: Mapping[str, list[Group]], snapshot: Snapshot) -> None:
         natives = [naming.holder(node, HOST) for node in snapshot.nodes if node.notes.native]
-        is_wide = snapshot.lengths is not None and self._censuses >= _WIDE_TO_SETTLE
+        is_wide = snapshot.lengths is not None and self._censuses >= _WIDE_TO_COMPARE
         for device, found in groups.items():
             span_s = found[0].span_s if found else self.comparison.span_s
             self._emit(
                 Search(
                     device=device,
                     span_s=round(span_s, 3),
-                    gains=tuple(self.gain(group, device, span_s) for group in found),
+                    gains=tuple(self.facts.gain(group, device, span_s) for group in found),
                     natives=tuple(natives[:_MOST_GAINS]) if device == HOST else (),
                     is_wide=is_wide,
                     is_complete=not snapshot.is_cut,
                     no_copy=snapshot.no_copy,
                     python_blocks_per_s=round(self.comparison.python_blocks_per_s),
-                    native_advice=tuple(self.surveyor.native_advice()),
                 )
             )
 

@@ -11,7 +11,7 @@ from stormlog._census.lines import LineWatch
 from stormlog._census.resizing import ResizingLines
 from stormlog._frozen.gil import held
 from stormlog._model.source import is_user_file
-from stormlog._process.interpreter import c_api
+from stormlog._process.interpreter import c_api, thread_states
 from stormlog._process.raw_memory import word_at
 from stormlog._process.stacks import callers, current_frames
 from stormlog._process.threads import own_threads
@@ -40,7 +40,8 @@ if sys.version_info >= (3, 12):
                 watch.see(sys._getframe(2), is_leaving)
 
         def on_line(code: CodeType, line: int) -> object:
-            return report(False) if is_user_file(code.co_filename) else monitoring.DISABLE
+            is_wanted = is_user_file(code.co_filename) or watch.is_named_in(code)
+            return report(False) if is_wanted else monitoring.DISABLE
 
         def on_start(code: CodeType, offset: int) -> None:
             report(False)
@@ -106,12 +107,9 @@ else:
             if thread not in spared and any(map(resizing.__contains__, callers(innermost))):
                 spared.add(thread)
         del innermost
-        word = ctypes.c_size_t
-        state = c_api("PyInterpreterState_ThreadHead", word)(c_api("PyInterpreterState_Get")())
-        while state:
+        for state in thread_states():
             if not (word_at(state, _TRACE_FUNCTION) or word_at(state, _THREAD_ID) in spared):
                 yield state
-            state = c_api("PyThreadState_Next", word)(state)
 
     @contextmanager
     def tracing(watch: LineWatch, shield: Shield) -> Iterator[None]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
-from stormlog._census.layouts import Kind, Layout, Step
+from stormlog._census.layouts import Kind, Layout, Step, module_of
 from stormlog._model.inspectors import Role
-from stormlog._model.records import HOST
+from stormlog._model.records import HOST, Location
 
 # Figures by (device, field). "bytes" is all that was measured; the rest are named as in Holder.
 Tally = dict[tuple[str, str], float]
@@ -48,8 +48,14 @@ class Notes:
     # The package of one of the arrays in it.
     array_package: str | None = None
     native: str | None = None
-    # The ids of the user's class that has most instances in the garbage, and of its metaclass.
-    garbage_class: tuple[int, int] | None = None
+    # The ids of an object that each new item refers to, and of its type: the class of garbage, or
+    # the code of tasks.
+    shared: tuple[int, int] | None = None
+    waits_at: Location | None = None
+    # The package of its newest item's class.
+    item_package: str | None = None
+    # How long it was at the census before, which did not measure it.
+    earlier_items: int | None = None
     # The order of the autograd node that this very array keeps.
     graph_order: int | None = None
 
@@ -190,10 +196,12 @@ class Tree:
             notes.most_items = layout.most_items(obj)
             for newest in islice(layout.newest_first(obj)[0], 1):
                 notes.item_type = self._layout_of(newest).name
+                notes.item_package = module_of(type(newest)).partition(".")[0]
         return Node(
             parent=parent,
             step=self._step(node),
-            identity=id(obj) if layout else 0,
+            # The list of tasks is made anew for each census.
+            identity=notes.shared[0] if notes.waits_at and notes.shared else id(obj) * bool(layout),
             type=layout.name if layout else "",
             is_array=bool(layout and layout.kind is Kind.MEASURED),
             items=length if length >= 0 else None,

@@ -22,6 +22,7 @@ from stormlog._frozen.copy_process import Supervisor
 from stormlog._frozen.copy_safety import NoCopyError, check_the_system, room_check
 from stormlog._process.host.holding_gil import read_holding_gil
 from stormlog._process.host.process import CENSUS_NAME
+from stormlog._process.interpreter import end_profiling
 from stormlog._process.libc import libc
 from stormlog._process.originals import os, time
 from stormlog._process.threads import within
@@ -44,6 +45,7 @@ def in_a_copy(work: Callable[[], T], rest: Callable[[float], object], longest_s:
     """Return what `work` gives there. `rest(seconds)` waits, and may raise StoppedError."""
     if sys.platform != "linux" or os.uname().machine not in copy_process.CLONE_CALLS:
         raise NoCopyError("Stormlog cannot make a copy of the process on this system")
+    end_profiling()
     deadline_s = time.monotonic() + longest_s
     for _ in range(_ATTEMPTS - 1):
         with suppress(BadCopyError):

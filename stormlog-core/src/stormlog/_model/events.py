@@ -235,6 +235,8 @@ class Advice(Event):
     text: str
     # Allocator settings, and kinds of device such as "mps", with which it does not apply.
     unless: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    # It applies only if one of these is in the name of a native function that was seen to allocate.
+    native_calls: tuple[str, ...] = attrs.field(default=(), converter=_names)
 
 
 def _bytes_or_none(count: float | None) -> int | None:

@@ -5,7 +5,7 @@ The recorder and the analyzers share this, so it is plain Python over at most a 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from statistics import fmean, median
 
 import attrs
@@ -18,6 +18,8 @@ LEAST_BYTES = 24 * MIB
 WARM_UP_STEPS = 2
 # Growth that has lasted no longer than this many steps may be one step's, which that gives back.
 STEPS_OF_A_TREND = 3
+# Steps this slow are too few for a trend in time, and are judged one by one.
+SLOW_STEP_S, MOST_SLOW_STEPS = 0.5, 32
 
 # About the most that Python and its imports have resident, beside arrays and the C heap.
 _INTERPRETER_BYTES = 256 * MIB
@@ -78,6 +80,19 @@ def find_growth(
         if found:
             return max(found, key=lambda growth: growth.bytes)
     return None
+
+
+def growth_by_step(
+    ends_s: Sequence[float], floors: Sequence[float], least_bytes: float
+) -> Growth | None:
+    """The last few steps, if each kept about as much. `floors` are the lows between their ends."""
+    rises = [after - before for before, after in pairwise(floors)]
+    usual = median(rises[-STEPS_OF_A_TREND:]) if rises else 0
+    alike = list(takewhile(lambda rise: 0 < usual / 2 <= rise <= 2 * usual, reversed(rises)))
+    if sum(alike) < least_bytes:
+        return None
+    start_s, start_bytes = ends_s[-1 - len(alike)], floors[-1 - len(alike)]
+    return Growth(start_s=start_s, end_s=ends_s[-1], start_bytes=start_bytes, bytes=sum(alike))
 
 
 def _comes_and_goes(growth: Growth, later: Sequence[float]) -> bool:

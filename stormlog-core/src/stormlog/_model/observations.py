@@ -7,8 +7,11 @@ import attrs
 
 from stormlog._model.events import Event, Raised
 from stormlog._model.peak import PeakPart
-from stormlog._model.records import HOST, Location
+from stormlog._model.records import HOST, Library, Location
 
+# Of the growth. The job is slower while it is traced, and small blocks take more than their size.
+_LEAST_SHARE, _MOST_TIMES = 0.1, 4
+_TRIFLE_BYTES = 2**23
 _KEY_VALUE_CACHE = re.compile(
     r"past_key_values|\bpast\b|kv_?cache|\b(k|v|key|value)_cache|cache_[kv]\b|\]\.(keys|values)\b"
 )
@@ -49,6 +52,33 @@ class Holder:
     garbage: bool = False
     # The `what` of the Accumulation that it is.
     native: str | None = None
+    # If its items are asyncio's tasks that have not ended, where most of them wait.
+    waits_at: Location | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Keeper:
+    """A library's code that adds to a holder, and what its source shows of ways to stop that."""
+
+    library: Library
+    function: str | None = None
+    # The argument on which that code depends, as "keep=False" or "keep", and the call that has it.
+    setting: tuple[str, str] | None = None
+    # The functions that take items out: those that stand beside the one that the job called, and
+    # the library's inner ones.
+    releases: tuple[str, ...] = ()
+    inner_releases: tuple[str, ...] = ()
+    # Its source could be read, so what is missing above is not there.
+    is_read: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Gathering:
+    """The source shows that a `for` loop fills a holder, and that later code uses it."""
+
+    used_at: Location
+    # The call from which the items come, if its name says that it reads them: "read_csv".
+    read_by: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -64,6 +94,10 @@ class Gain:
     opaque_objects: int = 0
     # The line at which it was seen to grow.
     location: Location | None = None
+    # The one that keeps it, or else the one whose objects it holds.
+    library: Library | None = None
+    keeper: Keeper | None = None
+    gathering: Gathering | None = None
 
     @property
     def most_bytes(self) -> float | None:
@@ -102,8 +136,53 @@ class Search(Event):
     python_blocks_per_s: float = 0.0
     # Why the search could not go on.
     stopped: str | None = None
-    # What the job's frameworks advise, should native code be the cause.
-    native_advice: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class UnfreedSite:
+    """What one line allocated through one library, again and again, and did not free."""
+
+    # As far as it is in RAM.
+    bytes: int
+    blocks: int
+    location: Location | None = None
+    library: Library | None = None
+    # The native calls that made most of it, innermost first. Python's own are left out.
+    calls: tuple[str, ...] = ()
+    # The share of it to which nothing in the process points. None if that was not searched.
+    lost: float | None = None
+    # Some of the blocks are Python's objects.
+    has_objects: bool = False
+
+    @property
+    def is_lost(self) -> bool:
+        return (self.lost or 0) >= 0.5
+
+
+@attrs.frozen(kw_only=True)
+class Unfreed(Event):
+    """The host's allocations were traced for `span_s`, and these outlived as long again."""
+
+    kind = "unfreed"
+
+    span_s: float = 0.0
+    # Largest first.
+    sites: tuple[UnfreedSite, ...] = ()
+    # For a bug report: "Python 3.11.2 on Linux x86_64".
+    platform: str = ""
+    # Why there was no trace.
+    stopped: str | None = None
+
+    def cause_of(self, bytes_per_s: float) -> UnfreedSite | None:
+        """The site that keeps about so much. Far more is a slow step's working memory."""
+        expected = max(bytes_per_s, 0) * self.span_s
+        fitting = (
+            site
+            for site in self.sites
+            if site.bytes >= _LEAST_SHARE * expected
+            and (site.is_lost or site.bytes <= max(_MOST_TIMES * expected, _TRIFLE_BYTES))
+        )
+        return max(fitting, key=lambda site: (site.is_lost, site.bytes), default=None)
 
 
 @attrs.frozen(kw_only=True)

@@ -12,7 +12,7 @@ import attrs
 
 from stormlog._model.events import Event
 from stormlog._model.recording import grouped
-from stormlog._model.records import Location, Process
+from stormlog._model.records import Library, Location, Process
 
 PartRole = Literal[
     "parameters",
@@ -33,16 +33,6 @@ WHOLES = ("parameters", "gradients", "optimizer state", "baseline")
 NEARLY_ALL = 0.9
 _DETAILS = ("library", "holder", "module", "operation", "activity")
 _UNPRINTED = ("details", "stack", "by_native_threads", "each_bytes")
-
-
-@attrs.frozen(kw_only=True)
-class Library:
-    """An installed package, and its line that asked for the memory."""
-
-    name: str
-    version: str | None = None
-    file: str | None = None
-    line: int | None = None
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)

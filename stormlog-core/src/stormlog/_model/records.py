@@ -66,6 +66,20 @@ class Location:
         return f"{ntpath.basename(self.file)}:{self.line}"
 
 
+@attrs.frozen(kw_only=True)
+class Library:
+    """An installed package, and its line that asked for the memory or keeps it."""
+
+    name: str
+    version: str | None = None
+    # For native code, the shared library, which has no line.
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}" if self.version else self.name
+
+
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Process:
     """One process of the job. Each rank's own process is `main`, and its workers are `child`."""
@@ -100,6 +114,7 @@ class Finding(Displayed):
     subject: str | None = None
     holder: str | None = None
     location: Location | None = None
+    library: Library | None = None
     process: Process | None = None
     device: str | None = None
     bytes: int | None = None

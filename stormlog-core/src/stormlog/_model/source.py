@@ -3,7 +3,7 @@
 import functools
 import sys
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import CodeType, FrameType, TracebackType
 from typing import Any
@@ -58,14 +58,20 @@ def locate(filename: str, line: int, function: str | None = None) -> Location:
     return Location(file=file, line=line, function=function, source=source or None)
 
 
+def user_files() -> Iterator[str]:
+    """Those of the user's modules, main's first."""
+    # After an uncaught error, only its loader still knows the script's.
+    script = getattr(loaded("__main__", "__loader__"), "__dict__", {}).get("path")
+    files = [script, *(loaded(module, "__file__") for module in ("__main__", *list(sys.modules)))]
+    paths = dict.fromkeys(file for file in files if type(file) is str and file.endswith(".py"))
+    return filter(is_user_file, paths)
+
+
 def calls_to(name: str) -> tuple[Location, ...]:
     """The first few lines of the user's modules that call something of this name, main's first."""
-    modules = dict.fromkeys(["__main__", *list(sys.modules)])
-    files = dict.fromkeys(loaded(module, "__file__") for module in modules)
     found = (
         locate(file, number)
-        for file in files
-        if type(file) is str and file.endswith(".py") and is_user_file(file)
+        for file in user_files()
         for number, text in enumerate(lines_of(file), 1)
         if f"{name}(" in text and not text.lstrip().startswith(("#", "class ", "def "))
     )

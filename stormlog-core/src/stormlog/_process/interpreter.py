@@ -12,6 +12,9 @@ from typing import Any
 # Where Python 3.10 counts the trace functions that a thread is in. It has no call for that.
 _TRACING_OFFSET = 4 * ctypes.sizeof(ctypes.c_void_p) + 3 * ctypes.sizeof(ctypes.c_int)
 
+# What ends a profiler of ours, while one runs.
+own_profilers: list[Callable[[], object]] = []
+
 
 @functools.cache
 def c_api(name: str, *arguments: type, returns: type = ctypes.c_size_t) -> Callable[..., Any]:
@@ -19,9 +22,25 @@ def c_api(name: str, *arguments: type, returns: type = ctypes.c_size_t) -> Calla
     return ctypes.PYFUNCTYPE(returns, *arguments)((name, ctypes.pythonapi))
 
 
+def thread_states() -> Iterator[int]:
+    """The address of each thread's state. Keep the GIL meanwhile, or a thread may end."""
+    word = ctypes.c_size_t
+    state = c_api("PyInterpreterState_ThreadHead", word)(c_api("PyInterpreterState_Get")())
+    while state:
+        yield state
+        state = c_api("PyThreadState_Next", word)(state)
+
+
+def end_profiling() -> None:
+    """Ours cannot go on in a fork or a copy, nor follow a thread that hides its calls."""
+    for end in list(own_profilers):
+        end()
+
+
 @contextmanager
 def untraced() -> Iterator[None]:
     """A profiler, debugger or coverage tool may reach every thread. It is the job's code."""
+    end_profiling()
     _count_as_tracing(1)
     try:
         yield

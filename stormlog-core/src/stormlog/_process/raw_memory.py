@@ -20,6 +20,11 @@ def read_words(address: int, count: int) -> list[int] | None:
     return words[:] if _copier()(ctypes.addressof(words), address, count * WORD) else None
 
 
+def read_bytes(address: int, length: int) -> bytes | None:
+    buffer = ctypes.create_string_buffer(length)
+    return buffer.raw if _copier()(ctypes.addressof(buffer), address, length) else None
+
+
 def word_at(address: int, index: int) -> int:
     """With no check, so only for memory that is sure to be there."""
     return _Word.from_address(address + index * WORD).value

@@ -1,5 +1,6 @@
 """A report's sentences and table rows, which the terminal and the page share."""
 
+import ntpath
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,6 +33,7 @@ _STATUS = {
 }
 _LOCATION_LABELS = {
     "leak": "grows at",
+    "loading": "grows at",
     "recompilation": "called at",
     "oom": "failed at",
     "holder": "made at",
@@ -96,14 +98,27 @@ def details(finding: Finding) -> list[Detail]:
     others += f", the worst of {ranks_named(ranks)}" if ranks and len(ranks) > 1 else ""
     rows: list[tuple[str, str | Location | None]] = [
         ("in", f"{finding.process}{others}" if _is_notable(finding.process) else None),
-        ("held by", finding.holder),
+        ("candidate" if "missing" in finding.evidence else "held by", finding.holder),
         *_lines(finding),
+        ("library", _library(finding)),
         ("request", finding.evidence.get("requested_for") if finding.kind == "oom" else None),
         ("why", finding.why),
+        ("not known", finding.evidence.get("missing")),
         ("fix", finding.advice),
         ("saved", ", ".join(finding.evidence.get("files", ())) if finding.kind == "oom" else None),
     ]
     return [Detail(label, value) for label, value in rows if value]
+
+
+def _library(finding: Finding) -> str | None:
+    if not (library := finding.library):
+        return None
+    file = ntpath.basename(library.file or "")
+    place = f", {file}:{library.line}" if library.line else f", {file}" * bool(file)
+    keeper = finding.evidence.get("keeper") or finding.evidence.get("growth", {}).get("keeper")
+    if not keeper:
+        return f"made by {library}{place}"
+    return f"kept by {library}{place}" + (f" in {keeper['function']}" if keeper["function"] else "")
 
 
 def _is_notable(process: Process | None) -> bool:

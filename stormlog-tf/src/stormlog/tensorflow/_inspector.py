@@ -11,10 +11,6 @@ from stormlog.tensorflow._caches import CACHE, DATA_CACHE, is_in_memory
 from stormlog.tensorflow._devices import named_devices
 from stormlog.tensorflow._executors import current_context, may_be_pending
 
-_NATIVE_ADVICE = (
-    "TensorFlow keeps a kernel for each input shape (TF_ENABLE_ONEDNN_OPTS=0 stops oneDNN's), and"
-    " a GradientTape that stays open keeps every operation that it has seen."
-)
 _OPS, _VARIABLES = "tensorflow.python.framework.ops", "tensorflow.python.ops.resource_variable_ops"
 _TENSOR = PrivateClass(_OPS, "EagerTensor", "what holds TensorFlow's tensors")
 _VARIABLE = PrivateClass(_VARIABLES, "ResourceVariable", "what holds TensorFlow's variables")
@@ -60,9 +56,6 @@ class Tensors(Inspector):
         if "tensorflow" not in sys.modules and "keras" not in sys.modules:
             return None
         return next((role for base, role in _ROLES.items() if _inherits(cls, base)), None)
-
-    def native_advice(self) -> str | None:
-        return _NATIVE_ADVICE if "tensorflow" in sys.modules else None
 
     def _read_tensor(self, tensor: Any) -> Contents:
         if may_be_pending() or not _is_here(tensor) or not _is_plain(tensor.dtype):

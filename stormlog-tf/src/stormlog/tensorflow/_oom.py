@@ -24,6 +24,11 @@ ADVICE = [
         cause="fragmentation", text=f"Set {_ALLOCATOR}=cuda_malloc_async.", unless=(_ALLOCATOR,)
     ),
     _advice(cause="process_cap", text="Look for a logical device's memory_limit."),
+    _advice(
+        cause="native",
+        text="oneDNN keeps a kernel for each input shape, which TF_ENABLE_ONEDNN_OPTS=0 stops.",
+        native_calls=("dnnl::", "Mkl"),
+    ),
     _advice(cause="unnamed_holder", text="Close any gradient tape that is open across steps."),
     _advice(cause="crowded_gpu", text="Call tf.config.set_visible_devices() first."),
 ]

@@ -66,6 +66,18 @@ ADVICE = [
     ),
     _advice(cause="view", text="Use .clone()."),
     _advice(cause="container", text="For a loss or a metric, keep loss.item()."),
+    _advice(
+        cause="native",
+        text="oneDNN keeps a kernel for each input shape: pad the inputs to a few lengths, or set"
+        " ONEDNN_PRIMITIVE_CACHE_CAPACITY=0.",
+        native_calls=("dnnl::", "ideep::"),
+    ),
+    _advice(
+        cause="native",
+        text="cuDNN keeps a plan for each input shape: pad the inputs to a few lengths, or lower"
+        " TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT.",
+        native_calls=("cudnn",),
+    ),
     _advice(cause="unnamed_holder", text="Close any profiler or hook that is open across steps."),
     _advice(
         cause="crowded_gpu",

@@ -10,9 +10,11 @@ from stormlog._analysis.advice import Advisor
 from stormlog._analysis.compilation.compilations import active_until_s, warm_up_compilations
 from stormlog._analysis.leak.causes import explain
 from stormlog._analysis.leak.explanations import Explanation
+from stormlog._analysis.leak.holders import as_loading
 from stormlog._analysis.leak.trend import (
     between_passes,
     growth_of,
+    growth_of_slow_steps,
     is_kept,
     is_one_steps,
     is_the_first_steps,
@@ -23,8 +25,8 @@ from stormlog._analysis.timelines.hardware import hardware_of
 from stormlog._base.text import MIB, size
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
-from stormlog._model.growth import WARM_UP_STEPS, Growth
-from stormlog._model.observations import Forecast, key_value_caches
+from stormlog._model.growth import STEPS_OF_A_TREND, WARM_UP_STEPS, Growth
+from stormlog._model.observations import Forecast, Gathering, key_value_caches
 from stormlog._model.peak import PeakTraced
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Finding, Process, Severity
@@ -35,7 +37,7 @@ _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
 # A rise this brief spans few teeth, and may be no more than one of them.
 _BRIEF_S = 12.0
-_LEAST_AFTERMATH_S = 0.5
+_LEAST_AFTERMATH_S, _AFTER_LOADING_S = 0.5, 1.0
 _LONGEST_FILL_S, _MOSTLY = 30.0, 0.8
 # A process's series on the host, best first. RSS serves only where the system tells no more.
 _ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE)
@@ -59,33 +61,69 @@ def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Findi
             # A small last climb, as when the job saves, must not hide it.
             if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
                 growth, ends_in_death = earlier, False
-            if growth and is_one_steps(timeline, growth, steps, end_s):
-                continue
-            if growth and is_the_first_steps(timeline, growth, steps):
-                continue
-            if growth and not _may_be_start_up(recording, process, growth):
-                found = explain(recording, process, timeline, growth)
-                if (
-                    timeline.series.name == series_names.PRIVATE
-                    and found[0].cause != "copy_on_write"
-                ):
-                    # It is read rarely, and any other growth would have shown in a better series.
-                    continue
-                if not any(one.gain for one in found) and _is_a_few_arrays(
-                    recording, timeline, growth
-                ):
-                    break
-                gained = sum(one.gain.bytes for one in found if one.gain)
-                caches = key_value_caches([one.gain for one in found if one.gain])
-                for one in found:
-                    # It ends with its sequence, so it matters only if that did not fit.
-                    if one.gain in caches and not ends_in_death:
-                        continue
-                    # Several holders divide the growth as they divided what was gained.
-                    share = one.gain.bytes / gained if one.gain and len(found) > 1 else 1.0
-                    part = attrs.evolve(growth, bytes=growth.bytes * share)
-                    yield _finding(recording, process, timeline, part, one, ends_in_death)
+            if growth and (
+                is_one_steps(timeline, growth, steps, end_s)
+                or is_the_first_steps(timeline, growth, steps)
+                or _may_be_start_up(recording, process, growth)
+            ):
+                growth = None
+            found = explain(recording, process, timeline, growth) if growth else []
+            # A heap may creep for a few steps too, so those count only if they have a holder.
+            slow = growth_of_slow_steps(timeline, steps)
+            held = explain(recording, process, timeline, slow) if slow else []
+            is_told = growth and slow and growth.bytes > slow.bytes and found[0].is_held
+            if held and held[0].is_held and not is_told:
+                growth, found, ends_in_death = slow, held, died
+            # That series is read rarely, and any other growth would have shown in a better one.
+            is_rare = timeline.series.name == series_names.PRIVATE
+            if growth and (not is_rare or found[0].cause == "copy_on_write"):
+                yield from _findings(recording, process, timeline, growth, found, ends_in_death)
                 break
+
+
+def _findings(
+    recording: Recording,
+    process: Process,
+    timeline: Timeline,
+    growth: Growth,
+    found: list[Explanation],
+    died: bool,
+) -> Iterator[Finding]:
+    gains = [one.gain for one in found if one.gain]
+    if not gains and _is_a_few_arrays(recording, timeline, growth):
+        return
+    gained, caches = sum(gain.bytes for gain in gains), key_value_caches(gains)
+    for one in found:
+        # It ends with its sequence, so it matters only if that did not fit.
+        if one.gain in caches and not died:
+            continue
+        # Several holders divide the growth as they divided what was gained.
+        share = one.gain.bytes / gained if one.gain and len(found) > 1 else 1.0
+        part = attrs.evolve(growth, bytes=growth.bytes * share)
+        if not (gathering := _loading(recording, process, growth, one)):
+            yield _finding(recording, process, timeline, part, one, died)
+            continue
+        finding = _finding(recording, process, timeline, part, as_loading(one, gathering), died)
+        title = f"Data being loaded on {finding.device}, {size(part.bytes)} in all"
+        yield attrs.evolve(
+            finding, kind="loading", severity="high" if died else "info", title=title
+        )
+
+
+def _loading(
+    recording: Recording, process: Process, growth: Growth, found: Explanation
+) -> Gathering | None:
+    """A loop gathers it for later code, and either reads it in or was seen to come to its end."""
+    gathering = found.gain.gathering if found.gain and found.cause == "container" else None
+    steps = recording.timeline(series_names.STEPS, process=process)
+    if not gathering or (steps and _steps_during(steps, growth) > WARM_UP_STEPS):
+        return None
+    has_ended = active_until_s(recording, process) > growth.end_s + _AFTER_LOADING_S
+    return gathering if has_ended or gathering.read_by else None
+
+
+def _steps_during(steps: Timeline, growth: Growth) -> float:
+    return (steps.at(growth.end_s) or 0) - (steps.at(growth.start_s) or 0)
 
 
 def _is_a_few_arrays(recording: Recording, timeline: Timeline, growth: Growth) -> bool:
@@ -144,6 +182,9 @@ def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]
             spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
     if steps := _many_steps(recording, process):
         spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
+    elif (few := recording.timeline(series_names.STEPS, process=process)) and few.last > 1:
+        # However few steps follow, what came before the first was their data and their model.
+        spans.append((0.0, few.times_s[few.values.searchsorted(1)]))
     return spans
 
 
@@ -169,8 +210,8 @@ def _finding(
     died: bool,
 ) -> Finding:
     steps = recording.timeline(series_names.STEPS, process=process)
-    count = steps and (steps.at(growth.end_s) or 0) - (steps.at(growth.start_s) or 0)
-    per_step = growth.bytes / count if count and count >= 4 else None
+    count = _steps_during(steps, growth) if steps else 0
+    per_step = growth.bytes / count if count >= STEPS_OF_A_TREND else None
     device = timeline.series.device
     bounded = not died and _levels_off_in_time(recording, timeline, growth, explanation)
     what = "Bounded growth" if bounded else "Leak"
@@ -199,6 +240,7 @@ def _finding(
         holder=explanation.holder,
         subject=explanation.subject,
         location=explanation.location,
+        library=explanation.library,
         process=process,
         device=device,
         bytes=int(growth.bytes),

@@ -1,15 +1,19 @@
 """Decide what a growth is due to, from what the escalation and the collectors observed."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+
+import attrs
 
 from stormlog._analysis.compilation.compilations import storms
-from stormlog._analysis.leak import explanations
+from stormlog._analysis.leak import explanations, holders, native
 from stormlog._analysis.leak.explanations import Explanation
+from stormlog._analysis.leak.traced_lines import with_a_line
 from stormlog._analysis.leak.trend import is_kept, rise_of
 from stormlog._model import series_names
 from stormlog._model.events import Accumulation, Imported
 from stormlog._model.growth import LEAST_BYTES, Growth, allocates_nothing, left_to_fill
-from stormlog._model.observations import Census, Gain, Holder, Search
+from stormlog._model.observations import Census, Gain, Holder, Search, Unfreed
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Process
 
@@ -19,13 +23,15 @@ _MOSTLY = 0.6
 _WORTH_A_FINDING = 0.1
 _LEAST_ACCUMULATIONS = 4
 _PYTHON_OBJECT_BYTES = 64
+_OF_A_LOOP = ("TimerHandle", "Handle", "Future", "Task", "ReferenceType")
 
 
 def explain(
     recording: Recording, process: Process, timeline: Timeline, growth: Growth
 ) -> list[Explanation]:
     """One explanation for each holder, the largest first. Without holders, there is just one."""
-    return _Diagnosis(recording, process, timeline, growth).explain()
+    found = _Diagnosis(recording, process, timeline, growth).explain()
+    return [with_a_line(each, recording, timeline, growth) for each in found]
 
 
 class _Diagnosis:
@@ -43,10 +49,13 @@ class _Diagnosis:
         # The latest that explains it. The very last may have caught the job as it tidied up.
         done = [search for search in reversed(searches) if not search.stopped]
         self._search = max(done, key=self._merit, default=None)
+        traces = recording.events(Unfreed, process=process) if self._series.device == HOST else ()
+        self._unfreed = [each for each in traces if each.time_s >= growth.start_s]
 
     def _merit(self, search: Search) -> tuple[bool, ...]:
         explains = self._share(search, *search.gains) >= _EXPLAINED
         has_line = any(gain.location for gain in search.gains)
+        is_read = any(g.gathering or (g.keeper and g.keeper.is_read) for g in search.gains)
         is_in_time = search.time_s <= self._growth.end_s + 1
         # It rules Python's objects out, but only for the growth that it saw.
         level = self._timeline.at(search.time_s) or 0
@@ -54,9 +63,11 @@ class _Diagnosis:
         return (
             explains,
             explains and self._stayed(search),
-            has_line,
+            explains and has_line,
+            explains and is_read,
             is_in_time,
             explains or rules_out,
+            has_line,
         )
 
     def _stayed(self, search: Search) -> bool:
@@ -87,28 +98,33 @@ class _Diagnosis:
         search, on_host = self._search, self._series.device == HOST
         if on_host and self._is_copy_on_write():
             return [explanations.of_copy_on_write(self._longest_in_parent())]
-        gains = search.gains if search else ()
+        gains = _with_their_loop(search.gains) if search else []
         large = [g for g in gains if search and self._share(search, g) >= _WORTH_A_FINDING]
         framework = self._framework() if on_host else None
         if framework:
             # What a framework piles up shows in its own objects too, which the user cannot change.
             large = [gain for gain in large if gain.holder.is_users and gain.holder.arrays]
         retained = self._retained_bytes() if on_host else None
+        traced = self._from_allocations(retained)
         if search and self._share(search, *large) >= _EXPLAINED:
-            return [explanations.of_gain(gain) for gain in large]
+            is_nobodys = not (large[0].holder.name or large[0].location or large[0].holder.garbage)
+            return [traced] if traced and is_nobodys else list(map(holders.of_gain, large))
         if framework:
             return [framework]
         for gain in gains if on_host else ():
-            if explanations.is_graph(gain) or (gain.opaque_objects > 0 and not retained):
-                return [explanations.of_gain(gain)]
+            is_opaque = gain.opaque_objects > 0 and not retained and (gain.items > 0 or not traced)
+            if holders.is_graph(gain) or is_opaque:
+                return [holders.of_gain(gain)]
         if on_host and (untouched := self._untouched_bytes()) is not None:
             return [explanations.of_first_writes(self._growth.bytes + untouched)]
+        survivor = next((gain for gain in gains if gain.arrays > 0), None) if retained else None
+        if traced and not survivor:
+            return [traced]
         if retained:
-            survivor = next((gain for gain in gains if gain.arrays > 0), None)
             return [explanations.of_retention(retained, survivor)]
-        saw_all = search and search.is_wide and search.is_complete
-        if search and saw_all and not self._are_python_objects(search):
-            return [explanations.of_native_code(search)]
+        if search and self._saw_all() and not self._are_python_objects(search):
+            untraced = next((each.stopped for each in self._unfreed if each.stopped), None)
+            return [native.of_native_code(untraced)]
         if self._recording.events(Imported):
             return [explanations.of_a_file()]
         had_recorder = (
@@ -116,6 +132,27 @@ class _Diagnosis:
         )
         stopped = self._stopped
         return [explanations.of_unknown(search, stopped, had_recorder=had_recorder, large=large)]
+
+    def _saw_all(self) -> bool:
+        return bool(self._search and self._search.is_wide and self._search.is_complete)
+
+    def _from_allocations(self, retained: float | None) -> Explanation | None:
+        # A few small blocks can strand any amount.
+        rate = 0 if retained else self._growth.bytes_per_s
+        found = ((each.cause_of(rate), each) for each in reversed(self._unfreed))
+        site, unfreed = next((pair for pair in found if pair[0]), (None, None))
+        if not (site and unfreed):
+            return None
+        explanation = native.of_unfreed(site, unfreed, retained)
+        if site.is_lost or native.cache_of(site):
+            return explanation
+        if retained:
+            stranded = explanations.of_retention(retained, None)
+            return attrs.evolve(stranded, location=site.location, library=site.library)
+        if self._saw_all() and (site.calls or site.library):
+            return explanation
+        missing = explanations.what_is_missing(self._search, self._stopped)
+        return explanation.as_a_candidate(f"what keeps them: {missing}")
 
     def _rise(self, name: str) -> float | None:
         timeline = self._recording.timeline(name, device=HOST, process=self._process)
@@ -194,3 +231,14 @@ class _Diagnosis:
     def _are_python_objects(self, search: Search) -> bool:
         rate = _PYTHON_OBJECT_BYTES * search.python_blocks_per_s
         return self._series.device == HOST and rate >= _EXPLAINED * self._growth.bytes_per_s
+
+
+def _with_their_loop(gains: Sequence[Gain]) -> list[Gain]:
+    """Each task that waits has a timer or a future in the event loop, which is no second leak."""
+    tasks = next((gain for gain in gains if gain.holder.waits_at and gain.items > 0), None)
+    parts = [g for g in gains if tasks and g.holder.item_type in _OF_A_LOOP and g is not tasks]
+    if not (tasks and parts):
+        return list(gains)
+    whole = attrs.evolve(tasks, bytes=sum(gain.bytes for gain in (tasks, *parts)))
+    others = (gain for gain in gains if gain is not tasks and gain not in parts)
+    return sorted([whole, *others], key=lambda gain: -gain.bytes)

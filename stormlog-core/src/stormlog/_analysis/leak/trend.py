@@ -6,9 +6,18 @@ from statistics import median
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 
 from stormlog._model import series_names
-from stormlog._model.growth import LEAST_BYTES, STEPS_OF_A_TREND, Growth, find_growth
+from stormlog._model.growth import (
+    LEAST_BYTES,
+    MOST_SLOW_STEPS,
+    SLOW_STEP_S,
+    STEPS_OF_A_TREND,
+    Growth,
+    find_growth,
+    growth_by_step,
+)
 from stormlog._model.recording import Timeline
 
 _WINDOWS = 120
@@ -47,6 +56,20 @@ def growth_of(
     return None
 
 
+def growth_of_slow_steps(timeline: Timeline, steps: Timeline | None) -> Growth | None:
+    ends_s = _counted_s(steps)[-MOST_SLOW_STEPS:]
+    if len(ends_s) <= STEPS_OF_A_TREND + 1 or np.median(np.diff(ends_s)) < SLOW_STEP_S:
+        return None
+    floors = [min(_lows(timeline, *span)[1]) for span in pairwise(ends_s)]
+    growth = growth_by_step(ends_s[1:].tolist(), floors, LEAST_BYTES)
+    return growth if growth and growth.start_s <= ends_s[-1 - STEPS_OF_A_TREND] else None
+
+
+def _counted_s(steps: Timeline | None) -> NDArray[np.float64]:
+    """When the count of steps moved."""
+    return steps.times_s[np.diff(steps.values, prepend=0) != 0] if steps else np.empty(0)
+
+
 def between_passes(timeline: Timeline, ages: Timeline | None) -> Timeline:
     """The timeline without what each slow pass through a model added while it ran."""
     if ages is None:
@@ -66,7 +89,7 @@ def is_one_steps(timeline: Timeline, growth: Growth, steps: Timeline | None, end
     """Whether it is the working memory of one counted step, however slow."""
     if steps is None:
         return False
-    counted_s = steps.times_s[np.diff(steps.values, prepend=0) != 0]
+    counted_s = _counted_s(steps)
     first, after = counted_s.searchsorted([growth.start_s, growth.end_s])
     if after - first > 1:
         return False
@@ -78,7 +101,7 @@ def is_one_steps(timeline: Timeline, growth: Growth, steps: Timeline | None, end
 
 def is_the_first_steps(timeline: Timeline, growth: Growth, steps: Timeline | None) -> bool:
     """Whether it is a short job's way from its weights to its optimizer's state, and no further."""
-    counted_s = steps.times_s[np.diff(steps.values, prepend=0) != 0] if steps else np.empty(0)
+    counted_s = _counted_s(steps)
     if len(counted_s) < 3 or not growth.start_s < counted_s[0] < growth.end_s <= counted_s[-1]:
         return False
     second, last = (min(_lows(timeline, *span)[1]) for span in (counted_s[:2], counted_s[-2:]))

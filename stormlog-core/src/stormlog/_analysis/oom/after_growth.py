@@ -12,6 +12,7 @@ _LEADS_TO = {
         *("live_tensors", "host_memory", "pinned_memory"),
         *("process_cap", "fragmentation", "unknown"),
     ),
+    "loading": ("live_tensors", "host_memory", "process_cap", "unknown"),
     "hidden_memory": ("outside_allocator", "unknown"),
 }
 
@@ -33,6 +34,7 @@ def told_as_one(findings: list[Finding]) -> list[Finding]:
         title=f"{oom.title}, after {'a leak' if growth.kind == 'leak' else 'steady growth'}",
         holder=growth.holder or oom.holder,
         location=oom.location or location,
+        library=growth.library,
         why=f"{what}{f': {why}' if why else ''}. In the end {oom.why}",
         advice=" ".join(filter(None, (advice, "A smaller batch would only put this off."))),
         evidence={
@@ -41,6 +43,7 @@ def told_as_one(findings: list[Finding]) -> list[Finding]:
                 "kind": growth.kind,
                 "cause": growth.cause,
                 "bytes": _bytes(growth),
+                "keeper": growth.evidence.get("keeper"),
                 "location": attrs.asdict(location) if location else None,
             },
         },

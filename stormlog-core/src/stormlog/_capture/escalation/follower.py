@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 
+import attrs
+
 from stormlog._capture.escalation.forecast import Forecaster, Trend
-from stormlog._capture.escalation.history import History
+from stormlog._capture.escalation.history import History, StepHistory
 from stormlog._census.search import Rise, Searcher
 from stormlog._model import series_names
 from stormlog._model.events import Event
 from stormlog._model.growth import (
+    SLOW_STEP_S,
     STEPS_OF_A_TREND,
     WARM_UP_STEPS,
     Growth,
@@ -24,12 +27,17 @@ _TRENDS = (series_names.HEAP_FREE, series_names.HEAP_USED, series_names.WRITABLE
 _EXPLAINED = 0.3
 # What has been loaded is then often joined or converted.
 _AFTER_LOADING_S = 5.0
+# Two rises, with room for steps that differ.
+_SURE_STEPS = 1.5
 
 
 class GrowthFollower:
     def __init__(self, forecaster: Forecaster) -> None:
         self._forecaster = forecaster
         self._histories: dict[str, History] = {}
+        self._by_step: dict[str, StepHistory] = {}
+        # The devices whose growth only their slow steps show.
+        self._tentative: set[str] = set()
         self._trends = {name: History(finds_growth=False) for name in _TRENDS}
         self._latest: dict[str, float] = {}
         self._levels: dict[str, float] = {}
@@ -40,6 +48,8 @@ class GrowthFollower:
         self._stepped_s = 0.0
         # How long the last step took.
         self.step_s = 0.0
+        # The one before it took about as long, so it was no evaluation or other break.
+        self.is_regular = False
         self.is_warm = False
 
     def observe(
@@ -53,9 +63,7 @@ class GrowthFollower:
     ) -> dict[str, Growth]:
         """Returns the growth of each device that has any."""
         if steps != self._steps:
-            if self._steps:
-                self.step_s = (now_s - self._stepped_s) / abs(steps - self._steps)
-            self._steps, self._stepped_s = steps, now_s
+            self._end_step(now_s, steps)
         if steps >= WARM_UP_STEPS and not self.is_warm:
             # Gradients and the optimizer's state have just appeared.
             self.is_warm = True
@@ -67,7 +75,7 @@ class GrowthFollower:
         for device, level in levels.items():
             history = self._histories.get(device) or self._histories.setdefault(device, History())
             history.add(now_s, level, excused=importing and device == HOST)
-            if growth := history.growth(now_s):
+            if growth := self._growth(now_s, device, level):
                 growing[device] = growth
             else:
                 self._searches.pop(device, None)
@@ -76,6 +84,32 @@ class GrowthFollower:
                 self._trends[series.name].add(now_s, value)
                 self._latest[series.name] = value
         return growing
+
+    def _end_step(self, now_s: float, steps: int) -> None:
+        if self._steps:
+            before_s, self.step_s = (
+                self.step_s,
+                (now_s - self._stepped_s) / abs(steps - self._steps),
+            )
+            self.is_regular = self.step_s < 2 * before_s
+        self._steps, self._stepped_s = steps, now_s
+        if self.step_s < SLOW_STEP_S:
+            self._by_step.clear()
+        for history in self._by_step.values():
+            history.end_step(now_s)
+
+    def _growth(self, now_s: float, device: str, level: float) -> Growth | None:
+        growth, by_step = self._histories[device].growth(now_s), None
+        if self._steps:
+            history = self._by_step.get(device) or self._by_step.setdefault(device, StepHistory())
+            history.add(level)
+            by_step = history.growth if now_s < self._stepped_s + 2 * self.step_s else None
+        self._tentative.discard(device)
+        # A shorter rise is one step's own.
+        if by_step and not (growth and growth.duration_s > STEPS_OF_A_TREND * self.step_s):
+            self._tentative.add(device)
+            return by_step
+        return growth
 
     def forecast(
         self,
@@ -89,7 +123,8 @@ class GrowthFollower:
         """`is_stopped` says that the last search could not be made."""
         trends = {}
         for device, growth in growing.items():
-            if growth.duration_s <= STEPS_OF_A_TREND * self.step_s:
+            is_unproven = device in self._tentative and not self._gains(device, growth)
+            if is_unproven or growth.duration_s <= STEPS_OF_A_TREND * self.step_s:
                 continue
             if is_stopped or searcher is None:
                 is_early = not is_stopped
@@ -118,7 +153,8 @@ class GrowthFollower:
     def _most_bytes(self, device: str, growth: Growth) -> float | None:
         first = next(iter(gains := self._gains(device, growth)), None)
         is_unnamed = first and first.holder.name is None and not first.holder.garbage
-        if first and is_unnamed and first.items > 0 and not self.is_warm:
+        is_read = first and first.gathering and first.gathering.read_by
+        if first and (is_unnamed or is_read) and first.items > 0 and not self.is_warm:
             self._loading_s[device] = growth.end_s
         # A sequence ends, as does a comprehension that loads the data. Nobody can say when, so
         # they are taken to be half done.
@@ -134,14 +170,18 @@ class GrowthFollower:
         return history.rate(start_s) if history else 0.0
 
     def rise(self, device: str, growth: Growth, last_census_s: float) -> Rise:
-        rate, recent = growth.bytes_per_s, self.rate_since(device, last_census_s)
-        if device != HOST:
-            return Rise(bytes_per_s=rate, recent_per_s=recent)
-        retained = self._retained(growth)
-        fills = self._left_to_fill(growth) is not None and not self._gains(device, growth)
-        return Rise(
-            bytes_per_s=rate, ownerless_per_s=rate if fills else retained, recent_per_s=recent
+        rise = Rise(
+            bytes_per_s=growth.bytes_per_s,
+            recent_per_s=self.rate_since(device, last_census_s),
+            step_s=self.step_s if self.is_regular else 0.0,
+            is_tentative=device in self._tentative
+            and growth.duration_s < _SURE_STEPS * self.step_s,
         )
+        if device != HOST:
+            return rise
+        fills = self._left_to_fill(growth) is not None and not self._gains(device, growth)
+        ownerless = rise.bytes_per_s if fills else self._retained(growth)
+        return attrs.evolve(rise, ownerless_per_s=ownerless, only_fills=fills)
 
     def _retained(self, growth: Growth) -> float:
         """How much of it in a second is memory that the job has freed."""

@@ -1,10 +1,11 @@
 """Notice that a reading grows, from its recent past at several scales, in constant memory."""
 
+import math
 from collections import deque
 from itertools import pairwise
 
 from stormlog._base.text import MIB
-from stormlog._model.growth import Growth, find_growth
+from stormlog._model.growth import MOST_SLOW_STEPS, Growth, find_growth, growth_by_step
 
 _FINEST_S = 0.1
 _SCALES = 8
@@ -62,6 +63,25 @@ class _Scale:
             (first, first_s), (last, last_s) = min(since[:edge]), min(since[-edge:])
             self._rates[start_s] = (last - first) / (last_s - first_s)
         return self._rates[start_s]
+
+
+class StepHistory:
+    """The lowest reading of each of the last few steps."""
+
+    def __init__(self) -> None:
+        self._ends_s: deque[float] = deque(maxlen=MOST_SLOW_STEPS)
+        self._floors: deque[float] = deque(maxlen=MOST_SLOW_STEPS)
+        self._low = math.inf
+        self.growth: Growth | None = None
+
+    def add(self, value: float) -> None:
+        self._low = min(self._low, value)
+
+    def end_step(self, time_s: float) -> None:
+        self._ends_s.append(time_s)
+        self._floors.append(self._low)
+        self._low = math.inf
+        self.growth = growth_by_step(list(self._ends_s), list(self._floors), _LEAST_BYTES / 2)
 
 
 class History:

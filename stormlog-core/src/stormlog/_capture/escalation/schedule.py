@@ -10,7 +10,7 @@ from stormlog._process.budget import Budget
 
 LEAST_PAUSE_S = 0.3
 _SETTLED_PAUSE_S = 2.0
-_LONGEST_STEP_S = 60.0
+_LONGEST_BREAK_S = 60.0
 _QUICKER = 1.5
 
 
@@ -87,7 +87,8 @@ class SearchSchedule:
     @property
     def _least_pause_s(self) -> float:
         """Within one step nothing would have gained, and the search would widen for nothing."""
-        return max(min(1.2 * self._follower.step_s, _LONGEST_STEP_S), LEAST_PAUSE_S)
+        longest_s = math.inf if self._follower.is_regular else _LONGEST_BREAK_S
+        return max(min(1.1 * self._follower.step_s, longest_s), LEAST_PAUSE_S)
 
     def end(self, now_s: float, searcher: Searcher) -> None:
         pause_s = self.usual_pause_s

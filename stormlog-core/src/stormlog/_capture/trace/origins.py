@@ -8,6 +8,8 @@ from functools import cached_property
 from stormlog._capture.trace.accounts import Accounts
 from stormlog._capture.trace.credits import by_site
 from stormlog._capture.trace.sites import Site
+from stormlog._census.safe_read import Rest
+from stormlog._census.tracing import Shield
 from stormlog._model.peak import PeakPart
 from stormlog._process.host.pages import STRETCH_BYTES, count, stretches_in
 
@@ -26,6 +28,9 @@ class Origins:
 
     def latest_in(self, activity: str) -> PeakPart | None:
         return site.part if (site := self._accounts.busy.get(activity)) else None
+
+    def watch_lines(self, shield: Shield, rest: Rest) -> None:
+        self._accounts.lines.watch(shield, rest)
 
     def at(self, address: int, length: int) -> Iterator[tuple[PeakPart, float]]:
         sites: dict[Site, float] = defaultdict(float)

@@ -2,7 +2,7 @@
 
 import time
 
-from stormlog._analysis.leak import explanations
+from stormlog._analysis.leak import explanations, native
 from stormlog._analysis.leak.explanations import Explanation
 from stormlog._capture.escalation.escalator import inspectors_of
 from stormlog._census import naming
@@ -46,8 +46,8 @@ def growing_holders(searcher: Searcher, device: str) -> tuple[list[Group], list[
 
 def is_sure(searcher: Searcher, group: Group, device: str) -> bool:
     """Among the libraries' objects, something always happens to grow for a moment."""
-    searcher.find_name(group)
-    gain = searcher.gain(group, device, group.span_s)
+    searcher.facts.find_name(group)
+    gain = searcher.facts.gain(group, device, group.span_s)
     is_longer = group.members[0].is_lasting and gain.items > 0
     return gain.holder.is_users or bool(gain.holder.name and is_longer)
 
@@ -56,8 +56,8 @@ def without_holder(searcher: Searcher, device: str) -> Explanation:
     """What to say of growth that no holder explains."""
     if free_threading.IS_FREE_THREADED:
         return explanations.of_unknown(None, free_threading.REASON, had_recorder=True)
-    latest, advice = searcher.comparison.latest, tuple(searcher.surveyor.native_advice())
+    latest = searcher.comparison.latest
     if latest and latest.lengths and not latest.is_cut:
-        return explanations.of_native_code(Search(device=device, native_advice=advice))
+        return native.of_native_code()
     partial = Search(device=device, no_copy=latest.no_copy if latest else None)
     return explanations.of_unknown(partial, None, had_recorder=True)

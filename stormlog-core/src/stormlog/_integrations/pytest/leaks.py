@@ -14,8 +14,8 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from stormlog._analysis.advice import Advisor
-from stormlog._analysis.leak import explanations
 from stormlog._analysis.leak.explanations import Explanation
+from stormlog._analysis.leak.holders import of_gain
 from stormlog._base.errors import StormlogError
 from stormlog._base.sizes import parse_size
 from stormlog._base.text import MIB, counted, printable, size
@@ -218,10 +218,12 @@ class _Trial:
             elif not blamed and unexplained > least_ownerless:
                 leaks.append(_Leak(device, steady[device], without_holder(searcher, device)))
         groups = [group for _, group in blamed.values()]
-        searcher.find_lines(groups, repeat(self._call, 2 * batch), _TRACE_COST_S, _LONGEST_TRACE_S)
+        calls = repeat(self._call, 2 * batch)
+        searcher.facts.find_lines(groups, calls, _TRACE_COST_S, _LONGEST_TRACE_S)
         for device, group in blamed.values():
-            gain = searcher.gain(group, device, group.span_s)
-            leaks.append(_Leak(device, gain.bytes / group.span_s, explanations.of_gain(gain)))
+            searcher.facts.read_source(group)
+            gain = searcher.facts.gain(group, device, group.span_s)
+            leaks.append(_Leak(device, gain.bytes / group.span_s, of_gain(gain)))
         return leaks
 
 

@@ -3,6 +3,8 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -12,12 +14,14 @@ from stormlog._base.lazy import loaded
 from stormlog._model.origins import activities
 from stormlog._model.origins.calls import Frame, Sources, callee
 from stormlog._model.origins.modules import is_entry, module_in
-from stormlog._model.peak import Library, PartRole, PeakPart
-from stormlog._model.records import Location
+from stormlog._model.peak import PartRole, PeakPart
+from stormlog._model.records import Library, Location
 from stormlog._model.source import is_own_file, is_user_file, lines_of, locate
+from stormlog._process.originals import os
 from stormlog._process.stacks import callers
 
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](\w+)")
+_DISTRIBUTION = re.compile(r"(\w+)-(.+)\.dist-info")
 # They allocate on behalf of whoever calls them. With each, the names that it is imported under.
 ARRAY_LIBRARIES = {"torch", "F", "jax", "jaxlib", "jnp", "tensorflow", "tf", "numpy", "np"}
 _PLUMBING = re.compile(
@@ -52,7 +56,20 @@ class Machine:
 
 def _version_of(package: str) -> str | None:
     version = loaded(package, "__version__")
-    return str.__str__(version) if issubclass(type(version), str) else None
+    if issubclass(type(version), str):
+        return str.__str__(version)
+    file = loaded(package, "__file__")
+    installed = _INSTALLED.match(file) if type(file) is str else None
+    return _installed_in(file[: installed.start(1)]).get(package.lower()) if installed else None
+
+
+@cache
+def _installed_in(folder: str) -> dict[str, str]:
+    """Many packages look their version up only when asked, and no code of theirs may run."""
+    with suppress(OSError):
+        found = filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder)))
+        return {each[1].lower(): each[2] for each in found}
+    return {}
 
 
 HERE = Machine(is_users=is_user_file, sources=lines_of, locate=locate, version_of=_version_of)
@@ -97,8 +114,18 @@ def is_importing(files: Iterable[str], machine: Machine = HERE) -> bool:
     return any(file.startswith(_IMPORTING) for file in called)
 
 
+@lru_cache(maxsize=16384)
+def package_of(file: str) -> str | None:
+    """The installed package that has this file, by the name under which it is imported."""
+    return installed[1] if (installed := _INSTALLED.match(file)) else None
+
+
 def _package(frame: Frame) -> str | None:
-    return installed[1] if (installed := _INSTALLED.match(frame.file)) else None
+    return package_of(frame.file)
+
+
+def library_named(package: str, file: str | None = None, line: int | None = None) -> Library:
+    return Library(name=package, version=_version_of(package), file=file, line=line)
 
 
 def _role(stack: Sequence[Frame], *, makes_arrays: bool) -> PartRole:
@@ -112,7 +139,7 @@ def _library(called: Sequence[Frame], machine: Machine) -> Library | None:
     for frame in sorted(called, key=lambda frame: _package(frame) in ARRAY_LIBRARIES):
         if name := _package(frame):
             version = machine.version_of(name)
-            return Library(name=name, version=version, file=frame.file, line=frame.line)
+            return Library(name=name, version=version, file=frame.file, line=frame.line or None)
     return None
 
 

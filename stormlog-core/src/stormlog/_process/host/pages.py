@@ -145,6 +145,15 @@ def _copied(spans: Collection[Span]) -> dict[Span, int]:
     return found
 
 
+def resident_bytes(address: int, length: int) -> int:
+    """How much of a block lies in pages that are in RAM."""
+    before = address % PAGESIZE
+    answer = ctypes.create_string_buffer(-(-(before + length) // PAGESIZE))
+    if libc().mincore(ctypes.c_size_t(address - before), ctypes.c_size_t(before + length), answer):
+        return 0
+    return min(answer.raw.translate(_AS_DIGITS).count(b"1") * PAGESIZE, length)
+
+
 def without(pages: Pages, others: Pages) -> Pages:
     return {w: left for w, bits in pages.items() if (left := bits & ~others.get(w, 0))}
 

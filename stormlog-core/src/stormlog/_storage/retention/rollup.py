@@ -24,7 +24,7 @@ from stormlog._model.events import (
     TechniqueSeen,
 )
 from stormlog._model.format import Closed, SeriesDeclared
-from stormlog._model.observations import Census, Forecast, OutOfMemory, Search, Unused
+from stormlog._model.observations import Census, Forecast, OutOfMemory, Search, Unfreed, Unused
 from stormlog._model.peak import PartSeen, PeakTraced, RunnerUpTraced
 from stormlog._model.scratch import Scratch
 from stormlog._storage import segments, totals
@@ -45,7 +45,7 @@ _STRUCTURE = {
 EVIDENCE = {
     *(cls.kind for cls in (Failure, OutOfMemory, RankEnded, ProcessGone, PluginFault)),
     *(cls.kind for cls in (Search, Census, Forecast, PeakTraced, PartSeen, Scratch, Collective)),
-    *(cls.kind for cls in (RunnerUpTraced, Settings, TechniqueSeen, Unused)),
+    *(cls.kind for cls in (RunnerUpTraced, Settings, TechniqueSeen, Unfreed, Unused)),
 }
 _TRACES = PeakTraced.kind, RunnerUpTraced.kind
 # So many of a kind stay whatever their size: the first and the last, and as many more of evidence.

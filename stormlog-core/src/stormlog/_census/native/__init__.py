@@ -1,0 +1,1 @@
+"""Trace the host's allocations for a moment, and find those that are not freed."""

@@ -1,0 +1,177 @@
+"""Have memray record every allocation for a short window, where that cannot disturb the job."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import cache
+from typing import Any
+
+from stormlog._base.errors import StoppedError
+from stormlog._base.lazy import loaded
+from stormlog._base.text import MIB
+from stormlog._census.resizing import resizes_in_place
+from stormlog._census.safe_read import Rest
+from stormlog._frozen import gil
+from stormlog._isolation import own_imports
+from stormlog._model.source import is_user_file, user_files
+from stormlog._process.host.headroom import Headroom
+from stormlog._process.interpreter import c_api, end_profiling, own_profilers, thread_states
+from stormlog._process.originals import open, os, time
+from stormlog._process.raw_memory import read_words, word_at
+from stormlog._process.threads import fork_safe_lock
+
+# About half a million allocations and frees, which take up to a second from the job.
+FULL_BYTES = 2 * MIB
+_POLL_S, _HOLD_S = 0.02, 1.0
+# For memray's libraries, its thread and its file. It would print a failure on the job's stderr.
+_LEAST_FREE_BYTES = 256 * MIB
+_SILENT, _ONE_ALLOCATION_BYTES = 100, 4096
+# How far into a thread's state its profile function lies, at most, in words.
+_FARTHEST = 24
+
+_lock = fork_safe_lock()
+
+
+def trace_allocations(longest_s: float, rest: Rest, *, with_objects: bool) -> tuple[bytes, float]:
+    """Returns memray's file, and how long the window was. It ends early once that is full.
+
+    `with_objects` adds Python's small objects, which do not come from `malloc` one by one.
+    """
+    if reason := next(_objections(), None):
+        raise StoppedError(reason)
+    try:
+        with ExitStack() as stack:
+            # In memory, so that a kill leaves no file behind.
+            descriptor = os.memfd_create("stormlog-allocations")
+            file = stack.enter_context(open(descriptor, "rb", buffering=0))
+            with closing(_Window(f"/proc/self/fd/{descriptor}", with_objects)) as window:
+                while (
+                    own_profilers and window.span_s < longest_s and _size(descriptor) < FULL_BYTES
+                ):
+                    rest(_POLL_S)
+            return file.read(), window.span_s
+    except OSError as error:
+        raise StoppedError(f"memray could not start ({error.strerror or error})") from None
+
+
+def may_trace_objects() -> bool:
+    """memray and tracemalloc both replace Python's allocator, and each would undo the other."""
+    return "_tracemalloc" not in sys.modules
+
+
+def _size(descriptor: int) -> int:
+    return os.fstat(descriptor).st_size
+
+
+def _objections() -> Iterator[str]:
+    if sys.platform != "linux":
+        yield "that needs Linux"
+    import resource
+
+    if "memray" in sys.modules:
+        yield "the job uses memray itself"
+    if "greenlet" in sys.modules:
+        yield "that is not safe beside greenlet, which the job has imported"
+    limit = Headroom().on_host()
+    if limit and limit.free_bytes < _LEAST_FREE_BYTES:
+        yield f"too little was left of {limit.name}"
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _LEAST_FREE_BYTES:
+        yield "the size of the job's files is limited"
+    if sys.version_info < (3, 12):
+        cells = filter(is_user_file, list(loaded("linecache", "cache") or ()))
+        if any(map(resizes_in_place, {*user_files(), *cells})):
+            yield "that would break the job's calls of resize() before Python 3.12"
+
+
+@cache
+def memray() -> Any:
+    try:
+        with own_imports():
+            import memray
+    except ImportError:
+        raise StoppedError("memray is not installed") from None
+    memray.set_log_level(_SILENT)  # type: ignore[attr-defined]
+    return memray
+
+
+class _Window:
+    """memray takes over every thread's profile function, and gives none of them back."""
+
+    def __init__(self, path: str, with_objects: bool) -> None:
+        destination = memray().FileDestination(path, overwrite=True, compress_on_exit=False)
+        # It imports as it is made.
+        with own_imports():
+            self._tracker = memray().Tracker(
+                destination=destination,
+                native_traces=True,
+                trace_python_allocators=with_objects,
+                memory_interval_ms=1000,
+            )
+        self._threading = memray()._memray.threading
+        own, place = c_api("PyThreadState_Get")(), _profile_place()
+        with _lock, gil.held(_HOLD_S):
+            if _profile_functions() or self._threading.getprofile():
+                raise StoppedError("the job runs a profiler of its own")
+            self._tracker.__enter__()
+            # This thread's returns are hidden, so memray would go on to read its dead frames. It
+            # forgets them at an allocation without its function, and adds none while it has that.
+            self._its_function = word_at(own, place)
+            sys.setprofile(None)
+            bytes(_ONE_ALLOCATION_BYTES)
+            _set_profile()(own, self._its_function, 0)
+            self._started_s, self._ended_s = time.monotonic(), 0.0
+            own_profilers.append(self.close)
+
+    @property
+    def span_s(self) -> float:
+        return (self._ended_s or time.monotonic()) - self._started_s
+
+    def close(self) -> None:
+        with _lock:
+            if self.close in own_profilers:
+                with gil.held(_HOLD_S):
+                    own_profilers.clear()
+                    self._ended_s = time.monotonic()
+                    self._stop()
+
+    def _stop(self) -> None:
+        """A profiler that the job has started meanwhile goes on."""
+        its_hook, hook = memray().start_thread_trace, self._threading.getprofile()
+        kept = [
+            (state, function, argument and ctypes.cast(argument, ctypes.py_object).value)
+            for state, function, argument in _profile_functions()
+            if function != self._its_function and argument != id(its_hook)
+        ]
+        self._tracker.__exit__(None, None, None)
+        if hook is not its_hook:
+            self._threading.setprofile(hook)
+        for state, function, argument in kept:
+            _set_profile()(state, function, id(argument) if argument != 0 else 0)
+
+
+def _set_profile() -> Callable[[int, int, int], object]:
+    return c_api("_PyEval_SetProfile", *[ctypes.c_size_t] * 3)
+
+
+def _profile_functions() -> list[tuple[int, int, int]]:
+    """The addresses of a state, its C function and that one's argument, for each that has one."""
+    place = _profile_place()
+    found = ((s, word_at(s, place), word_at(s, place + 2)) for s in thread_states())
+    return [each for each in found if each[1]]
+
+
+@cache
+def _profile_place() -> int:
+    """Found by trial on this thread. The argument lies two words after the function."""
+    own, marker = c_api("PyThreadState_Get")(), slice
+    sys.setprofile(marker)
+    words = read_words(own, _FARTHEST) or []
+    sys.setprofile(None)
+    if id(marker) not in words or not hasattr(ctypes.pythonapi, "_PyEval_SetProfile"):
+        raise StoppedError("this build of Python is not as Stormlog expects")
+    return words.index(id(marker)) - 2
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=end_profiling)

@@ -1,0 +1,1 @@
+"""What the source says about a holder: who empties it, and what it is gathered for."""
