@@ -84,7 +84,7 @@ def attach(
                 _wait_for_an_answer(process, folder.path, is_inside=is_inside)
         if is_inside:
             with progress("Counting what fills its memory"):
-                inventories = _inventories(process)
+                inventories = _inventories(process, attachment)
     outcome = stop_watching(watcher, process)
     print_blocks(_inventory_blocks(inventories))
     report = build_report(load(folder.path), plugins, accepted=accepted)
@@ -157,9 +157,9 @@ def _resident_bytes(process: psutil.Process) -> int:
     return total
 
 
-def _inventories(process: psutil.Process) -> list[Inventory]:
+def _inventories(process: psutil.Process, attachment: Attachment) -> list[Inventory]:
     until_s = time.monotonic() + _INVENTORY_S
-    while is_alive(process):
+    while is_alive(process) and attachment.is_inside():
         try:
             return list(ask(process, _INVENTORY_S))
         except StormlogError as error:

@@ -74,7 +74,12 @@ class Attachment:
     def _leave(self) -> None:
         for target in self.recorded:
             self._marker(target, "wanted").unlink(missing_ok=True)
-        wait_for(lambda: not any(map(self._is_inside, self.recorded)), _LEAVE_S)
+        wait_for(lambda: not self.is_inside(), _LEAVE_S)
+
+    def is_inside(self) -> bool:
+        """Whether any recorder is still at work."""
+        running = (target for target in self.recorded if is_alive(target.process))
+        return any(not self._marker(target, "left").exists() for target in running)
 
     def _try(self, target: Target) -> Refusal | None:
         wanted = self._marker(target, "wanted")
@@ -153,6 +158,3 @@ class Attachment:
             timeout_s,
         )
         return has_reported()
-
-    def _is_inside(self, target: Target) -> bool:
-        return is_alive(target.process) and not self._marker(target, "left").exists()

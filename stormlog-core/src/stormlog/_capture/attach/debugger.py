@@ -58,8 +58,9 @@ def start_thread(
 ) -> None:
     """Run `source` on a new thread of the target's. `folder` is a private one."""
     if not (gdb := shutil.which("gdb")):
+        when = "before Python 3.14" if target.version < (3, 14) else "while its main thread waits,"
         raise Refusal(
-            "that needs gdb, which is not on the PATH",
+            f"{when} that needs gdb, which is not on the PATH",
             "Install it, as with `apt-get install gdb` or `conda install -c conda-forge gdb`.",
         )
     script, data = (folder / f"{target.pid}.{kind}" for kind in ("gdb", "data"))

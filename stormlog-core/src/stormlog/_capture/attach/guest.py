@@ -19,31 +19,21 @@ _POLL_S = 0.2
 
 
 def start(settings: dict[str, Any]) -> None:
-    # As one of ours, it leaves a fork no locked import, and has frameworks patched by the job's.
+    # As one of ours, this thread leaves no locked import behind in a fork.
     own_threads[get_ident()] = 0
     try:
         with own_imports():
-            recorder = _new_recorder(settings)
-        try:
-            recorder.start()
-            spawn(lambda: _stay(recorder, settings), recorder.sampler.own_fault, FEW)
-        except BaseException:
-            recorder.stop()
-            raise
+            _import_threading()
+            from stormlog._capture.recorder import Recorder
+            from stormlog._storage.rendezvous.folder import RunFolder
+            from stormlog._storage.retention.cap import Cap
     finally:
+        # As one of the job's, it hooks the frameworks itself. The main thread, which would be asked
+        # to, may be waiting for good, or be inside `torch.compile`, which would compile our code.
         del own_threads[get_ident()]
-
-
-def _new_recorder(settings: dict[str, Any]) -> "Recorder":
-    _import_threading()
-
-    from stormlog._capture.recorder import Recorder
-    from stormlog._storage.rendezvous.folder import RunFolder
-    from stormlog._storage.retention.cap import Cap
-
     if not _is_wanted(settings):
         raise RuntimeError("the job or the command has ended")
-    return Recorder(
+    recorder = Recorder(
         RunFolder(Path(settings["folder"]), settings["run_id"]),
         interval_s=settings["interval_s"],
         cap=Cap(**settings["cap"]),
@@ -51,6 +41,12 @@ def _new_recorder(settings: dict[str, Any]) -> "Recorder":
         known_plugins=settings["plugins"],
         is_attached=True,
     )
+    try:
+        recorder.start()
+        spawn(lambda: _stay(recorder, settings), recorder.sampler.own_fault, FEW)
+    except BaseException:
+        recorder.stop()
+        raise
 
 
 def _import_threading() -> None:
