@@ -11,3 +11,12 @@ def until_found(least):
         if step >= least and any(gain.location for gain in gains):
             return
         yield step
+
+
+def until_traced(least):
+    """At least so many steps, and then until a window of allocations has found their origin."""
+    escalator = active[-1]._escalator
+    for step in range(40 * least):
+        if step >= least and escalator._searcher and not escalator._searcher._windows_left:
+            return
+        yield step

@@ -115,7 +115,14 @@ class Recorder:
         if self._inspectors is None:
             return None
         folder, origins = self._folder.path, self.tracer.origins
-        return Escalator(self.sampler, self._inspectors, folder, origins, forked=forked)
+        return Escalator(
+            self.sampler,
+            self._inspectors,
+            folder,
+            origins,
+            forked=forked,
+            is_attached=self._is_attached,
+        )
 
     def _serve(self) -> None:
         if self._escalator:

@@ -1,6 +1,7 @@
 """Take a census: one walk over the job's objects, as they were at one moment."""
 
 import heapq
+import math
 import sys
 import types
 from array import array
@@ -33,7 +34,7 @@ from stormlog._process.originals import time
 GARBAGE = Variable("", "garbage")
 UNNAMED = Variable("", "unnamed")
 
-_MOST_GROWN = 64
+_MOST_GROWN, _FIRST_SIGHT_S = 64, 0.5
 _MOST_SHAPES, _LONGEST_BATCH = 32, 8
 _MOST_LENGTHS = 200_000
 _NAMES_IN_LIBRARIES = 1_000_000
@@ -75,8 +76,9 @@ class Snapshot:
     unused: tuple[Unused, ...]
     # Those of the clues' autograd nodes that it met.
     graph_orders: Collection[int]
-    # Only if it covered garbage and the containers that no name of the user's leads to.
     lengths: Lengths | None
+    # It covered garbage and the containers that no name of the user's leads to.
+    is_wide: bool
     # Something was not measured.
     is_cut: bool
     no_copy: str | None
@@ -112,14 +114,22 @@ class Surveyor:
         clues: Clues | None = None,
         *,
         is_wide: bool = False,
+        notes_lengths: bool = False,
         unwound: Sequence[types.FrameType] = (),
         longest_s: float = LONGEST_S,
     ) -> Snapshot:
-        """From the user's globals, and from the locals of every running function."""
+        """From the user's globals, and from the locals of every running function.
+
+        `notes_lengths` is the quick part of a wide census, which the next one can compare with.
+        """
 
         def work(limits: Limits) -> Snapshot:
             wide = is_wide and limits.lists_all
-            return _take(Roots(unwound), self, limits, clues or Clues(), is_wide=wide)
+            snapshot = _take(Roots(unwound), self, limits, clues or Clues(), is_wide=wide)
+            if notes_lengths and limits.lists_all and not wide:
+                containers = unreachable.generators_and_containers(unreachable.all_but(()))[1]
+                return attrs.evolve(snapshot, lengths=_compared(containers, Lengths()))
+            return snapshot
 
         snapshot = read_safely(work, rest, job_waits=self.job_waits, longest_s=longest_s)
         for inspector in self.inspectors:
@@ -184,6 +194,7 @@ def _take(
         unused=unused,
         graph_orders=walk.arrays.graph_orders.intersection(clues.graph_orders),
         lengths=lengths,
+        is_wide=lengths is not None,
         is_cut=unread or bool(walk.tree.unfinished),
         no_copy=limits.no_copy,
         python_blocks=blocks,
@@ -251,19 +262,21 @@ def _from_elsewhere(walk: Walk, earlier: Lengths, *, seeks_garbage: bool) -> Len
     parts = [vars(part) for part in (walk, walk.tree, walk.arrays, walk.layouts)]
     own = {id(value) for part in parts for value in (part, *part.values())}
     by_id = {id(c): c for c in containers if id(c) not in walk.seen and id(c) not in own}
-    lengths = _compared(dict(zip(by_id, map(len, by_id.values()), strict=True)), earlier)
+    lengths = _compared(by_id.values(), earlier)
     grown = filter(unreachable.is_whole, map(by_id.__getitem__, lengths.grown))
-    first, before = len(walk.tree.parents), dict(zip(earlier.ids, earlier.lengths, strict=True))
-    walk.meet((unnamed, count(), [*generators, *grown]), TOP)
-    for node, container in enumerate(walk.tree.objects[first:], first):
-        walk.tree.note(node).earlier_items = before.get(id(container))
+    before = dict(zip(earlier.ids, earlier.lengths, strict=True))
+    # A sample of what has just been found is enough to blame it, and the job may not last.
+    for node in walk.measure_containers(grown, math.inf if earlier.grown else _FIRST_SIGHT_S):
+        walk.tree.note(node).earlier_items = before.get(id(walk.tree.objects[node]))
+    walk.meet((unnamed, count(), generators), TOP)
     walk.finish()
     walk.absorb(arrays, walk.tree.grow(TOP, Variable._make, UNNAMED))
     walk.finish_graphs()
     return lengths
 
 
-def _compared(now: dict[int, int], earlier: Lengths) -> Lengths:
+def _compared(containers: Collection[Any], earlier: Lengths) -> Lengths:
+    now = dict(zip(map(id, containers), map(unreachable.length_of, containers), strict=True))
     pairs = zip(earlier.ids, earlier.lengths, strict=True)
     gains = {key: gain for key, length in pairs if (gain := now.get(key, 0) - length) > 0}
     # Those that grow again come first, since they have been measured before.

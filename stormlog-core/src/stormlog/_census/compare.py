@@ -51,7 +51,7 @@ class Comparison:
         # Between the last two censuses.
         self.span_s = self.python_blocks_per_s = 0.0
         self.model_bytes_per_s: dict[str, float] = {}
-        # The names that the last census but one did not have.
+        # The names that the last census but one did not have, and whose gain is unknown.
         self.newcomers: list[Node] = []
         self._changes: dict[Node, list[Change]] = {}
         self._carriers: set[tuple[Step, ...]] = set()
@@ -97,11 +97,11 @@ class Comparison:
                 self._carriers.add(tuple(link.step for link in node.path))
         for node in self.newcomers:
             # Its new items are taken to be like the rest, which saves waiting for another census.
-            if node.items and (
-                gained_items := node.items - (node.notes.earlier_items or node.items)
-            ):
-                tally = add({_ITEMS: gained_items}, node.tally, gained_items / node.items)
+            if node.items and (items := node.items - (node.notes.earlier_items or node.items)):
+                per_item = node.per_item or add({}, node.tally, 1 / node.items)
+                tally = add({_ITEMS: items}, per_item, items)
                 changes[node] = [Change(span_s=self.span_s, tally=tally, same_object=True)]
+        self.newcomers = [node for node in self.newcomers if node not in changes]
         self._changes = changes
 
     def is_lasting(self, node: Node) -> bool:

@@ -21,7 +21,7 @@ from stormlog._census.source.keepers import keeper_of
 from stormlog._census.tracing import tracing
 from stormlog._census.tree import Node
 from stormlog._model.observations import Gain, Gathering, Keeper
-from stormlog._model.origins.stacks import library_named, package_of
+from stormlog._model.origins.packages import library_at
 from stormlog._model.records import Library, Location
 from stormlog._process.originals import time
 from stormlog._process.threads import within
@@ -121,8 +121,8 @@ class HolderFacts:
         known.is_read = True
         # To parse takes long, and keeps the GIL.
         safely = partial(read_safely, rest=self._rest, job_waits=self._surveyor.job_waits)
-        if calls:
-            known.keeper = safely(lambda _: keeper_of(calls, names))
+        if seen := _seen_adding(calls):
+            known.keeper = safely(lambda _: keeper_of(seen, calls, names))
         elif location:
             known.gathering = safely(lambda _: gathering_at(location, names[-1] if names else None))
         return bool(known.keeper or known.gathering)
@@ -143,8 +143,8 @@ class HolderFacts:
             known.users_name = known.users_name or holder.name
         if known.users_name:
             holder = attrs.evolve(holder, name=known.users_name, is_users=True)
-        keeper = known.keeper or _unread_keeper(known, is_users=holder.is_users)
-        makers = map(_installed, (group.node.notes.item_package, holder.array_package))
+        keeper = known.keeper or _seen_adding(known.calls) or _owner(known.library_path)
+        makers = map(_installed, (group.node.notes.item_module, holder.array_package))
         return attrs.evolve(
             gain,
             holder=holder,
@@ -155,16 +155,18 @@ class HolderFacts:
         )
 
 
-def _unread_keeper(known: _Known, *, is_users: bool) -> Keeper | None:
-    """The library that was seen to add to it, or else the one whose global leads to it."""
-    for file, line, function in known.calls[:1]:
-        library = library_named(package_of(file) or "", file, line)
-        return Keeper(library=library, function=f"{function}()")
-    first = known.library_path[0] if known.library_path and not is_users else None
-    owner = _installed(first.name.partition(".")[0]) if isinstance(first, Variable) else None
-    return Keeper(library=owner) if owner else None
+def _seen_adding(calls: LibraryCalls) -> Keeper | None:
+    library = library_at(*calls[0][:2]) if calls else None
+    return Keeper(library=library, function=f"{calls[0][2]}()") if library else None
 
 
-def _installed(package: str | None) -> Library | None:
-    file = loaded(package or "", "__file__")
-    return library_named(name) if type(file) is str and (name := package_of(file)) else None
+def _owner(path: Sequence[Step] | None) -> Keeper | None:
+    """The library whose global leads to it."""
+    first = path[0] if path and not naming.is_users(path) else None
+    library = _installed(first.name.rpartition(".")[0]) if isinstance(first, Variable) else None
+    return Keeper(library=library) if library else None
+
+
+def _installed(module: str | None) -> Library | None:
+    file = loaded(module or "", "__file__")
+    return library_at(file) if type(file) is str else None

@@ -42,8 +42,8 @@ _NEVER_MEASURED = (
     *(types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
 )
 _NOTHING = Contents(referents={})
-_LRU_CACHE: type = type(functools.lru_cache(len))
-_cache_info = vars(_LRU_CACHE)["cache_info"]
+LRU_CACHE: type = type(functools.lru_cache(len))
+_cache_info = vars(LRU_CACHE)["cache_info"]
 _PLAIN_NAMES = {
     *vars(builtins),
     *(cls.__name__ for cls in vars(types).values() if type(cls) is type),
@@ -202,7 +202,7 @@ class Layout:
 
     def length(self, obj: Any) -> int:
         """The number of items, or -1 for what is no container."""
-        if self.cls is _LRU_CACHE:
+        if self.cls is LRU_CACHE:
             return int(_cache_info(obj).currsize)
         return int(self.container.__len__(obj)) if self.container else -1
 
@@ -210,7 +210,7 @@ class Layout:
         limit = None
         if self.container is deque:
             limit = vars(deque)["maxlen"].__get__(obj)
-        elif self.cls is _LRU_CACHE:
+        elif self.cls is LRU_CACHE:
             limit = _cache_info(obj).maxsize
         return limit
 
@@ -295,7 +295,7 @@ class Layout:
                 named = type(fields) is tuple and self.container is tuple
                 values = tuple(self.container.__iter__(obj))
                 yield (attribute, fields or (), values) if named else (item, count(), values)
-            elif self.cls is _LRU_CACHE:
+            elif self.cls is LRU_CACHE:
                 yield item, repeat(None), list(chain(*_cache_entries(obj)))
             if self._is_native:
                 yield unnamed, count(), [r for r in self.referents([obj]) if r is not found]
@@ -391,7 +391,7 @@ def _is_member(descriptor: object) -> bool:
 def _has_hidden_referents(cls: type) -> bool:
     """Whether `cls` is written in C, or hides its dict, so that only the collector can open it."""
     namespace = namespace_of(cls)
-    if cls is OrderedDict or cls is _LRU_CACHE or "__slots__" in namespace:
+    if cls is OrderedDict or cls is LRU_CACHE or "__slots__" in namespace:
         return False
     getter = namespace.get("__dict__")
     if getter is not None and type(getter) is not types.GetSetDescriptorType:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from stormlog._census.probes import Probe
 from stormlog._model.origins.calls import Call
-from stormlog._model.origins.stacks import package_of
+from stormlog._model.origins.packages import package_of
 from stormlog._model.records import Location
 from stormlog._model.source import is_user_file, locate
 from stormlog._process.originals import time

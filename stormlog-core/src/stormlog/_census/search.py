@@ -75,6 +75,7 @@ class Searcher:
         self.is_settled = False
         # Something large is new, and only another census can tell if it goes on.
         self.is_curious = False
+        self._has_compared_all = False
 
     def advance(self, rises: Mapping[str, Rise], *, interval_s: float) -> Snapshot:
         """Take the next census, report what it shows, and return it.
@@ -86,7 +87,11 @@ class Searcher:
         if self._censuses == 1:
             return snapshot
         # Not twice running, since a step's temporaries are new each time.
-        self.is_curious = not self.is_curious and any(starmap(self._has_newcomer, rises.items()))
+        has_newcomer = any(starmap(self._has_newcomer, rises.items()))
+        self.is_curious = has_newcomer and not self.is_curious
+        # Garbage has no length, so it takes two wide censuses to see it grow.
+        enough = _WIDE_TO_SETTLE if has_newcomer else _WIDE_TO_COMPARE
+        self._has_compared_all = snapshot.is_wide and self._censuses >= enough
         groups = {device: self._groups(device, rise) for device, rise in rises.items()}
         report = partial(self._report, groups, snapshot)
         report()
@@ -108,7 +113,7 @@ class Searcher:
         )
         if not (explained or self.is_curious or self.is_wide or snapshot.no_copy):
             self.is_wide, self._censuses, self.is_settled = True, 0, False
-            self.take()
+            self.take(only_lengths=True)
         return snapshot
 
     def _learn_about(
@@ -131,10 +136,11 @@ class Searcher:
         found = sum(group.rate(HOST) for group in groups if group.is_placeable)
         found += max(self.comparison.model_bytes_per_s.get(HOST, 0), 0)
         is_a_frameworks = any(node.notes.native for node in snapshot.nodes)
-        if found >= _EXPLAINED * rise.bytes_per_s or is_a_frameworks:
+        is_hidden = any(_hides_its_size(g) and g.members[0].gained_items > 0 for g in groups)
+        if found >= _EXPLAINED * rise.bytes_per_s or is_a_frameworks or is_hidden:
             return False
         if self.is_wide:
-            return self._censuses >= _WIDE_TO_COMPARE
+            return self._has_compared_all
         is_stranded = rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s and not groups
         return self._censuses >= _TO_FIND_SURVIVORS and bool(is_stranded or snapshot.no_copy)
 
@@ -175,9 +181,12 @@ class Searcher:
             raise StoppedError("another growth began")
         self._wait(seconds)
 
-    def take(self, clock: float | None = None) -> Snapshot:
+    def take(self, clock: float | None = None, *, only_lengths: bool = False) -> Snapshot:
         """With a `clock`, such as a count of calls, every rate is for its unit and not a second."""
-        snapshot = self.surveyor.take(self._rest, self.comparison.clues, is_wide=self.is_wide)
+        clues, is_wide = self.comparison.clues, self.is_wide and not only_lengths
+        snapshot = self.surveyor.take(
+            self._rest, clues, is_wide=is_wide, notes_lengths=only_lengths
+        )
         self.comparison.add(snapshot if clock is None else attrs.evolve(snapshot, time_s=clock))
         self._censuses += 1
         return snapshot
@@ -207,7 +216,6 @@ class Searcher:
 
     def _report(self, groups: Mapping[str, list[Group]], snapshot: Snapshot) -> None:
         natives = [naming.holder(node, HOST) for node in snapshot.nodes if node.notes.native]
-        is_wide = snapshot.lengths is not None and self._censuses >= _WIDE_TO_COMPARE
         for device, found in groups.items():
             span_s = found[0].span_s if found else self.comparison.span_s
             self._emit(
@@ -216,7 +224,7 @@ class Searcher:
                     span_s=round(span_s, 3),
                     gains=tuple(self.facts.gain(group, device, span_s) for group in found),
                     natives=tuple(natives[:_MOST_GAINS]) if device == HOST else (),
-                    is_wide=is_wide,
+                    is_wide=self._has_compared_all,
                     is_complete=not snapshot.is_cut,
                     no_copy=snapshot.no_copy,
                     python_blocks_per_s=round(self.comparison.python_blocks_per_s),

@@ -52,8 +52,8 @@ class Notes:
     # the code of tasks.
     shared: tuple[int, int] | None = None
     waits_at: Location | None = None
-    # The package of its newest item's class.
-    item_package: str | None = None
+    # The module of its newest item's class.
+    item_module: str | None = None
     # How long it was at the census before, which did not measure it.
     earlier_items: int | None = None
     # The order of the autograd node that this very array keeps.
@@ -196,7 +196,7 @@ class Tree:
             notes.most_items = layout.most_items(obj)
             for newest in islice(layout.newest_first(obj)[0], 1):
                 notes.item_type = self._layout_of(newest).name
-                notes.item_package = module_of(type(newest)).partition(".")[0]
+                notes.item_module = module_of(type(newest))
         return Node(
             parent=parent,
             step=self._step(node),

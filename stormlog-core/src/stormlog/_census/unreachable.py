@@ -10,6 +10,7 @@ from operator import not_, sub
 from types import GeneratorType
 from typing import Any
 
+from stormlog._census.layouts import LRU_CACHE, cache_store
 from stormlog._model.source import is_user_file
 from stormlog._process.stacks import calling, uninterrupted
 
@@ -55,11 +56,20 @@ def generators_and_containers(objects: list[object]) -> tuple[list[object], list
     # The collector does not list a dict of plain values or NumPy arrays, but it lists its owner.
     for referents in _referents(objects):
         containers += filterfalse(gc.is_tracked, of_types(referents, {id(dict)}))
+    caches = list(of_types(objects, {id(LRU_CACHE)}))
+    # A cache stands for its dict, to which no name leads.
+    stores = set(map(id, map(cache_store, caches)))
+    long = compress(containers, map(_LEAST_ITEMS.__lt__, map(len, containers)))
     generators = of_types(objects, {id(GeneratorType)})
     return (
         [generator for generator in generators if is_user_file(generator.gi_code.co_filename)],
-        list(compress(containers, map(_LEAST_ITEMS.__lt__, map(len, containers)))),
+        [each for each in long if id(each) not in stores]
+        + [cache for cache in caches if length_of(cache) > _LEAST_ITEMS],
     )
+
+
+def length_of(container: Any) -> int:
+    return len(cache_store(container) if type(container) is LRU_CACHE else container)
 
 
 def is_whole(container: Any) -> bool:

@@ -6,16 +6,25 @@ What lies near a name gets a node of its own. The rest is measured in bulk, by C
 import sys
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress, islice
+from itertools import chain, compress, count, islice
 from operator import not_
 from typing import Any
 
 from stormlog._census.arrays import Arrays
-from stormlog._census.layouts import Kind, Layout, Layouts, Step, Table, attribute, module_of
+from stormlog._census.layouts import (
+    Kind,
+    Layout,
+    Layouts,
+    Step,
+    Table,
+    attribute,
+    module_of,
+    unnamed,
+)
 from stormlog._census.object_places import LARGE_BYTES, ObjectPlaces
 from stormlog._census.roots import Root, Roots
 from stormlog._census.safe_read import Limits
-from stormlog._census.tree import TOP, Tree, add
+from stormlog._census.tree import TOP, Tally, Tree, add
 from stormlog._model.inspectors import Inspector
 from stormlog._model.records import HOST
 from stormlog._model.source import is_user_file
@@ -173,9 +182,9 @@ class Walk:
             return self.enters_libraries or module_of(obj) in self._user_modules
         return bool(obj.__closure__) or is_user_file(obj.__code__.co_filename)
 
-    def _count_opaque(self, layout: Layout, node: int, count: int) -> None:
+    def _count_opaque(self, layout: Layout, node: int, objects: int) -> None:
         if layout.is_opaque:
-            self.tree.count(node, HOST, "opaque_objects", count)
+            self.tree.count(node, HOST, "opaque_objects", objects)
             self.tree.note(node).opaque_type = layout.name
 
     def _measure_named(self, obj: object, layout: Layout, node: int) -> None:
@@ -192,9 +201,20 @@ class Walk:
             self._queue.append(node)
         self.absorb(parts, node)
 
-    def _measure_long_containers(self) -> None:
+    def measure_containers(self, containers: Iterable[object], seconds: float) -> range:
+        """In bulk, newest items first, and for at most so long. Returns their nodes."""
+        first, ends_s = len(self.tree.parents), self._ends_s
+        self.meet((unnamed, count(), containers), TOP)
+        self._long += self._queue
+        self._queue.clear()
+        self._ends_s = min(self._limits.clock() + seconds, ends_s)
+        self._measure_long_containers(first_chunk=1)
+        self._ends_s = ends_s
+        return range(first, len(self.tree.parents))
+
+    def _measure_long_containers(self, first_chunk: int = _FIRST_CHUNK) -> None:
         """Each in turn. They share the time only if it may not suffice."""
-        waiting = deque(map(self._measure_long, self._long))
+        waiting = deque(self._measure_long(node, first_chunk) for node in self._long)
         self._long.clear()
         while waiting:
             now_s, sharers = self._limits.clock(), min(len(waiting), _MOST_SHARING_THE_TIME)
@@ -202,19 +222,23 @@ class Walk:
             if any(self._limits.clock() > until_s for _ in chunks):
                 waiting.append(chunks)
 
-    def _measure_long(self, node: int) -> Iterator[None]:
+    def _measure_long(self, node: int, first_chunk: int) -> Iterator[None]:
         """Newest items first, since they show what the next will add. Yields after each chunk."""
         tree, done = self.tree, 0
-        first, per_item = tree.own_tally(node), {}
+        first = tree.own_tally(node)
+        per_item: Tally = {}
         columns = self._layout(node).newest_first(tree.objects[node])
         while done < tree.lengths[node] and not self.is_over():
-            count = min(max(done, _FIRST_CHUNK), _BATCH)
-            self.absorb(list(chain(*(islice(column, count) for column in columns))), node)
-            done += count
-            measured = done - _FIRST_CHUNK or done
+            size = min(max(done, first_chunk), _BATCH)
+            self.absorb(list(chain(*(islice(column, size) for column in columns))), node)
+            # A chunk that was cut short would make the items seem smaller.
+            if node in tree.unfinished and per_item:
+                break
+            done += size
+            measured = done - first_chunk or done
             per_item = add({}, add(tree.own_tally(node), first, -1), 1 / measured)
             # What all the items share falls to the first chunk, so the rest show what one adds.
-            if done == _FIRST_CHUNK:
+            if done == first_chunk:
                 first = tree.own_tally(node)
             yield
         if done < tree.lengths[node] or node in tree.unfinished:

@@ -135,7 +135,16 @@ def _await(pid: int, rest: Callable[[float], object]) -> None:
 
 
 def _has_ended(pid: int) -> bool:
+    with suppress(OSError):
+        # It has no other thread, so the lock that it waits for was copied shut.
+        if b"futex" in read_holding_gil(f"/proc/{pid}/wchan") and _is_a_copy(pid):
+            libc().kill(pid, signal.SIGKILL)
     try:
         return read_holding_gil(f"/proc/{pid}/stat").rpartition(b") ")[2][:1] in b"ZX"
     except OSError:  # it has been reaped, or the job has no descriptor to spare
         return bool(libc().kill(pid, 0))
+
+
+def _is_a_copy(pid: int) -> bool:
+    """It may have been reaped, and its id given to another."""
+    return read_holding_gil(f"/proc/{pid}/comm").strip() == CENSUS_NAME

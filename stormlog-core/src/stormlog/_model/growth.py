@@ -12,7 +12,9 @@ import attrs
 
 from stormlog._base.text import MIB
 
-LEAST_BYTES = 24 * MIB
+LEAST_BYTES, LEAST_SHARE = 24 * MIB, 0.01
+# For a brief look at a job that has run for days, and may go on for days. It needs a holder too.
+LEAST_FAINT_BYTES, LEAST_FAINT_S = 1 * MIB, 5.0
 
 # A job's first steps bring its gradients, its optimizer's state and its workspaces.
 WARM_UP_STEPS = 2
@@ -56,11 +58,13 @@ def find_growth(
     excused: Sequence[bool] = (),
     least_s: float,
     least_bytes: float = LEAST_BYTES,
+    least_share: float = LEAST_SHARE,
 ) -> Growth | None:
     """The longest steady rise that lasts until about the end, if there is one.
 
     `lows` are the lowest readings of evenly spaced windows. A rise into an `excused` window is
-    known to be warm-up, such as an import, and is not counted.
+    known to be warm-up, such as an import, and is not counted. `least_share` is of the level at
+    which it began.
     """
     if len(lows) <= 2 * _PARTS or max(lows) - min(lows) < least_bytes:
         return None
@@ -73,7 +77,11 @@ def find_growth(
         found = [
             growth
             for end in {_top(levels), len(lows) - 1}
-            if (growth := _rise_until(end, times_s, levels, excused, least_s, least_bytes))
+            if (
+                growth := _rise_until(
+                    end, times_s, levels, excused, least_s, least_bytes, least_share
+                )
+            )
             and not _comes_and_goes(growth, lows[end:])
             and _is_borne_out(growth, times_s, lows)
         ]
@@ -167,6 +175,7 @@ def _rise_until(
     excused: Sequence[bool],
     least_s: float,
     least_bytes: float,
+    least_share: float,
 ) -> Growth | None:
     # The floor is the memory that is never given back. Spikes and sawteeth do not lift it.
     floor = list(accumulate(reversed(lows[: end + 1]), min))[::-1]
@@ -181,7 +190,7 @@ def _rise_until(
             continue
         stop = _last_rise(rises, start)
         span_s, total = times_s[stop] - times_s[start], sum(rises[start:stop])
-        if span_s < least_s or total < max(least_bytes, 0.01 * floor[start]):
+        if span_s < least_s or total < max(least_bytes, least_share * floor[start]):
             continue
         # A tail that is long for this rise is a plateau: whatever grew is bounded.
         if times_s[-1] - times_s[stop] > _LONGEST_TAIL * (times_s[-1] - times_s[start]):

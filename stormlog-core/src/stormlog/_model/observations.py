@@ -11,7 +11,7 @@ from stormlog._model.records import HOST, Library, Location
 
 # Of the growth. The job is slower while it is traced, and small blocks take more than their size.
 _LEAST_SHARE, _MOST_TIMES = 0.1, 4
-_TRIFLE_BYTES = 2**23
+_TRIFLE_BYTES, _LEAST_LOST = 2**23, 0.15
 _KEY_VALUE_CACHE = re.compile(
     r"past_key_values|\bpast\b|kv_?cache|\b(k|v|key|value)_cache|cache_[kv]\b|\]\.(keys|values)\b"
 )
@@ -156,7 +156,8 @@ class UnfreedSite:
 
     @property
     def is_lost(self) -> bool:
-        return (self.lost or 0) >= 0.5
+        """Old pointers in freed memory lead to many lost blocks, but a kept one always has one."""
+        return (self.lost or 0) >= _LEAST_LOST
 
 
 @attrs.frozen(kw_only=True)

@@ -1,6 +1,5 @@
 """A report's sentences and table rows, which the terminal and the page share."""
 
-import ntpath
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from stormlog._analysis.ranks.names import ranks_named
 from stormlog._analysis.report import Report, fatal_peak
 from stormlog._analysis.retention import WorkerPool
 from stormlog._base.text import counted, duration, size
+from stormlog._model.origins.packages import path_in_package
 from stormlog._model.records import HOST, Finding, Location, Process
 from stormlog._reports import peaks
 
@@ -21,7 +21,7 @@ PROGRAM_HEADINGS = ("Compiled program", "Defined at", ">Compiled", ">Compile tim
 
 ALL_CLEAR = "No memory problem found"
 
-_PROGRAMS_SHOWN = 30
+_PROGRAMS_SHOWN, _CALLS_SHOWN = 30, 5
 _STATUS = {
     "completed": "completed in",
     "failed": "failed after",
@@ -101,6 +101,7 @@ def details(finding: Finding) -> list[Detail]:
         ("candidate" if "missing" in finding.evidence else "held by", finding.holder),
         *_lines(finding),
         ("library", _library(finding)),
+        ("calls", " < ".join(finding.evidence.get("native_calls", ())[:_CALLS_SHOWN])),
         ("request", finding.evidence.get("requested_for") if finding.kind == "oom" else None),
         ("why", finding.why),
         ("not known", finding.evidence.get("missing")),
@@ -113,8 +114,8 @@ def details(finding: Finding) -> list[Detail]:
 def _library(finding: Finding) -> str | None:
     if not (library := finding.library):
         return None
-    file = ntpath.basename(library.file or "")
-    place = f", {file}:{library.line}" if library.line else f", {file}" * bool(file)
+    place = f", {path_in_package(library.file)}" if library.file else ""
+    place += f":{library.line}" if library.line else ""
     keeper = finding.evidence.get("keeper") or finding.evidence.get("growth", {}).get("keeper")
     if not keeper:
         return f"made by {library}{place}"

@@ -223,6 +223,7 @@ def _attributes(obj: object) -> dict[str, Any]:
 
 
 def _leaf_buffers(torch: Any, node: Any) -> list[Buffer]:
-    leaf = node.variable
+    # A node that only raises an error, as a compiled function's may, has no number either.
+    leaf = getattr(node, "variable", None)
     # Every step's graph ends in the same parameters, which the model holds anyway.
-    return [] if is_parameter(torch, leaf) else list(_read(torch, leaf).buffers)
+    return [] if leaf is None or is_parameter(torch, leaf) else list(_read(torch, leaf).buffers)

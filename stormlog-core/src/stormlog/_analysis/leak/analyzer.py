@@ -25,16 +25,18 @@ from stormlog._analysis.timelines.hardware import hardware_of
 from stormlog._base.text import MIB, size
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
-from stormlog._model.growth import STEPS_OF_A_TREND, WARM_UP_STEPS, Growth
-from stormlog._model.observations import Forecast, Gathering, key_value_caches
+from stormlog._model.growth import LEAST_FAINT_S, STEPS_OF_A_TREND, WARM_UP_STEPS, Growth
+from stormlog._model.observations import Forecast, Gathering, Search, key_value_caches
 from stormlog._model.peak import PeakTraced
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Finding, Process, Severity
 
+_DEATHS, _UNFINISHED = ("oom", "killed"), ("running", "incomplete")
 _LEAST_S = 2.5
 # When the job died, even a short last climb is worth telling.
 _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
+_MUCH_IN_A_DAY_BYTES = 1024 * MIB
 # A rise this brief spans few teeth, and may be no more than one of them.
 _BRIEF_S = 12.0
 _LEAST_AFTERMATH_S, _AFTER_LOADING_S = 0.5, 1.0
@@ -44,41 +46,64 @@ _ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE
 
 
 def findings_in(recording: Recording) -> list[Finding]:
-    died = ending_of(recording).status in ("oom", "killed")
-    return _one_per_pool(f for p in recording.processes for f in _leaks(recording, p, died))
+    status = ending_of(recording).status
+    return _one_per_pool(f for p in recording.processes for f in _leaks(recording, p, status))
 
 
-def _leaks(recording: Recording, process: Process, died: bool) -> Iterator[Finding]:
-    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
-    last_s = _last_step_s(recording, process)
-    least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
-    steps = recording.timeline(series_names.STEPS, process=process)
+def _leaks(recording: Recording, process: Process, status: str | None) -> Iterator[Finding]:
     passes = recording.timeline(series_names.PASS_AGE, process=process)
     for candidates in _candidates(recording, process):
         for timeline in (between_passes(candidate, passes) for candidate in candidates):
-            growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
-            ends_in_death, earlier = died, _until_the_last_step(timeline, last_s, end_s, excused)
-            # A small last climb, as when the job saves, must not hide it.
-            if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
-                growth, ends_in_death = earlier, False
-            if growth and (
-                is_one_steps(timeline, growth, steps, end_s)
-                or is_the_first_steps(timeline, growth, steps)
-                or _may_be_start_up(recording, process, growth)
-            ):
-                growth = None
+            growth, died = _plain_growth(recording, process, timeline, status in _DEATHS)
             found = explain(recording, process, timeline, growth) if growth else []
-            # A heap may creep for a few steps too, so those count only if they have a holder.
-            slow = growth_of_slow_steps(timeline, steps)
-            held = explain(recording, process, timeline, slow) if slow else []
-            is_told = growth and slow and growth.bytes > slow.bytes and found[0].is_held
-            if held and held[0].is_held and not is_told:
-                growth, found, ends_in_death = slow, held, died
+            # A heap may creep for a while too, so these count only if something holds them.
+            for weak in _weak_growths(recording, process, timeline, status):
+                is_told = growth and growth.bytes >= weak.bytes and found[0].is_held
+                if not is_told and (held := explain(recording, process, timeline, weak))[0].is_held:
+                    growth, found, died = weak, held, status in _DEATHS
             # That series is read rarely, and any other growth would have shown in a better one.
             is_rare = timeline.series.name == series_names.PRIVATE
             if growth and (not is_rare or found[0].cause == "copy_on_write"):
-                yield from _findings(recording, process, timeline, growth, found, ends_in_death)
+                yield from _findings(recording, process, timeline, growth, found, died)
                 break
+
+
+def _plain_growth(
+    recording: Recording, process: Process, timeline: Timeline, died: bool
+) -> tuple[Growth | None, bool]:
+    """That which the timeline shows by itself, and whether it ended in the job's death."""
+    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
+    least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
+    growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
+    earlier = _until_the_last_step(timeline, _last_step_s(recording, process), end_s, excused)
+    # A small last climb, as when the job saves, must not hide it.
+    if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
+        growth, died = earlier, False
+    steps = recording.timeline(series_names.STEPS, process=process)
+    is_harmless = growth and (
+        is_one_steps(timeline, growth, steps, end_s)
+        or is_the_first_steps(timeline, growth, steps)
+        or _may_be_start_up(recording, process, growth)
+    )
+    return None if is_harmless else growth, died
+
+
+def _weak_growths(
+    recording: Recording, process: Process, timeline: Timeline, status: str | None
+) -> Iterator[Growth]:
+    """Of a few slow steps, and a faint one in a brief look at a job that goes on."""
+    if not recording.events(Search, process=process):
+        return
+    steps = recording.timeline(series_names.STEPS, process=process)
+    if slow := growth_of_slow_steps(timeline, steps):
+        yield slow
+    if status in _UNFINISHED:
+        end_s, excused = recording.duration_s, warm_ups(recording, process)
+        faint = growth_of(
+            timeline, end_s=end_s, warm_ups=excused, least_s=LEAST_FAINT_S, may_be_faint=True
+        )
+        if faint and not is_one_steps(timeline, faint, steps, end_s):
+            yield faint
 
 
 def _findings(
@@ -232,7 +257,7 @@ def _finding(
             evidence["forecast"] = {name: getattr(forecast, name) for name in fields}
     return Finding(
         kind="leak",
-        severity="low" if bounded else _severity(growth, timeline, explanation, died),
+        severity="low" if bounded else _severity(recording, growth, timeline, explanation, died),
         title=f"{what} of {_rate(growth, per_step)} on {device}, {size(growth.bytes)} in all",
         cause=explanation.cause,
         why=explanation.why,
@@ -280,7 +305,9 @@ def _rate(growth: Growth, per_step: float | None) -> str:
     return f"{size(growth.bytes_per_s * 3600)} an hour"
 
 
-def _severity(growth: Growth, timeline: Timeline, explanation: Explanation, died: bool) -> Severity:
+def _severity(
+    recording: Recording, growth: Growth, timeline: Timeline, explanation: Explanation, died: bool
+) -> Severity:
     share = growth.bytes / max(growth.start_bytes, 1)
     if died and share >= 0.05:
         return "high"
@@ -292,6 +319,9 @@ def _severity(growth: Growth, timeline: Timeline, explanation: Explanation, died
     if share >= 0.25 and growth.bytes >= 128 * MIB:
         return "high"
     matters = share >= 0.05 or growth.bytes >= 256 * MIB or growth.bytes_per_s >= MIB
+    # Of a job that goes on, the recording has only a part.
+    goes_on = explanation.is_held and ending_of(recording).status in _UNFINISHED
+    matters |= goes_on and growth.bytes_per_s >= _MUCH_IN_A_DAY_BYTES / 86_400
     return "medium" if matters else "low"
 
 

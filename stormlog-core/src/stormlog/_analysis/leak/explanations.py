@@ -32,7 +32,10 @@ class Explanation:
 
     @property
     def is_held(self) -> bool:
-        return self.gain is not None and self.cause != "allocator_retention"
+        """Whether something was seen to keep the memory."""
+        is_traced = self.cause == "native" and "unfreed_bytes" in self.evidence
+        is_stranded = "heap_free_bytes" in self.evidence
+        return (self.gain is not None or is_traced) and not is_stranded
 
     def full_advice(self, advisor: Advisor) -> str:
         is_unnamed = self.gain and self.holder is None and self.cause in ("container", "native")

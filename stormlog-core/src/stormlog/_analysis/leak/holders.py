@@ -187,9 +187,9 @@ def _library_advice(holder: Holder, keeper: Keeper) -> str:
         )
     clear = f" {holder.name}.cache_clear() empties it." if holder.type == _LRU_CACHE else ""
     if holder.most_items:
-        return f"It is {library.name}'s, and will level off.{clear}"
+        return f"It belongs to {library.name}, and will level off.{clear}"
     if not keeper.is_read:
-        return f"It is {library.name}'s. Look there for a call or a setting that frees it.{clear}"
+        return f"Look for a call or a setting of {library.name} that frees it.{clear}"
     if clear:
         fact = "Its cache has no limit"
     elif keeper.inner_releases:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from stormlog._model import series_names
 from stormlog._model.growth import (
     LEAST_BYTES,
+    LEAST_FAINT_BYTES,
+    LEAST_SHARE,
     MOST_SLOW_STEPS,
     SLOW_STEP_S,
     STEPS_OF_A_TREND,
@@ -27,7 +29,12 @@ _LEAST_JITTERS = 5
 
 
 def growth_of(
-    timeline: Timeline, *, end_s: float, warm_ups: Sequence[tuple[float, float]], least_s: float
+    timeline: Timeline,
+    *,
+    end_s: float,
+    warm_ups: Sequence[tuple[float, float]],
+    least_s: float,
+    may_be_faint: bool = False,
 ) -> Growth | None:
     """Look at the whole run, then ever closer at its end, where a leak may have only just begun."""
     start_s = float(timeline.times_s[0])
@@ -44,7 +51,14 @@ def growth_of(
             for index in range(first, last + 1):
                 excused[index] = True
         # In a long view, a rise that only just registers may be the last of many teeth.
-        growth = find_growth(times_s, lows, excused=excused, least_s=max(least_s, span_s / 8))
+        growth = find_growth(
+            times_s,
+            lows,
+            excused=excused,
+            least_s=max(least_s, span_s / 8),
+            least_bytes=LEAST_FAINT_BYTES if may_be_faint else LEAST_BYTES,
+            least_share=0 if may_be_faint else LEAST_SHARE,
+        )
         if growth:
             warm_s = max((end for _, end in warm_ups if end <= growth.start_s), default=start_s)
             return (

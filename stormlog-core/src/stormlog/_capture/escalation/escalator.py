@@ -75,6 +75,7 @@ class Escalator:
         origins: Callable[[], Origins | None],
         *,
         forked: bool,
+        is_attached: bool = False,
     ) -> None:
         self._sampler, self._plugins = sampler, inspectors
         self._least_rise = _LEAST_NEW_HIGH_IN_A_FORK_BYTES if forked else _LEAST_NEW_HIGH_BYTES
@@ -89,7 +90,7 @@ class Escalator:
         forecaster = Forecaster(
             sampler.emit, sampler.capacities, Headroom(), self._notes, sampler.seen
         )
-        self._follower = GrowthFollower(forecaster)
+        self._follower = GrowthFollower(forecaster, is_attached=is_attached)
         self._modules: float | None = None
         self._imported_s = 0.0
         # The last search could not be made.

@@ -1,7 +1,9 @@
 """Follow each device's memory while the job runs, and say which of them keep growing."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import attrs
 
@@ -32,10 +34,10 @@ _SURE_STEPS = 1.5
 
 
 class GrowthFollower:
-    def __init__(self, forecaster: Forecaster) -> None:
+    def __init__(self, forecaster: Forecaster, *, is_attached: bool = False) -> None:
         self._forecaster = forecaster
-        self._histories: dict[str, History] = {}
-        self._by_step: dict[str, StepHistory] = {}
+        self._histories: dict[str, History] = defaultdict(partial(History, is_keen=is_attached))
+        self._by_step: dict[str, StepHistory] = defaultdict(StepHistory)
         # The devices whose growth only their slow steps show.
         self._tentative: set[str] = set()
         self._trends = {name: History(finds_growth=False) for name in _TRENDS}
@@ -73,8 +75,7 @@ class GrowthFollower:
             levels = {d: min(level, self._levels.get(d, level)) for d, level in levels.items()}
         self._levels = dict(levels)
         for device, level in levels.items():
-            history = self._histories.get(device) or self._histories.setdefault(device, History())
-            history.add(now_s, level, excused=importing and device == HOST)
+            self._histories[device].add(now_s, level, excused=importing and device == HOST)
             if growth := self._growth(now_s, device, level):
                 growing[device] = growth
             else:
@@ -101,7 +102,7 @@ class GrowthFollower:
     def _growth(self, now_s: float, device: str, level: float) -> Growth | None:
         growth, by_step = self._histories[device].growth(now_s), None
         if self._steps:
-            history = self._by_step.get(device) or self._by_step.setdefault(device, StepHistory())
+            history = self._by_step[device]
             history.add(level)
             by_step = history.growth if now_s < self._stepped_s + 2 * self.step_s else None
         self._tentative.discard(device)

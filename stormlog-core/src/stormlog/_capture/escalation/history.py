@@ -3,17 +3,34 @@
 import math
 from collections import deque
 from itertools import pairwise
+from typing import NamedTuple
 
 from stormlog._base.text import MIB
-from stormlog._model.growth import MOST_SLOW_STEPS, Growth, find_growth, growth_by_step
+from stormlog._model.growth import (
+    LEAST_FAINT_BYTES,
+    LEAST_FAINT_S,
+    LEAST_SHARE,
+    MOST_SLOW_STEPS,
+    Growth,
+    find_growth,
+    growth_by_step,
+)
 
 _FINEST_S = 0.1
 _SCALES = 8
 _ZOOM = 4
 _WINDOWS = 64
+
+
+class _Least(NamedTuple):
+    seconds: float
+    bytes: float
+    share: float
+
+
 # Keener than the analyzer: to look costs little, and there may be no later chance.
-_LEAST_S = 0.9
-_LEAST_BYTES = 12 * MIB
+_USUAL = _Least(0.9, 12 * MIB, LEAST_SHARE)
+_FAINT = _Least(LEAST_FAINT_S / 2, LEAST_FAINT_BYTES / 2, 0)
 
 
 class _Scale:
@@ -41,17 +58,18 @@ class _Scale:
         self._rates.clear()
         return low, was_excused
 
-    def look(self) -> None:
+    def look(self, least: _Least) -> None:
         self.growth = None
-        if self.lows[-1] - min(self.lows) >= _LEAST_BYTES:
+        if self.lows[-1] - min(self.lows) >= least.bytes:
             # A rise shows in the lows one window after it happened.
             marks = pairwise([False, *self.excused])
             self.growth = find_growth(
                 list(self.times_s),
                 list(self.lows),
                 excused=list(map(any, marks)),
-                least_s=_LEAST_S,
-                least_bytes=_LEAST_BYTES,
+                least_s=least.seconds,
+                least_bytes=least.bytes,
+                least_share=least.share,
             )
 
     def rate(self, start_s: float) -> float:
@@ -81,11 +99,12 @@ class StepHistory:
         self._ends_s.append(time_s)
         self._floors.append(self._low)
         self._low = math.inf
-        self.growth = growth_by_step(list(self._ends_s), list(self._floors), _LEAST_BYTES / 2)
+        self.growth = growth_by_step(list(self._ends_s), list(self._floors), _USUAL.bytes / 2)
 
 
 class History:
-    def __init__(self, *, finds_growth: bool = True) -> None:
+    def __init__(self, *, finds_growth: bool = True, is_keen: bool = False) -> None:
+        self._least = _FAINT if is_keen else _USUAL
         # Each is made when it is first reached, which in a brief recording most never are.
         self._scales: list[_Scale] = []
         self._finds_growth, self._has_growth = finds_growth, False
@@ -100,7 +119,7 @@ class History:
                 break
             value, excused = closed
             if self._finds_growth:
-                scale.look()
+                scale.look(self._least)
                 self._has_growth = scale.growth is not None or (
                     self._has_growth and any(other.growth for other in self._scales)
                 )

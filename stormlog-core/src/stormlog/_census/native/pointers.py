@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from stormlog._process.host.pages import resident_bytes
 from stormlog._process.host.process import read_whole, status_number
+from stormlog._process.libc import libc
 from stormlog._process.originals import os, time
 from stormlog._process.raw_memory import WORD, read_bytes, read_words
 
@@ -36,6 +37,8 @@ def lost_among(blocks: Sequence[Block], longest_s: float) -> set[Block] | None:
 
     None if the process is too large to search in time.
     """
+    # Free pages are full of old pointers.
+    libc().malloc_trim(0)
     search, deadline_s = _Search(blocks), time.monotonic() + longest_s
     for start, end in search.places() if blocks else ():
         if time.monotonic() > deadline_s:

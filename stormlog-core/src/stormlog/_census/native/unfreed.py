@@ -15,7 +15,8 @@ from stormlog._census.safe_read import Rest
 from stormlog._frozen import frozen
 from stormlog._model.observations import Unfreed, UnfreedSite
 from stormlog._model.origins.calls import Call
-from stormlog._model.origins.stacks import made_by, package_of
+from stormlog._model.origins.packages import package_of
+from stormlog._model.origins.stacks import made_by
 from stormlog._model.recording import grouped
 from stormlog._model.source import is_own_file, is_user_file
 from stormlog._process.host.heap import unreadable_reason
@@ -76,8 +77,7 @@ def _sites(capture: bytes, *, seeks_pointers: bool) -> tuple[UnfreedSite, ...]:
 
     stacks.sort(key=lambda stack: -stack.bytes)
     by_line = grouped((stack for stack in stacks[:_MOST_STACKS] if stack.bytes), _line_of)
-    largest = sorted(by_line.values(), key=_bytes, reverse=True)
-    largest = [alike for alike in largest if _bytes(alike) >= _bytes(largest[0]) / 10][:_MOST_SITES]
+    largest = sorted(by_line.values(), key=_bytes, reverse=True)[:_MOST_SITES]
     natives = NativeStacks(capture, (alike[0].record for alike in largest))
     sites = (_site(alike, natives, knows_lost=lost is not None) for alike in largest)
     return tuple(filter(None, sites))

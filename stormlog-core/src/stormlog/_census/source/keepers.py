@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stormlog._census.lines import LibraryCalls
 from stormlog._census.source.syntax import Function, around, name_of, parsed
 from stormlog._model.observations import Keeper
-from stormlog._model.origins.stacks import library_named, package_of
+from stormlog._model.origins.packages import package_of, path_in_package
 
 _REMOVING = {"clear", "discard", "pop", "popitem", "popleft", "remove"}
 _NEW_CONTAINERS = {"OrderedDict", "defaultdict", "deque", "dict", "list", "set"}
@@ -25,17 +25,15 @@ class _Defined(NamedTuple):
     def __str__(self) -> str:
         if self.cls:
             return self.cls + ("()" if self.node.name == "__init__" else f".{self.node.name}()")
-        path = self.file[self.file.rindex("-packages") + len("-packages/") : -len(".py")]
+        path = path_in_package(self.file).removesuffix(".py")
         module = path.replace("\\", ".").replace("/", ".").removesuffix(".__init__")
         return f"{module}.{self.node.name}()"
 
 
-def keeper_of(calls: LibraryCalls, names: Collection[str]) -> Keeper:
+def keeper_of(seen: Keeper, calls: LibraryCalls, names: Collection[str]) -> Keeper:
     """`names` are the attributes, keys and variables that lead to the holder."""
-    file, line, function = calls[0]
-    package = package_of(file) or ""
-    library, trees = library_named(package, file, line or None), cache(parsed)
-    own = [(each, at) for each, at, _ in calls if package_of(each) == package]
+    (file, line, _), trees = calls[0], cache(parsed)
+    own = [(each, at) for each, at, _ in calls if package_of(each) == seen.library.name]
     defined = {each: list(_definitions(each, trees(each))) for each, _ in own}
     running = [
         each
@@ -44,7 +42,7 @@ def keeper_of(calls: LibraryCalls, names: Collection[str]) -> Keeper:
         if each.node.lineno <= at <= (each.node.end_lineno or 0)
     ]
     if not running:
-        return Keeper(library=library, function=function)
+        return seen
     adder, entry, statements = running[0], running[-1], list(around(trees(file), line))
     used = {*names}.intersection(map(name_of, ast.walk(statements[-1])))
     # What the line does not mention may be any other container.
@@ -60,7 +58,7 @@ def keeper_of(calls: LibraryCalls, names: Collection[str]) -> Keeper:
         e for e in everything if e.node.name == "__init__" and e.cls in (entry.cls, adder.cls)
     )
     return Keeper(
-        library=library,
+        library=seen.library,
         function=str(adder),
         setting=next(_settings(statements, line, [entry, *makers]), None),
         releases=tuple(dict.fromkeys(map(str, offered)))[:_MOST_NAMED],

@@ -57,7 +57,7 @@ def without_holder(searcher: Searcher, device: str) -> Explanation:
     if free_threading.IS_FREE_THREADED:
         return explanations.of_unknown(None, free_threading.REASON, had_recorder=True)
     latest = searcher.comparison.latest
-    if latest and latest.lengths and not latest.is_cut:
+    if latest and latest.is_wide and not latest.is_cut:
         return native.of_native_code()
     partial = Search(device=device, no_copy=latest.no_copy if latest else None)
     return explanations.of_unknown(partial, None, had_recorder=True)

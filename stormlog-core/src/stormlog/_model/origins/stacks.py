@@ -3,25 +3,20 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache, lru_cache
 from itertools import takewhile
 from typing import Any
 
 import attrs
 
-from stormlog._base.lazy import loaded
 from stormlog._model.origins import activities
 from stormlog._model.origins.calls import Frame, Sources, callee
 from stormlog._model.origins.modules import is_entry, module_in
+from stormlog._model.origins.packages import package_of, version_of
 from stormlog._model.peak import PartRole, PeakPart
 from stormlog._model.records import Library, Location
 from stormlog._model.source import is_own_file, is_user_file, lines_of, locate
-from stormlog._process.originals import os
 from stormlog._process.stacks import callers
 
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](\w+)")
-_DISTRIBUTION = re.compile(r"(\w+)-(.+)\.dist-info")
 # They allocate on behalf of whoever calls them. With each, the names that it is imported under.
 ARRAY_LIBRARIES = {"torch", "F", "jax", "jaxlib", "jnp", "tensorflow", "tf", "numpy", "np"}
 _PLUMBING = re.compile(
@@ -51,28 +46,11 @@ class Machine:
     locate: Callable[[str, int, str | None], Location] = lambda file, line, function: Location(
         file=file, line=line, function=function
     )
-    version_of: Callable[[str], str | None] = lambda package: None
+    # Of the package that has this file.
+    version_of: Callable[[str], str | None] = lambda file: None
 
 
-def _version_of(package: str) -> str | None:
-    version = loaded(package, "__version__")
-    if issubclass(type(version), str):
-        return str.__str__(version)
-    file = loaded(package, "__file__")
-    installed = _INSTALLED.match(file) if type(file) is str else None
-    return _installed_in(file[: installed.start(1)]).get(package.lower()) if installed else None
-
-
-@cache
-def _installed_in(folder: str) -> dict[str, str]:
-    """Many packages look their version up only when asked, and no code of theirs may run."""
-    with suppress(OSError):
-        found = filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder)))
-        return {each[1].lower(): each[2] for each in found}
-    return {}
-
-
-HERE = Machine(is_users=is_user_file, sources=lines_of, locate=locate, version_of=_version_of)
+HERE = Machine(is_users=is_user_file, sources=lines_of, locate=locate, version_of=version_of)
 
 
 def made_by(frames: Iterable[Sequence[Any]], machine: Machine = HERE) -> PeakPart:
@@ -114,18 +92,8 @@ def is_importing(files: Iterable[str], machine: Machine = HERE) -> bool:
     return any(file.startswith(_IMPORTING) for file in called)
 
 
-@lru_cache(maxsize=16384)
-def package_of(file: str) -> str | None:
-    """The installed package that has this file, by the name under which it is imported."""
-    return installed[1] if (installed := _INSTALLED.match(file)) else None
-
-
 def _package(frame: Frame) -> str | None:
     return package_of(frame.file)
-
-
-def library_named(package: str, file: str | None = None, line: int | None = None) -> Library:
-    return Library(name=package, version=_version_of(package), file=file, line=line)
 
 
 def _role(stack: Sequence[Frame], *, makes_arrays: bool) -> PartRole:
@@ -138,7 +106,7 @@ def _role(stack: Sequence[Frame], *, makes_arrays: bool) -> PartRole:
 def _library(called: Sequence[Frame], machine: Machine) -> Library | None:
     for frame in sorted(called, key=lambda frame: _package(frame) in ARRAY_LIBRARIES):
         if name := _package(frame):
-            version = machine.version_of(name)
+            version = machine.version_of(frame.file)
             return Library(name=name, version=version, file=frame.file, line=frame.line or None)
     return None
 

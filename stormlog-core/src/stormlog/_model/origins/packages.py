@@ -1,0 +1,50 @@
+"""Tell which installed package a file belongs to, without running any of its code."""
+
+import re
+from contextlib import suppress
+from functools import lru_cache
+
+from stormlog._base.lazy import loaded
+from stormlog._model.records import Library
+from stormlog._process.originals import open, os
+
+_INSTALLED = re.compile(r"(.*[/\\](?:site|dist)-packages[/\\])(\w+)")
+_DISTRIBUTION = re.compile(r"(\w+)-(.+)\.dist-info")
+
+
+@lru_cache(maxsize=16384)
+def package_of(file: str) -> str | None:
+    """The name under which it is imported."""
+    return installed[2] if (installed := _INSTALLED.match(file)) else None
+
+
+def path_in_package(file: str) -> str:
+    """From the package's own folder on: "matplotlib/pyplot.py"."""
+    return file[installed.end(1) :] if (installed := _INSTALLED.match(file)) else file
+
+
+def version_of(file: str) -> str | None:
+    version = loaded(package_of(file) or "", "__version__")
+    return str.__str__(version) if issubclass(type(version), str) else _installed_version(file)
+
+
+@lru_cache(maxsize=1024)
+def _installed_version(file: str) -> str | None:
+    """Several distributions may share one package, so it is that whose record lists the file."""
+    if installed := _INSTALLED.match(file):
+        folder, package = installed.groups()
+        entry = os.fsencode(path_in_package(file).replace(os.sep, "/")) + b","
+        with suppress(OSError):
+            for found in filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder))):
+                if package.lower().strip("_") in found[1].lower():
+                    with open(f"{folder}{found[0]}/RECORD", "rb") as record:
+                        if entry in record.read():
+                            return found[2]
+    return None
+
+
+def library_at(file: str, line: int | None = None) -> Library | None:
+    """With no line, it names no file either."""
+    if not (name := package_of(file)):
+        return None
+    return Library(name=name, version=version_of(file), file=file if line else None, line=line)

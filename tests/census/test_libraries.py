@@ -1,0 +1,180 @@
+"""Holders inside libraries, tasks that never end, and data that is gathered on purpose."""
+
+import asyncio
+import importlib
+import itertools
+import sys
+import time
+
+import attrs
+import pytest
+from censuses import Censuses, small_heap
+
+from stormlog._analysis.leak.holders import of_gain
+from stormlog._census.search import Searcher
+from stormlog._census.source.gathering import gathering_at
+from stormlog._model.records import Location
+from support import write_job
+
+pytestmark = pytest.mark.usefixtures("without_the_other_tests")
+
+LIBRARY = """
+    import functools
+
+    class Registry:
+        plots = {}
+
+        @classmethod
+        def enter(cls, plot):
+            cls.plots[id(plot)] = plot  # plots
+
+        @classmethod
+        def leave(cls, plot):
+            del cls.plots[id(plot)]
+
+    def plot():
+        Registry.enter(bytearray(50_000))
+
+    def close(plot):
+        Registry.leave(plot)
+
+    _sessions = []
+
+    def _forget(session):
+        _sessions.remove(session)
+
+    def connect():
+        _sessions.append(bytearray(50_000))  # _sessions
+
+    @functools.cache
+    def _compiled(key):
+        return bytearray(50_000)
+
+    def match(key):
+        return _compiled(key)  # _compiled
+
+    class Runner:
+        def __init__(self):
+            self._outputs, self.log = [], []
+
+        def run(self, work, keep_outputs=True):
+            self._keep_outputs = keep_outputs
+            self._step(work)
+
+        def _step(self, work):
+            output = work()
+            if self._keep_outputs:
+                self._outputs.append(output)  # _outputs
+"""
+
+
+@pytest.fixture
+def acme(tmp_path, monkeypatch):
+    site = tmp_path / "site-packages"
+    (site / "acme-1.4.dist-info").mkdir(parents=True)
+    (site / "acme-1.4.dist-info" / "RECORD").write_text("acme.py,,\n")
+    write_job(site, LIBRARY, "acme.py")
+    monkeypatch.syspath_prepend(site)
+    with small_heap():
+        yield importlib.import_module("acme")
+    del sys.modules["acme"]
+
+
+def searched(step, *, wide=True):
+    """The explanation of the holder that gains most."""
+    searcher = Searcher(attrs.evolve(Censuses().surveyor, job_waits=True), time.sleep, print)
+    searcher.is_wide, facts = wide, searcher.facts
+    for only_lengths in (True, False):
+        for _ in range(12):
+            step()
+        searcher.take(only_lengths=only_lengths)
+    censuses = Censuses()
+    censuses.comparison = searcher.comparison
+    group = censuses.groups()[0]
+    facts.find_name(group)
+    facts.find_lines([group], itertools.repeat(step, 6), 60, 60)
+    facts.read_source(group)
+    return of_gain(facts.gain(group, "host", group.span_s))
+
+
+def kept_at(found):
+    with open(found.library.file) as file:
+        return file.readlines()[found.library.line - 1].rpartition("# ")[2].strip()
+
+
+def test_a_librarys_registry_gets_the_call_that_frees_it(acme):
+    found = searched(lambda: acme.plot())
+    assert found.holder == "acme.Registry.plots"
+    assert "acme.plot()" in found.location.source
+    assert (str(found.library), kept_at(found)) == ("acme 1.4", "plots")
+    assert found.advice.startswith("Call acme.close() ")
+
+
+def test_a_library_that_keeps_outputs_gets_the_argument_that_stops_it(acme):
+    runner = acme.Runner()
+    found = searched(lambda: runner.run(lambda: bytearray(50_000)), wide=False)
+    assert kept_at(found) == "_outputs"
+    assert found.advice == "Pass keep_outputs=False to Runner.run()."
+
+
+def test_what_only_a_library_can_free_looks_like_its_bug(acme):
+    found = searched(lambda: acme.connect())
+    assert (found.holder, kept_at(found)) == ("acme._sessions", "_sessions")
+    assert "acme._forget()" in found.advice
+    assert "bug in acme 1.4" in found.advice
+
+
+def test_a_librarys_cache_is_named_and_is_not_the_users_to_rewrite(acme):
+    keys = itertools.count()
+    found = searched(lambda: acme.match(next(keys)))
+    assert (found.holder, kept_at(found)) == ("acme._compiled", "_compiled")
+    assert "acme._compiled.cache_clear()" in found.advice
+    assert "maxsize" not in found.advice
+
+
+def test_what_the_user_adds_to_a_librarys_object_is_not_blamed_on_the_library(acme):
+    runner = acme.Runner()
+    found = searched(lambda: runner.log.append(bytearray(50_000)), wide=False)
+    assert found.library is None
+    assert "acme" not in found.advice
+
+
+def test_tasks_that_never_end_get_the_line_that_starts_them():
+    async def wait_for(closed, result):
+        await closed.wait()
+
+    async def serve():
+        closed, tasks = asyncio.Event(), set()
+
+        def handle():
+            tasks.add(asyncio.create_task(wait_for(closed, bytearray(50_000))))
+
+        for _ in range(10):
+            handle()
+        await asyncio.sleep(0)
+        return searched(handle, wide=False)
+
+    found = asyncio.run(serve())
+    assert found.holder.startswith("tasks in ")
+    assert found.holder.endswith("wait_for()")
+    assert "create_task" in found.location.source
+    assert "34 tasks" in found.why
+    assert "cancel" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("loop", "after", "expected"),
+    [
+        ("for path in paths: kept.append(pd.read_csv(path))", "pd.concat(kept)", "read_csv"),
+        ("for p in ps:\n a = np.load(p)\n kept[p] = a['x'] / 255", "train(kept)", "load"),
+        ("for p in ps: kept.append(np.asarray(Image.open(p).convert()))", "f(kept)", "open"),
+        ("for p in ps:\n a = np.load(p)\n kept.append(model(a))", "np.stack(kept)", "computed"),
+        ("for path in paths: kept.append(np.load(path))", "print(len(kept))", None),
+        ("for path in paths: kept.append(np.load(path))", "done()", None),
+        ("while True: kept.append(np.load(get()))", "np.stack(kept)", None),
+    ],
+)
+def test_the_source_shows_whether_a_loop_gathers_data(tmp_path, loop, after, expected):
+    path = write_job(tmp_path, f"kept = []\n{loop}\n{after}\n")
+    found = gathering_at(Location(file=str(path), line=2 + loop.count("\n")), "kept")
+    assert (found and (found.read_by or "computed")) == expected

@@ -1,0 +1,87 @@
+"""Windows of allocations: what they find, and that they leave the job as it was."""
+
+import sys
+
+import pytest
+
+from stormlog._census.native.symbols import plain_name
+from stormlog._model.observations import UnfreedSite
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="memray is used only on Linux")
+
+
+def is_lost(site):
+    return UnfreedSite(bytes=site["bytes"], blocks=site["blocks"], lost=site["lost"]).is_lost
+
+
+@pytest.fixture(scope="module")
+def outcomes(outcomes_of):
+    return outcomes_of("native_scenes.py")
+
+
+@pytest.fixture
+def site_at(outcomes):
+    def site_at(text):
+        sites = outcomes["four lines"]
+        return next((s for s in sites if s["location"] and text in s["location"]["source"]), None)
+
+    return site_at
+
+
+@needs_linux
+def test_a_lost_array_gets_its_line_its_library_and_its_native_function(site_at):
+    site = site_at("np.ones(5000)")
+    assert site["bytes"] == pytest.approx(200 * 40_000, rel=0.3)
+    assert site["library"]["name"] == "numpy"
+    assert site["library"]["file"].endswith(".so")
+    assert "array_empty" in site["calls"]
+    assert is_lost(site)
+
+
+@needs_linux
+def test_lost_blocks_are_told_from_those_that_a_table_keeps(site_at):
+    assert is_lost(site_at("malloc(3000)"))
+    assert site_at("malloc(2000)")["lost"] == 0
+
+
+@needs_linux
+def test_the_collectors_own_links_do_not_keep_a_lost_list(site_at):
+    assert is_lost(site_at("[None] * 200"))
+
+
+@needs_linux
+def test_what_is_freed_again_is_not_named(site_at):
+    assert site_at("100_000") is None
+
+
+@needs_linux
+def test_the_jobs_profiler_goes_on(outcomes):
+    assert outcomes["profiler"] == [True, "the job runs a profiler of its own"]
+
+
+@needs_linux
+def test_a_window_leaves_nothing_in_the_job_or_its_fork(outcomes):
+    left = [outcomes[name] for name in ("fork", "modules", "profilers", "stderr")]
+    assert left == [[0], [], [], ""]
+
+
+@needs_linux
+def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
+    assert "greenlet" in outcomes["greenlet"]
+    assert ("resize()" in outcomes["resize"]) == (sys.version_info < (3, 12))
+
+
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [
+        ("array_empty", "array_empty"),
+        ("void ns::run<true, ns::t<int> >(ns::tensor const&) const", "ns::run"),
+        ("(anonymous namespace)::grow(int) [clone .cold]", "grow"),
+        ("decode.constprop.0", "decode"),
+        ("krate::Model::merge::h80e5df1d0c82dc44", "krate::Model::merge"),
+        ("_$LT$krate..Bpe$u20$as$u20$krate..Model$GT$::run::h4c8f60b324a04035", "krate::Bpe::run"),
+        ("<unknown>", None),
+    ],
+)
+def test_a_native_function_is_named_without_its_types(symbol, name):
+    assert plain_name(symbol) == name
