@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--batch", type=int, default=2)
+parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--leak", action="store_true")
 args = parser.parse_args()
 
-MODEL = "distilbert/distilgpt2"
 TOKENS = 48
 
 
@@ -32,8 +32,8 @@ def batches(tokenizer):
 def train():
     random.seed(0)
     torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL).train()
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     history = []
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, run_job
+from support import KERAS_EXTRAS, ROOT, run_job, without
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.py"))
 
@@ -15,7 +15,8 @@ def test_the_case_gets_its_verdict(case, tmp_path):
     source = case.read_text()
     kind, *pairs = re.search(r"# expect: (.*)", source)[1].split()
     wanted = dict(pair.split("=") for pair in pairs)
-    run = run_job(tmp_path, source, env={"PYTHONPATH": str(ROOT / "tests")})
+    env = without(*KERAS_EXTRAS) if "keras" in source else {"PYTHONPATH": str(ROOT / "tests")}
+    run = run_job(tmp_path, source, env=env)
     if kind == "healthy":
         assert run.alarms == []
         assert "at this rate" not in run.process.stderr

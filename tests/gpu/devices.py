@@ -9,7 +9,7 @@ import sys
 import pytest
 import simulated_gpu
 
-from support import ROOT
+from support import LONG, ROOT
 
 _PROBES = {
     "torch": "import torch; torch.zeros(1, device='cuda')",
@@ -34,6 +34,12 @@ def finds_a_gpu(framework):
         return False
     # Asked in a child, so that this process holds none of the GPU.
     return framework is None or _succeeds(sys.executable, "-c", _PROBES[framework])
+
+
+long_if_simulated = pytest.mark.skipif(
+    not (LONG or finds_a_gpu(None)),
+    reason="needs a real GPU or STORMLOG_LONG_TESTS=1: cheaper tests simulate the same",
+)
 
 
 def is_real(variables):

@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from gpu.devices import gpu_for
+from gpu.devices import gpu_for, long_if_simulated
 
 from stormlog._analysis.ledger.ledger import ledgers_of
 from support import MIB, run_job
@@ -114,6 +114,7 @@ def test_the_ledger_agrees_with_nvml_within_one_percent(job, framework, neighbou
     assert run.alarms == []
 
 
+@long_if_simulated
 def test_a_leak_that_fills_the_gpu_is_one_story(job):
     source = """
         history = []
@@ -147,12 +148,14 @@ def test_fragmentation_is_told_from_a_full_gpu(job, framework):
         assert pickle.loads(snapshot.read_bytes())["segments"]
 
 
+@long_if_simulated
 def test_a_request_above_the_gpus_size_is_too_large(job):
     run = job("block(2 * memory().total)")
     oom = run.report["findings"][0]
     assert (oom["cause"], oom["device"]) == ("request_too_large", "cuda:0")
 
 
+@long_if_simulated
 def test_a_second_process_is_blamed_for_what_it_holds(job, neighbour):
     taken = neighbour(leaving=0.3)
     run = job("await_readings()\nblock(memory().total / 2)", XLA_PYTHON_CLIENT_PREALLOCATE="false")
@@ -161,6 +164,7 @@ def test_a_second_process_is_blamed_for_what_it_holds(job, neighbour):
     assert oom["evidence"]["other_processes_bytes"] >= 0.99 * taken
 
 
+@long_if_simulated
 def test_a_search_for_the_batch_size_is_no_failure(job):
     source = """
         size = 4 * memory().total

@@ -4,7 +4,7 @@ import json
 import socket
 
 import pytest
-from gpu.devices import gpu_for, is_real, require
+from gpu.devices import gpu_for, is_real, long_if_simulated, require
 
 from stormlog._analysis.advice import Advisor
 from stormlog._analysis.ledger.ledger import ledgers_of
@@ -80,6 +80,7 @@ def test_nvml_and_pytorch_agree_on_the_gpus_uuid(training):
     assert [use["name"] for use in run.report["devices"]] == ["cuda:0", "host"]
 
 
+@long_if_simulated
 def test_a_job_that_has_not_used_cuda_stays_uninitialised_and_can_still_fork(tmp_path, cuda):
     source = """
         import os, torch

@@ -5,11 +5,12 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+from long_tests import long_case
 
 from support import LONG, ROOT
 
 
-@pytest.mark.parametrize("options", [[], ["--torch"]], ids=["plain", "torch"])
+@pytest.mark.parametrize("options", [[], long_case(["--torch"])], ids=["plain", "torch"])
 def test_output_and_exit_code_are_those_of_the_bare_job(options):
     if options and not find_spec("torch"):
         pytest.skip("torch is not installed")

@@ -1,16 +1,26 @@
 """Each example trains under `stormlog run` as it does alone, and its planted leak is found."""
 
+import json
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from long_tests import long_case
 
 from support import KERAS_EXTRAS, ROOT, Run, analysis, cli, without, write_job
 
-# The fine-tuning example fetches its model on first use.
+# The fine-tuning example fetches its own model on first use.
 TIMEOUT_S = 600
-STEPS = {"train_numpy.py": 400, "train_jax.py": 400, "train_keras.py": 400, "finetune_gpt2.py": 20}
+# Each script with its steps. A step of distilgpt2 takes seconds, so a small GPT-2 stands in for it.
+EXAMPLES = {
+    "numpy": ("train_numpy.py", 400),
+    "jax": ("train_jax.py", 400),
+    "keras": ("train_keras.py", 400),
+    "small_gpt2": ("finetune_gpt2.py", 240),
+    "distilgpt2": ("finetune_gpt2.py", 20),
+}
 LEAKS = {
     "train_numpy.py": ("probes in train()", "view"),
     "train_jax.py": ("history in train()", "container"),
@@ -23,7 +33,7 @@ ON_ONE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREA
 QUICKER = {
     "train_keras.py": without(*KERAS_EXTRAS),
     # Without huge pages, much of each step goes on faulting its gradients in again.
-    "finetune_gpt2.py": {"THP_MEM_ALLOC_ENABLE": "1"},
+    "finetune_gpt2.py": {"THP_MEM_ALLOC_ENABLE": "1"} | without("scipy", "accelerate"),
 }
 
 # It runs the example in its own process, since two runs never have quite the same peak.
@@ -45,12 +55,35 @@ KERNEL_PEAK = """
 """
 
 
-@pytest.fixture(scope="module", params=STEPS)
-def example(request):
+def small_gpt2(folder):
+    """Transformers draws the weights that the file lacks, from the example's seed."""
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", *letters])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    sizes = {"vocab_size": 6144, "n_positions": 64, "n_embd": 64, "n_layer": 2, "n_head": 2}
+    config = {"model_type": "gpt2", "bos_token_id": 0, "eos_token_id": 0, **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({"ln_f.bias": np.zeros(64, "float32")}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(
+    scope="module", params=["numpy", "small_gpt2", *map(long_case, ("jax", "keras", "distilgpt2"))]
+)
+def example(request, tmp_path_factory):
+    script, steps = EXAMPLES[request.param]
+    options = []
+    if request.param == "small_gpt2":
+        options = ["--model", small_gpt2(tmp_path_factory.mktemp("model"))]
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ON_ONE_CPU.items():
             patch.setenv(name, value)
-        yield [ROOT / "examples" / request.param, "--steps", str(STEPS[request.param])]
+        yield [ROOT / "examples" / script, *options, "--steps", str(steps)]
 
 
 @pytest.fixture(scope="module")

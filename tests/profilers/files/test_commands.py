@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from long_tests import long_case
 from profilers.classes.apart import CORE_ALONE
 from profilers.classes.own_process import FLAGS, check_files, has_samples
 from profilers.files.made import monitored, run, saved
@@ -212,7 +213,7 @@ def test_a_long_job_is_followed_without_losing_a_sample(tmp_path):
     assert sum(event.allocator_change_bytes for event in samples) == levels[-1] - levels[0]
 
 
-@pytest.mark.parametrize("framework", ["tf", "jax", "torch"])
+@pytest.mark.parametrize("framework", ["jax", long_case("tf"), long_case("torch")])
 def test_the_scenario_finds_what_holds_its_leak(framework, tmp_path):
     module = f"examples.scenarios.{framework}_end_to_end_scenario"
     command = [sys.executable, "-m", module, "--output-dir", tmp_path]
