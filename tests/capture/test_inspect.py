@@ -168,6 +168,8 @@ def test_a_frame_has_its_columns_and_index():
     frame["kind"] = pd.Categorical.from_codes(np.zeros(rows, "i1"), ["a"])
     frame["me@example.com"] = frame["price"]
     frame.index = np.arange(rows) ** 2
+    # Before pandas 3, the assignment made a copy.
+    is_shared = np.shares_memory(frame.iloc[:, 0].to_numpy(), frame.iloc[:, 4].to_numpy())
     holder = look("frame")
     assert holder.shape == (rows, 5)
     assert mebibytes(holder) == {
@@ -176,7 +178,7 @@ def test_a_frame_has_its_columns_and_index():
         "frame['Unit Cost']": 1,
         "frame.index": 1,
         "frame['kind']": 0,
-        "frame[#4]": 0,
+        "frame[#4]": 0 if is_shared else 1,
     }
     assert holder.own_bytes < MIB / 8
     assert (holder.children[0].dtype, holder.children[0].shape) == ("object", (rows,))
