@@ -8,7 +8,7 @@ import stormlog
 from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._model.observations import Gain, Gathering, Holder, Search, Unfreed, UnfreedSite
 from stormlog._reports.words import details
-from stormlog.plugin import Advice, Library, Location, Series
+from stormlog.plugin import Accumulation, Advice, Library, Location, Series
 from stormlog.testing import RecordingBuilder
 from support import MIB
 
@@ -85,6 +85,20 @@ def test_a_cache_that_strands_the_heap_is_told_from_plain_retention(tmp_path, ca
     site = unfreed(bytes=MIB // 8, calls=calls)
     (leak,) = findings_of(tmp_path, 100 + 4 * SECONDS, NARROW, site, **heap)
     assert (leak.cause, leak.location, leak.library) == (cause, LINE, ACME)
+
+
+@pytest.mark.parametrize(("library", "subject"), [("acme", "parse"), ("numpy", "data cache")])
+def test_a_frameworks_cache_is_not_blamed_for_another_librarys_leak(tmp_path, library, subject):
+    cache = Accumulation(what="data cache", advice="Drop it.", fills_itself=True)
+    site = unfreed(library=Library(name=library))
+    (leak,) = findings_of(tmp_path, 100 + 4 * SECONDS, cache, WIDE, site)
+    assert leak.subject == subject
+
+
+def test_a_trifle_of_garbage_does_not_outweigh_lost_blocks(tmp_path):
+    search = gained(80, 10, 0.1, opaque_objects=2, holder={"garbage": True})
+    (leak,) = findings_of(tmp_path, 100 + 4 * SECONDS, search, unfreed(lost=1.0))
+    assert leak.cause == "native"
 
 
 def test_advice_for_native_code_is_only_that_of_the_library_and_function_seen(tmp_path):

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -53,6 +54,42 @@ def four_lines(number):
     np.ones(100_000).sum()
 
 
+def after_a_while(step):
+    """As in a real leak, the blocks no longer fill holes to which old pointers lead."""
+    traced(id)
+    for number in [*range(STEPS)] * 3:
+        step(number)
+    return traced(step)
+
+
+def in_mid_window(work):
+    results = []
+    traced(lambda number: number == 1 and results.append(work()))
+    return results[0]
+
+
+def is_open_after_importing_tracemalloc():
+    __import__("tracemalloc")
+    return bool(own_profilers)
+
+
+def has_a_profiler_after_a_callback():
+    sys.setprofile(None)
+    ctypes.CFUNCTYPE(None)(lambda: None)()
+    own = ctypes.pythonapi.PyThreadState_Get
+    own.restype = ctypes.c_size_t
+    return own() in [state for state, *_ in window._profile_functions()]
+
+
+def opens_a_loaded_library_by_name():
+    """A copy of the system's is loaded first, as a framework loads its own CUDA libraries."""
+    with open("/proc/self/maps") as maps:
+        libc = next(line.split()[-1] for line in maps if "/libc.so" in line)
+    with tempfile.TemporaryDirectory() as folder:
+        own = ctypes.CDLL(shutil.copy(os.path.join(os.path.dirname(libc), "libanl.so.1"), folder))
+        return in_mid_window(lambda: ctypes.CDLL("libanl.so.1")._handle == own._handle)
+
+
 def profiler(*event):
     pass
 
@@ -64,16 +101,10 @@ def with_a_profiler_from_the_middle():
     return kept, refusal
 
 
-def with_a_fork():
-    def step(number):
-        if number == 1:
-            if not (child := os.fork()):
-                os._exit(len(window._profile_functions()))
-            codes.append(os.waitpid(child, 0)[1])
-
-    codes = []
-    traced(step)
-    return codes
+def profilers_in_a_fork():
+    if not (child := os.fork()):
+        os._exit(len(window._profile_functions()))
+    return os.waitpid(child, 0)[1]
 
 
 def beside(name, module):
@@ -97,11 +128,14 @@ with tempfile.TemporaryFile() as errors:
     os.dup2(errors.fileno(), 2)
     try:
         outcomes = {
-            "four lines": traced(four_lines),
+            "four lines": after_a_while(four_lines),
             "profiler": with_a_profiler_from_the_middle(),
-            "fork": with_a_fork(),
+            "fork": in_mid_window(profilers_in_a_fork),
+            "callback": in_mid_window(has_a_profiler_after_a_callback),
+            "library": opens_a_loaded_library_by_name(),
             "greenlet": beside("greenlet", types.ModuleType("greenlet")),
             "resize": beside_a_resize(),
+            "tracemalloc": in_mid_window(is_open_after_importing_tracemalloc),
             "modules": [name for name in sys.modules if name.startswith("memray")],
             "profilers": window._profile_functions(),
         }

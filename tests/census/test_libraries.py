@@ -4,12 +4,15 @@ import asyncio
 import importlib
 import itertools
 import sys
+import threading
 import time
+from contextlib import closing
 
 import attrs
 import pytest
 from censuses import Censuses, small_heap
 
+import stormlog
 from stormlog._analysis.leak.holders import of_gain
 from stormlog._census.search import Searcher
 from stormlog._census.source.gathering import gathering_at
@@ -52,6 +55,20 @@ LIBRARY = """
 
     def match(key):
         return _compiled(key)  # _compiled
+
+    class Meter:
+        def __init__(self):
+            self.values = []
+
+        def update(self, value):
+            self.values.append(value)
+            self.undo = self.values.remove
+
+        def annotate(self):
+            self.undo = self.values.remove
+
+        def reset(self):
+            setattr(self, "values", [])
 
     class Runner:
         def __init__(self):
@@ -139,6 +156,39 @@ def test_what_the_user_adds_to_a_librarys_object_is_not_blamed_on_the_library(ac
     assert "acme" not in found.advice
 
 
+def test_an_owners_reset_is_named_and_a_method_that_only_mentions_removal_is_not(acme):
+    meter = acme.Meter()
+    found = searched(lambda: meter.update(bytearray(50_000)), wide=False)
+    assert found.advice.startswith("Call meter.reset() ")
+
+
+def test_what_pythons_own_modules_keep_is_not_the_users_to_clear():
+    with closing(asyncio.new_event_loop()) as loop:
+        found = searched(lambda: loop.call_later(60, id, bytearray(50_000)), wide=False)
+    assert found.advice.startswith("Python's asyncio keeps ")
+    assert found.library is None
+
+
+def test_threads_that_never_end_get_the_line_that_starts_them():
+    def beat(payload):
+        stop.wait()
+
+    def connect():
+        threading.Thread(target=beat, args=[bytearray(50_000)]).start()
+
+    stop = threading.Event()
+    try:
+        for _ in range(30):
+            connect()
+        found = searched(connect, wide=False)
+    finally:
+        stop.set()
+    assert found.holder.startswith("threads running ")
+    assert "threading.Thread(" in found.location.source
+    assert "54 threads" in found.why
+    assert found.gain.bytes == pytest.approx(12 * 50_000, rel=0.2)
+
+
 def test_tasks_that_never_end_get_the_line_that_starts_them():
     async def wait_for(closed, result):
         await closed.wait()
@@ -152,10 +202,13 @@ def test_tasks_that_never_end_get_the_line_that_starts_them():
         for _ in range(10):
             handle()
         await asyncio.sleep(0)
-        return searched(handle, wide=False)
+        found = searched(handle, wide=False)
+        return found, stormlog.inspect(found.holder).holder
 
-    found = asyncio.run(serve())
-    assert found.holder.startswith("tasks in ")
+    found, inside = asyncio.run(serve())
+    assert inside.items >= 34
+    assert inside.children[0].bytes >= 50_000
+    assert found.holder.startswith("tasks running ")
     assert found.holder.endswith("wait_for()")
     assert "create_task" in found.location.source
     assert "34 tasks" in found.why
@@ -171,6 +224,7 @@ def test_tasks_that_never_end_get_the_line_that_starts_them():
         ("for p in ps:\n a = np.load(p)\n kept.append(model(a))", "np.stack(kept)", "computed"),
         ("for path in paths: kept.append(np.load(path))", "print(len(kept))", None),
         ("for path in paths: kept.append(np.load(path))", "done()", None),
+        ("for step in steps: kept.append(advance())", "save(kept[-1])", None),
         ("while True: kept.append(np.load(get()))", "np.stack(kept)", None),
     ],
 )
@@ -178,3 +232,9 @@ def test_the_source_shows_whether_a_loop_gathers_data(tmp_path, loop, after, exp
     path = write_job(tmp_path, f"kept = []\n{loop}\n{after}\n")
     found = gathering_at(Location(file=str(path), line=2 + loop.count("\n")), "kept")
     assert (found and (found.read_by or "computed")) == expected
+
+
+def test_a_data_set_that_reads_its_files_as_it_is_built_needs_no_use_beside_it(tmp_path):
+    source = "def __init__(self, paths):\n for path in paths:\n  self.kept.append(Image.open(path))"
+    found = gathering_at(Location(file=str(write_job(tmp_path, source)), line=3), "kept")
+    assert found.read_by == "open"

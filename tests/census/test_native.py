@@ -62,7 +62,22 @@ def test_the_jobs_profiler_goes_on(outcomes):
 @needs_linux
 def test_a_window_leaves_nothing_in_the_job_or_its_fork(outcomes):
     left = [outcomes[name] for name in ("fork", "modules", "profilers", "stderr")]
-    assert left == [[0], [], [], ""]
+    assert left == [0, [], [], ""]
+
+
+@needs_linux
+def test_a_library_that_is_loaded_is_not_loaded_again_from_elsewhere(outcomes):
+    assert outcomes["library"] is True
+
+
+@needs_linux
+def test_a_callback_does_not_bring_the_profile_function_back(outcomes):
+    assert outcomes["callback"] is False
+
+
+@needs_linux
+def test_a_window_ends_before_the_job_can_start_a_rival(outcomes):
+    assert outcomes["tracemalloc"] is False
 
 
 @needs_linux

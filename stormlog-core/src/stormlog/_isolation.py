@@ -34,6 +34,8 @@ _OURS = _STANDARD | _DEPENDENCIES
 _PRIVATE = {"stormlog", "cattrs", "exceptiongroup"}
 # These work only while they are in `sys.modules`, so they stay if a plugin imports them.
 _SOUGHT_BY_NAME = {"dataclasses", "threading", "typing", "warnings"}
+# A window of allocations must be over before the job can use one of these.
+_UPSET_BY_MEMRAY = {"greenlet", "memray", "_tracemalloc"}
 _NO_PATCH = "EXCEPTIONGROUP_NO_PATCH"
 _LIBRARY = os.path.dirname(getattr(os, "__file__", ""))
 _HOME = os.path.dirname(os.path.dirname(__file__))
@@ -393,6 +395,8 @@ class _Finder:
             return None
         if name.startswith("stormlog."):
             return _own_spec(name, path)
+        if name in _UPSET_BY_MEMRAY and not _is_own_thread():
+            getattr(sys.modules.get("stormlog._process.interpreter"), "end_profiling", bool)()
         if loading := _loading:
             loading.searched(name)
         if not _has_job or (loading and loading.is_ours()):

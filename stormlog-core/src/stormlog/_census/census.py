@@ -17,11 +17,11 @@ from stormlog._base.errors import StoppedError
 from stormlog._census import unreachable
 from stormlog._census.layouts import Kind, Step, Variable, unnamed
 from stormlog._census.parts import Claim, Found, Origins, found_by_origin
-from stormlog._census.roots import Roots, running_frames
+from stormlog._census.roots import Roots
 from stormlog._census.safe_read import LONGEST_S, Limits, Rest, read_safely
-from stormlog._census.tasks import Tasks, waiting_tasks
 from stormlog._census.tree import TOP, Node
 from stormlog._census.unused import unused_in
+from stormlog._census.waiting import Waiting, waiting_in_the_job
 from stormlog._census.walk import Walk
 from stormlog._model.contents import part_role
 from stormlog._model.error_text import harmless_description
@@ -158,15 +158,16 @@ def _take(
 ) -> Snapshot:
     time_s, blocks = time.monotonic(), sys.getallocatedblocks()
     walk = Walk(roots, surveyor.inspectors, limits, is_wide=is_wide)
-    tasks = list(waiting_tasks(running_frames())) if limits.lists_all else []
+    waiting = list(waiting_in_the_job()) if limits.lists_all else []
     # Set aside until every other name has had what it leads to.
-    hidden = {id(each) for alike in tasks for each in (*alike.coroutines, *alike.tasks)}
-    walk.seen |= hidden
+    roots.set_aside = {id(each) for alike in waiting for each in (*alike.items, *alike.owners)}
+    walk.seen |= roots.set_aside
     for group in (roots.of_the_user, roots.of_library_frames):
         walk.start_at(group())
         walk.finish(clues.carriers)
-    walk.seen -= hidden
-    _count_tasks(walk, tasks)
+    walk.seen -= roots.set_aside
+    roots.set_aside = set()
+    _count_waiting(walk, waiting)
     walk.finish_graphs()
     lengths = None
     if is_wide and not walk.is_over():
@@ -202,14 +203,14 @@ def _take(
     )
 
 
-def _count_tasks(walk: Walk, tasks: Sequence[Tasks]) -> None:
-    for alike in tasks:
-        node = len(walk.tree.parents)
-        walk.meet((Variable._make, [alike.name], [alike.coroutines]), TOP)
+def _count_waiting(walk: Walk, waiting: list[Waiting]) -> None:
+    while waiting:
+        alike, node = waiting.pop(), len(walk.tree.parents)
+        walk.meet((Variable._make, [alike.name], [alike.items]), TOP)
         notes = walk.tree.note(node)
-        notes.shared, notes.waits_at = (id(alike.code), id(types.CodeType)), alike.waits_at
+        notes.shared, notes.waits_at = (id(alike.shared), id(type(alike.shared))), alike.waits_at
         walk.finish()
-        walk.absorb(alike.tasks, node)
+        walk.absorb(alike.owners, node)
 
 
 def _stacks(walk: Walk, surveyor: Surveyor, limits: Limits) -> dict[Any, Any]:

@@ -21,8 +21,9 @@ from stormlog._census.source.keepers import keeper_of
 from stormlog._census.tracing import tracing
 from stormlog._census.tree import Node
 from stormlog._model.observations import Gain, Gathering, Keeper
-from stormlog._model.origins.packages import library_at
+from stormlog._model.origins.packages import library_at, standard_module_of
 from stormlog._model.records import Library, Location
+from stormlog._model.source import STANDARD_LIBRARY
 from stormlog._process.originals import time
 from stormlog._process.threads import within
 
@@ -121,9 +122,9 @@ class HolderFacts:
         known.is_read = True
         # To parse takes long, and keeps the GIL.
         safely = partial(read_safely, rest=self._rest, job_waits=self._surveyor.job_waits)
-        if seen := _seen_adding(calls):
+        if (seen := _seen_adding(calls)) and not seen.is_standard:
             known.keeper = safely(lambda _: keeper_of(seen, calls, names))
-        elif location:
+        elif location and not seen:
             known.gathering = safely(lambda _: gathering_at(location, names[-1] if names else None))
         return bool(known.keeper or known.gathering)
 
@@ -145,19 +146,38 @@ class HolderFacts:
             holder = attrs.evolve(holder, name=known.users_name, is_users=True)
         keeper = known.keeper or _seen_adding(known.calls) or _owner(known.library_path)
         makers = map(_installed, (group.node.notes.item_module, holder.array_package))
+        maker = next(filter(None, makers), None)
         return attrs.evolve(
             gain,
             holder=holder,
             location=known.location,
-            library=keeper.library if keeper else next(filter(None, makers), None),
+            library=keeper.library if keeper and not keeper.is_standard else maker,
             keeper=keeper,
+            resetter=_resetter(group) if keeper else None,
             gathering=known.gathering,
         )
 
 
 def _seen_adding(calls: LibraryCalls) -> Keeper | None:
-    library = library_at(*calls[0][:2]) if calls else None
-    return Keeper(library=library, function=f"{calls[0][2]}()") if library else None
+    """Where a package has had Python's own modules do it, that package keeps it."""
+    for file, line, function in calls:
+        if library := library_at(file, line):
+            return Keeper(library=library, function=f"{function}()")
+    for file, line, function in calls[:1]:
+        name, path = standard_module_of(file) or "", file.removeprefix(STANDARD_LIBRARY)
+        library = Library(name=name, file=path, line=line)
+        return Keeper(library=library, function=f"{function}()", is_standard=True)
+    return None
+
+
+def _resetter(group: Group) -> str | None:
+    """That of the nearest object on the way to the holder."""
+    for index, node in reversed(list(enumerate(group.node.path[:-1]))):
+        owner = naming.spell(group.steps[: index + 1]) if node.notes.resetter else None
+        if owner and naming.is_users(group.steps[: index + 1]):
+            path, _, scope = owner.partition(" ")
+            return f"{path}.{node.notes.resetter}() {scope}".strip()
+    return None
 
 
 def _owner(path: Sequence[Step] | None) -> Keeper | None:

@@ -41,6 +41,7 @@ _NEVER_MEASURED = (
     *(types.ModuleType, types.CodeType, types.NoneType, bool, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
 )
+_RESETTERS = ("reset", "reset_state", "reset_mock", "clear")
 _NOTHING = Contents(referents={})
 LRU_CACHE: type = type(functools.lru_cache(len))
 _cache_info = vars(LRU_CACHE)["cache_info"]
@@ -182,6 +183,12 @@ class Layout:
         if cls is types.FunctionType:
             return Kind.FUNCTION
         return Kind.OBJECT if _flags_of(cls) & _HAS_GC else Kind.LEAF
+
+    @functools.cached_property
+    def resetter(self) -> str | None:
+        """A method that promises by its name to let go of what an instance has gathered."""
+        spaces = [] if self.container or self.kind is Kind.CLASS else mro_of(self.cls)
+        return next((n for n in _RESETTERS for base in spaces if n in namespace_of(base)), None)
 
     def contents(self, obj: object) -> Contents:
         """What the class's inspector says that this instance holds."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from stormlog._census.probes import Probe
 from stormlog._model.origins.calls import Call
-from stormlog._model.origins.packages import package_of
+from stormlog._model.origins.packages import package_of, standard_module_of
 from stormlog._model.records import Location
 from stormlog._model.source import is_user_file, locate
 from stormlog._process.originals import time
@@ -56,7 +56,9 @@ class LineWatch:
     def is_named_in(self, code: CodeType) -> bool:
         names = self._names
         is_named = not (names.isdisjoint(code.co_names) and names.isdisjoint(code.co_freevars))
-        return is_named and package_of(code.co_filename) is not None
+        return is_named and bool(
+            package_of(code.co_filename) or standard_module_of(code.co_filename)
+        )
 
     def see(self, frame: FrameType, is_leaving: bool | None = None) -> None:
         self.spent_s += _EVENT_S

@@ -15,6 +15,7 @@ from stormlog._census.layouts import ANY_ITEM, Layouts, Table, Variable, module_
 from stormlog._census.members import THROUGH, Members, Named
 from stormlog._census.roots import Root, Roots
 from stormlog._census.safe_read import Limits
+from stormlog._census.waiting import PLURALS, waiting_in_the_job
 from stormlog._model.looks import GARBAGE_NAME
 
 _ITEM = re.compile(
@@ -99,6 +100,8 @@ class Lookup:
             return
         yield self.variables_of_the_user()
         yield _of_roots(roots.of_library_frames())
+        if path.startswith(PLURALS) and self._limits.lists_all:
+            yield [Named(*alike.name[:2], alike.items) for alike in waiting_in_the_job()]
         if THROUGH in scope:
             yield self._inside(scope.partition(THROUGH)[2])
             return

@@ -27,6 +27,8 @@ class Roots:
     def __init__(self, unwound: Sequence[types.FrameType] = ()) -> None:
         # The frames of an exception's traceback, which no longer run.
         self._unwound = unwound
+        # The ids of frames whose variables are to be reached in another way.
+        self.set_aside: set[int] = set()
         # Every module's globals, by the module's name. Walks enter them here or not at all.
         self.namespaces: dict[str, dict[str, Any]] = {
             name: globals_of(module)
@@ -42,7 +44,8 @@ class Roots:
         return file.endswith(".py") and is_user_file(file)
 
     def _frames(self) -> list[types.FrameType]:
-        return list(dict.fromkeys([*running_frames(), *self._unwound]))
+        frames = dict.fromkeys([*running_frames(), *self._unwound])
+        return [frame for frame in frames if id(frame) not in self.set_aside]
 
     def frames_of_the_user(self) -> list[types.FrameType]:
         return [frame for frame in self._frames() if is_user_file(frame.f_code.co_filename)]

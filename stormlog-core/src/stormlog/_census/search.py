@@ -13,7 +13,7 @@ import attrs
 from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
 from stormlog._census import naming
-from stormlog._census.census import Snapshot, Surveyor
+from stormlog._census.census import GARBAGE, Snapshot, Surveyor
 from stormlog._census.compare import Comparison, Suspect
 from stormlog._census.holder_facts import HolderFacts
 from stormlog._census.naming import Group
@@ -135,9 +135,9 @@ class Searcher:
             return False
         found = sum(group.rate(HOST) for group in groups if group.is_placeable)
         found += max(self.comparison.model_bytes_per_s.get(HOST, 0), 0)
-        is_a_frameworks = any(node.notes.native for node in snapshot.nodes)
-        is_hidden = any(_hides_its_size(g) and g.members[0].gained_items > 0 for g in groups)
-        if found >= _EXPLAINED * rise.bytes_per_s or is_a_frameworks or is_hidden:
+        filling = (g for g in groups if g.members[0].gained_items > 0 and g.steps[0] != GARBAGE)
+        is_hidden = any(map(_hides_its_size, filling))
+        if found >= _EXPLAINED * rise.bytes_per_s or is_hidden:
             return False
         if self.is_wide:
             return self._has_compared_all

@@ -48,12 +48,13 @@ class Notes:
     # The package of one of the arrays in it.
     array_package: str | None = None
     native: str | None = None
-    # The ids of an object that each new item refers to, and of its type: the class of garbage, or
-    # the code of tasks.
+    # The ids of an object that each new item refers to, and of its type: the class of garbage or
+    # of threads, or the code of tasks.
     shared: tuple[int, int] | None = None
     waits_at: Location | None = None
     # The module of its newest item's class.
     item_module: str | None = None
+    resetter: str | None = None
     # How long it was at the census before, which did not measure it.
     earlier_items: int | None = None
     # The order of the autograd node that this very array keeps.
@@ -192,6 +193,7 @@ class Tree:
     def _node(self, node: int, parent: Node | None, is_partial: bool) -> Node:
         obj, layout, length = self.objects[node], self.layouts[node], self.lengths[node]
         notes = self.notes.get(node) or Notes()
+        notes.resetter = layout.resetter if layout else None
         if layout and length > 1:
             notes.most_items = layout.most_items(obj)
             for newest in islice(layout.newest_first(obj)[0], 1):
@@ -200,8 +202,8 @@ class Tree:
         return Node(
             parent=parent,
             step=self._step(node),
-            # The list of tasks is made anew for each census.
-            identity=notes.shared[0] if notes.waits_at and notes.shared else id(obj) * bool(layout),
+            # A list of tasks or threads is made anew for each census.
+            identity=hash(self._step(node)) if notes.waits_at else id(obj) * bool(layout),
             type=layout.name if layout else "",
             is_array=bool(layout and layout.kind is Kind.MEASURED),
             items=length if length >= 0 else None,

@@ -11,7 +11,7 @@ from stormlog._model.records import HOST, Library, Location
 
 # Of the growth. The job is slower while it is traced, and small blocks take more than their size.
 _LEAST_SHARE, _MOST_TIMES = 0.1, 4
-_TRIFLE_BYTES, _LEAST_LOST = 2**23, 0.15
+_TRIFLE_BYTES, _LEAST_LOST = 2**23, 0.1
 _KEY_VALUE_CACHE = re.compile(
     r"past_key_values|\bpast\b|kv_?cache|\b(k|v|key|value)_cache|cache_[kv]\b|\]\.(keys|values)\b"
 )
@@ -52,7 +52,7 @@ class Holder:
     garbage: bool = False
     # The `what` of the Accumulation that it is.
     native: str | None = None
-    # If its items are asyncio's tasks that have not ended, where most of them wait.
+    # If its items are tasks or threads that have not ended, where most of them wait.
     waits_at: Location | None = None
 
 
@@ -62,6 +62,8 @@ class Keeper:
 
     library: Library
     function: str | None = None
+    # It is a module of Python's own.
+    is_standard: bool = False
     # The argument on which that code depends, as "keep=False" or "keep", and the call that has it.
     setting: tuple[str, str] | None = None
     # The functions that take items out: those that stand beside the one that the job called, and
@@ -97,6 +99,8 @@ class Gain:
     # The one that keeps it, or else the one whose objects it holds.
     library: Library | None = None
     keeper: Keeper | None = None
+    # The method with a name like `reset` of a library's object that has it: "metric.reset()".
+    resetter: str | None = None
     gathering: Gathering | None = None
 
     @property
@@ -151,7 +155,9 @@ class UnfreedSite:
     calls: tuple[str, ...] = ()
     # The share of it to which nothing in the process points. None if that was not searched.
     lost: float | None = None
-    # Some of the blocks are Python's objects.
+    # The name of the shared library with the innermost of those calls.
+    file: str | None = None
+    # The blocks are Python's objects, or their data.
     has_objects: bool = False
 
     @property

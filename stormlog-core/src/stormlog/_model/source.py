@@ -13,7 +13,7 @@ from stormlog._model.records import Location
 from stormlog._model.redaction.text import quoted
 from stormlog._process.originals import os
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OURS = tuple(folder + os.sep for folder in sys.modules["stormlog"].__path__)
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _GENERATED = ("__autograph_generated_", f"{os.sep}torchinductor_")
@@ -38,7 +38,7 @@ def is_user_file(filename: str) -> bool:
         if mark in filename:
             return filename.rpartition(mark)[2].partition(os.sep)[0] == _main_package()
     # Cython gives its frames relative paths, and no file stands there.
-    return not filename.startswith(_STANDARD_LIBRARY) and not filename.endswith((".pyx", ".pxi"))
+    return not filename.startswith(STANDARD_LIBRARY) and not filename.endswith((".pyx", ".pxi"))
 
 
 def is_own_file(filename: str) -> bool:

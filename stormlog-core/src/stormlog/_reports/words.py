@@ -12,7 +12,7 @@ from stormlog._analysis.report import Report, fatal_peak
 from stormlog._analysis.retention import WorkerPool
 from stormlog._base.text import counted, duration, size
 from stormlog._model.origins.packages import path_in_package
-from stormlog._model.records import HOST, Finding, Location, Process
+from stormlog._model.records import HOST, Finding, Library, Location, Process
 from stormlog._reports import peaks
 
 # A heading that starts with ">" is that of a column of figures.
@@ -112,14 +112,18 @@ def details(finding: Finding) -> list[Detail]:
 
 
 def _library(finding: Finding) -> str | None:
-    if not (library := finding.library):
-        return None
-    place = f", {path_in_package(library.file)}" if library.file else ""
-    place += f":{library.line}" if library.line else ""
     keeper = finding.evidence.get("keeper") or finding.evidence.get("growth", {}).get("keeper")
-    if not keeper:
-        return f"made by {library}{place}"
-    return f"kept by {library}{place}" + (f" in {keeper['function']}" if keeper["function"] else "")
+    if keeper:
+        within = f" in {keeper['function']}" if keeper["function"] else ""
+        return f"kept by {_with_its_place(Library(**keeper['library']))}{within}"
+    # Who made the items says little about a container of the user's.
+    maker = None if finding.holder else finding.library
+    return f"made by {_with_its_place(maker)}" if maker else None
+
+
+def _with_its_place(library: Library) -> str:
+    place = f", {path_in_package(library.file)}" if library.file else ""
+    return f"{library}{place}" + (f":{library.line}" if library.line else "")
 
 
 def _is_notable(process: Process | None) -> bool:

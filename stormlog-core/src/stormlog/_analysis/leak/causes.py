@@ -14,6 +14,7 @@ from stormlog._model import series_names
 from stormlog._model.events import Accumulation, Imported
 from stormlog._model.growth import LEAST_BYTES, Growth, allocates_nothing, left_to_fill
 from stormlog._model.observations import Census, Gain, Holder, Search, Unfreed
+from stormlog._model.origins.stacks import ARRAY_LIBRARIES
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Process
 
@@ -100,19 +101,20 @@ class _Diagnosis:
             return [explanations.of_copy_on_write(self._longest_in_parent())]
         gains = _with_their_loop(search.gains) if search else []
         large = [g for g in gains if search and self._share(search, g) >= _WORTH_A_FINDING]
-        framework = self._framework() if on_host else None
+        retained = self._retained_bytes() if on_host else None
+        traced = self._from_allocations(retained)
+        framework = self._framework(traced) if on_host else None
         if framework:
             # What a framework piles up shows in its own objects too, which the user cannot change.
             large = [gain for gain in large if gain.holder.is_users and gain.holder.arrays]
-        retained = self._retained_bytes() if on_host else None
-        traced = self._from_allocations(retained)
         if search and self._share(search, *large) >= _EXPLAINED:
             is_nobodys = not (large[0].holder.name or large[0].location or large[0].holder.garbage)
             return [traced] if traced and is_nobodys else list(map(holders.of_gain, large))
         if framework:
             return [framework]
         for gain in gains if on_host else ():
-            is_opaque = gain.opaque_objects > 0 and not retained and (gain.items > 0 or not traced)
+            is_filling = gain.opaque_objects > 1 and gain.items > 0 and not gain.holder.garbage
+            is_opaque = gain.opaque_objects > 0 and not retained and (is_filling or not traced)
             if holders.is_graph(gain) or is_opaque:
                 return [holders.of_gain(gain)]
         if on_host and (untouched := self._untouched_bytes()) is not None:
@@ -198,7 +200,7 @@ class _Diagnosis:
         sizes = [census.host_array_bytes for census in censuses[-1:]]
         return left_to_fill(self._growth, max([*sizes, (heap and heap.at(end_s)) or 0]))
 
-    def _framework(self) -> Explanation | None:
+    def _framework(self, traced: Explanation | None) -> Explanation | None:
         start_s, end_s = self._growth.start_s, self._growth.end_s
         middle_s = (start_s + end_s) / 2
 
@@ -216,7 +218,9 @@ class _Diagnosis:
         for storm in sorted(storms(self._recording, self._process), key=lambda s: not s.harmful):
             if keeps_coming([event.time_s for event in storm.compilations]):
                 return explanations.of_compilations(storm.compilations)
-        # Such a cache is blamed only once a search has found nothing else.
+        # Such a cache is blamed only once a search has found nothing else. It may hold any array.
+        if traced and traced.location and traced.package not in ARRAY_LIBRARIES:
+            return None
         for what, events in made.items():
             earlier = [e for e in events if e.fills_itself and e.time_s < middle_s]
             if (

@@ -54,11 +54,12 @@ class Explanation:
 
 def of_retention(free_bytes: float, survivor: Gain | None) -> Explanation:
     why = f"{size(free_bytes)} of the C heap is free, but glibc cannot give that back or reuse it"
-    advice = "Start the job with MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc."
+    setting = "the job with MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc."
+    advice = f"Start {setting}"
     if survivor and survivor.holder.name:
         arrays = counted(survivor.holder.arrays, "small array")
         why += f" while small blocks stay in between, such as this holder's {arrays}"
-        advice = f"Keep Python numbers, with .item(), instead of small arrays. Or: {advice}"
+        advice = f"Keep Python numbers, with .item(), instead of small arrays. Or start {setting}"
     return Explanation(
         cause="allocator_retention",
         why=why,

@@ -7,7 +7,7 @@ from stormlog._base.text import counted, size
 from stormlog._model.inventory import bound_words
 from stormlog._model.observations import Gain, Gathering, Holder, Keeper
 
-_QUEUES = ("deque", "Queue", "SimpleQueue")
+_QUEUES = ("deque", "Queue")
 _CACHES = ("dict", "OrderedDict", "defaultdict")
 _LRU_CACHE = "_lru_cache_wrapper"
 _KEEP_NUMBERS = (
@@ -23,7 +23,7 @@ def of_gain(gain: Gain) -> Explanation:
     if holder.garbage:
         cause, (why, advice) = "reference_cycle", _cycle(holder)
     elif holder.waits_at and gain.items > 0:
-        cause, (why, advice), package = "container", _tasks(holder), None
+        cause, (why, advice), package = "container", _waiting(holder), None
     elif is_graph(gain):
         cause, (why, advice) = "autograd_graph", _graph(holder)
     elif 2 * holder.array_bytes > holder.bytes and 2 * holder.visible_bytes <= holder.array_bytes:
@@ -83,14 +83,19 @@ def _cycle(holder: Holder) -> tuple[str, str]:
     )
 
 
-def _tasks(holder: Holder) -> tuple[str, str]:
+def _waiting(holder: Holder) -> tuple[str, str]:
     assert holder.waits_at
+    what = "thread" if (holder.name or "").startswith("threads") else "task"
     line = f" ({holder.waits_at.source})" if holder.waits_at.source else ""
+    ending = {
+        "task": "Keep each task, and cancel() it",
+        "thread": "Have each thread return, as by setting an Event that it waits on,",
+    }[what]
     return (
-        f"they start faster than they end: {counted(holder.items or 0, 'task')} when last counted,"
+        f"they start faster than they end: {counted(holder.items or 0, what)} when last counted,"
         f" which keep {size(holder.bytes)} and wait at {holder.waits_at}{line}",
-        "Keep each task, and cancel() it once its work is no longer needed, as in a `finally`"
-        " block. If all of them are needed, limit how many are started at once.",
+        f"{ending} once its work is no longer needed. If all of them are needed, limit how many are"
+        " started at once.",
     )
 
 
@@ -139,8 +144,9 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
     name, item = holder.name or "", holder.item_type or ""
     if "_hooks" in name.rpartition(".")[2]:
         return "Register the hook once, or keep its handle and call handle.remove() after use."
-    if gain.keeper:
-        return _library_advice(holder, gain.keeper)
+    is_a_queue = holder.type in _QUEUES or name.partition(" ")[0].lower().endswith("queue")
+    if gain.keeper and not (is_a_queue and gain.keeper.is_standard):
+        return _library_advice(holder, gain.keeper, gain.resetter)
     if holder.most_items:
         return "If that is more than you meant, lower its limit."
     if holder.type == _LRU_CACHE:
@@ -155,9 +161,10 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
             "An exception keeps every variable of the frames that it passed through. Keep"
             " str(error) or traceback.format_exc() instead."
         )
-    if holder.type in _QUEUES:
+    if is_a_queue:
         return (
-            "It fills faster than it is emptied. Give it a limit: maxsize for a Queue, or maxlen."
+            "It fills faster than it is emptied. Wait before you add more, or give it a limit:"
+            " maxsize for a Queue, or maxlen."
         )
     if holder.items is None:
         return "Stop extending it at each step: keep a running summary, or write the parts to disk."
@@ -171,19 +178,20 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
     return "Write the items out and clear it now and then, or use collections.deque(maxlen=...)."
 
 
-def _library_advice(holder: Holder, keeper: Keeper) -> str:
-    library = keeper.library
-    if keeper.setting:
-        argument, function = keeper.setting
-        if "=" in argument:
-            return f"Pass {argument} to {function}."
+def _library_advice(holder: Holder, keeper: Keeper, resetter: str | None) -> str:
+    library, (argument, function) = keeper.library, keeper.setting or ("", "")
+    if "=" in argument:
+        return f"Pass {argument} to {function}."
+    if calls := " or ".join(keeper.releases) or resetter:
+        return f"Call {calls} once they are no longer needed."
+    if argument:
         return (
-            f"Whether {library.name} keeps them depends on the argument {argument} of {function}."
+            f"Whether {library.name} keeps them depends on {argument}, an argument of {function}."
         )
-    if keeper.releases:
-        calls = " or ".join(keeper.releases)
+    if keeper.is_standard:
         return (
-            f"Call {calls} once they are no longer needed, so that {library.name} lets go of them."
+            f"Python's {library.name} keeps what this line hands it. Cancel, close or remove each"
+            " once it is no longer needed."
         )
     clear = f" {holder.name}.cache_clear() empties it." if holder.type == _LRU_CACHE else ""
     if holder.most_items:
@@ -195,12 +203,9 @@ def _library_advice(holder: Holder, keeper: Keeper) -> str:
     elif keeper.inner_releases:
         fact = f"Items are removed only inside it, by {' and '.join(keeper.inner_releases)}"
     else:
-        fact = "No call or argument was found that frees it"
+        fact = "The code that adds to it shows no call or argument that frees it"
     if holder.is_users:
-        return (
-            f"{library.name} adds to it. {fact}.{clear} Empty it yourself, or make its owner anew"
-            " now and then."
-        )
+        return f"{fact}.{clear} Make its owner anew now and then, or empty it yourself."
     return (
         f"{fact}, so this looks like a bug in {library}.{clear} Try its latest release. If that"
         " leaks too, report it with the lines above."

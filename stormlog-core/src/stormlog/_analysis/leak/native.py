@@ -32,7 +32,8 @@ def of_native_code(untraced: str | None = None) -> Explanation:
 def of_unfreed(site: UnfreedSite, unfreed: Unfreed, stranded_bytes: float | None) -> Explanation:
     """`stranded_bytes` is the free memory between its blocks, if that is most of the growth."""
     function = next((call for call in site.calls if not _PLUMBING.fullmatch(call)), None)
-    maker = function or (site.library.name if site.library else "this line")
+    where = site.library.name if site.library else site.file
+    maker = " in ".join(filter(None, (function, where))) or "this line"
     made = (
         f"in a trace of {unfreed.span_s:.1f} s, {maker} allocated {counted(site.blocks, 'block')}"
         f" with {size(site.bytes)} that stayed"
@@ -68,7 +69,8 @@ def _fate_and_advice(site: UnfreedSite, unfreed: Unfreed) -> tuple[str, str]:
         f" {unfreed.platform}."
     )
     if site.is_lost:
-        fate = f"nothing points to {site.lost:.0%} of them any more, so those can never be freed"
+        many = "most" if (site.lost or 0) > 0.5 else "many"
+        fate = f"{many} of them can never be freed, since nothing points to them any more"
         if not library:
             return fate, _by_whoever_got_them(site, unfreed) if site.has_objects else _FREE_IT
         # A reference can also be lost later.
@@ -81,7 +83,7 @@ def _fate_and_advice(site: UnfreedSite, unfreed: Unfreed) -> tuple[str, str]:
         return "they are Python objects", _by_whoever_got_them(site, unfreed)
     fate = "something still points to them, as a cache would" if site.lost == 0 else ""
     if not library:
-        return fate, _FREE_IT
+        return fate, f"Close or empty what this line fills in {site.file or 'native code'}."
     return fate, (
         f"Look for a call or a setting that clears or limits what {library.name} keeps, or make its"
         f" objects anew now and then. Without one, it may be a bug in {library}. {report}"
@@ -89,10 +91,11 @@ def _fate_and_advice(site: UnfreedSite, unfreed: Unfreed) -> tuple[str, str]:
 
 
 def _by_whoever_got_them(site: UnfreedSite, unfreed: Unfreed) -> str:
-    others = (each for each in unfreed.sites if each.library and each.location != site.location)
-    other = next(others, None)
-    hint = f" What {other.library} allocates at {other.location} stays too." if other else ""
-    return (
-        "Look at the extensions that are handed these objects, as one of them may never release"
-        f" them, and try their latest releases.{hint if other and other.location else ''}"
+    advice = (
+        "No variable leads to them, so look at the functions that are handed these objects: one"
+        " may register them for later, or be an extension's that never releases them."
     )
+    for other in unfreed.sites:
+        if other.location not in (None, site.location):
+            return f"{advice} What {other.location} allocates stays too."
+    return advice

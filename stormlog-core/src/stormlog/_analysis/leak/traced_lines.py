@@ -7,7 +7,7 @@ import attrs
 from stormlog._analysis.leak.explanations import Explanation
 from stormlog._analysis.peak.traces import trace_of
 from stormlog._model.growth import Growth
-from stormlog._model.observations import Census
+from stormlog._model.observations import Census, Unfreed
 from stormlog._model.peak import PeakPart, PeakTraced
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import Location
@@ -27,10 +27,13 @@ def with_a_line(
         part = _riser(recording, timeline, growth)
     if part is None:
         return explanation
+    # A library with an allocator of its own shows only a few of its blocks in a window.
+    sites = (s for e in recording.events(Unfreed, process=timeline.process) for s in e.sites)
+    seen = next((site.library for site in sites if site.location == part.location), None)
     return attrs.evolve(
         explanation,
         location=part.location,
-        library=explanation.library or part.library,
+        library=explanation.library or seen or part.library,
         evidence={**explanation.evidence, "line_from": "samples" if part.sampled else "history"},
     )
 

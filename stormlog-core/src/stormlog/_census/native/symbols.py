@@ -11,12 +11,15 @@ from typing import Any
 from stormlog._census.native.window import memray
 from stormlog._model.origins.calls import Frame
 from stormlog._process.host.mappings import mapped_files
-from stormlog._process.libc import libc
+from stormlog._process.libc import libc, memory_file
 from stormlog._process.originals import open, os
 
 _ADDRESS = re.compile(rb"NATIVE_FRAME_ID ip=(\w+|\(nil\)) index=(\d+)")
 _RUNS_PYTHON = ("_PyEval_EvalFrame", "_TAIL_CALL_")
-_OF_THE_SYSTEM = re.compile(r"/(?:lib(?:c|stdc\+\+|gcc_s|pthread|ffi)[.-]|lib-dynload/|ld-)")
+# With the bridges that only pass calls on.
+_OF_THE_SYSTEM = re.compile(
+    r"/(?:lib(?:c|stdc\+\+|gcc_s|pthread|ffi)[.-]|lib-dynload/|_cffi_backend|ld-)"
+)
 _DEEPEST, _FIRST_BYTES, _OUTPUT = 48, 2**17, 1
 _RUST_SIGNS = {"$LT$": "<", "$GT$": ">", "$u20$": " ", "$C$": ",", "..": "::"}
 _RUST_TRAIT = re.compile(r"^_?<(\S+) as .*?>::")
@@ -61,7 +64,7 @@ class NativeStacks:
 
 
 def as_a_file(content: bytes) -> str:
-    path = f"/proc/self/fd/{os.memfd_create('stormlog')}"
+    path = f"/proc/self/fd/{memory_file()}"
     with open(path, "wb") as file:
         file.write(content)
     return path
@@ -69,7 +72,7 @@ def as_a_file(content: bytes) -> str:
 
 def _addresses(capture: bytes) -> list[tuple[int, int]]:
     """Each frame's address and its caller's number. memray tells them only in its dump."""
-    os.dup2(os.memfd_create("stormlog"), _OUTPUT)
+    os.dup2(memory_file(), _OUTPUT)
     with suppress(OSError):  # its header may have been cut
         memray().dump_all_records(as_a_file(capture))
     libc().fflush(None)

@@ -14,7 +14,7 @@ from stormlog._census.native.window import FULL_BYTES, may_trace_objects, memray
 from stormlog._census.safe_read import Rest
 from stormlog._frozen import frozen
 from stormlog._model.observations import Unfreed, UnfreedSite
-from stormlog._model.origins.calls import Call
+from stormlog._model.origins.calls import Call, Frame
 from stormlog._model.origins.packages import package_of
 from stormlog._model.origins.stacks import made_by
 from stormlog._model.recording import grouped
@@ -33,7 +33,7 @@ _LARGE_BYTES = 16 * 1024
 _M_PERTURB = -6
 
 
-@attrs.define
+@attrs.define(eq=False)
 class _Stack:
     """What one stack allocated and did not free."""
 
@@ -78,8 +78,17 @@ def _sites(capture: bytes, *, seeks_pointers: bool) -> tuple[UnfreedSite, ...]:
     stacks.sort(key=lambda stack: -stack.bytes)
     by_line = grouped((stack for stack in stacks[:_MOST_STACKS] if stack.bytes), _line_of)
     largest = sorted(by_line.values(), key=_bytes, reverse=True)[:_MOST_SITES]
-    natives = NativeStacks(capture, (alike[0].record for alike in largest))
-    sites = (_site(alike, natives, knows_lost=lost is not None) for alike in largest)
+    # To read a framework's symbols takes seconds, which a trifle is not worth.
+    named = [alike[0] for alike in largest if _bytes(alike) >= _bytes(largest[0]) / 10]
+    natives = NativeStacks(capture, (stack.record for stack in named))
+    sites = (
+        _site(
+            alike,
+            list(natives.of(alike[0].record)) if alike[0] in named else [],
+            knows_lost=lost is not None,
+        )
+        for alike in largest
+    )
     return tuple(filter(None, sites))
 
 
@@ -120,9 +129,15 @@ def _line_of(stack: _Stack) -> Call | None:
     return next((call for call in _python_calls(stack) if is_user_file(call[0])), None)
 
 
-def _site(alike: list[_Stack], natives: NativeStacks, *, knows_lost: bool) -> UnfreedSite | None:
+def _owns(stack: _Stack, largest: _Stack) -> bool:
+    """Whether it made an object for each of those blocks, as an array has one for its data."""
+    is_as_often = 0.8 <= len(stack.kept) / len(largest.kept) <= 1.25
+    return stack.kept[0].is_object and is_as_often
+
+
+def _site(alike: list[_Stack], native: list[Frame], *, knows_lost: bool) -> UnfreedSite | None:
     """The first stack is the largest, and stands for the rest."""
-    python, native = _python_calls(alike[0]), list(natives.of(alike[0].record))
+    python = _python_calls(alike[0])
     # What a package has bundled is named after the distribution, which may be called otherwise.
     installed = [each for each in native if package_of(each.file) and ".libs/" not in each.file]
     part = made_by([*installed, *python])
@@ -138,5 +153,6 @@ def _site(alike: list[_Stack], natives: NativeStacks, *, knows_lost: bool) -> Un
         library=part.library,
         calls=tuple(calls)[:_MOST_CALLS],
         lost=round(lost, 2) if knows_lost else None,
-        has_objects=any(stack.kept[0].is_object for stack in alike),
+        has_objects=any(_owns(stack, alike[0]) for stack in alike),
+        file=os.path.basename(native[0].file) if native else None,
     )

@@ -10,6 +10,7 @@ from typing import Any
 from stormlog._base.errors import StoppedError
 from stormlog._base.lazy import loaded
 from stormlog._base.text import MIB
+from stormlog._census.native.hooks import without_harmful_hooks
 from stormlog._census.resizing import resizes_in_place
 from stormlog._census.safe_read import Rest
 from stormlog._frozen import gil
@@ -17,6 +18,7 @@ from stormlog._isolation import own_imports
 from stormlog._model.source import is_user_file, user_files
 from stormlog._process.host.headroom import Headroom
 from stormlog._process.interpreter import c_api, end_profiling, own_profilers, thread_states
+from stormlog._process.libc import memory_file
 from stormlog._process.originals import open, os, time
 from stormlog._process.raw_memory import read_words, word_at
 from stormlog._process.threads import fork_safe_lock
@@ -26,7 +28,8 @@ FULL_BYTES = 2 * MIB
 _POLL_S, _HOLD_S = 0.02, 1.0
 # For memray's libraries, its thread and its file. It would print a failure on the job's stderr.
 _LEAST_FREE_BYTES = 256 * MIB
-_SILENT, _ONE_ALLOCATION_BYTES = 100, 4096
+_SILENT = 100
+_FILLER_SIZES, _FILLERS = range(15, 96, 16), 4000
 # How far into a thread's state its profile function lies, at most, in words.
 _FARTHEST = 24
 
@@ -43,7 +46,7 @@ def trace_allocations(longest_s: float, rest: Rest, *, with_objects: bool) -> tu
     try:
         with ExitStack() as stack:
             # In memory, so that a kill leaves no file behind.
-            descriptor = os.memfd_create("stormlog-allocations")
+            descriptor = memory_file()
             file = stack.enter_context(open(descriptor, "rb", buffering=0))
             with closing(_Window(f"/proc/self/fd/{descriptor}", with_objects)) as window:
                 while (
@@ -64,15 +67,21 @@ def _size(descriptor: int) -> int:
     return os.fstat(descriptor).st_size
 
 
+def _imported_rival(with_objects: bool) -> str | None:
+    """Once a window is open, `_isolation` ends it before any of these is imported."""
+    for name in ("memray", "greenlet", *["_tracemalloc"] * with_objects):
+        if name in sys.modules:
+            return f"that is not safe beside {name.lstrip('_')}, which the job has imported"
+    return None
+
+
 def _objections() -> Iterator[str]:
     if sys.platform != "linux":
         yield "that needs Linux"
     import resource
 
-    if "memray" in sys.modules:
-        yield "the job uses memray itself"
-    if "greenlet" in sys.modules:
-        yield "that is not safe beside greenlet, which the job has imported"
+    if reason := _imported_rival(with_objects=False):
+        yield reason
     limit = Headroom().on_host()
     if limit and limit.free_bytes < _LEAST_FREE_BYTES:
         yield f"too little was left of {limit.name}"
@@ -109,17 +118,23 @@ class _Window:
                 memory_interval_ms=1000,
             )
         self._threading = memray()._memray.threading
+        hooks = without_harmful_hooks(memray()._memray.__file__)
+        # Old pointers lead to the objects that we have just freed. If the job's got their places,
+        # those would never seem lost.
+        self._fillers = [bytes(size) for size in _FILLER_SIZES for _ in range(_FILLERS)]
         own, place = c_api("PyThreadState_Get")(), _profile_place()
-        with _lock, gil.held(_HOLD_S):
+        with _lock, ExitStack() as stack, gil.held(_HOLD_S):
             if _profile_functions() or self._threading.getprofile():
                 raise StoppedError("the job runs a profiler of its own")
+            # The job may have imported one while we loaded memray.
+            if reason := _imported_rival(with_objects):
+                raise StoppedError(reason)
+            stack.enter_context(hooks)
             self._tracker.__enter__()
-            # This thread's returns are hidden, so memray would go on to read its dead frames. It
-            # forgets them at an allocation without its function, and adds none while it has that.
+            # This thread's returns are hidden, so memray would go on to read its dead frames.
             self._its_function = word_at(own, place)
             sys.setprofile(None)
-            bytes(_ONE_ALLOCATION_BYTES)
-            _set_profile()(own, self._its_function, 0)
+            self._restoring = stack.pop_all()
             self._started_s, self._ended_s = time.monotonic(), 0.0
             own_profilers.append(self.close)
 
@@ -143,7 +158,8 @@ class _Window:
             for state, function, argument in _profile_functions()
             if function != self._its_function and argument != id(its_hook)
         ]
-        self._tracker.__exit__(None, None, None)
+        with self._restoring:
+            self._tracker.__exit__(None, None, None)
         if hook is not its_hook:
             self._threading.setprofile(hook)
         for state, function, argument in kept:

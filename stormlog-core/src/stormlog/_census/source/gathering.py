@@ -40,9 +40,12 @@ def gathering_at(location: Location, name: str | None) -> Gathering | None:
     is_attribute = any(isinstance(node, ast.Attribute) for node in ast.walk(holder))
     uses = _uses(module if is_attribute else scope, name)
     later = (n for n in uses if n > (loop.end_lineno or 0) or (is_attribute and n < loop.lineno))
-    if (line := next(later, None)) is None:
-        return None
-    return Gathering(used_at=locate(location.file, line), read_by=_reader(items, loop))
+    line, reader = next(later, None), _reader(items, loop)
+    if line:
+        return Gathering(used_at=locate(location.file, line), read_by=reader)
+    # A data set's class may be used from any other file.
+    is_built = isinstance(scope, Function) and scope.name == "__init__" and is_attribute
+    return Gathering(used_at=location, read_by=reader) if reader and is_built else None
 
 
 def _by_a_comprehension(statement: ast.stmt, location: Location) -> Gathering | None:
@@ -69,11 +72,13 @@ def _added(statement: ast.stmt, name: str) -> Iterator[tuple[ast.expr, list[ast.
 
 
 def _uses(node: ast.AST, name: str) -> Iterator[int]:
-    """The lines that read its items. To count or print them is no use."""
+    """The lines that read its items. To count or print them, or to take just one, is no use."""
     match node:
         case ast.Call(ast.Name(function), arguments) if function in _ONLY_TELLS:
             if function == "len" or all(name_of(each) for each in arguments):
                 return
+        case ast.Subscript(value, ast.Constant(int()) | ast.UnaryOp()) if name_of(value) == name:
+            return
         case ast.Attribute(_, method) if method in (*_ADDS, "clear"):
             return
         case ast.Name(found, ast.Load()) | ast.Attribute(_, found, ast.Load()) if found == name:

@@ -32,8 +32,8 @@ class _Defined(NamedTuple):
 
 def keeper_of(seen: Keeper, calls: LibraryCalls, names: Collection[str]) -> Keeper:
     """`names` are the attributes, keys and variables that lead to the holder."""
-    (file, line, _), trees = calls[0], cache(parsed)
     own = [(each, at) for each, at, _ in calls if package_of(each) == seen.library.name]
+    (file, line), trees = own[0], cache(parsed)
     defined = {each: list(_definitions(each, trees(each))) for each, _ in own}
     running = [
         each
@@ -47,12 +47,14 @@ def keeper_of(seen: Keeper, calls: LibraryCalls, names: Collection[str]) -> Keep
     used = {*names}.intersection(map(name_of, ast.walk(statements[-1])))
     # What the line does not mention may be any other container.
     emptying = [each for each in defined[file] if _empties(each.node, used or names)]
-    emptying = [each for each in emptying if each not in running]
     everything = [each for in_a_file in defined.values() for each in in_a_file]
+    # What replaces an item, or leads to the code that adds one, is no way out.
+    adding = {*running, *_with_callers([adder], everything)}
+    emptying = [each for each in emptying if each not in running]
     offered = (
         each
         for each in _with_callers(emptying, everything)
-        if each[:2] == entry[:2] and each not in running and not each.node.name.startswith("_")
+        if each[:2] == entry[:2] and each not in adding and not each.node.name.startswith("_")
     )
     makers = (
         e for e in everything if e.node.name == "__init__" and e.cls in (entry.cls, adder.cls)
@@ -78,20 +80,17 @@ def _definitions(file: str, tree: ast.AST, cls: str | None = None) -> Iterator[_
 
 
 def _empties(function: Function, names: Collection[str]) -> bool:
+    is_global = any(isinstance(each, ast.Global) for each in function.body)
+    targets: list[ast.expr] = []
     for node in ast.walk(function):
-        targets: list[ast.expr] = []
-        if isinstance(node, ast.Attribute) and node.attr in _REMOVING:
-            targets = [node.value]
-        elif isinstance(node, ast.Delete):
-            targets = node.targets
-        elif isinstance(node, ast.Assign) and _is_empty(node.value) and function.name != "__init__":
-            is_global = any(isinstance(each, ast.Global) for each in function.body)
-            targets = [
-                t for t in node.targets if isinstance(t, ast.Name if is_global else ast.Attribute)
-            ]
-        if any(name_of(target) in names for target in targets):
-            return True
-    return False
+        match node:
+            case ast.Call(ast.Attribute(target, method)) if method in _REMOVING:
+                targets.append(target)
+            case ast.Delete(deleted):
+                targets += deleted
+            case ast.Assign([target], value) if _is_empty(value) and function.name != "__init__":
+                targets += [target] * isinstance(target, ast.Name if is_global else ast.Attribute)
+    return any(name_of(target) in names for target in targets)
 
 
 def _is_empty(value: ast.expr) -> bool:
@@ -119,7 +118,10 @@ def _settings(
     for branch in (each for each in reversed(statements) if isinstance(each, ast.If)):
         is_in_else = bool(branch.orelse) and line >= branch.orelse[0].lineno
         for name, needs in _conditions(branch.test, not is_in_else):
-            for each in (each for each in callable_ if name in _optional_arguments(each.node)):
+            # Any argument of a constructor may turn up in some condition.
+            for each in callable_[:1] if needs is None else callable_:
+                if name not in _optional_arguments(each.node):
+                    continue
                 yield name if needs is None else f"{name}={not needs}", str(each)
 
 

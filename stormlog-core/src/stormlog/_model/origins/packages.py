@@ -1,20 +1,23 @@
 """Tell which installed package a file belongs to, without running any of its code."""
 
 import re
+import sys
 from contextlib import suppress
 from functools import lru_cache
 
 from stormlog._base.lazy import loaded
 from stormlog._model.records import Library
+from stormlog._model.source import STANDARD_LIBRARY
 from stormlog._process.originals import open, os
 
-_INSTALLED = re.compile(r"(.*[/\\](?:site|dist)-packages[/\\])(\w+)")
+_INSTALLED = re.compile(r"(.*[/\\](?:site|dist)-packages[/\\])_?(\w+)")
 _DISTRIBUTION = re.compile(r"(\w+)-(.+)\.dist-info")
+_CONTAINERS = {"_collections_abc", "_weakrefset", "collections", "functools", "queue", "weakref"}
 
 
 @lru_cache(maxsize=16384)
 def package_of(file: str) -> str | None:
-    """The name under which it is imported."""
+    """The name under which it is imported. `_duckdb` is a part of `duckdb`."""
     return installed[2] if (installed := _INSTALLED.match(file)) else None
 
 
@@ -36,7 +39,7 @@ def _installed_version(file: str) -> str | None:
         entry = os.fsencode(path_in_package(file).replace(os.sep, "/")) + b","
         with suppress(OSError):
             for found in filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder))):
-                if package.lower().strip("_") in found[1].lower():
+                if package.lower() in found[1].lower():
                     with open(f"{folder}{found[0]}/RECORD", "rb") as record:
                         if entry in record.read():
                             return found[2]
@@ -48,3 +51,11 @@ def library_at(file: str, line: int | None = None) -> Library | None:
     if not (name := package_of(file)):
         return None
     return Library(name=name, version=version_of(file), file=file if line else None, line=line)
+
+
+@lru_cache(maxsize=1024)
+def standard_module_of(file: str) -> str | None:
+    """Of Python's own, unless it only provides containers, which keep things for their callers."""
+    module = file.removeprefix(STANDARD_LIBRARY).partition(os.sep)[0].removesuffix(".py")
+    is_standard = file.startswith(STANDARD_LIBRARY) and module in sys.stdlib_module_names
+    return module if is_standard and module not in _CONTAINERS else None

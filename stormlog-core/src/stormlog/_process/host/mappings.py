@@ -24,6 +24,7 @@ class MappedFile(NamedTuple):
     # The device and the inode.
     identity: tuple[int, int]
     is_code: bool
+    is_writable: bool
 
 
 _let_go: list[MappedFile] = []
@@ -38,6 +39,7 @@ def mapped_by(pid: int, *, only_shared: bool = False) -> list[MappedFile]:
             path,
             identity=(os.makedev(int(major, 16), int(minor, 16)), int(inode)),
             is_code=b"x" in modes,
+            is_writable=b"w" in modes,
         )
         for start, end, modes, major, minor, inode, path in rows
     ]
