@@ -18,10 +18,12 @@ from stormlog._census.compare import Comparison, Suspect
 from stormlog._census.holder_facts import HolderFacts
 from stormlog._census.naming import Group
 from stormlog._census.native.unfreed import AllocationTracer
-from stormlog._census.safe_read import Rest
+from stormlog._census.safe_read import Limits, Rest, read_safely
 from stormlog._census.tree import weight
 from stormlog._model.events import Event
 from stormlog._model.observations import Search, Unfreed
+from stormlog._model.origins.stacks import ARRAY_LIBRARIES
+from stormlog._model.peak import PeakPart
 from stormlog._model.records import HOST
 
 # A share of a device's growth.
@@ -140,9 +142,21 @@ class Searcher:
         if found >= _EXPLAINED * rise.bytes_per_s or is_hidden:
             return False
         if self.is_wide:
-            return self._has_compared_all
+            has_a_cache = any(node.notes.native for node in snapshot.nodes)
+            return self._has_compared_all and not (has_a_cache and self._fills_in_a_framework())
         is_stranded = rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s and not groups
         return self._censuses >= _TO_FIND_SURVIVORS and bool(is_stranded or snapshot.no_copy)
+
+    def _fills_in_a_framework(self) -> bool:
+        """By the peak's trace. Its cache is then the cause, and a window would add nothing."""
+
+        def largest(limits: Limits) -> PeakPart:
+            origins = self.surveyor.origins()
+            made = (p for p in (origins.parts() if origins else ()) if p.role != "baseline")
+            return max(made, key=lambda part: part.bytes, default=PeakPart())
+
+        part = read_safely(largest, self._rest, job_waits=False)
+        return part.by_native_threads or bool(part.library and part.library.name in ARRAY_LIBRARIES)
 
     def _trace_allocations(self, rise: Rise, snapshot: Snapshot) -> None:
         seconds = max(_WINDOW_S, _WINDOW_STEPS * rise.step_s, _WINDOW_BYTES / rise.bytes_per_s)

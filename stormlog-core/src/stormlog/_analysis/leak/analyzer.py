@@ -1,23 +1,23 @@
 """The built-in `leak` analyzer."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 
 from stormlog._analysis.advice import Advisor
-from stormlog._analysis.compilation.compilations import active_until_s, warm_up_compilations
+from stormlog._analysis.compilation.compilations import active_until_s
 from stormlog._analysis.leak.causes import explain
 from stormlog._analysis.leak.explanations import Explanation
+from stormlog._analysis.leak.growths import (
+    UNFINISHED,
+    plain_growth,
+    timelines_to_judge,
+    weak_growths,
+)
 from stormlog._analysis.leak.holders import as_loading
 from stormlog._analysis.leak.trend import (
     between_passes,
-    growth_of,
-    growth_of_slow_steps,
-    is_kept,
-    is_one_steps,
-    is_the_first_steps,
     may_be_a_tooth,
 )
 from stormlog._analysis.status import ending_of
@@ -25,24 +25,18 @@ from stormlog._analysis.timelines.hardware import hardware_of
 from stormlog._base.text import MIB, size
 from stormlog._model import series_names
 from stormlog._model.events import DeviceSeen
-from stormlog._model.growth import LEAST_FAINT_S, STEPS_OF_A_TREND, WARM_UP_STEPS, Growth
-from stormlog._model.observations import Forecast, Gathering, Search, key_value_caches
+from stormlog._model.growth import STEPS_OF_A_TREND, WARM_UP_STEPS, Growth
+from stormlog._model.observations import Forecast, Gathering, key_value_caches
 from stormlog._model.peak import PeakTraced
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Finding, Process, Severity
 
-_DEATHS, _UNFINISHED = ("oom", "killed"), ("running", "incomplete")
-_LEAST_S = 2.5
-# When the job died, even a short last climb is worth telling.
-_LEAST_BEFORE_DEATH_S = 1.0
-_LONGEST_START_S = 30.0
+_DEATHS = ("oom", "killed")
 _MUCH_IN_A_DAY_BYTES = 1024 * MIB
 # A rise this brief spans few teeth, and may be no more than one of them.
 _BRIEF_S = 12.0
-_LEAST_AFTERMATH_S, _AFTER_LOADING_S = 0.5, 1.0
+_AFTER_LOADING_S = 1.0
 _LONGEST_FILL_S, _MOSTLY = 30.0, 0.8
-# A process's series on the host, best first. RSS serves only where the system tells no more.
-_ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE)
 
 
 def findings_in(recording: Recording) -> list[Finding]:
@@ -52,12 +46,12 @@ def findings_in(recording: Recording) -> list[Finding]:
 
 def _leaks(recording: Recording, process: Process, status: str | None) -> Iterator[Finding]:
     passes = recording.timeline(series_names.PASS_AGE, process=process)
-    for candidates in _candidates(recording, process):
+    for candidates in timelines_to_judge(recording, process):
         for timeline in (between_passes(candidate, passes) for candidate in candidates):
-            growth, died = _plain_growth(recording, process, timeline, status in _DEATHS)
+            growth, died = plain_growth(recording, process, timeline, status in _DEATHS)
             found = explain(recording, process, timeline, growth) if growth else []
             # A heap may creep for a while too, so these count only if something holds them.
-            for weak in _weak_growths(recording, process, timeline, status):
+            for weak in weak_growths(recording, process, timeline, status):
                 is_told = growth and growth.bytes >= weak.bytes and found[0].is_held
                 if not is_told and (held := explain(recording, process, timeline, weak))[0].is_held:
                     growth, found, died = weak, held, status in _DEATHS
@@ -66,44 +60,6 @@ def _leaks(recording: Recording, process: Process, status: str | None) -> Iterat
             if growth and (not is_rare or found[0].cause == "copy_on_write"):
                 yield from _findings(recording, process, timeline, growth, found, died)
                 break
-
-
-def _plain_growth(
-    recording: Recording, process: Process, timeline: Timeline, died: bool
-) -> tuple[Growth | None, bool]:
-    """That which the timeline shows by itself, and whether it ended in the job's death."""
-    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
-    least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
-    growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
-    earlier = _until_the_last_step(timeline, _last_step_s(recording, process), end_s, excused)
-    # A small last climb, as when the job saves, must not hide it.
-    if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
-        growth, died = earlier, False
-    steps = recording.timeline(series_names.STEPS, process=process)
-    is_harmless = growth and (
-        is_one_steps(timeline, growth, steps, end_s)
-        or is_the_first_steps(timeline, growth, steps)
-        or _may_be_start_up(recording, process, growth)
-    )
-    return None if is_harmless else growth, died
-
-
-def _weak_growths(
-    recording: Recording, process: Process, timeline: Timeline, status: str | None
-) -> Iterator[Growth]:
-    """Of a few slow steps, and a faint one in a brief look at a job that goes on."""
-    if not recording.events(Search, process=process):
-        return
-    steps = recording.timeline(series_names.STEPS, process=process)
-    if slow := growth_of_slow_steps(timeline, steps):
-        yield slow
-    if status in _UNFINISHED:
-        end_s, excused = recording.duration_s, warm_ups(recording, process)
-        faint = growth_of(
-            timeline, end_s=end_s, warm_ups=excused, least_s=LEAST_FAINT_S, may_be_faint=True
-        )
-        if faint and not is_one_steps(timeline, faint, steps, end_s):
-            yield faint
 
 
 def _findings(
@@ -160,70 +116,6 @@ def _is_a_few_arrays(recording: Recording, timeline: Timeline, growth: Growth) -
         for time_s in (growth.start_s, growth.end_s + 1)
     )
     return growth.duration_s < _LONGEST_FILL_S and last - first > _MOSTLY * growth.bytes
-
-
-def _last_step_s(recording: Recording, process: Process) -> float:
-    if not (steps := _many_steps(recording, process)):
-        return math.inf
-    return float(steps.times_s[steps.values.searchsorted(steps.last)])
-
-
-def _until_the_last_step(
-    timeline: Timeline, last_s: float, end_s: float, excused: list[tuple[float, float]]
-) -> Growth | None:
-    """What stops growing with the steps has not levelled off, however long the job goes on."""
-    if last_s > end_s - _LEAST_AFTERMATH_S:
-        return None
-    growth = growth_of(timeline, end_s=last_s, warm_ups=excused, least_s=_LEAST_S)
-    return growth if growth and is_kept(timeline, growth, last_s, end_s) else None
-
-
-def _many_steps(recording: Recording, process: Process) -> Timeline | None:
-    steps = recording.timeline(series_names.STEPS, process=process)
-    return steps if steps and steps.last >= 4 * WARM_UP_STEPS else None
-
-
-def _candidates(recording: Recording, process: Process) -> Iterator[list[Timeline]]:
-    """For each device, the timelines in which a leak would show."""
-    host = [t for name in _ON_HOST for t in recording.timelines(name, device=HOST, process=process)]
-    yield host or recording.timelines(series_names.RSS, process=process)
-    # The driver's figure includes the allocator's cache, so it is the second choice.
-    accelerators = recording.timelines(series_names.ALLOCATED, process=process)
-    for timeline in accelerators or recording.timelines(series_names.DRIVER, process=process):
-        if timeline.series.device != HOST:
-            yield [timeline]
-
-
-def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]]:
-    """The spans of the process's imports, first compilations and first steps."""
-    spans = [
-        (event.time_s - (event.duration_s or 0), event.time_s)
-        for event in warm_up_compilations(recording, process)
-    ]
-    if modules := recording.timeline(series_names.MODULES, process=process):
-        # Before its first reading, the recorder itself was being imported.
-        spans.append((0.0, modules.times_s[0]))
-        for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
-            spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
-    if steps := _many_steps(recording, process):
-        spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
-    elif (few := recording.timeline(series_names.STEPS, process=process)) and few.last > 1:
-        # However few steps follow, what came before the first was their data and their model.
-        spans.append((0.0, few.times_s[few.values.searchsorted(1)]))
-    return spans
-
-
-def _may_be_start_up(recording: Recording, process: Process, growth: Growth) -> bool:
-    rss = recording.timeline(series_names.RSS, process=process)
-    if rss is None or recording.timeline(series_names.MODULES, process=process):
-        return False
-    early = growth.end_s - rss.times_s[0] < _LONGEST_START_S
-    # A tool that the job calls, such as a compiler, grows until it is done.
-    if early and process.role == "child" and rss.times_s[-1] < recording.duration_s - 1:
-        return True
-    # From outside, imports show only in the libraries that they map.
-    first, last = rss.at(growth.start_s), rss.at(growth.end_s)
-    return bool(early and first and last and last - first > 1.3 * growth.bytes + 16 * MIB)
 
 
 def _finding(
@@ -320,7 +212,7 @@ def _severity(
         return "high"
     matters = share >= 0.05 or growth.bytes >= 256 * MIB or growth.bytes_per_s >= MIB
     # Of a job that goes on, the recording has only a part.
-    goes_on = explanation.is_held and ending_of(recording).status in _UNFINISHED
+    goes_on = explanation.is_held and ending_of(recording).status in UNFINISHED
     matters |= goes_on and growth.bytes_per_s >= _MUCH_IN_A_DAY_BYTES / 86_400
     return "medium" if matters else "low"
 

@@ -6,8 +6,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from stormlog._analysis.leak.analyzer import warm_ups
 from stormlog._analysis.leak.by_sample import growth_by_sample, severity_by_sample
+from stormlog._analysis.leak.growths import warm_ups
 from stormlog._analysis.leak.trend import growth_of
 from stormlog._analysis.ledger.ledger import Ledger
 from stormlog._analysis.ledger.process_usage import ProcessUsage

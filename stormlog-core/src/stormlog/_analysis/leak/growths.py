@@ -1,0 +1,131 @@
+"""Find the growths in a process's timelines that start-up and single steps do not explain."""
+
+import math
+from collections.abc import Iterator
+
+from stormlog._analysis.compilation.compilations import active_until_s, warm_up_compilations
+from stormlog._analysis.leak.trend import (
+    growth_of,
+    growth_of_slow_steps,
+    is_kept,
+    is_one_steps,
+    is_the_first_steps,
+)
+from stormlog._base.text import MIB
+from stormlog._model import series_names
+from stormlog._model.growth import LEAST_FAINT_S, WARM_UP_STEPS, Growth
+from stormlog._model.observations import Search
+from stormlog._model.recording import Recording, Timeline
+from stormlog._model.records import HOST, Process
+
+UNFINISHED = ("running", "incomplete")
+
+_LEAST_S = 2.5
+# When the job died, even a short last climb is worth telling.
+_LEAST_BEFORE_DEATH_S = 1.0
+_LONGEST_START_S = 30.0
+_LEAST_AFTERMATH_S = 0.5
+# A process's series on the host, best first. RSS serves only where the system tells no more.
+_ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE)
+
+
+def plain_growth(
+    recording: Recording, process: Process, timeline: Timeline, died: bool
+) -> tuple[Growth | None, bool]:
+    """That which the timeline shows by itself, and whether it ended in the job's death."""
+    end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
+    least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
+    growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
+    earlier = _until_the_last_step(timeline, _last_step_s(recording, process), end_s, excused)
+    # A small last climb, as when the job saves, must not hide it.
+    if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
+        growth, died = earlier, False
+    steps = recording.timeline(series_names.STEPS, process=process)
+    is_harmless = growth and (
+        is_one_steps(timeline, growth, steps, end_s)
+        or is_the_first_steps(timeline, growth, steps)
+        or _may_be_start_up(recording, process, growth)
+    )
+    return None if is_harmless else growth, died
+
+
+def weak_growths(
+    recording: Recording, process: Process, timeline: Timeline, status: str | None
+) -> Iterator[Growth]:
+    """Of a few slow steps, and a faint one in a brief look at a job that goes on."""
+    if not recording.events(Search, process=process):
+        return
+    steps = recording.timeline(series_names.STEPS, process=process)
+    if slow := growth_of_slow_steps(timeline, steps):
+        yield slow
+    if status in UNFINISHED:
+        end_s, excused = recording.duration_s, warm_ups(recording, process)
+        faint = growth_of(
+            timeline, end_s=end_s, warm_ups=excused, least_s=LEAST_FAINT_S, may_be_faint=True
+        )
+        if faint and not is_one_steps(timeline, faint, steps, end_s):
+            yield faint
+
+
+def _last_step_s(recording: Recording, process: Process) -> float:
+    if not (steps := _many_steps(recording, process)):
+        return math.inf
+    return float(steps.times_s[steps.values.searchsorted(steps.last)])
+
+
+def _until_the_last_step(
+    timeline: Timeline, last_s: float, end_s: float, excused: list[tuple[float, float]]
+) -> Growth | None:
+    """What stops growing with the steps has not levelled off, however long the job goes on."""
+    if last_s > end_s - _LEAST_AFTERMATH_S:
+        return None
+    growth = growth_of(timeline, end_s=last_s, warm_ups=excused, least_s=_LEAST_S)
+    return growth if growth and is_kept(timeline, growth, last_s, end_s) else None
+
+
+def _many_steps(recording: Recording, process: Process) -> Timeline | None:
+    steps = recording.timeline(series_names.STEPS, process=process)
+    return steps if steps and steps.last >= 4 * WARM_UP_STEPS else None
+
+
+def timelines_to_judge(recording: Recording, process: Process) -> Iterator[list[Timeline]]:
+    """For each device, the timelines in which a leak would show."""
+    host = [t for name in _ON_HOST for t in recording.timelines(name, device=HOST, process=process)]
+    yield host or recording.timelines(series_names.RSS, process=process)
+    # The driver's figure includes the allocator's cache, so it is the second choice.
+    accelerators = recording.timelines(series_names.ALLOCATED, process=process)
+    for timeline in accelerators or recording.timelines(series_names.DRIVER, process=process):
+        if timeline.series.device != HOST:
+            yield [timeline]
+
+
+def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]]:
+    """The spans of the process's imports, first compilations and first steps."""
+    spans = [
+        (event.time_s - (event.duration_s or 0), event.time_s)
+        for event in warm_up_compilations(recording, process)
+    ]
+    if modules := recording.timeline(series_names.MODULES, process=process):
+        # Before its first reading, the recorder itself was being imported.
+        spans.append((0.0, modules.times_s[0]))
+        for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
+            spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
+    if steps := _many_steps(recording, process):
+        spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
+    elif (few := recording.timeline(series_names.STEPS, process=process)) and few.last > 1:
+        # However few steps follow, what came before the first was their data and their model.
+        spans.append((0.0, few.times_s[few.values.searchsorted(1)]))
+    return spans
+
+
+def _may_be_start_up(recording: Recording, process: Process, growth: Growth) -> bool:
+    rss = recording.timeline(series_names.RSS, process=process)
+    if rss is None or recording.timeline(series_names.MODULES, process=process):
+        return False
+    early = growth.end_s - rss.times_s[0] < _LONGEST_START_S
+    # A tool that the job calls, such as a compiler, grows until it is done.
+    if early and process.role == "child" and rss.times_s[-1] < recording.duration_s - 1:
+        return True
+    # From outside, imports show only in the libraries that they map.
+    first, last = rss.at(growth.start_s), rss.at(growth.end_s)
+    return bool(early and first and last and last - first > 1.3 * growth.bytes + 16 * MIB)
