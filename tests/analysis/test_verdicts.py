@@ -95,6 +95,15 @@ def test_a_frameworks_cache_is_not_blamed_for_another_librarys_leak(tmp_path, li
     assert leak.subject == subject
 
 
+def test_what_a_framework_keeps_making_is_named(tmp_path):
+    made = (
+        Accumulation(time_s=s, what="Keras model", advice="Reuse one.", location=LINE)
+        for s in range(5, 100, 10)
+    )
+    (leak,) = findings_of(tmp_path, 100 + 4 * SECONDS, *made, NARROW)
+    assert (leak.cause, leak.subject, leak.location) == ("native", "Keras model", LINE)
+
+
 def test_a_trifle_of_garbage_does_not_outweigh_lost_blocks(tmp_path):
     search = gained(80, 10, 0.1, opaque_objects=2, holder={"garbage": True})
     (leak,) = findings_of(tmp_path, 100 + 4 * SECONDS, search, unfreed(lost=1.0))

@@ -4,10 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
+from long_tests import long_case
 
 from support import KERAS_EXTRAS, ROOT, run_job, without
 
-CASES = sorted(Path(__file__).with_name("cases").glob("*.py"))
+CASES = [
+    long_case(case) if "keras" in case.stem else case
+    for case in sorted(Path(__file__).with_name("cases").glob("*.py"))
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)

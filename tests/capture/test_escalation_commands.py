@@ -280,11 +280,11 @@ def test_a_leak_does_not_wait_for_a_wide_census_of_the_start_up(tmp_path):
 
         take, is_wide_begun = Surveyor.take, []
 
-        def endless_if_wide(surveyor, rest, *clues, is_wide=False):
+        def endless_if_wide(surveyor, rest, *clues, is_wide=False, **options):
             while is_wide:
                 is_wide_begun[:] = [True]
                 rest(0.05)
-            return take(surveyor, rest, *clues)
+            return take(surveyor, rest, *clues, **options)
 
         def paced(mib_per_s, until):
             started, count = time.monotonic(), 0

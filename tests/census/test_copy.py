@@ -507,4 +507,5 @@ def test_with_no_copy_a_leak_on_an_accelerator_gets_a_candidate_and_no_cause(tmp
         "kept.append(Slab())",
     )
     reason = "Stormlog cannot make a copy of the process on this system"
-    assert f"since {reason}; the best candidate" in leak.why
+    assert leak.why.startswith("the best candidate")
+    assert f"since {reason}" in leak.evidence["missing"]

@@ -118,9 +118,10 @@ class Environment:
         for requirement in requirements:
             distribution = metadata.distribution(requirement.name)
             tops = {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}
-            if new := [top for top in tops if not (self._borrowed / top).exists()]:
-                for top in new:
-                    (self._borrowed / top).symlink_to(distribution.locate_file(top))
+            new = [top for top in tops if not (self._borrowed / top).exists()]
+            for top in new:
+                (self._borrowed / top).symlink_to(distribution.locate_file(top))
+            if new or requirement.extras:
                 self.borrow(*required(distribution.requires, requirement.extras))
 
     def borrow_for(self, *names):

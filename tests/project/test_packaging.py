@@ -149,6 +149,8 @@ def test_the_core_requires_exactly_what_it_imports():
     required = {Requirement(text).name.replace("-", "_") for text in requirements(CORE)}
     # Only pytest loads the modules that import it.
     imported.remove("pytest")
+    # cattrs imports it in a job on Python 3.10, which `attach` lends our packages.
+    imported.add("exceptiongroup")
     assert (imported - sys.stdlib_module_names - {"stormlog"}) | LOADED_ON_USE == required
 
 

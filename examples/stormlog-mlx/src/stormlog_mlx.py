@@ -133,7 +133,8 @@ def stormlog_out_of_memory(error: BaseException) -> FailedRequest | None:
 @hookimpl
 def stormlog_advice() -> list[Advice]:
     remedies = {
-        "container": "For a loss or a metric, keep loss.item().",
+        "container": "Pass what you keep to mx.eval(), or it keeps all its inputs too.",
+        "kept_numbers": "For a loss or a metric, keep loss.item().",
         "native": "An MLX array that was never computed keeps all its inputs, so pass running"
         " totals to mx.eval() at each step. To bound MLX's cache, call mx.set_cache_limit().",
         "live_tensors": "Call mx.eval() once a step, and wrap large layers in mx.checkpoint.",

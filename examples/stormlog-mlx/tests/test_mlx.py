@@ -40,7 +40,8 @@ def test_a_leak_gets_its_holder_its_line_and_mlxs_advice(tmp_path):
     (leak,) = run(tmp_path, LEAKING).findings
     assert (leak.kind, leak.cause, leak.holder) == ("leak", "container", "kept")
     assert leak.location.source == "kept.append(block)"
-    assert "loss.item()" in leak.advice
+    assert "mx.eval()" in leak.advice
+    assert "loss.item()" not in leak.advice
 
 
 def test_weights_and_optimizer_state_are_told_apart():

@@ -170,7 +170,7 @@ def test_what_is_no_leak_passes(messages, test):
             "graph",
         ),
         ("jax.numpy", "framework.ones(9999) * 2", "[]", "[healthy()]", "ArrayImpl"),
-        ("tensorflow", "framework.ones(9999) * 2", "[]", "[healthy()]", "EagerTensor"),
+        long_case("tensorflow", "framework.ones(9999) * 2", "[]", "[healthy()]", "EagerTensor"),
     ],
 )
 def test_it_knows_each_frameworks_arrays(tmp_path, module, array, start, addition, why):

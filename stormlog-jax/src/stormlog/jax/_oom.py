@@ -29,6 +29,6 @@ ADVICE = [
         text="stormlog.jax.estimate() on that function lists its largest arrays with their lines,"
         " and what would make it smaller.",
     ),
-    _advice(cause="container", text="For a loss or a metric, keep loss.item()."),
+    _advice(cause="kept_numbers", text="For a loss or a metric, keep loss.item()."),
     _advice(cause="crowded_gpu", text="Give jax.distributed.initialize() its local_device_ids."),
 ]

@@ -65,7 +65,7 @@ ADVICE = [
         " Run code that is not trained under torch.no_grad().",
     ),
     _advice(cause="view", text="Use .clone()."),
-    _advice(cause="container", text="For a loss or a metric, keep loss.item()."),
+    _advice(cause="kept_numbers", text="For a loss or a metric, keep loss.item()."),
     _advice(
         cause="native",
         text="oneDNN keeps a kernel for each input shape: pad the inputs to a few lengths, or set"

@@ -11,6 +11,8 @@ from stormlog._model.events import Accumulation, Compilation
 from stormlog._model.observations import Gain, Holder, Search
 from stormlog._model.records import Library, Location
 
+# An array of this size may be a loss or a metric.
+_SMALL_BYTES = 1024
 _FIND_IT = "Look for a list, dict or running total that gains something at every step."
 
 
@@ -41,6 +43,9 @@ class Explanation:
         is_unnamed = self.gain and self.holder is None and self.cause in ("container", "native")
         calls = self.evidence.get("native_calls", ())
         own = advisor.on("unnamed_holder" if is_unnamed else self.cause, self.package, calls=calls)
+        holder = self.gain.holder if self.gain and self.cause == "container" else None
+        if holder and holder.array_bytes < _SMALL_BYTES * holder.arrays:
+            own += advisor.on("kept_numbers", self.package)
         # The arrays do not show whose graph it is.
         is_anyones = self.cause == "autograd_graph" or (self.cause == "view" and not self.package)
         if is_anyones and not own:

@@ -112,9 +112,6 @@ def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]
             spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
     if steps := _many_steps(recording, process):
         spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
-    elif (few := recording.timeline(series_names.STEPS, process=process)) and few.last > 1:
-        # However few steps follow, what came before the first was their data and their model.
-        spans.append((0.0, few.times_s[few.values.searchsorted(1)]))
     return spans
 
 

@@ -14,8 +14,6 @@ _KEEP_NUMBERS = (
     "Clear it when it has been used, bound it with collections.deque(maxlen=...), or keep only the"
     " numbers that you need and not the arrays."
 )
-# An array of this size may be a loss or a metric.
-_SMALL_BYTES = 1024
 
 
 def of_gain(gain: Gain) -> Explanation:
@@ -32,8 +30,7 @@ def of_gain(gain: Gain) -> Explanation:
         cause, (why, advice) = "container" if holder.items else "native", _unnamed(holder)
     else:
         cause, why, advice = "container", _contents(holder, gain), _container_advice(holder, gain)
-        are_numbers = advice == _KEEP_NUMBERS and holder.array_bytes < _SMALL_BYTES * holder.arrays
-        package = package if are_numbers else None
+        package = package if advice == _KEEP_NUMBERS else None
     return Explanation(
         cause=cause,
         why=why,
