@@ -145,16 +145,22 @@ def _healthy(bench, workload):
 
 
 def leaking(bench):
+    for workload, title in (("leaking", "Leaking job"), ("leaking_natively", "Native leak")):
+        yield from _leaking(bench, workload, title)
+        bench.end_guests()
+
+
+def _leaking(bench, workload, title):
     """The budget for looking into a leak goes by the clock, so this job cannot take turns."""
-    jobs = {tool: Job(bench, tool, "leaking") for tool in ("bare", "ours")}
+    jobs = {tool: Job(bench, tool, workload) for tool in ("bare", "ours")}
     _together(jobs, 0)
     turns = 3 if bench.quick else 30
     results, recorded = _checked(jobs, _together(jobs, 10, turns))
-    if isinstance(results["ours"], list) and not any(recorded["ours"]["holders"]):
-        results["ours"] = NotMeasured("it did not find what holds the leak")
+    if isinstance(results["ours"], list) and not any(recorded["ours"]["leak_lines"]):
+        results["ours"] = NotMeasured("it did not find the leak's line")
     # A short run cannot spread the first search over five minutes.
     most = None if bench.quick else 2
-    title = f"Leaking job, over {10 * turns} s"
+    title = f"{title}, over {10 * turns} s"
     yield from _slow_down(title, results, most, has_one_thread=True, is_steady=False)
 
 

@@ -149,3 +149,17 @@ def test_a_recorded_block_keeps_nothing_for_good(tmp_path):
     finally:
         tracemalloc.stop()
     assert (after - before) / 8 < 16 * 1024
+
+
+@pytest.mark.parametrize(
+    ("explained_mib", "jump_mib", "is_calm"), [(2, 0, True), (0, 0, False), (2, 40, False)]
+)
+def test_only_the_rise_of_an_explained_leak_leaves_a_recorder_calm(
+    explained_mib, jump_mib, is_calm
+):
+    pace = Pace(may_rest=True)
+    pace.explained_per_s = explained_mib * 2**20
+    for second in range(60):
+        level = (500 + 2 * second + jump_mib * (second > 55)) * 2**20
+        pace.see_readings(second, {Series("rss_bytes"): level})
+    assert pace.is_calm(60) == is_calm

@@ -15,7 +15,7 @@ def ours(path):
         sys.exit("the job had no recorder")
     return {
         "samples": max(len(timeline.values) for timeline in recording.timelines("rss_bytes")),
-        "holders": [finding.holder for finding in report.findings if finding.kind == "leak"],
+        "leak_lines": [f.location.line for f in report.findings if f.kind == "leak" and f.location],
     }
 
 

@@ -1,5 +1,6 @@
 """The jobs. Each runs for ever, and calls `step` after each of its steps."""
 
+import ctypes
 import itertools
 import mmap
 import runpy
@@ -24,14 +25,25 @@ def small_operations(step):
 
 
 def leaking(step):
-    """It leaks by the clock, so that its size is bounded on any machine."""
-    import torch
+    history = []
+    _leak(step, lambda piece: history.append(piece))
 
-    history, started_s, piece_bytes = [], time.monotonic(), 2**17
+
+def leaking_natively(step):
+    _leak(step, lambda piece: ctypes.pythonapi.Py_IncRef(ctypes.py_object(piece)))
+
+
+def _leak(step, keep):
+    """It leaks by the clock, so that its size is bounded on any machine."""
+    import numpy as np
+
+    kept_bytes, started_s, piece_bytes = 0, time.monotonic(), 2**17
 
     def leak():
-        if len(history) * piece_bytes < (time.monotonic() - started_s) * LEAK_BYTES_PER_S:
-            history.append(torch.ones(piece_bytes, dtype=torch.uint8))
+        nonlocal kept_bytes
+        if kept_bytes < (time.monotonic() - started_s) * LEAK_BYTES_PER_S:
+            keep(np.ones(piece_bytes, np.uint8))
+            kept_bytes += piece_bytes
         step()
 
     small_operations(leak)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from integrations.pytest_plugin.suites import run_suite
+from long_tests import long_case
 
 from stormlog import StormlogError
 from stormlog.testing import assert_no_leak

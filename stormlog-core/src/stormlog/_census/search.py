@@ -78,6 +78,8 @@ class Searcher:
         # Something large is new, and only another census can tell if it goes on.
         self.is_curious = False
         self._has_compared_all = False
+        # The line of the host's growth is known.
+        self.has_host_line = False
 
     def advance(self, rises: Mapping[str, Rise], *, interval_s: float) -> Snapshot:
         """Take the next census, report what it shows, and return it.
@@ -105,6 +107,9 @@ class Searcher:
         ]
         step_s = max(rise.step_s for rise in rises.values())
         self._learn_about(notable, max(min(3 * interval_s, _LONGEST_WAIT_S), 2 * step_s), report)
+        for group in groups.get(HOST, [])[:1]:
+            is_placed = self.facts.gain(group, HOST, group.span_s).location is not None
+            self.has_host_line |= is_placed and self._may_explain(HOST, rises[HOST], True)
         if HOST in rises and self._needs_a_window(rises[HOST], groups[HOST], snapshot):
             self._trace_allocations(rises[HOST], snapshot)
 
@@ -174,7 +179,7 @@ class Searcher:
         self._emit(unfreed)
         self.waited_s += max(2 * unfreed.span_s - _WINDOW_COST_S, 0)
         if unfreed.cause_of(rise.bytes_per_s - rise.ownerless_per_s):
-            self._windows_left = 0
+            self._windows_left, self.has_host_line = 0, True
         elif origins := self.surveyor.origins():
             with suppress(StoppedError):
                 origins.watch_lines(self.surveyor.shield, self._rest)

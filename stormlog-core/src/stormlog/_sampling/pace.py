@@ -10,6 +10,7 @@ from stormlog._model import series_names
 from stormlog._model.events import Event, Joined, PhaseRuns
 from stormlog._model.interfaces import Readings
 from stormlog._model.records import HOST, Series
+from stormlog._sampling.highs import lifted
 
 _EAGER_S = 10.0
 _LEAST_RISE_BYTES = 16 * MIB
@@ -35,6 +36,9 @@ class Pace:
     def __init__(self, *, may_rest: bool) -> None:
         self._eager_until_s = _EAGER_S if may_rest else math.inf
         self._highs = dict.fromkeys(_LEVELS, 0.0)
+        self._seen_s = 0.0
+        # How fast the host's memory rises by a leak whose line is known.
+        self.explained_per_s = 0.0
 
     def is_calm(self, now_s: float) -> bool:
         return now_s > self._eager_until_s
@@ -50,8 +54,11 @@ class Pace:
             self.hurry(now_s)
 
     def see_readings(self, now_s: float, readings: Readings) -> None:
+        explained_bytes, self._seen_s = self.explained_per_s * (now_s - self._seen_s), now_s
         for series, high in self._highs.items():
-            if (level := readings.get(series) or 0) > high + _LEAST_RISE_BYTES:
+            level = readings.get(series) or 0
+            self._highs[series] = lifted(high, level, explained_bytes)
+            if level > self._highs[series] + _LEAST_RISE_BYTES:
                 self._highs[series] = level
                 self.hurry(now_s)
         if any(s.name not in _UNHURRIED or s.device != HOST for s in readings):

@@ -124,8 +124,11 @@ class Escalator:
         # It widened for the earlier growth, and each wide census takes many times as long.
         if self._schedule.is_hastened and self._searcher and self._searcher.is_wide:
             self._begin_anew(now_s)
-        if growing:
-            self._sampler.pace.hurry(now_s)
+        pace, searcher, growth = self._sampler.pace, self._searcher, self._host_growth
+        is_explained = searcher and searcher.is_settled and searcher.has_host_line
+        pace.explained_per_s = growth.bytes_per_s if growth and is_explained else 0.0
+        if growing and not pace.explained_per_s:
+            pace.hurry(now_s)
         follower.forecast(now_s, readings, growing, self._searcher, is_stopped=self._is_stopped)
 
         if self._ended and not self._ended.is_set:

@@ -59,7 +59,6 @@ class _Scale:
         return low, was_excused
 
     def look(self, least: _Least) -> None:
-        self.growth = None
         if self.lows[-1] - min(self.lows) >= least.bytes:
             # A rise shows in the lows one window after it happened.
             marks = pairwise([False, *self.excused])
@@ -71,6 +70,11 @@ class _Scale:
                 least_bytes=least.bytes,
                 least_share=least.share,
             )
+
+    def current_growth(self, now_s: float) -> Growth | None:
+        growth = self.growth
+        is_over = growth and now_s - growth.end_s > max(0.3 * growth.duration_s, 3 * self.width_s)
+        return None if is_over else growth
 
     def rate(self, start_s: float) -> float:
         if start_s not in self._rates:
@@ -119,7 +123,10 @@ class History:
                 break
             value, excused = closed
             if self._finds_growth:
-                scale.look(self._least)
+                scale.growth = None
+                # A look takes half a millisecond, and the longer view would win.
+                if not any(each.current_growth(time_s) for each in self._scales[index + 1 :]):
+                    scale.look(self._least)
                 self._has_growth = scale.growth is not None or (
                     self._has_growth and any(other.growth for other in self._scales)
                 )
@@ -128,12 +135,7 @@ class History:
         """The longest steady rise that is still going on."""
         if not self._has_growth:
             return None
-        found = [
-            growth
-            for scale in self._scales
-            if (growth := scale.growth)
-            and now_s - growth.end_s <= max(0.3 * growth.duration_s, 3 * scale.width_s)
-        ]
+        found = filter(None, (scale.current_growth(now_s) for scale in self._scales))
         return max(found, key=lambda growth: growth.duration_s, default=None)
 
     def rate(self, start_s: float) -> float:

@@ -95,7 +95,7 @@ class SearchSchedule:
         if searcher.is_curious:
             pause_s = self._least_pause_s
         elif searcher.is_settled:
-            pause_s = max(2 * pause_s, _SETTLED_PAUSE_S)
+            pause_s = max(4 * pause_s, _SETTLED_PAUSE_S)
         afforded_s = self._allowance.pause_after(now_s - self.began_s - searcher.waited_s)
         pause_s = max(pause_s, afforded_s)
         self._allowed_s = now_s + max(self._least_pause_s, afforded_s)

@@ -105,7 +105,9 @@ class Tracer(Collector):
                 level = resident_now()
             steps = self._steps()
             trains = steps or activities.BACKWARD in accounts.busy
-            pacing.see(level.bytes, rough_mark(), steps if trains else None)
+            explained_per_s = self._sampler.pace.explained_per_s
+            pacing.see(level.bytes, rough_mark(), steps if trains else None, explained_per_s)
+            self._is_rough |= bool(explained_per_s) and not pacing.is_eager
             # A small process is spared all this.
             has_begun = self._moved_s or level.bytes > accounts.level.bytes + _FIRST_RISE_BYTES
             has_moved = has_begun and level.distance_from(accounts.level) >= _LEAST_MOVE_BYTES
