@@ -150,14 +150,17 @@ def slow_steps(step_s, count, kept_mib):
 
 
 @pytest.mark.parametrize("step_s", [2, 900])
-@pytest.mark.parametrize("has_a_holder", [True, False])
-def test_five_slow_steps_that_keep_something_are_a_leak(tmp_path, step_s, has_a_holder):
+def test_five_slow_steps_that_keep_something_are_a_leak(tmp_path, step_s):
     mib, steps, interval_s = slow_steps(step_s, 5, 64)
-    search = gained(4.2 * step_s, step_s, 64 if has_a_holder else 0.01)
-    found = findings_of(tmp_path, mib, search, interval_s=interval_s, steps=steps)
-    assert [leak.title for leak in found] == [
-        "Leak of 64.0 MiB a step on host, 192.0 MiB in all"
-    ] * has_a_holder
+    search = gained(4.2 * step_s, step_s, 64)
+    (leak,) = findings_of(tmp_path, mib, search, interval_s=interval_s, steps=steps)
+    assert leak.holder == "kept"
+    assert leak.evidence["bytes_per_step"] == pytest.approx(64 * MIB, rel=0.02)
+
+
+def test_a_heap_that_creeps_for_a_few_steps_with_no_holder_is_no_leak(tmp_path):
+    mib, steps, interval_s = slow_steps(2, 5, 64)
+    assert not findings_of(tmp_path, mib, gained(8.4, 2, 0.01), interval_s=interval_s, steps=steps)
 
 
 @pytest.mark.parametrize(("kept_mib", "first_step"), [(64, 3), (0, None)])

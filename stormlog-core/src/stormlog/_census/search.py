@@ -79,7 +79,7 @@ class Searcher:
         self.is_curious = False
         self._has_compared_all = False
         # The line of the host's growth is known.
-        self.has_host_line = False
+        self.has_host_line = self._is_lost = False
 
     def advance(self, rises: Mapping[str, Rise], *, interval_s: float) -> Snapshot:
         """Take the next census, report what it shows, and return it.
@@ -113,7 +113,8 @@ class Searcher:
         if HOST in rises and self._needs_a_window(rises[HOST], groups[HOST], snapshot):
             self._trace_allocations(rises[HOST], snapshot)
 
-        self.is_settled = self._censuses >= (_WIDE_TO_SETTLE if self.is_wide else _TO_SETTLE)
+        enough = _WIDE_TO_SETTLE if self.is_wide else _TO_SETTLE
+        self.is_settled = self._is_lost or self._censuses >= enough
         explained = all(
             rise.is_tentative or self._may_explain(device, rise, self.is_settled)
             for device, rise in rises.items()
@@ -178,8 +179,11 @@ class Searcher:
             unfreed = Unfreed(stopped=str(error))
         self._emit(unfreed)
         self.waited_s += max(2 * unfreed.span_s - _WINDOW_COST_S, 0)
-        if unfreed.cause_of(rise.bytes_per_s - rise.ownerless_per_s):
+        if site := unfreed.cause_of(rise.bytes_per_s - rise.ownerless_per_s):
             self._windows_left, self.has_host_line = 0, True
+            # Nothing holds what is lost, so wide censuses have nothing left to find.
+            self._is_lost = site.is_lost
+            self.is_wide &= not site.is_lost
         elif origins := self.surveyor.origins():
             with suppress(StoppedError):
                 origins.watch_lines(self.surveyor.shield, self._rest)
@@ -227,6 +231,8 @@ class Searcher:
         return naming.grouped(suspects, device)[:_MOST_GAINS]
 
     def _may_explain(self, device: str, rise: Rise, only_confirmed: bool) -> bool:
+        if device == HOST and self._is_lost:
+            return True
         groups = self._groups(device, rise, confirmed=only_confirmed)
         found = sum(group.rate(device) for group in groups) + rise.ownerless_per_s
         # A model that is being loaded, or takes its first step, grows under ever new names.
