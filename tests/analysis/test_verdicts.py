@@ -75,14 +75,17 @@ def test_a_slow_steps_working_memory_is_not_taken_for_the_leak(tmp_path):
     ("calls", "cause"),
     [(("make", "kernel_cache::get"), "native"), (("make",), "allocator_retention")],
 )
-def test_a_cache_that_strands_the_heap_is_told_from_plain_retention(tmp_path, calls, cause):
+@pytest.mark.parametrize("kept_mib", [0.125, 10])
+def test_a_cache_that_strands_the_heap_is_told_from_plain_retention(
+    tmp_path, calls, cause, kept_mib
+):
     free = 4 * MIB * SECONDS
     heap = {
         "heap_free_bytes": free,
         "heap_used_bytes": [50 * MIB] * 100,
         "anonymous_bytes": 90 * MIB + free,
     }
-    site = unfreed(bytes=MIB // 8, calls=calls)
+    site = unfreed(bytes=int(kept_mib * MIB), calls=calls)
     (leak,) = findings_of(tmp_path, 100 + 4 * SECONDS, NARROW, site, **heap)
     assert (leak.cause, leak.location, leak.library) == (cause, LINE, ACME)
 

@@ -59,6 +59,10 @@ class Rise:
     # A single step has shown it, which is worth only the cheapest look.
     is_tentative: bool = False
 
+    @property
+    def is_ownerless(self) -> bool:
+        return self.ownerless_per_s >= _EXPLAINED * self.bytes_per_s
+
 
 class Searcher:
     def __init__(self, surveyor: Surveyor, rest: Rest, emit: Callable[[Event], None]) -> None:
@@ -150,7 +154,7 @@ class Searcher:
         if self.is_wide:
             has_a_cache = any(node.notes.native for node in snapshot.nodes)
             return self._has_compared_all and not (has_a_cache and self._fills_in_a_framework())
-        is_stranded = rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s and not groups
+        is_stranded = rise.is_ownerless and not groups
         return self._censuses >= _TO_FIND_SURVIVORS and bool(is_stranded or snapshot.no_copy)
 
     def _fills_in_a_framework(self) -> bool:
@@ -179,7 +183,7 @@ class Searcher:
             unfreed = Unfreed(stopped=str(error))
         self._emit(unfreed)
         self.waited_s += max(2 * unfreed.span_s - _WINDOW_COST_S, 0)
-        if site := unfreed.cause_of(rise.bytes_per_s - rise.ownerless_per_s):
+        if site := unfreed.cause_of(rise.bytes_per_s, is_stranded=rise.is_ownerless):
             self._windows_left, self.has_host_line = 0, True
             # Nothing holds what is lost, so wide censuses have nothing left to find.
             self._is_lost = site.is_lost
@@ -264,7 +268,7 @@ def _is_too_fast(suspect: Suspect, device: str, rise: Rise) -> bool:
 
 
 def _is_notable(group: Group, device: str, rise: Rise, *, is_first: bool) -> bool:
-    strands_the_heap = is_first and rise.ownerless_per_s >= _EXPLAINED * rise.bytes_per_s
+    strands_the_heap = is_first and rise.is_ownerless
     is_large = group.rate(device) >= _WORTH_TRACING * rise.bytes_per_s
     return is_large or strands_the_heap or _hides_its_size(group)
 

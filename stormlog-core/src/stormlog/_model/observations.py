@@ -11,7 +11,7 @@ from stormlog._model.records import HOST, Library, Location
 
 # Of the growth. The job is slower while it is traced, and small blocks take more than their size.
 _LEAST_SHARE, _MOST_TIMES = 0.1, 4
-_TRIFLE_BYTES, _LEAST_LOST = 2**23, 0.1
+_LEAST_LOST = 0.1
 _KEY_VALUE_CACHE = re.compile(
     r"past_key_values|\bpast\b|kv_?cache|\b(k|v|key|value)_cache|cache_[kv]\b|\]\.(keys|values)\b"
 )
@@ -180,14 +180,17 @@ class Unfreed(Event):
     # Why there was no trace.
     stopped: str | None = None
 
-    def cause_of(self, bytes_per_s: float) -> UnfreedSite | None:
-        """The site that keeps about so much. Far more is a slow step's working memory."""
-        expected = max(bytes_per_s, 0) * self.span_s
+    def cause_of(self, bytes_per_s: float, *, is_stranded: bool) -> UnfreedSite | None:
+        """The site that keeps about so much. Far more is a slow step's working memory.
+
+        If the growth `is_stranded` free heap, a few small blocks can account for it.
+        """
+        expected = bytes_per_s * self.span_s
         fitting = (
             site
             for site in self.sites
-            if site.bytes >= _LEAST_SHARE * expected
-            and (site.is_lost or site.bytes <= max(_MOST_TIMES * expected, _TRIFLE_BYTES))
+            if is_stranded or site.bytes >= _LEAST_SHARE * expected
+            if site.is_lost or site.bytes <= _MOST_TIMES * expected
         )
         return max(fitting, key=lambda site: (site.is_lost, site.bytes), default=None)
 

@@ -139,9 +139,10 @@ class _Diagnosis:
         return bool(self._search and self._search.is_wide and self._search.is_complete)
 
     def _from_allocations(self, retained: float | None) -> Explanation | None:
-        # A few small blocks can strand any amount.
-        rate = 0 if retained else self._growth.bytes_per_s
-        found = ((each.cause_of(rate), each) for each in reversed(self._unfreed))
+        rate, is_stranded = self._growth.bytes_per_s, bool(retained)
+        found = (
+            (each.cause_of(rate, is_stranded=is_stranded), each) for each in reversed(self._unfreed)
+        )
         site, unfreed = next((pair for pair in found if pair[0]), (None, None))
         if not (site and unfreed):
             return None

@@ -92,4 +92,4 @@ def plain_name(symbol: str) -> str | None:
     while changes:
         symbol, changes = _INNERMOST_BRACKETS.subn("", symbol)
     words = [word for word in _RUST_HASH_OR_CLONE.sub("", symbol).split() if word != "const"]
-    return words[-1].strip(":") if words else None
+    return words[-1].strip(":").replace("::::", "::") if words else None
