@@ -6,6 +6,7 @@ import itertools
 import sys
 import threading
 import time
+import types
 from contextlib import closing
 
 import attrs
@@ -14,6 +15,8 @@ from censuses import Censuses, small_heap
 
 import stormlog
 from stormlog._analysis.leak.holders import of_gain
+from stormlog._census.lines import LineWatch
+from stormlog._census.probes import Count, InPlaceGrowth
 from stormlog._census.search import Searcher
 from stormlog._census.source.gathering import gathering_at
 from stormlog._model.records import Location
@@ -187,6 +190,18 @@ def test_threads_that_never_end_get_the_line_that_starts_them():
     assert "threading.Thread(" in found.location.source
     assert "54 threads" in found.why
     assert found.gain.bytes == pytest.approx(12 * 50_000, rel=0.2)
+
+
+def test_the_watch_itself_adds_no_reference_to_the_code_that_runs():
+    def coroutine():
+        yield
+
+    running = coroutine()
+    count = Count(id(coroutine.__code__), id(types.CodeType), start=0, stop=1)
+    watch = LineWatch([InPlaceGrowth([count])], allowance_s=60, longest_s=60)
+    for frame in (sys._getframe(), running.gi_frame) * 3:
+        watch.see(frame, False)
+    assert watch.locations() == [None]
 
 
 def test_tasks_that_never_end_get_the_line_that_starts_them():

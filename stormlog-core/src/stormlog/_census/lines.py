@@ -62,8 +62,8 @@ class LineWatch:
 
     def see(self, frame: FrameType, is_leaving: bool | None = None) -> None:
         self.spent_s += _EVENT_S
-        code = frame.f_code
-        is_hidden = not (is_user_file(code.co_filename) or self.is_named_in(code))
+        # No variable may hold the code, whose references a probe may count.
+        is_hidden = not (is_user_file(frame.f_code.co_filename) or self.is_named_in(frame.f_code))
         line, calls, was_hidden = self._running.get(thread := get_ident(), (None, (), False))
         if is_hidden and was_hidden and self.spent_s < self._allowance_s:
             return
@@ -76,7 +76,7 @@ class LineWatch:
                     if line:
                         self._votes[index][line] += growth
             if is_leaving is None:
-                is_leaving = code.co_code[frame.f_lasti] in _LEAVING
+                is_leaving = frame.f_code.co_code[frame.f_lasti] in _LEAVING
             following, calls = self._place(frame.f_back if is_leaving else frame)
             self._running[thread] = following, calls, is_hidden
             self._runs[line] += following != line
