@@ -37,6 +37,9 @@ _TO_SETTLE = 5
 _WIDE_TO_COMPARE, _WIDE_TO_SETTLE = 2, 3
 # Enough to find the small arrays that strand a heap.
 _TO_FIND_SURVIVORS = 3
+# A framework's cache is the likely cause, so the wide search can wait. While that keeps a core
+# busy, tf.data can miss its own signal to stop, and then idles for up to as long as it has run.
+_TO_DOUBT_A_CACHE = 9
 _TRACE_COST_S = 0.5
 _LONGEST_WAIT_S = 60.0
 _TRACE_POLL_S = 0.05
@@ -123,7 +126,8 @@ class Searcher:
             rise.is_tentative or self._may_explain(device, rise, self.is_settled)
             for device, rise in rises.items()
         )
-        if not (explained or self.is_curious or self.is_wide or snapshot.no_copy):
+        may_widen = not (explained or self.is_curious or self.is_wide or snapshot.no_copy)
+        if may_widen and not (self._censuses < _TO_DOUBT_A_CACHE and self._fills_a_cache(snapshot)):
             self.is_wide, self._censuses, self.is_settled = True, 0, False
             self.take(only_lengths=True)
         return snapshot
@@ -152,13 +156,14 @@ class Searcher:
         if found >= _EXPLAINED * rise.bytes_per_s or is_hidden:
             return False
         if self.is_wide:
-            has_a_cache = any(node.notes.native for node in snapshot.nodes)
-            return self._has_compared_all and not (has_a_cache and self._fills_in_a_framework())
+            return self._has_compared_all and not self._fills_a_cache(snapshot)
         is_stranded = rise.is_ownerless and not groups
         return self._censuses >= _TO_FIND_SURVIVORS and bool(is_stranded or snapshot.no_copy)
 
-    def _fills_in_a_framework(self) -> bool:
-        """By the peak's trace. Its cache is then the cause, and a window would add nothing."""
+    def _fills_a_cache(self, snapshot: Snapshot) -> bool:
+        """Whether a framework has one, and the peak's trace puts the memory inside it."""
+        if not any(node.notes.native for node in snapshot.nodes):
+            return False
 
         def largest(limits: Limits) -> PeakPart:
             origins = self.surveyor.origins()
