@@ -41,6 +41,8 @@ class Accounts:
         self.looks = self.freed_bytes = self._missing_bytes = 0
         self._for_the_heap = Budget(initial_s=0.1, share=0.0002)
         if layout := self._layouts.read():
+            # Libraries' own variables are in no layout, and can be many.
+            self._missing_bytes = self._missing_from(layout)
             self._take_in(layout, first)
 
     def move_to(
@@ -72,10 +74,12 @@ class Accounts:
 
     def _is_too_late(self, layout: Layout) -> bool:
         """A block has gone that still counted in the level, which may be the peak."""
-        found = sum(layout.blocks.values()) + sum(layout.data.values())
-        before = self._missing_bytes
-        self._missing_bytes = self.level.own_bytes - found - count(layout.resident) * STRETCH_BYTES
+        before, self._missing_bytes = self._missing_bytes, self._missing_from(layout)
         return self._missing_bytes > before + LARGE_BYTES
+
+    def _missing_from(self, layout: Layout) -> int:
+        found = sum(layout.blocks.values()) + sum(layout.data.values())
+        return self.level.own_bytes - found - count(layout.resident) * STRETCH_BYTES
 
     def catch_up(self, own_bytes: int) -> None:
         """For a copy of the process, which is not told what pages of a file it has written to."""
