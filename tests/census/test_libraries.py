@@ -204,6 +204,14 @@ def test_the_watch_itself_adds_no_reference_to_the_code_that_runs():
     assert watch.locations() == [None]
 
 
+def test_a_watch_is_not_charged_for_the_time_that_its_thread_had_to_wait():
+    waiting = types.SimpleNamespace(growth=lambda: time.sleep(0.2))
+    watch = LineWatch([waiting], allowance_s=0.2, longest_s=600)
+    watch.see(sys._getframe())
+    assert 0 < watch.spent_s < 0.2
+    assert not watch.is_over
+
+
 def test_tasks_that_never_end_get_the_line_that_starts_them():
     async def wait_for(closed, result):
         await closed.wait()

@@ -67,7 +67,8 @@ class LineWatch:
         line, calls, was_hidden = self._running.get(thread := get_ident(), (None, (), False))
         if is_hidden and was_hidden and self.spent_s < self._allowance_s:
             return
-        started_s = time.monotonic()
+        # Not the clock's time, or a busy machine would end the watch after a few turns of a loop.
+        started_s = time.thread_time()
         try:
             # A thread that runs none of the user's code must not use up another thread's reading.
             for index, probe in enumerate(self._probes if line or not is_hidden else ()):
@@ -84,10 +85,9 @@ class LineWatch:
             self.close()
             if is_from_signal_handler(error):
                 raise
-        now_s = time.monotonic()
-        self.spent_s += now_s - started_s
+        self.spent_s += time.thread_time() - started_s
         decided = all(votes.total() >= self._enough for votes in self._library_votes)
-        if decided or self.spent_s >= self._allowance_s or now_s > self._deadline_s:
+        if decided or self.spent_s >= self._allowance_s or time.monotonic() > self._deadline_s:
             self.is_over = True
 
     def _place(self, frame: FrameType | None) -> tuple[Call | None, LibraryCalls]:
