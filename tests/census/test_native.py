@@ -1,11 +1,14 @@
 """Windows of allocations: what they find, and that they leave the job as it was."""
 
+import shutil
+import subprocess
 import sys
 
 import pytest
 
 from stormlog._census.native.symbols import plain_name
 from stormlog._model.observations import UnfreedSite
+from support import write_job
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="memray is used only on Linux")
 
@@ -84,6 +87,32 @@ def test_a_window_ends_before_the_job_can_start_a_rival(outcomes):
 def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
     assert "greenlet" in outcomes["greenlet"]
     assert ("resize()" in outcomes["resize"]) == (sys.version_info < (3, 12))
+
+
+LOADS_AFTER_A_WINDOW = """
+import ctypes, sys, time
+from stormlog._census.native.window import trace_allocations
+from stormlog._process.threads import within
+
+capture, _ = within(600, lambda: trace_allocations(0.01, time.sleep, with_objects=True))
+print(bool(capture), ctypes.CDLL(sys.argv[1]).version())
+"""
+
+
+@needs_linux
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
+def test_a_library_can_bring_its_own_cpp_runtime_after_a_window(tmp_path):
+    def built(name, source, *options):
+        files = "-o", tmp_path / name, write_job(tmp_path, source, "source.c")
+        subprocess.run(["cc", "-shared", "-fPIC", *files, *options], check=True)
+        return tmp_path / name
+
+    name = "libstdc++.so.6"
+    runtime = built(name, "int newer(void) { return 99; }", f"-Wl,-soname,{name}")
+    source = "int newer(void); int version(void) { return newer(); }"
+    library = built("library.so", source, runtime, f"-Wl,-rpath,{tmp_path}")
+    command = [sys.executable, "-c", LOADS_AFTER_A_WINDOW, library]
+    assert subprocess.check_output(command, text=True) == "True 99\n"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 from stormlog._base.errors import StoppedError
 from stormlog._base.lazy import loaded
 from stormlog._base.text import MIB
+from stormlog._census.native.cpp_runtime import load_apart
 from stormlog._census.native.hooks import without_harmful_hooks
 from stormlog._census.resizing import resizes_in_place
 from stormlog._census.safe_read import Rest
@@ -44,6 +45,8 @@ def trace_allocations(longest_s: float, rest: Rest, *, with_objects: bool) -> tu
     if reason := next(_objections(), None):
         raise StoppedError(reason)
     try:
+        if not memray.cache_info().currsize:
+            load_apart(_extension, rest)
         with ExitStack() as stack:
             # In memory, so that a kill leaves no file behind.
             descriptor = memory_file()
@@ -104,6 +107,10 @@ def memray() -> Any:
     return memray
 
 
+def _extension() -> str:
+    return str(memray()._memray.__file__)
+
+
 class _Window:
     """memray takes over every thread's profile function, and gives none of them back."""
 
@@ -118,7 +125,7 @@ class _Window:
                 memory_interval_ms=1000,
             )
         self._threading = memray()._memray.threading
-        hooks = without_harmful_hooks(memray()._memray.__file__)
+        hooks = without_harmful_hooks(_extension())
         # Old pointers lead to the objects that we have just freed. If the job's got their places,
         # those would never seem lost.
         self._fillers = [bytes(size) for size in _FILLER_SIZES for _ in range(_FILLERS)]
