@@ -17,6 +17,6 @@ def until_traced(least):
     """At least so many steps, and then until a window of allocations has found their origin."""
     escalator = active[-1]._escalator
     for step in range(40 * least):
-        if step >= least and escalator._searcher and not escalator._searcher._windows_left:
+        if step >= least and escalator._searcher and escalator._searcher.windows.are_over:
             return
         yield step

@@ -175,11 +175,11 @@ KEPT, RELEASED = np.minimum(2 * T, 1), 2 * T * (T < 0.5)
 MIDWAY = abs(T - 0.75) < 0.008
 
 
-def leaks_with_steps(tmp_path, added_gib, steps_end, **ending):
+def leaks_with_steps(tmp_path, added_gib, steps_end, counted="steps", **ending):
     builder = RecordingBuilder(tmp_path / "recording")
     builder.samples(Series("anonymous_bytes"), map(int, GIB + GIB * added_gib))
     steps = 2048 * np.minimum(T, steps_end)
-    builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
+    builder.samples(Series(counted, unit="count", kind="counter"), map(int, steps))
     return [f for f in stormlog.analyze(builder.finish(**ending)).findings if f.kind == "leak"]
 
 
@@ -196,6 +196,12 @@ def leaks_with_steps(tmp_path, added_gib, steps_end, **ending):
 def test_growth_that_stops_with_the_steps_is_a_leak(tmp_path, steps_end, kept_until, ending, count):
     leaks = leaks_with_steps(tmp_path, KEPT * (kept_until > T), steps_end, **ending)
     assert [f.evidence["bytes_per_step"] for f in leaks] == [pytest.approx(MIB, rel=0.05)] * count
+
+
+@pytest.mark.parametrize(("batches_end", "count"), [(0.5, 1), (1, 0)])
+def test_a_cache_has_levelled_off_only_if_the_job_reads_on(tmp_path, batches_end, count):
+    leaks = leaks_with_steps(tmp_path, KEPT, batches_end, counted="batches")
+    assert [f.evidence["bytes_per_step"] for f in leaks] == [None] * count
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from censuses import Censuses, allocated, held, small_heap
 
 from stormlog._census.compare import Comparison
 from stormlog._census.naming import spell
-from stormlog._census.search import Rise, Searcher
+from stormlog._census.rises import Rise
+from stormlog._census.search import Searcher
 from support import MIB
 
 BLOCK = 2**18

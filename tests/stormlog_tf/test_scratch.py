@@ -28,6 +28,11 @@ with scene("pipeline"):
 with scene("ragged"):
     texts = tf.data.Dataset.from_tensor_slices(["a", "b"])
     next(iter(texts.cache("file").shuffle(2).prefetch(tf.data.AUTOTUNE)))
+with scene("cached"):
+    numbers = tf.data.Dataset.range(6)
+    list(numbers)
+    for _ in zip(range(3), numbers.cache()):
+        pass
 """
 
 
@@ -60,3 +65,8 @@ def test_elements_of_unknown_size_leave_a_shuffle_unbounded(scenes):
         [],
         ["the buffer of shuffle()"],
     ]
+
+
+def test_batches_are_counted_from_the_first_cache_in_memory(scenes):
+    assert scenes.recording("cached").timeline("batches").last == 3
+    assert scenes.recording("ragged").timeline("batches") is None

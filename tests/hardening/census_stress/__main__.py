@@ -23,7 +23,8 @@ from hardening.census_stress import job
 import stormlog
 from stormlog._capture.escalation.escalator import inspectors_of
 from stormlog._census.census import Surveyor
-from stormlog._census.search import Rise, Searcher
+from stormlog._census.rises import Rise
+from stormlog._census.search import Searcher
 from stormlog._plugins.discovery import discover
 from stormlog._process.threads import Flag, spawn
 

@@ -46,16 +46,12 @@ class _Known:
 
 
 class HolderFacts:
-    """Each method that finds something says whether it has."""
-
     def __init__(self, surveyor: Surveyor, rest: Rest, is_lasting: Callable[[Node], bool]) -> None:
         self._surveyor, self._rest, self._is_lasting = surveyor, rest, is_lasting
         self._known: dict[object, _Known] = defaultdict(_Known)
-        # How long it has only waited for the job to reach a line.
-        self.waited_s = 0.0
 
     def find_name(self, group: Group) -> bool:
-        """A container that none of the user's names reaches may be a library's global."""
+        """Whether a container that none of the user's names reaches was found in a library."""
         known, is_container = self._known[group.key], not group.name and not group.steps[0]
         if not is_container or known.library_path is not None:
             return False
@@ -72,21 +68,22 @@ class HolderFacts:
         cost_s: float,
         longest_s: float,
         found: Callable[[], object] = lambda: None,
-    ) -> None:
+    ) -> float:
         """Trace the job, which runs during each of `turns`, and take at most `cost_s` from it.
 
         `found` is called at each new line, since the next slow step may be the job's last.
+        Returns how long it only waited for the job.
         """
-        unplaced = (group for group in groups if not self._known[group.key].location)
+        unplaced = (group for group in groups if not self.has_line(group))
         groups = [group for group in unplaced if self._known[group.key].traces < _MOST_TRACES]
         if not groups:
-            return
+            return 0
         for group in groups:
             self._known[group.key].traces += 1
         placed = probes_for(groups, self._is_lasting, self._surveyor, self._rest)
         probes = {group.key: probe for group, probe in zip(groups, placed, strict=True) if probe}
         if not probes:
-            return
+            return 0
         names = frozenset(name for group in groups for name in self._names(group))
         watch = LineWatch([*probes.values()], allowance_s=cost_s, longest_s=longest_s, names=names)
         started_s = time.monotonic()
@@ -104,7 +101,10 @@ class HolderFacts:
                     found()
                 if is_over:
                     break
-        self.waited_s += max(time.monotonic() - started_s - watch.spent_s, 0)
+        return max(time.monotonic() - started_s - watch.spent_s, 0)
+
+    def has_line(self, group: Group) -> bool:
+        return self._known[group.key].location is not None
 
     def _take_lines(self, keys: Iterable[object], watch: LineWatch) -> bool:
         has_changed = False
@@ -115,6 +115,7 @@ class HolderFacts:
         return has_changed
 
     def read_source(self, group: Group) -> bool:
+        """Returns whether it said anything new."""
         known, names = self._known[group.key], self._names(group)
         location, calls = known.location, known.calls
         if known.is_read or not (location or calls):

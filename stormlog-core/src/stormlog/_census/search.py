@@ -11,23 +11,20 @@ from itertools import repeat, starmap
 import attrs
 
 from stormlog._base.errors import StoppedError
-from stormlog._base.text import MIB
 from stormlog._census import naming
 from stormlog._census.census import GARBAGE, Snapshot, Surveyor
 from stormlog._census.compare import Comparison, Suspect
 from stormlog._census.holder_facts import HolderFacts
 from stormlog._census.naming import Group
-from stormlog._census.native.unfreed import AllocationTracer
-from stormlog._census.safe_read import Limits, Rest, read_safely
+from stormlog._census.native.windows import Windows, idle_part_of
+from stormlog._census.rises import EXPLAINED, Rise
+from stormlog._census.safe_read import Rest
 from stormlog._census.tree import weight
 from stormlog._model.events import Event
-from stormlog._model.observations import Search, Unfreed
-from stormlog._model.origins.stacks import ARRAY_LIBRARIES
-from stormlog._model.peak import PeakPart
+from stormlog._model.observations import Search
 from stormlog._model.records import HOST
 
 # A share of a device's growth.
-_EXPLAINED = 0.5
 _WORTH_TRACING = 0.1
 _MOST_GAINS = 6
 _MOST_TRACED = 3
@@ -37,34 +34,9 @@ _TO_SETTLE = 5
 _WIDE_TO_COMPARE, _WIDE_TO_SETTLE = 2, 3
 # Enough to find the small arrays that strand a heap.
 _TO_FIND_SURVIVORS = 3
-# A framework's cache is the likely cause, so the wide search can wait. While that keeps a core
-# busy, tf.data can miss its own signal to stop, and then idles for up to as long as it has run.
-_TO_DOUBT_A_CACHE = 9
 _TRACE_COST_S = 0.5
 _LONGEST_WAIT_S = 60.0
 _TRACE_POLL_S = 0.05
-# A window of allocations lasts at least so long, for so many steps, and for so much growth.
-_WINDOW_S, _WINDOW_STEPS, _WINDOW_BYTES = 1.5, 4, 2 * MIB
-_MOST_WINDOWS, _LONGER_WINDOW, _WINDOW_COST_S = 3, 3, 1.0
-
-
-@attrs.frozen(kw_only=True)
-class Rise:
-    bytes_per_s: float
-    # The part with no holder to look for: freed memory that the allocator keeps, or first writes.
-    ownerless_per_s: float = 0.0
-    # Since the last census. It is higher if a leak has just joined a slower start-up.
-    recent_per_s: float = 0.0
-    # It is all first writes, so nothing is allocated.
-    only_fills: bool = False
-    # How long a step takes, if they are counted.
-    step_s: float = 0.0
-    # A single step has shown it, which is worth only the cheapest look.
-    is_tentative: bool = False
-
-    @property
-    def is_ownerless(self) -> bool:
-        return self.ownerless_per_s >= _EXPLAINED * self.bytes_per_s
 
 
 class Searcher:
@@ -77,7 +49,7 @@ class Searcher:
         # Since the search began, or was widened.
         self._censuses = 0
         self.facts = HolderFacts(surveyor, self._rest, self.comparison.is_lasting)
-        self._allocations, self._windows_left = AllocationTracer(), _MOST_WINDOWS
+        self.windows = Windows()
         # How long the last advance only waited for the job.
         self.waited_s = 0.0
         # More censuses would only bring the figures up to date.
@@ -86,14 +58,14 @@ class Searcher:
         self.is_curious = False
         self._has_compared_all = False
         # The line of the host's growth is known.
-        self.has_host_line = self._is_lost = False
+        self.has_host_line = False
 
     def advance(self, rises: Mapping[str, Rise], *, interval_s: float) -> Snapshot:
         """Take the next census, report what it shows, and return it.
 
         Each result is reported as soon as it is known, since the job may die at any moment.
         """
-        self.waited_s = self.facts.waited_s = 0.0
+        self.waited_s = 0.0
         snapshot = self.take()
         if self._censuses == 1:
             return snapshot
@@ -115,19 +87,18 @@ class Searcher:
         step_s = max(rise.step_s for rise in rises.values())
         self._learn_about(notable, max(min(3 * interval_s, _LONGEST_WAIT_S), 2 * step_s), report)
         for group in groups.get(HOST, [])[:1]:
-            is_placed = self.facts.gain(group, HOST, group.span_s).location is not None
+            is_placed = self.facts.has_line(group)
             self.has_host_line |= is_placed and self._may_explain(HOST, rises[HOST], True)
         if HOST in rises and self._needs_a_window(rises[HOST], groups[HOST], snapshot):
             self._trace_allocations(rises[HOST], snapshot)
 
         enough = _WIDE_TO_SETTLE if self.is_wide else _TO_SETTLE
-        self.is_settled = self._is_lost or self._censuses >= enough
+        self.is_settled = self.windows.found_it_lost or self._censuses >= enough
         explained = all(
             rise.is_tentative or self._may_explain(device, rise, self.is_settled)
             for device, rise in rises.items()
         )
-        may_widen = not (explained or self.is_curious or self.is_wide or snapshot.no_copy)
-        if may_widen and not (self._censuses < _TO_DOUBT_A_CACHE and self._fills_a_cache(snapshot)):
+        if not (explained or self.is_curious or self.is_wide or snapshot.no_copy):
             self.is_wide, self._censuses, self.is_settled = True, 0, False
             self.take(only_lengths=True)
         return snapshot
@@ -139,60 +110,34 @@ class Searcher:
             if self.facts.find_name(group):
                 report()
         polls = repeat(partial(self._rest, _TRACE_POLL_S))
-        self.facts.find_lines(groups, polls, _TRACE_COST_S, longest_s, report)
-        self.waited_s = self.facts.waited_s
+        self.waited_s += self.facts.find_lines(groups, polls, _TRACE_COST_S, longest_s, report)
         for group in groups:
             if self.facts.read_source(group):
                 report()
 
     def _needs_a_window(self, rise: Rise, groups: list[Group], snapshot: Snapshot) -> bool:
         """Only once the censuses have failed, since a window is the deepest look into the job."""
-        if not self._windows_left or rise.only_fills or rise.is_tentative:
+        if self.windows.are_over or rise.only_fills or rise.is_tentative:
             return False
         found = sum(group.rate(HOST) for group in groups if group.is_placeable)
         found += max(self.comparison.model_bytes_per_s.get(HOST, 0), 0)
         filling = (g for g in groups if g.members[0].gained_items > 0 and g.steps[0] != GARBAGE)
         is_hidden = any(map(_hides_its_size, filling))
-        if found >= _EXPLAINED * rise.bytes_per_s or is_hidden:
+        if found >= EXPLAINED * rise.bytes_per_s or is_hidden:
             return False
         if self.is_wide:
-            return self._has_compared_all and not self._fills_a_cache(snapshot)
+            return self._has_compared_all
         is_stranded = rise.is_ownerless and not groups
         return self._censuses >= _TO_FIND_SURVIVORS and bool(is_stranded or snapshot.no_copy)
 
-    def _fills_a_cache(self, snapshot: Snapshot) -> bool:
-        """Whether a framework has one, and the peak's trace puts the memory inside it."""
-        if not any(node.notes.native for node in snapshot.nodes):
-            return False
-
-        def largest(limits: Limits) -> PeakPart:
-            origins = self.surveyor.origins()
-            made = (p for p in (origins.parts() if origins else ()) if p.role != "baseline")
-            return max(made, key=lambda part: part.bytes, default=PeakPart())
-
-        part = read_safely(largest, self._rest, job_waits=False)
-        return part.by_native_threads or bool(part.library and part.library.name in ARRAY_LIBRARIES)
-
     def _trace_allocations(self, rise: Rise, snapshot: Snapshot) -> None:
-        seconds = max(_WINDOW_S, _WINDOW_STEPS * rise.step_s, _WINDOW_BYTES / rise.bytes_per_s)
-        # A loop whose steps are not counted may be slow too.
-        seconds *= _LONGER_WINDOW ** (_MOST_WINDOWS - self._windows_left)
-        self._windows_left -= 1
-        try:
-            if snapshot.no_copy:
-                raise StoppedError(snapshot.no_copy)
-            unfreed = self._allocations.trace(min(seconds, _LONGEST_WAIT_S), self._rest)
-        except StoppedError as error:
-            # If it is the job's end that has stopped it, this raises again.
-            self._rest(0)
-            unfreed = Unfreed(stopped=str(error))
+        unfreed = self.windows.take(rise, self._rest, snapshot.no_copy)
         self._emit(unfreed)
-        self.waited_s += max(2 * unfreed.span_s - _WINDOW_COST_S, 0)
-        if site := unfreed.cause_of(rise.bytes_per_s, is_stranded=rise.is_ownerless):
-            self._windows_left, self.has_host_line = 0, True
+        self.waited_s += idle_part_of(unfreed)
+        if self.windows.cause:
+            self.has_host_line = True
             # Nothing holds what is lost, so wide censuses have nothing left to find.
-            self._is_lost = site.is_lost
-            self.is_wide &= not site.is_lost
+            self.is_wide &= not self.windows.found_it_lost
         elif origins := self.surveyor.origins():
             with suppress(StoppedError):
                 origins.watch_lines(self.surveyor.shield, self._rest)
@@ -240,13 +185,13 @@ class Searcher:
         return naming.grouped(suspects, device)[:_MOST_GAINS]
 
     def _may_explain(self, device: str, rise: Rise, only_confirmed: bool) -> bool:
-        if device == HOST and self._is_lost:
+        if device == HOST and self.windows.found_it_lost:
             return True
         groups = self._groups(device, rise, confirmed=only_confirmed)
         found = sum(group.rate(device) for group in groups) + rise.ownerless_per_s
         # A model that is being loaded, or takes its first step, grows under ever new names.
         found += max(self.comparison.model_bytes_per_s.get(device, 0), 0)
-        return found >= _EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
+        return found >= EXPLAINED * rise.bytes_per_s or any(map(_hides_its_size, groups))
 
     def _report(self, groups: Mapping[str, list[Group]], snapshot: Snapshot) -> None:
         natives = [naming.holder(node, HOST) for node in snapshot.nodes if node.notes.native]

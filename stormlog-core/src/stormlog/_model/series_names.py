@@ -13,6 +13,7 @@ POOLED_PEAK = "pooled_peak_bytes"
 PINNED = "pinned_bytes"
 MODULES = "python_modules"
 STEPS = "steps"
+BATCHES = "batches"
 PASS_AGE = "pass_seconds"
 
 JOB = "job_bytes"

@@ -1,14 +1,26 @@
-"""Note where the job asks tf.data to cache a dataset in memory."""
+"""Note where the job asks tf.data to cache a dataset in memory, and how long it goes on reading."""
 
+from types import FrameType
 from typing import Any
 
-from stormlog.plugin import Accumulation, FrameworkCollector, PrivateClass, user_location
+from stormlog.plugin import (
+    Accumulation,
+    FrameworkCollector,
+    PrivateClass,
+    Readings,
+    Series,
+    series_names,
+    user_location,
+)
+from stormlog.tensorflow._lookups import WatchedMethod
 
 DATA_CACHE = "tf.data cache"
 CACHE = PrivateClass(
     "tensorflow.python.data.ops.cache_op", "CacheDataset", "what holds tf.data's caches"
 )
 
+_ITERATORS = "tensorflow.python.data.ops.iterator_ops"
+_BATCHES = Series(series_names.BATCHES, unit="count", kind="counter")
 _ADVICE = (
     'cache() with no file name keeps every element in RAM. Give it a file, cache("/path/cache"),'
     " or move it before the step that makes the elements large, or drop it."
@@ -24,6 +36,7 @@ class DataCaches(FrameworkCollector):
     module_name, measures = CACHE.module, "where tf.data caches in memory"
 
     def attach(self, module: Any) -> None:
+        self._has_cache, self._batches = False, 0
         cache, made = module._cache, self.guard(self._made)
 
         def cache_and_note(*args: Any, **kwargs: Any) -> Any:
@@ -34,8 +47,23 @@ class DataCaches(FrameworkCollector):
         self.patch(module, "_cache", cache_and_note)
 
     def _made(self, dataset: Any) -> None:
-        if is_in_memory(dataset._filename):
-            location = user_location()
-            self.sink.declare(
-                Accumulation(what=DATA_CACHE, advice=_ADVICE, location=location, fills_itself=True)
-            )
+        if not is_in_memory(dataset._filename):
+            return
+        location = user_location()
+        self.sink.declare(
+            Accumulation(what=DATA_CACHE, advice=_ADVICE, location=location, fills_itself=True)
+        )
+        if not self._has_cache:
+            self._has_cache = True
+            self.when_imported(_ITERATORS, self._count_batches, "how long tf.data is read")
+
+    def _count_batches(self, module: Any) -> None:
+        """A cache has levelled off only if the job reads on, and not if it idles after its loop."""
+        cls = module.OwnedIterator
+        self.patch(cls, "_next_internal", WatchedMethod(vars(cls)["_next_internal"], self._count))
+
+    def _count(self, iterator: object, caller: FrameType) -> None:
+        self._batches += 1
+
+    def read(self, module: Any) -> Readings | None:
+        return {_BATCHES: self._batches} if self._batches else None

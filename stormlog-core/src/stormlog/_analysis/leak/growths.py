@@ -68,7 +68,11 @@ def weak_growths(
 
 
 def _last_step_s(recording: Recording, process: Process) -> float:
-    if not (steps := _many_steps(recording, process)):
+    """A loop that counts no steps may count the batches that it reads."""
+    counts = (
+        _many(name, recording, process) for name in (series_names.STEPS, series_names.BATCHES)
+    )
+    if not (steps := next(filter(None, counts), None)):
         return math.inf
     return float(steps.times_s[steps.values.searchsorted(steps.last)])
 
@@ -83,9 +87,9 @@ def _until_the_last_step(
     return growth if growth and is_kept(timeline, growth, last_s, end_s) else None
 
 
-def _many_steps(recording: Recording, process: Process) -> Timeline | None:
-    steps = recording.timeline(series_names.STEPS, process=process)
-    return steps if steps and steps.last >= 4 * WARM_UP_STEPS else None
+def _many(name: str, recording: Recording, process: Process) -> Timeline | None:
+    count = recording.timeline(name, process=process)
+    return count if count and count.last >= 4 * WARM_UP_STEPS else None
 
 
 def timelines_to_judge(recording: Recording, process: Process) -> Iterator[list[Timeline]]:
@@ -110,7 +114,7 @@ def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]
         spans.append((0.0, modules.times_s[0]))
         for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
             spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
-    if steps := _many_steps(recording, process):
+    if steps := _many(series_names.STEPS, recording, process):
         spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
     return spans
 

@@ -19,7 +19,8 @@ from stormlog._capture.escalation.schedule import LEAST_PAUSE_S, Allowance, Sear
 from stormlog._census import naming
 from stormlog._census.census import Snapshot, Surveyor
 from stormlog._census.parts import Origins
-from stormlog._census.search import Rise, Searcher
+from stormlog._census.rises import Rise
+from stormlog._census.search import Searcher
 from stormlog._census.tracing import Shield
 from stormlog._model import series_names
 from stormlog._model.events import INSPECTOR, Event, PluginFault, TechniqueSeen

@@ -9,7 +9,8 @@ import attrs
 
 from stormlog._capture.escalation.forecast import Forecaster, Trend
 from stormlog._capture.escalation.history import History, StepHistory
-from stormlog._census.search import Rise, Searcher
+from stormlog._census.rises import Rise
+from stormlog._census.search import Searcher
 from stormlog._model import series_names
 from stormlog._model.events import Event
 from stormlog._model.growth import (
