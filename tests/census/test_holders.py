@@ -252,6 +252,22 @@ def step():
     assert censuses.line(step).endswith("# grows")
 
 
+def test_a_thread_for_each_request_gets_its_own_line():
+    seen, censuses, hook = [], Censuses(), threading.gettrace()
+
+    def handle():
+        seen.append(block())
+
+    def step():
+        thread = threading.Thread(target=handle)
+        thread.start()
+        thread.join()
+
+    censuses.gains(step)
+    assert censuses.line(step) == "seen.append(block())"
+    assert threading.gettrace() is hook
+
+
 def test_a_local_of_another_thread_is_named():
     asks, done = queue.SimpleQueue(), queue.SimpleQueue()
 

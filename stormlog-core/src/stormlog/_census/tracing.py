@@ -5,8 +5,10 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import CodeType, FrameType
+from functools import cache
+from types import CodeType, FrameType, NoneType
 
+from stormlog._base.lazy import loaded
 from stormlog._census.lines import LineWatch
 from stormlog._census.resizing import ResizingLines
 from stormlog._frozen.gil import held
@@ -94,8 +96,24 @@ else:
             return False
 
         def __call__(self, *event: object) -> None:
-            """The job saved `sys.gettrace()`, and has put it back with `sys.settrace`."""
+            """A thread has begun, or the job has put back what `sys.gettrace()` gave it."""
             sys.settrace(None)
+            if not self._watch.is_over:
+                _set_trace(c_api("PyThreadState_Get")(), self)
+
+    @cache
+    def _contains() -> int | None:
+        return ctypes.cast(ctypes.pythonapi.PySequence_Contains, ctypes.c_void_p).value
+
+    def _set_trace(state: int, container: object) -> None:
+        arguments = ctypes.c_size_t, ctypes.c_size_t, ctypes.py_object
+        c_api("_PyEval_SetTrace", *arguments)(state, _contains(), container)
+
+    def _trace_new_threads(tracer: _Tracer | None) -> None:
+        """A server may start one for each request. A hook of the job's own stays."""
+        gettrace, settrace = loaded("threading", "gettrace"), loaded("threading", "settrace")
+        if gettrace and settrace and type(gettrace()) in (NoneType, _Tracer):
+            settrace(tracer)
 
     def _free_states(resizing: ResizingLines) -> Iterator[int]:
         """A debugger's or coverage tool's threads are left alone.
@@ -115,21 +133,21 @@ else:
     def tracing(watch: LineWatch, shield: Shield) -> Iterator[None]:
         shield(_Tracer.__contains__.__code__)
         shield(_Tracer.__call__.__code__)
-        set_trace = c_api("_PyEval_SetTrace", ctypes.c_size_t, ctypes.c_size_t, ctypes.py_object)
-        contains = ctypes.cast(ctypes.pythonapi.PySequence_Contains, ctypes.c_void_p).value
+        shield(_set_trace.__code__)
         # On this thread first, to see that the build keeps the function where it is expected.
-        own = c_api("PyThreadState_Get")()
-        set_trace(own, contains, ())
+        _set_trace(own := c_api("PyThreadState_Get")(), ())
         found = word_at(own, _TRACE_FUNCTION), word_at(own, _THREAD_ID)
         sys.settrace(None)
         try:
-            if found == (contains, get_ident()):
+            if found == (_contains(), get_ident()):
                 tracer = _Tracer(watch)
                 # No thread may end, or move on to another line, between being chosen and traced.
                 with held(_SETTING_S):
+                    _trace_new_threads(tracer)
                     for state in _free_states(tracer.resizing):
-                        set_trace(state, contains, tracer)
+                        _set_trace(state, tracer)
             yield
         finally:
+            _trace_new_threads(None)
             # Each thread takes its trace function off itself, at its next line.
             watch.close()
