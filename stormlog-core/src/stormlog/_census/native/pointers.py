@@ -35,13 +35,13 @@ class Block(NamedTuple):
 def lost_among(blocks: Sequence[Block], longest_s: float) -> set[Block] | None:
     """Those to which no pointer leads from outside of them. They must be in order of address.
 
-    None if the process is too large to search in time.
+    None if that takes more than `longest_s` of CPU time, which does not depend on the load.
     """
     # Free pages are full of old pointers.
     libc().malloc_trim(0)
-    search, deadline_s = _Search(blocks), time.monotonic() + longest_s
+    search, deadline_s = _Search(blocks), time.thread_time() + longest_s
     for start, end in search.places() if blocks else ():
-        if time.monotonic() > deadline_s:
+        if time.thread_time() > deadline_s:
             return None
         search.read(start, end)
     return set(compress(blocks, search.are_lost))
