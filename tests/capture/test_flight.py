@@ -203,7 +203,8 @@ def test_a_leak_and_the_failure_that_it_led_to_are_one_story(tmp_path):
     oom, leak = run.report["findings"]
     assert (oom["kind"], leak["kind"], oom["holder"]) == ("oom", "leak", "history in train()")
     assert oom["location"]["line"] == run.line_of("history.append")
-    assert run.process.stderr.count("history in train()\n") == 1
+    # The parts of the peak follow the findings, and name it too.
+    assert run.process.stderr.partition("What filled")[0].count("history in train()\n") == 1
     accepting = ("--accept", "history", "--fail-on", "critical")
     assert cli("analyze", "recording", *accepting, cwd=tmp_path).returncode == 1
 
