@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import json
+import pickle
 import re
 import sys
 import types
@@ -48,6 +49,11 @@ def mebibytes(holder):
     return {path(child): round(child.bytes / MIB) for child in holder.children}
 
 
+def changed(inventory):
+    rows = [(path(c), c.kind, round(c.bytes / MIB)) for c in inventory.changes[0].largest]
+    return [row for row in rows if row[2]]
+
+
 def block(count=1):
     return np.zeros(count * MIB, "u1")
 
@@ -78,6 +84,22 @@ def test_an_item_that_knows_its_application_is_not_credited_with_it():
     sessions = [{"app": app, "data": block()} for _ in range(2)]
     assert mebibytes(look("sessions")) == {"sessions[0]": 1, "sessions[1]": 1}
     assert len(sessions) == 2
+
+
+def test_a_variable_below_the_children_counts_in_the_total_and_has_a_row():
+    app = types.SimpleNamespace(state={"cache": {"inner": [[block(2)]], "own": block(4)}})
+    cache = app.state["cache"]
+    inner = cache["inner"][0]
+    inventory = stormlog.inspect("app")
+    assert round(inventory.holder.bytes / MIB) == 6
+    assert re.search(
+        r"4\.0 MiB +cache in .* that it leads to\n +2\.0 MiB +inner in .*\n.* app\.state",
+        str(inventory),
+    )
+    inner.append(block())
+    inventory = stormlog.inspect("app", top=1)
+    assert re.search(r"3\.0 MiB +\(other variables that it leads to\)", str(inventory))
+    assert changed(inventory) == [("inner", "grown", 1)]
 
 
 def test_a_long_dict_has_its_largest_items_and_totals_by_type(monkeypatch):
@@ -219,6 +241,25 @@ def test_a_second_look_says_what_has_changed():
     assert stormlog.inspect("store").changes[0].largest == ()
 
 
+def test_keys_are_followed_by_value_and_never_by_address_or_position():
+    store = {("a", 1): block(6), (-1, 0): block(), (-2, 0): block(), -1: block(), -2: block()}
+    store |= {"k": block(), b"k": block(), Slotted(): block(7)}
+    stormlog.inspect("store")
+    del store["a", 1]
+    store[-1, 0], store[-1], store["k"] = block(5), block(4), block(3)
+    # The new key is likely to lie where the old one did.
+    store.popitem()
+    store[Slotted()] = block(8)
+    store[tuple([-2, 0])] = store.pop((-2, 0))  # noqa: C409 - an equal key that is another object
+    assert changed(stormlog.inspect("store")) == [
+        ("store[was #0]", "gone", -6),
+        ("store[#0]", "grown", 4),
+        ("store[-1]", "grown", 3),
+        ("store['k']", "grown", 2),
+        ("store[*]", "grown", 1),
+    ]
+
+
 def test_what_is_kept_for_that_is_bounded_and_none_of_the_jobs(monkeypatch):
     monkeypatch.setattr(last_looks, "_MOST_LOOKS", 2)
     arrays = [block(), block(), block()]
@@ -274,12 +315,58 @@ def test_keys_that_may_be_secrets_or_escapes_are_not_shown():
     assert look(f"tokens[{keys[0]!r}]").bytes > len(tokens) // 2 * MIB
 
 
+class Restored:
+    def __init__(self):
+        self.heat2map = block()
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+def test_attributes_that_may_be_secrets_are_neither_shown_nor_recorded(tmp_path):
+    tokens = ["ghp_" + "9f3b07c1e2" * 3, "AKIA" + "IOSFODNN7EXAMPLE", "sk_" + "abcdefghijklmnop"]
+    tokens.append("hf_" + "QxWmTplKzrVbnYsdHgfJckLwqPzxNmvBtr")
+    word = b"swordfish".decode()
+    bag = types.SimpleNamespace(**{word: block(2)}, word2idx=block())
+    for token in tokens:
+        setattr(bag, token, block(3))
+    restored = pickle.loads(pickle.dumps(Restored()))
+    with stormlog.record(tmp_path / "run"):
+        shown = str(stormlog.inspect())
+    stored = "".join(file.read_text() for file in tmp_path.rglob("*.jsonl"))
+    assert "bag.<hidden>" in stored
+    with pytest.raises(stormlog.StormlogError, match=r"bag\.word2idx") as error:
+        stormlog.inspect("bag.zzz")
+    shown += stored + str(error.value) + str(stormlog.inspect("bag"))
+    assert not re.search("|".join([word, *tokens]), shown)
+    assert round(look(f"bag.{word}").bytes / MIB) == 2
+    assert mebibytes(look("restored")) == {"restored.heat2map": restored.heat2map.size // MIB}
+    delattr(bag, word)
+    assert changed(stormlog.inspect("bag")) == [("bag.<was hidden>", "gone", -2)]
+
+
+def test_columns_that_are_named_after_cells_are_shown_as_keys_are():
+    log = pd.DataFrame({"Customer Name": ["Alice Johnson", "Bob Stone"], "fare_amount": [2.5, 3]})
+    log["sk_live_abcdefghijklmnop"] = 7
+    frames = [
+        log,
+        pd.get_dummies(log["Customer Name"]),
+        pd.get_dummies(log, dtype=float),
+        log.pivot(columns="Customer Name", values="fare_amount").reset_index(),
+    ]
+    shown = "".join(str(stormlog.inspect(f"frames[{at}]")) for at in range(len(frames)))
+    assert not re.search("Alice|Bob|sk_live", shown)
+    for name in ("frames[0]['Customer Name']", "frames[2]['fare_amount']", "frames[3][#2]"):
+        assert name in shown
+    assert look("frames[1]['Bob Stone']").dtype == str(frames[1].dtypes.iloc[1])
+
+
 @pytest.mark.parametrize(
     ("name", "said"),
     [
         ("trainer.histroy", r"has no \.histroy\. The nearest names are: trainer\.history in "),
         ("trianer.history", r"no variable is named trianer\.history\. .*: trainer in "),
-        ("trainer.history[7]", r"has no \[7\]"),
+        ("trainer.history[7]", r"has no \[7\], since it has 1 item\. .*: trainer\.history\[0\] "),
         ("trainer in elsewhere()", "no variable is named"),
         ("", "by its name"),
         ([], "by its name"),

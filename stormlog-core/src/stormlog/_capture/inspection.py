@@ -190,7 +190,8 @@ def _collect(
         raise StormlogError(
             f"Neither process {root} nor any of its children answers. A job must run under"
             " `stormlog run` or `stormlog.record()`, without `--disable escalation`. It cannot"
-            " answer while it is suspended, or inside one long call that holds the GIL."
+            " answer while it is suspended, or inside one long call that holds the GIL. For a job"
+            f" that was started without Stormlog, use `stormlog attach {root}`."
         )
 
 

@@ -2,9 +2,10 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from stormlog._census.layouts import Kind, Layouts, unnamed
-from stormlog._census.members import Members, Named
+from stormlog._census.members import Members, Named, fingerprint
 from stormlog._census.roots import Roots
 from stormlog._census.tree import TOP, Tally, add
 from stormlog._census.walk import Walk
@@ -42,17 +43,47 @@ class Children:
             return self._members.item(index - len(self.named))
         return self.named[index]
 
-    def identity(self, index: int) -> int:
+    def identity(self, index: int) -> int | None:
+        """None if it cannot be told from the others in the next look."""
         if self._members and index >= len(self.named):
             return self._members.identity(index - len(self.named))
-        return hash(self.named[index].name)
+        if self._members and index in self._members.hidden:
+            return hash(("attribute", fingerprint(self._members.hidden[index])))
+        name = self.named[index].name
+        # In `cache[*].data`, a position may come to stand for another key.
+        return None if name.count("[#") > self.name.count("[#") else hash(name)
+
+
+class _Stop:
+    """In a walk's `seen` it stands for a variable's id, and notes when the walk asks for that."""
+
+    def __init__(self, key: int, reached: dict[int, None]) -> None:
+        self._key, self._reached = key, reached
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        if is_same := other == self._key:
+            self._reached[self._key] = None
+        return is_same
 
 
 class Measure:
-    """One walk over the children and then the holder. It counts nothing that it has seen."""
+    """One walk over the children and then the holder. It counts nothing that it has seen.
 
-    def __init__(self, walk: Walk, children: Children, ranked: Iterable[int]) -> None:
+    Those of `variables` that lie below the children are measured last and apart, or the first
+    child that knows its application would be credited with all of that.
+    """
+
+    def __init__(
+        self, walk: Walk, children: Children, ranked: Iterable[int], variables: Mapping[int, Named]
+    ) -> None:
         self._walk, self._children = walk, children
+        # By node, the variables that it leads to.
+        self.variables: dict[int, Named] = {}
+        self._reached: dict[int, None] = {}
+        self._fence_off(variables)
         # The node of each child that is measured by itself.
         self.nodes = {index: self._node() for index in ranked}
         # By the name of their type, the node of the others and their number.
@@ -60,8 +91,14 @@ class Measure:
         self._pools: dict[int, int] = {}
         self._measure_children()
         self._own = self._node()
+        by_children = self._reached.copy()
         self._measure_holder()
+        if children.holder and children.holder.column and children.holder.column.own_bytes:
+            # The others are in other columns of its block.
+            self._reached.clear()
+            self._reached.update(by_children)
         walk.finish_graphs()
+        self._measure_variables(variables)
         tree = walk.tree
         tree.summary()
         self.unfinished = {tree.origins[node] for node in tree.unfinished}
@@ -74,6 +111,26 @@ class Measure:
 
     def _meet(self, value: object, node: int) -> None:
         self._walk.meet((unnamed, [0], [value]), node)
+
+    def _fence_off(self, variables: Mapping[int, Named]) -> None:
+        seen: set[Any] = self._walk.seen
+        seen.update(self._children.above)
+        for key in variables.keys() - seen - set(map(id, self._children.values)):
+            kind = self._walk.layouts.of(variables[key].value).kind
+            if kind is Kind.CLASS:
+                seen.add(key)
+            elif kind in (Kind.OBJECT, Kind.FUNCTION):
+                seen.add(_Stop(key, self._reached))
+
+    def _measure_variables(self, variables: Mapping[int, Named]) -> None:
+        while keys := list(self._reached):
+            self._walk.seen.difference_update(keys)
+            self._reached.clear()
+            for key in keys:
+                self.variables[node := self._node()] = variables[key]
+                self._meet(variables[key].value, node)
+            self._walk.finish()
+            self._walk.finish_graphs()
 
     def _measure_children(self) -> None:
         walk, values, columns = self._walk, self._children.values, self._children.columns
@@ -147,13 +204,6 @@ def size_of(tally: Tally) -> int:
     return field_of(tally, "bytes")
 
 
-def fence_around(children: Children, variables: Mapping[int, Named], layouts: Layouts) -> set[int]:
-    """Where the walk stops, or any object that knows its application would hold all of that."""
-    leading = (Kind.OBJECT, Kind.CLASS, Kind.FUNCTION)
-    named = {key for key, each in variables.items() if layouts.of(each.value).kind in leading}
-    return named.difference(map(id, children.values)).union(children.above)
-
-
 def measured_alone(walk: Walk, roots: Roots, children: Children) -> Measure | None:
     """Measure it again after all else, which leaves what nothing else keeps."""
     holder = children.holder
@@ -164,9 +214,8 @@ def measured_alone(walk: Walk, roots: Roots, children: Children) -> Measure | No
         walk.start_at(group())
         walk.finish()
     walk.finish_graphs()
-    walk.seen.update(children.above)
     before = sum(walk.tree.python_bytes) + sum(map(size_of, walk.tree.tallies.values()))
     is_short = len(children.values) <= _MOST_SIDE_BY_SIDE or children.columns
-    measure = Measure(walk, children, range(len(children.values)) if is_short else ())
+    measure = Measure(walk, children, range(len(children.values)) if is_short else (), {})
     add(measure.total, {_BYTES: before}, -1)
     return None if measure.unfinished else measure

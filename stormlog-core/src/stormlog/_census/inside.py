@@ -1,9 +1,10 @@
 """Look into one holder: find it, measure its children, and compare with the last look."""
 
 import heapq
+import re
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,13 +15,12 @@ from stormlog._census.census import Surveyor
 from stormlog._census.child_sizes import (
     Children,
     Measure,
-    fence_around,
     field_of,
     measured_alone,
     size_of,
 )
 from stormlog._census.last_looks import Figures
-from stormlog._census.layouts import Kind, Layouts
+from stormlog._census.layouts import ANY_ITEM, Kind, Layouts
 from stormlog._census.lookup import Lookup
 from stormlog._census.members import Named, outline_of
 from stormlog._census.roots import Roots
@@ -36,6 +36,10 @@ _MOST_RANKED = 200_000
 _MOST_NAMES_KEPT = 256
 # An attribute below both is not worth a row.
 _LEAST_BYTES, _LEAST_SHARE = 1024, 0.001
+# All the children that cannot be followed from one look to the next are compared as one.
+_UNFOLLOWED = -1
+# A last step that another child takes over once this one is gone.
+_BY_POSITION = re.compile(r"(?<=\[)#\d+\]$|(?<=\.<)hidden(?: \d+)?>$")
 
 
 class _Result(NamedTuple):
@@ -71,10 +75,8 @@ def _look(
     children = Children(name, found, layouts)
     count = len(children.values)
     variables = {id(each.value): each for each in reversed(lookup.variables_of_the_user())}
-    fence = fence_around(children, variables, layouts)
-    walk.seen |= fence
     ranked = _ranked(children, min(_MOST_RANKED, limits.names))
-    measure = Measure(walk, children, ranked)
+    measure = Measure(walk, children, ranked, variables)
     # Without a copy, the job would wait for all of it.
     alone = (
         None if limits.no_copy else measured_alone(Walk(roots, inspectors, limits), roots, children)
@@ -84,10 +86,7 @@ def _look(
     figures = look.figures(time_s, contents)
     changes = []
     if then := earlier.get(contents.name):
-        indices = {children.identity(index): index for index in ranked}
-        changes.append(
-            last_looks.compared(then, figures, lambda k: children.child(indices[k]).name)
-        )
+        changes.append(last_looks.compared(then, figures, lambda key: look.part(key).name))
     notes = []
     if len(ranked) < count:
         notes.append(
@@ -105,6 +104,10 @@ def _look(
 def _ranked(children: Children, most: int) -> list[int]:
     count, named = len(children.values), min(len(children.named), most)
     return [*range(named), *range(max(count - most + named, named), count)]
+
+
+def _once_gone(child: Named) -> str:
+    return _BY_POSITION.sub(r"was \g<0>", child.path) + child.scope
 
 
 class _Look:
@@ -125,11 +128,17 @@ class _Look:
         unread = any(layout.inspector and not layout.read for layout in layouts.values())
         self._is_partial = is_cut or unread or bool(measure.unfinished)
         self._sizes = {index: size_of(measure.tally(node)) for index, node in measure.nodes.items()}
+        # Of the children that are one object, the first.
+        self._firsts = {id(children.values[index]): index for index in reversed(self._sizes)}
+        self._variable_sizes = {node: size_of(measure.tally(node)) for node in measure.variables}
+        # By identity, a child's index or a variable.
+        self._parts: dict[int, int | Named] = {}
 
     def contents(self, top: int) -> HolderContents:
         children, measure = self._children, self._measure
         total = size_of(measure.total)
-        worthy = (index for index in self._sizes if self._is_worth_a_row(index, total))
+        in_variables = sum(self._variable_sizes.values())
+        worthy = (at for at in self._sizes if self._is_worth_a_row(at, total - in_variables))
         rows = tuple(map(self._row, heapq.nlargest(top, worthy, self._sizes.__getitem__)))
         types = self._types()
         in_children = sum(each.bytes for each in types)
@@ -143,22 +152,51 @@ class _Look:
             other_children=len(children.values) - len(rows),
             other_bytes=in_children - sum(row.bytes for row in rows),
             own_bytes=total - in_children,
+            variables=tuple(self._variable_rows(top)),
+            variable_bytes=in_variables,
             types=tuple(types),
         )
+
+    def _variable_rows(self, top: int) -> Iterator[Member]:
+        measure, sizes = self._measure, self._variable_sizes
+        for node in heapq.nlargest(top, sizes, sizes.__getitem__):
+            if sizes[node] >= _LEAST_BYTES:
+                member = self._member(measure.variables[node], measure.tally(node), None)
+                yield attrs.evolve(member, partial=node in measure.unfinished)
 
     def figures(self, time_s: float, contents: HolderContents) -> Figures:
         children, measure = self._children, self._measure
         done = [index for index, node in measure.nodes.items() if node not in measure.unfinished]
-        largest = heapq.nlargest(_MOST_NAMES_KEPT, done, self._sizes.__getitem__)
+        is_whole = len(done) == len(children.values) and not measure.unfinished
+        sizes = Counter[int]()
+        for index in done:
+            if (key := children.identity(index)) is not None:
+                self._parts[key] = index
+                sizes[key] += self._sizes[index]
+            elif is_whole:
+                sizes[_UNFOLLOWED] += self._sizes[index]
+        for node, variable in measure.variables.items():
+            if node not in measure.unfinished:
+                self._parts[key := hash(variable.name)] = variable
+                sizes[key] += self._variable_sizes[node]
+        largest = (key for key, _ in sizes.most_common(_MOST_NAMES_KEPT))
         return Figures(
             time_s=time_s,
             bytes=None if contents.partial else contents.bytes,
             items=contents.items,
-            identities=array("q", map(children.identity, done)),
-            sizes=array("q", map(self._sizes.__getitem__, done)),
-            names={children.identity(index): children.child(index).name for index in largest},
-            is_whole=len(done) == len(children.values),
+            identities=array("q", sizes),
+            sizes=array("q", sizes.values()),
+            names={key: _once_gone(self.part(key)) for key in largest},
+            is_whole=is_whole,
         )
+
+    def part(self, identity: int) -> Named:
+        """What one of the identities of `figures` stands for."""
+        if identity == _UNFOLLOWED:
+            holder = self._children.holder
+            return holder.child(ANY_ITEM, None) if holder else Named(self._children.name, "", None)
+        part = self._parts[identity]
+        return self._children.child(part) if isinstance(part, int) else part
 
     def _is_worth_a_row(self, index: int, total: int) -> bool:
         children = self._children
@@ -196,7 +234,7 @@ class _Look:
         if id(value) in children.above:
             return children.above[id(value)]
         if not self._sizes[index]:
-            first = next(at for at in self._sizes if children.values[at] is value)
+            first = self._firsts[id(value)]
             if first != index:
                 return children.child(first).name if self._sizes[first] else None
         variable = self._variables.get(id(value))

@@ -22,7 +22,14 @@ from stormlog._census import frames
 from stormlog._census.inspector_faults import Faults
 from stormlog._model.events import Settings
 from stormlog._model.inspectors import Contents, Inspector, Role
-from stormlog._model.redaction.values import HIDDEN, is_given, is_harmless_key, is_value
+from stormlog._model.redaction.names import is_wordlike
+from stormlog._model.redaction.values import (
+    HIDDEN,
+    _is_literal,
+    is_given,
+    is_harmless_key,
+    is_value,
+)
 from stormlog._model.source import is_user_file
 from stormlog._process.interpreter import c_api
 from stormlog._process.raw_memory import BODY, WORD, read_words
@@ -85,7 +92,7 @@ def attribute(key: object) -> Step:
     if type(key) is not str:
         return ""
     # `setattr` makes a name of anything.
-    is_harmless = (key.isidentifier() and not is_given(key)) or is_value(key)
+    is_harmless = (key.isidentifier() and is_wordlike(key) and not is_given(key)) or is_value(key)
     return f".{key if is_harmless else HIDDEN}"
 
 
@@ -190,6 +197,22 @@ class Layout:
         spaces = [] if self.container or self.kind is Kind.CLASS else mro_of(self.cls)
         return next((n for n in _RESETTERS for base in spaces if n in namespace_of(base)), None)
 
+    @functools.cached_property
+    def _spelled(self) -> set[str]:
+        """The attributes that its methods use."""
+        members = (each for base in mro_of(self.cls) for each in list(namespace_of(base).values()))
+        methods = (each for each in members if type(each) is types.FunctionType)
+        return {name for method in methods for name in method.__code__.co_names}
+
+    def _attribute(self, key: object) -> Step:
+        """An instance's dict may be filled with data, as by `SimpleNamespace(**tokens)`."""
+        if type(key) is not str:
+            return ""
+        if (step := attribute(key)) == f".{key}" and (_is_literal(key) or is_value(key)):
+            return step
+        # What `__setstate__` gets from a pickle is no literal either.
+        return f".{key if key in self._spelled and not is_given(key) else HIDDEN}"
+
     def contents(self, obj: object) -> Contents:
         """What the class's inspector says that this instance holds."""
         found = self.read and self._faults.ask(self.inspector, Contents, self.read, obj)
@@ -283,7 +306,7 @@ class Layout:
             for name in self.attribute_tables:
                 if issubclass(type(table := dict.get(found, name)), dict):
                     yield (_member, *_columns(dict.items(table)))  # type: ignore[arg-type]
-            yield (attribute, *_columns(dict.items(found)))
+            yield (self._attribute, *_columns(dict.items(found)))
         for name, get in self._slots:
             with suppress(AttributeError):
                 yield attribute, (name,), (get(obj),)
@@ -331,7 +354,8 @@ def _columns(pairs: Iterable[tuple[Any, object]]) -> tuple[Sequence[Any], Sequen
 
 
 def _member(key: object) -> Step:
-    return f"[{key}]" if type(key) is str and key.isdecimal() else attribute(key)
+    is_position = type(key) is str and key.isdecimal() and is_value(key)
+    return f"[{key}]" if is_position else attribute(key)
 
 
 def cache_store(cache: object) -> dict[object, object]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from stormlog._base.text import shortened
+from stormlog._base.text import counted, shortened
 from stormlog._census import unreachable
 from stormlog._census.layouts import ANY_ITEM, Layouts, Table, Variable, module_of, name_of
 from stormlog._census.members import THROUGH, Members, Named
@@ -71,6 +71,14 @@ class Lookup:
         if self._dead_end:
             rest, last = self._dead_end
             members = Members(last, self._layouts)
+            reason = f"{last.name} has no {shortened(rest, _LONGEST_ECHO)}"
+            asked, count = _ITEM.match(rest), len(members.items)
+            is_position = asked and (asked["position"] or (asked["number"] and members.is_indexed))
+            # The numbers in an array are not among its members.
+            if is_position and (count or not self._layouts.of(last.value).length(last.value)):
+                nearest = range(count)[:1] if rest.startswith("[-") else range(count)[-1:]
+                reason += f", since it has {counted(count, 'item')}"
+                return reason, [members.item(position).name for position in nearest]
             items = map(members.item, range(min(len(members.items), _MOST_COMPARED)))
             children = {
                 each.path.removeprefix(last.path): each.name for each in (*members.named, *items)
@@ -78,7 +86,6 @@ class Lookup:
             step = match[0] if (match := re.match(r".[^.\[]*", rest)) else rest
             near = difflib.get_close_matches(step, children, _MOST_NEAR)
             near = near or [key for key in children if key[:2] != "._"][:_MOST_NEAR]
-            reason = f"{last.name} has no {shortened(rest, _LONGEST_ECHO)}"
             return reason, [children[key] for key in near]
         if name.startswith(GARBAGE_NAME):
             return "no such garbage was found, and the collector may have freed it", []
@@ -177,6 +184,10 @@ def _onward(members: Members, rest: str) -> Iterator[tuple[Named, str]]:
             yield each, rest[len(step) :]
         elif each.scope == holder.scope and step[0] == "[" and rest.startswith(ANY_ITEM):
             yield each, rest[len(ANY_ITEM) :]
+    for index, name in members.hidden.items():
+        # Whoever asks for it by its name knows that already.
+        if name.isidentifier() and _begins(rest, step := f".{name}"):
+            yield holder.child(step, members.named[index].value), rest[len(step) :]
     if not (match := _ITEM.match(rest)):
         return
     after, count = rest[match.end() :], len(members.items)

@@ -1,5 +1,6 @@
 """An object's children, each with a name that leads back to it."""
 
+import enum
 import types
 from collections import Counter
 from collections.abc import Sequence
@@ -18,10 +19,14 @@ from stormlog._census.layouts import (
     unnamed,
 )
 from stormlog._model.inspectors import Column, Outline
+from stormlog._model.looks import DataColumn
+from stormlog._model.redaction.names import is_wordlike
 from stormlog._model.redaction.values import HIDDEN, is_given, is_name
 
 THROUGH = ", through "
 _LONGEST_HEADING = 60
+_AS_UNDERSCORES = str.maketrans("-./", "___")
+_MOST_PARTS_OF_A_KEY = 64
 
 
 class Named(NamedTuple):
@@ -64,6 +69,8 @@ class Members:
     def __init__(self, holder: Named, layouts: Layouts) -> None:
         self.holder, self._layout = holder, layouts.of(holder.value)
         self.named: list[Named] = []
+        # By their places in `named`, the attributes whose names are not shown.
+        self.hidden: dict[int, str] = {}
         self.items: Sequence[object] = ()
         # Those of a dict or a table.
         self.keys: Sequence[object] | None = None
@@ -117,6 +124,8 @@ class Members:
                 step = spell(key)
                 if step in ("", f".{HIDDEN}"):
                     step = self._numbered(HIDDEN.strip("<>"))
+                    if type(key) is str:
+                        self.hidden[len(self.named)] = key
                 # An instance's class is no part of it.
                 if not (isinstance(step, Variable) and value is self._layout.cls):
                     self.named.append(self.holder.child(step, value))
@@ -133,7 +142,8 @@ class Members:
         if self.is_indexed:
             return f"[{position}]"
         key: Any = self.keys[position] if self.keys else None
-        step = f"[{key!r}]" if self.columns and _is_heading(key) else str(item(key))
+        is_chosen = bool(self.columns) and not isinstance(self.columns[position], DataColumn)
+        step = f"[{key!r}]" if is_chosen and _is_heading(key) else str(item(key))
         # A table may have two columns of one name.
         is_taken = bool(self.columns) and self.position_of(key) != position
         return f"[#{position}]" if step == ANY_ITEM or is_taken else step
@@ -147,17 +157,46 @@ class Members:
         keys = enumerate(self.keys or ())
         return next((at for at, other in keys if type(other) is type(key) and other == key), None)
 
-    def identity(self, position: int) -> int:
-        """The same in the next look, even if the item has moved."""
+    def identity(self, position: int) -> int | None:
+        """The same in the next look, even if the item has moved. None if it cannot be followed."""
         if self.is_indexed or (self.columns and self.columns[position].key is None):
             return position
-        key = (self.keys or self.items)[position]
-        is_plain = type(key) is str or type(key) is bytes or type(key) is int
-        return hash((key,)) if is_plain else id(key)
+        return fingerprint((self.keys or self.items)[position])
+
+
+def fingerprint(key: object) -> int | None:
+    """A number for a key's value, if that can be read without the job's code.
+
+    An address will not do: an equal key has another, and a new key may get that of an old one.
+    """
+    parts: list[object] = []
+    waiting: list[Any] = [key]
+    while waiting:
+        cls = type(each := waiting.pop())
+        if issubclass(cls, str):
+            parts += "str", str.__hash__(each)
+        elif issubclass(cls, bytes):
+            parts += "bytes", bytes.__hash__(each)
+        elif issubclass(cls, int):
+            # As text, since -1 and -2 have one hash.
+            parts.append(int.__format__(each, "x"))
+        elif issubclass(cls, float):
+            parts.append(float.hex(each))
+        elif each is None or issubclass(cls, enum.Enum):
+            # These stay for good.
+            parts += "constant", id(each)
+        elif issubclass(cls, tuple) and len(parts) + tuple.__len__(each) <= _MOST_PARTS_OF_A_KEY:
+            parts += "tuple", tuple.__len__(each)
+            waiting += tuple.__iter__(each)
+        else:
+            return None
+    return hash(tuple(parts))
 
 
 def _is_heading(key: object) -> bool:
     """Like an attribute's name, it was chosen by a programmer, though it is read from a file."""
     if type(key) is not str or len(key) > _LONGEST_HEADING or is_given(key):
         return False
-    return all(map(is_name, key.split(" ")))
+    return all(
+        is_name(word) and is_wordlike(word.translate(_AS_UNDERSCORES)) for word in key.split(" ")
+    )

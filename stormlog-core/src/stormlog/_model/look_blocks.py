@@ -19,19 +19,21 @@ def holder_blocks(holder: HolderContents) -> Iterator[Block]:
     if _is_notable(shared := holder.shared_bytes or 0, holder):
         alone = size(holder.bytes - shared)
         yield line(f"Without the {size(shared)} that other names keep too: {alone}", "dim", 2)
+    members = [(each, _remarks(each)) for each in holder.children]
+    for each in holder.variables:
+        members.append((each, Cell(f"{_summary(each)}, a variable that it leads to", "dim")))
     rows = [
-        (
-            amount(each.bytes, holder.bytes, bound_sign(each)),
-            Cell(each.name, "code"),
-            _remarks(each),
-        )
-        for each in holder.children
+        (amount(each.bytes, holder.bytes, bound_sign(each)), Cell(each.name, "code"), remarks)
+        for each, remarks in sorted(members, key=lambda pair: -pair[0].bytes)
     ]
     if holder.other_children:
         more = f"{holder.other_children:,} {'more' if rows else 'of next to no size'}"
         rows.append((amount(holder.other_bytes, holder.bytes), Cell(f"({more})"), Cell("")))
-    if rows and holder.own_bytes:
-        rows.append((amount(holder.own_bytes, holder.bytes), Cell(_own(holder)), Cell("")))
+    if unlisted := holder.variable_bytes - sum(each.bytes for each in holder.variables):
+        other = Cell("(other variables that it leads to)")
+        rows.append((amount(unlisted, holder.bytes), other, Cell("")))
+    if rows and (own := holder.own_bytes - holder.variable_bytes):
+        rows.append((amount(own, holder.bytes), Cell(_own(holder)), Cell("")))
     yield listing(rows, 2)
     if _is_notable(holder.other_bytes, holder):
         yield from _type_blocks(holder)

@@ -4,12 +4,17 @@ from typing import Literal
 
 import attrs
 
+from stormlog._model.inspectors import Column
 from stormlog._model.observations import DeviceContents
 
 DEFAULT_ROWS, MOST_ROWS = 15, 1000
 GARBAGE_NAME = "(garbage in reference cycles)"
 
 ChangeKind = Literal["grown", "shrunk", "new", "gone"]
+
+
+class DataColumn(Column):
+    """Its key may be a value from a table's cells, as after `pivot` or `get_dummies`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -65,6 +70,9 @@ class HolderContents(Member):
     other_bytes: int = 0
     # In no child, such as a dict's table and keys, or an array's data.
     own_bytes: int = 0
+    # Part of `own_bytes`: the user's variables that lie below the children, and the largest.
+    variable_bytes: int = 0
+    variables: tuple[Member, ...] = ()
     # Of all the children.
     types: tuple[Total, ...] = ()
 

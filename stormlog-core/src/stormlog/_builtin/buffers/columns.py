@@ -6,9 +6,14 @@ A subclass or an extension array may be the user's, so pandas' are read from the
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from stormlog._base.lazy import loaded
 from stormlog._builtin.buffers.arrays import dtype_name
 from stormlog._model.inspectors import Column, Outline
+from stormlog._model.looks import DataColumn
+
+_SAMPLED_CELLS = 256
 
 
 def _attribute(obj: object, name: str) -> Any:
@@ -36,6 +41,8 @@ def of_pandas(table: object) -> Outline:
     *headings, index = manager.axes
     length = _length(index)
     keys = _labels(headings[0]) if headings else [None]
+    # `pivot`, `unstack` and `crosstab` name the headings after the column that they came from.
+    is_pivoted = bool(headings) and _attribute(headings[0], "_name") is not None
     found: dict[int, Column] = {}
     addresses: set[int] = set()
     for block in manager.blocks:
@@ -43,8 +50,12 @@ def of_pandas(table: object) -> Outline:
         for row, position in enumerate(block.mgr_locs if headings else [0]):
             if array is None:
                 column = Column(value=block.values, dtype=_class_name(block.values), length=length)
+                is_dummy = column.dtype in ("SparseArray", "BooleanArray")
             else:
-                column = _in_block(array[row] if array.ndim == 2 else array, addresses)
+                cells = array[row] if array.ndim == 2 else array
+                column, is_dummy = _in_block(cells, addresses), _is_indicator(cells)
+            if is_pivoted or is_dummy:
+                column = _keyed_by_data(column)
             column.key, found[position] = keys[position], column
     columns = [found[position] for position in sorted(found)]
     items = of_index(index).items
@@ -55,6 +66,17 @@ def of_pandas(table: object) -> Outline:
         return Outline(shape=(length, len(columns)), columns=columns, attributes=attributes)
     attributes["values"] = columns[0]
     return Outline(shape=(length,), dtype=columns[0].dtype, attributes=attributes)
+
+
+def _is_indicator(cells: Any) -> bool:
+    """Whether it could come from `get_dummies`, which makes any type of number on request."""
+    if cells.dtype.kind not in "iuf":
+        return bool(cells.dtype.kind == "b")
+    return set(cells[:: len(cells) // _SAMPLED_CELLS + 1].tolist()) in ({0}, {0, 1})
+
+
+def _keyed_by_data(column: Column) -> Column:
+    return DataColumn(**attrs.asdict(column, recurse=False))
 
 
 def _in_block(cells: Any, addresses: set[int]) -> Column:
@@ -110,7 +132,7 @@ def of_arrow_table(table: Any) -> Outline:
         # The columns of a table that was read from a stream are slices of one buffer.
         if any(buffer is not None and buffer.parent is not None for buffer in buffers):
             column.value, column.own_bytes = table, values.get_total_buffer_size()
-        columns.append(column)
+        columns.append(_keyed_by_data(column) if column.dtype == "bool" else column)
     return Outline(shape=(table.num_rows, len(columns)), columns=columns)
 
 
