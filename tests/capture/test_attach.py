@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from commands import cli_here
 
 from stormlog._capture.attach import debugger, targets
 from stormlog._capture.attach.attachment import Attachment
+from stormlog._capture.attached import find_process
 from support import STORMLOG, cli, wait_until, write_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="attaching needs Linux")
@@ -87,6 +89,18 @@ IDLE = """
     {}
     print("woke", flush=True)
 """
+# Its main thread ends, and another goes on until there is input.
+ORPHAN = """
+    import select, sys, threading
+
+    def work():
+        threading.main_thread().join()
+        print("ready", flush=True)
+        while not select.select([sys.stdin], [], [], 0.01)[0]:
+            pass
+
+    threading.Thread(target=work).start()
+"""
 
 
 @pytest.fixture
@@ -155,9 +169,14 @@ def test_an_idle_job_under_a_shell_is_counted_and_goes_on_waiting(job, attach_he
     source = IDLE.format("socket.create_server(('127.0.0.1', 0)).accept()")
     shell = job(source, "sh", "-c", '"$0" -S "$1"; exit $?', sys.executable)
     [python] = psutil.Process(shell.pid).children()
+    before_mib = python.memory_info().rss / 2**20
     attached = attach_here("--duration", 0.1, shell.pid)
     assert f"What fills process {python.pid} now" in attached.stdout
     assert "32.0 MiB  kept" in attached.stdout
+    [own_mib] = re.findall(r"([\d.]+) MiB +objects +via Stormlog", attached.stdout)
+    assert 0.2 < float(own_mib) / (python.memory_info().rss / 2**20 - before_mib) < 1.5
+    assert "MiB that Stormlog added" in attached.stdout
+    assert (attached.stdout.count("unexplained"), attached.stdout.count("garbage")) == (1, 0)
     python.send_signal(signal.SIGUSR1)
     assert (*shell.communicate(), shell.returncode) == ("True True\n", "", 5)
 
@@ -214,6 +233,76 @@ def test_a_fork_inherits_no_recorder(job, start):
     # The job's end is also that of the command.
     assert (command.wait(), *parent.communicate(), parent.returncode) == (0, "", "", 11)
     assert "with exit code 11" in command.stdout.read()
+
+
+@needs_314
+def test_a_job_may_fork_while_we_enter_and_then_replace_its_program(job, start, tmp_path):
+    forks = """
+        import os, time
+        print("ready", flush=True)
+        while not os.path.exists("exec"):
+            os.waitpid(os.fork() or os._exit(0), 0)
+            time.sleep(0.02)
+        os.execv("/bin/sh", ["sh", "-c", "echo replaced; read line"])
+    """
+    parent = job(forks, PYTHON_314)
+    no_gdb = os.environ | {"PATH": ""}
+    command = start(STORMLOG, "attach", "-o", "run", "--duration", 600, parent.pid, env=no_gdb)
+    assert "attached to" in command.stderr.readline()
+    wait_until(lambda: list(tmp_path.glob("run/recorder-*/events-*")))
+    (tmp_path / "exec").touch()
+    assert parent.stdout.readline() == "replaced\n"
+    command.send_signal(signal.SIGINT)
+    summary, said = command.communicate()
+    assert "the recording ends after" in summary
+    assert "another program was started in its place" in summary
+    assert said == f"Stormlog: left process {parent.pid}, which goes on running.\n"
+    # This is where Python would warn of a fork with threads.
+    assert (*parent.communicate("\n"), parent.returncode) == ("", "", 0)
+
+
+@needs_gdb
+@needs_314
+def test_gdb_gets_in_where_the_main_thread_has_ended(job, attach_here):
+    orphan = job(ORPHAN, PYTHON_314)
+    attached = attach_here("--duration", 0.1, orphan.pid)
+    assert f"What fills process {orphan.pid} now" in attached.stdout
+    assert (*orphan.communicate(), orphan.returncode) == ("", "", 0)
+
+
+@needs_gdb
+def test_a_threads_id_stands_for_its_process_and_gdb_needs_every_thread(job, tmp_path, monkeypatch):
+    orphan = job(ORPHAN)
+    [thread] = {each.id for each in psutil.Process(orphan.pid).threads()} - {orphan.pid}
+    assert find_process(thread).pid == orphan.pid
+
+    # Given a thread, gdb traces no other.
+    monkeypatch.setattr(debugger, "_ATTEMPTS", 1)
+    [target] = targets.targets_among([psutil.Process(thread)])
+    with pytest.raises(targets.Refusal, match="could not stop all of its threads"):
+        debugger.start_thread(target, "", tmp_path, 60, lambda: False)
+    assert (*orphan.communicate(), orphan.returncode) == ("", "", 0)
+
+
+@pytest.mark.parametrize("has_ended", [True, False], ids=["the job ends", "Ctrl+C"])
+def test_an_entry_that_is_cut_short_says_nothing_untrue(
+    job, attach_here, capfd, monkeypatch, has_ended
+):
+    process = job(IDLE.format("sys.stdin.read()"))
+
+    def enter(*arguments):
+        if not has_ended:
+            raise KeyboardInterrupt
+        process.communicate()
+        return {}
+
+    monkeypatch.setattr(Attachment, "enter", enter)
+    attached = attach_here(process.pid)
+    said = attached.stdout + capfd.readouterr().err
+    assert attached.returncode == 0
+    assert ("ended while Stormlog was attaching" in said) == has_ended
+    assert ("running" in said) != has_ended
+    assert "install Stormlog" not in said
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,15 @@ from stormlog._base.errors import StormlogError
 from stormlog._capture.watcher import Outcome, Watcher, WatchOptions, ended_with
 from stormlog._model.events import Ended
 from stormlog._plugins.discovery import Plugin
-from stormlog._process.host.process import unclaimed_returncode
+from stormlog._process.host.process import status_number, unclaimed_returncode
 from stormlog._storage.rendezvous.folder import RunFolder
 from stormlog._storage.write.identity import new_writer
 
 
 def find_process(pid: int) -> psutil.Process:
+    """The id of a thread, as htop lists them, stands for its process."""
     try:
-        process = psutil.Process(pid)
+        process = psutil.Process(status_number(b"Tgid", pid) or pid)
         if process.status() != psutil.STATUS_ZOMBIE:
             process.cmdline()
             process.memory_info()

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from _thread import get_ident
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -15,6 +15,7 @@ from stormlog._capture.flight import FlightRecorder
 from stormlog._capture.retries import RetryWarning
 from stormlog._capture.steps import Steps
 from stormlog._capture.trace.tracer import Tracer
+from stormlog._census.parts import Origins
 from stormlog._model import series_names
 from stormlog._model.events import Advice, Failure
 from stormlog._model.interfaces import Readings
@@ -58,10 +59,12 @@ class Recorder:
         is_watched: bool = False,
         known_plugins: Mapping[str, str] | None = None,
         is_attached: bool = False,
+        origins: Callable[[], Origins] | None = None,
     ) -> None:
         """With a `tree` there is no watcher, and the recorder does that work too.
 
-        `is_attached` is for a job that did not ask for us, and will go on after we have left.
+        `is_attached` is for a job that did not ask for us, and will go on after we have left. It
+        has no trace, and `origins` takes the place of that.
         """
         self._is_attached = is_attached
         interval_s = interval_in(folder.path, interval_s)
@@ -84,6 +87,7 @@ class Recorder:
         self._reset()
         self._inspectors = None if ESCALATION in disabled_names(disable) else inspectors_of(plugins)
         self.tracer = Tracer(self.sampler, lambda: self._escalator, lambda: self.steps.finished)
+        self._origins = origins or self.tracer.origins
         self._escalator = self._new_escalator(forked=False)
         # A trace would have missed nearly all, and its wrappers cannot be taken off again.
         if tracing := not is_attached and TRACE not in disabled_names(disable):
@@ -114,12 +118,11 @@ class Recorder:
     def _new_escalator(self, *, forked: bool) -> Escalator | None:
         if self._inspectors is None:
             return None
-        folder, origins = self._folder.path, self.tracer.origins
         return Escalator(
             self.sampler,
             self._inspectors,
-            folder,
-            origins,
+            self._folder.path,
+            self._origins,
             forked=forked,
             is_attached=self._is_attached,
         )

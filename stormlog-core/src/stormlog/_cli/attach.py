@@ -6,15 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 import psutil
 import typer
 
 from stormlog._analysis.accept import rules
 from stormlog._analysis.leak.analyzer import findings_in
-from stormlog._analysis.report import build_report
+from stormlog._analysis.report import Report, build_report
 from stormlog._base.blocks import GAP, Block, line
 from stormlog._base.errors import StormlogError
-from stormlog._base.text import MIB
+from stormlog._base.text import MIB, size
 from stormlog._capture.attach.attachment import Attachment
 from stormlog._capture.attach.targets import Refusal, own_processes, targets_among
 from stormlog._capture.attached import find_process, is_alive, start_watching, stop_watching
@@ -24,6 +25,7 @@ from stormlog._cli.progress import progress
 from stormlog._cli.run import Disable, Interval, MaxDisk, Output
 from stormlog._cli.settings import plugins_without
 from stormlog._model.events import Unmeasured
+from stormlog._model.observations import DeviceContents
 from stormlog._plugins.discovery import ESCALATION, disabled_names
 from stormlog._plugins.load import load
 from stormlog._process.notices import notice
@@ -43,6 +45,9 @@ _INVENTORY_S = 60.0
 # For getting in and out, beyond the time of the look itself.
 _SPARE_S = 600.0
 _MOST_PROCESSES, _MOST_INVENTORIES = 32, 4
+# So little garbage may all be the recorder's.
+_OWN_GARBAGE_BYTES = MIB
+_FROM_OUTSIDE = "Watched from outside only"
 
 
 def attach(
@@ -64,38 +69,52 @@ def attach(
     if duration is not None and not (math.isfinite(duration) and duration > 0):
         raise StormlogError(f"The duration must be a positive number of seconds, not {duration:g}.")
     process = find_process(pid)
-    members = own_processes(process)
+    pid, members = process.pid, own_processes(process)
     check_interval(interval)
     options, plugins = WatchOptions(cap_bytes(max_disk)), plugins_without(disable or [])
     accepted, folder = rules(()), claim(output, f"pid{pid}")
     watcher = start_watching(process, folder, interval, plugins, options)
     settings, inventories = watcher.recorder_settings(disable or []), []
-    with (
-        suppress(KeyboardInterrupt),
-        Attachment(settings, (duration or _LONGEST_S) + _SPARE_S) as attachment,
-    ):
-        _enter(attachment, watcher, pid, members)
-        is_inside = bool(attachment.recorded) and ESCALATION not in disabled_names(disable or [])
+    attachment = Attachment(settings, (duration or _LONGEST_S) + _SPARE_S)
+    may_search = ESCALATION not in disabled_names(disable or [])
+    with suppress(KeyboardInterrupt), attachment:
+        _enter(attachment, watcher, process, members)
         # The first Ctrl+C ends the wait, and a second the look at what fills memory.
         with suppress(KeyboardInterrupt), progress(f"Recording process {pid}"):
             if duration:
                 _wait(process, duration)
             else:
-                _wait_for_an_answer(process, folder.path, is_inside=is_inside)
-        if is_inside:
+                _wait_for_an_answer(process, folder.path, attachment if may_search else None)
+        if may_search:
             with progress("Counting what fills its memory"):
                 inventories = _inventories(process, attachment)
+        if replaced := [target.pid for target in attachment.replaced()]:
+            reason = "another program was started in its place, which ended the recorder"
+            what = f"the later holders and lines of {_named(replaced)}"
+            watcher.sampler.emit(Unmeasured(what=what, reason=reason))
     outcome = stop_watching(watcher, process)
     print_blocks(_inventory_blocks(inventories))
     report = build_report(load(folder.path), plugins, accepted=accepted)
-    print_blocks(summary_blocks(report, folder.path))
+    print_blocks(summary_blocks(_to_show(report, inventories, attachment), folder.path))
     if not outcome.ended:
         notice(f"left process {pid}, which goes on running.")
 
 
+def _to_show(report: Report, inventories: list[Inventory], attachment: Attachment) -> Report:
+    # That note's remedy is `watch`'s. We have given our own.
+    notes = [note for note in report.notes if not note.startswith(_FROM_OUTSIDE)]
+    if own_bytes := sum(attachment.own_bytes.values()):
+        notes.insert(0, f"The job's figures include about {size(own_bytes)} that Stormlog added.")
+    # An inventory has said what fills memory.
+    if any(inventory.devices for inventory in inventories):
+        report = attrs.evolve(report, peak=None, peaks=[])
+    return attrs.evolve(report, notes=notes)
+
+
 def _enter(
-    attachment: Attachment, watcher: Watcher, pid: int, members: list[psutil.Process]
+    attachment: Attachment, watcher: Watcher, process: psutil.Process, members: list[psutil.Process]
 ) -> None:
+    pid = process.pid
     try:
         targets = targets_among(members)
         if len(targets) > _MOST_PROCESSES:
@@ -104,6 +123,9 @@ def _enter(
             refusals = attachment.enter(targets[:_MOST_PROCESSES])
     except Refusal as refusal:
         refusals = {pid: refusal}
+    if not is_alive(process):
+        notice(f"process {pid} ended while Stormlog was attaching.")
+        return
     for text in dict.fromkeys(map(str, refusals.values())):
         pids = [each for each, refusal in refusals.items() if str(refusal) == text]
         notice(f"cannot attach to {_named(pids)}: {text}")
@@ -127,11 +149,13 @@ def _wait(process: psutil.Process, seconds: float) -> bool:
     return is_alive(process)
 
 
-def _wait_for_an_answer(process: psutil.Process, folder: Path, *, is_inside: bool) -> None:
+def _wait_for_an_answer(
+    process: psutil.Process, folder: Path, searching: Attachment | None
+) -> None:
     started_s, first_bytes = time.monotonic(), _resident_bytes(process)
     answered_s = math.inf
     while _wait(process, _JUDGE_EVERY_S):
-        now_s = time.monotonic()
+        now_s, is_inside = time.monotonic(), bool(searching and searching.is_inside())
         answered_s = min(answered_s, now_s) if _is_answered(folder, is_inside) else math.inf
         is_creeping = _resident_bytes(process) > first_bytes + _CREEPING_BYTES
         longest_s = _LONGEST_S if is_creeping else _USUAL_S
@@ -171,6 +195,11 @@ def _inventories(process: psutil.Process, attachment: Attachment) -> list[Invent
     return []
 
 
+def _without_own_garbage(contents: DeviceContents) -> DeviceContents:
+    holders = (h for h in contents.holders if not h.garbage or h.bytes >= _OWN_GARBAGE_BYTES)
+    return attrs.evolve(contents, holders=tuple(holders))
+
+
 def _inventory_blocks(inventories: list[Inventory]) -> list[Block]:
     def used_bytes(inventory: Inventory) -> int:
         return sum(device.used_bytes or 0 for device in inventory.devices)
@@ -178,7 +207,8 @@ def _inventory_blocks(inventories: list[Inventory]) -> list[Block]:
     blocks: list[Block] = []
     for inventory in sorted(inventories, key=used_bytes, reverse=True)[:_MOST_INVENTORIES]:
         blocks += [GAP, line(f"What fills process {inventory.pid} now", "title")]
-        blocks += [block._replace(indent=block.indent + 2) for block in inventory.blocks()]
+        devices = tuple(map(_without_own_garbage, inventory.devices))
+        blocks += attrs.evolve(inventory, devices=devices, changes=()).blocks()
     if (rest := len(inventories) - _MOST_INVENTORIES) > 0:
         blocks.append(line(f"and {rest} smaller, which the recording has too", "dim"))
     return blocks

@@ -80,6 +80,11 @@ def own_system_ids() -> set[int]:
     return _system_ids.union(_ended_system_ids)
 
 
+def count_caller_as_own() -> None:
+    """For a thread of ours that `spawn` did not start, and that is about to end."""
+    _ended_system_ids.append(get_native_id())
+
+
 def last_own_to_end() -> int | None:
     """The system's id of that thread."""
     return _ended_system_ids[-1] if _ended_system_ids else None

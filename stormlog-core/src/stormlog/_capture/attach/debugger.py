@@ -17,8 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from stormlog._capture.attach.targets import Refusal, Target, status_field
+from stormlog._capture.attach.targets import Refusal, Target
 from stormlog._process.host.mappings import mapped_by
+from stormlog._process.host.process import status_field, status_number
 
 # Their callers hold the GIL, and are about to let other threads or signal handlers run.
 _SAFE_POINTS = ("PyEval_SaveThread", "PyErr_CheckSignals", "Py_MakePendingCalls")
@@ -49,6 +50,7 @@ _SETTINGS = (
 _PYTHON_LIBRARY = re.compile(rb"/libpython\d\.\d[^/]*$")
 _C_LIBRARY = re.compile(rb"/(libc[.-]|libpthread|ld-)[^/]*$")
 _STARTED, _GAVE_UP = "stormlog: started", "stormlog: gave up"
+_MISSED = "stormlog: missed a thread"
 _ATTEMPTS = 5
 _POLL_S, _LEAVE_S, _OTHER_TRACER_S = 0.05, 10.0, 5.0
 
@@ -58,13 +60,15 @@ def start_thread(
 ) -> None:
     """Run `source` on a new thread of the target's. `folder` is a private one."""
     if not (gdb := shutil.which("gdb")):
-        when = "before Python 3.14" if target.version < (3, 14) else "while its main thread waits,"
+        when = (
+            "before Python 3.14" if target.version < (3, 14) else "where `sys.remote_exec` fails,"
+        )
         raise Refusal(
             f"{when} that needs gdb, which is not on the PATH",
             "Install it, as with `apt-get install gdb` or `conda install -c conda-forge gdb`.",
         )
     script, data = (folder / f"{target.pid}.{kind}" for kind in ("gdb", "data"))
-    until_s = time.monotonic() + wait_s
+    until_s, said = time.monotonic() + wait_s, ""
     # It also gives up at a safe point where an exception is on its way, or Python is starting.
     for _ in range(_ATTEMPTS):
         if is_over() or time.monotonic() >= until_s:
@@ -77,6 +81,8 @@ def start_thread(
         # Another `stormlog attach` may have got there first.
         if _GAVE_UP not in said and "already traced" not in said:
             raise Refusal(f"gdb failed ({_error_in(said)})")
+    if _MISSED in said:
+        raise Refusal("gdb could not stop all of its threads", "Attach again.")
     raise Refusal(
         f"it came to no safe point in {wait_s:g} s, as during one long call into native code",
         "Attach again once that call has returned.",
@@ -86,7 +92,7 @@ def start_thread(
 def _check_traceable(pid: int) -> None:
     # Another `stormlog attach` takes only a moment.
     until_s = time.monotonic() + _OTHER_TRACER_S
-    while (tracer := status_field(pid, "TracerPid")) not in ("", "0"):
+    while tracer := max(status_number(b"TracerPid", t) for t in os.listdir(f"/proc/{pid}/task")):
         if time.monotonic() > until_s:
             raise Refusal(f"process {tracer} is debugging it", "Attach again when that has left.")
         time.sleep(_POLL_S)
@@ -94,7 +100,7 @@ def _check_traceable(pid: int) -> None:
         if _C_LIBRARY.search(path) or _PYTHON_LIBRARY.search(path):
             name = os.fsdecode(path).removesuffix(" (deleted)")
             raise Refusal(f"{name} was replaced while it ran, so gdb would misplace its functions")
-    if "shstk" in status_field(pid, "x86_Thread_features"):
+    if b"shstk" in status_field(b"x86_Thread_features", pid):
         raise Refusal("it has a shadow stack, on which a debugger's call would crash it")
 
 
@@ -111,7 +117,7 @@ def _run(
             stdout=output,
             stderr=output,
             cwd=script.parent,
-            env=os.environ | {"LC_ALL": "C", "DEBUGINFOD_URLS": ""},
+            env=os.environ | {"LC_ALL": "C", "DEBUGINFOD_URLS": "", "SHELL": "/bin/sh"},
             start_new_session=True,
         )
     while debugger.poll() is None:
@@ -119,7 +125,7 @@ def _run(
         until_s = min(until_s, now_s) if is_over() else until_s
         if now_s > until_s + _LEAVE_S:
             return _GAVE_UP
-        if now_s >= until_s and status_field(target.pid, "TracerPid") == str(debugger.pid):
+        if now_s >= until_s and status_number(b"TracerPid", target.pid) == debugger.pid:
             with suppress(psutil.Error):
                 target.process.send_signal(signal.Signals[_GIVE_UP])
         time.sleep(_POLL_S)
@@ -138,6 +144,7 @@ def _script(target: Target, source: str, data: Path) -> Iterator[str]:
     yield from ("handle all nostop noprint pass", "handle SIGINT nostop noprint pass")
     yield f"handle {_GIVE_UP} nostop noprint nopass"
     yield from _attach(target, data.with_suffix(".so"))
+    yield from _leave_unless_all_are_stopped(target)
     # Any that is missing ends the script here, before the job has been touched.
     yield from (f"set $known = &{name}" for name in (*_SAFE_POINTS, _RETURN_POINT))
     if _is_x86():
@@ -168,6 +175,18 @@ def _attach(target: Target, link: Path) -> Iterator[str]:
         link.unlink(missing_ok=True)
         link.symlink_to(os.fsdecode(library.path))
         yield f"add-symbol-file {link.name} -readnever -o {library.start}"
+
+
+def _leave_unless_all_are_stopped(target: Target) -> Iterator[str]:
+    """A thread that gdb does not trace would meet a breakpoint, and SIGTRAP would kill the job.
+
+    gdb can miss one that is starting, or that another debugger has. Once it has all of them, the
+    kernel gives it each new one.
+    """
+    count = f"{target.pid}.threads"
+    yield f"shell sed -n 's/^Threads:/set $missed =/p' /proc/{target.pid}/status > {count}"
+    yield from (f"source {count}", "thread apply all set $missed = $missed - 1")
+    yield from ("if $missed != 0", "detach", rf"echo {_MISSED}, {_GAVE_UP}\n", "quit", "end")
 
 
 def _start_exec(source: str, data: Path) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What a job runs first, on a new thread. It is sent as text, followed by a call of `enter`.
+"""What a job runs first. It is sent as text, followed by a call of one of the `enter` functions.
 
 The job's Python may have no Stormlog, or another one. Nothing here may print, or import a module
 that the job may have a file for.
@@ -6,6 +6,7 @@ that the job may have a file for.
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import _warnings
 import atexit
 import gc
 import os
@@ -23,7 +24,42 @@ _LONGEST_EXIT_DELAY_S = 10.0
 _FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
 
 
-def enter(settings: "dict[str, Any]") -> None:
+class _ForkExcuse:
+    """Python 3.12 warns of a fork while our thread runs. Once loaded, the recorder sees to that."""
+
+    pattern = "This process .* is multi-threaded"
+
+    def __init__(self) -> None:
+        self._pid: int | None = os.getpid()
+        self._filters = getattr(sys.modules.get("warnings"), "filters", _warnings.filters)
+        self._filter = ("ignore", self, DeprecationWarning, None, 0)
+        if sys.version_info >= (3, 12):
+            self._filters.insert(0, self._filter)
+
+    def match(self, text: str) -> bool:
+        return f"(pid={self._pid}) is multi-threaded, use of fork" in text
+
+    def end(self) -> None:
+        # The job may have copied its filters, or emptied them.
+        self._pid = None
+        try:  # noqa: SIM105 - `contextlib` may not be loaded
+            self._filters.remove(self._filter)
+        except ValueError:
+            pass
+
+
+def enter_from_the_main_thread(settings: "dict[str, Any]") -> None:
+    # The job may fork before the new thread first runs.
+    excuse = _ForkExcuse()
+    try:
+        _thread.start_new_thread(enter, (settings, excuse))
+    except RuntimeError:
+        excuse.end()
+
+
+def enter(settings: "dict[str, Any]", excuse: "_ForkExcuse | None" = None) -> None:
+    """On a new thread."""
+    excuse = excuse or _ForkExcuse()
     try:
         # A signal that landed here would not interrupt the job's blocking calls.
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
@@ -32,10 +68,11 @@ def enter(settings: "dict[str, Any]") -> None:
         # A fork inherits what Python has been asked to run.
         if is_wanted and os.getpid() == settings["pid"]:
             _report(settings, "entered")
-            _start(settings)
-            _report(settings, "recording")
+            _report(settings, "recording", str(_start(settings)))
     except BaseException as error:  # noqa: BLE001 - Python would print it on the job's stderr
         _report(settings, "failed", f"{type(error).__name__}: {error}")
+    finally:
+        excuse.end()
 
 
 def _report(settings: "dict[str, Any]", state: str, text: str = "") -> None:
@@ -48,7 +85,8 @@ def _report(settings: "dict[str, Any]", state: str, text: str = "") -> None:
         pass
 
 
-def _start(settings: "dict[str, Any]") -> None:
+def _start(settings: "dict[str, Any]") -> int:
+    """Returns how many bytes Stormlog has added to the process."""
     if hasattr(_thread.start_new_thread, "__code__"):
         raise RuntimeError("gevent or eventlet has replaced its threads")
     # A collection would run the job's finalizers on this thread.
@@ -79,7 +117,7 @@ def _start(settings: "dict[str, Any]") -> None:
         _load_stormlog(settings)
         from stormlog._capture.attach.guest import start
 
-        start(settings)
+        return start(settings)
     finally:
         restore()
 

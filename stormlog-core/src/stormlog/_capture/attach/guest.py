@@ -2,23 +2,54 @@
 
 import sys
 from _thread import allocate_lock, get_ident
+from collections.abc import Iterable
+from mmap import PAGESIZE
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stormlog._isolation import own_imports
 from stormlog._process.garbage import FEW
 from stormlog._process.host.identity import birth_of
-from stormlog._process.host.process import stat_fields
+from stormlog._process.host.process import read_memory, stat_fields
 from stormlog._process.originals import os, time
-from stormlog._process.threads import own_threads, spawn
+from stormlog._process.threads import count_caller_as_own, own_threads, spawn
 
 if TYPE_CHECKING:
     from stormlog._capture.recorder import Recorder
+    from stormlog._model.peak import PeakPart
 
 _POLL_S = 0.2
+_MINOR_FAULTS = 7
 
 
-def start(settings: dict[str, Any]) -> None:
+class _OwnMemory:
+    """Of the origins of the job's memory, we know only what we have brought."""
+
+    bytes = 0
+
+    def parts(self) -> "Iterable[PeakPart]":
+        from stormlog._model.peak import PeakPart
+        from stormlog._model.records import Library
+
+        return [PeakPart(bytes=self.bytes, role="objects", library=Library(name="Stormlog"))]
+
+    def at(self, address: int, length: int) -> Iterable[tuple[Any, float]]:
+        return [(None, 1)]
+
+    def latest_in(self, activity: str) -> None:
+        return None
+
+    def watch_lines(self, shield: object, rest: object) -> None:
+        """That takes a trace."""
+
+
+# Our modules stay, and are still ours at the next attach.
+_own = _OwnMemory()
+
+
+def start(settings: dict[str, Any]) -> int:
+    """Returns how many bytes Stormlog has added to the process."""
+    count_caller_as_own()
     # As one of ours, this thread leaves no locked import behind in a fork.
     own_threads[get_ident()] = 0
     try:
@@ -40,13 +71,22 @@ def start(settings: dict[str, Any]) -> None:
         disable=settings["disable"],
         known_plugins=settings["plugins"],
         is_attached=True,
+        origins=lambda: _own,
     )
+    _own.bytes += _added_bytes(settings["resident_bytes"])
     try:
         recorder.start()
         spawn(lambda: _stay(recorder, settings), recorder.sampler.own_fault, FEW)
     except BaseException:
         recorder.stop()
         raise
+    return _own.bytes
+
+
+def _added_bytes(before: int) -> int:
+    """The job may have grown too, and this thread may have touched pages that were there."""
+    memory, faults = read_memory(os.getpid()), int(stat_fields("thread-self")[_MINOR_FAULTS])
+    return max(min(memory.rss_bytes - before, faults * PAGESIZE), 0) if memory else 0
 
 
 def _import_threading() -> None:

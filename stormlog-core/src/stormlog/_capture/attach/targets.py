@@ -14,7 +14,7 @@ import psutil
 from stormlog._base.errors import StormlogError
 from stormlog._process.host.listing import environment_of
 from stormlog._process.host.mappings import mapped_by
-from stormlog._process.host.process import is_census
+from stormlog._process.host.process import is_census, status_field
 
 _OLDEST = (3, 10)
 _VERSION = re.compile(r"(?:lib)?python(\d)\.(\d+)")
@@ -31,7 +31,7 @@ class Refusal(StormlogError):
 
     def __init__(self, cause: str, remedy: str = _START_IT) -> None:
         super().__init__(f"{cause}. {remedy}")
-        self.cause, self.remedy = cause, remedy
+        self.cause = cause
 
 
 @attrs.frozen
@@ -165,18 +165,11 @@ def _sees(pid: int, path: str) -> bool:
         return not os.path.exists(path)
 
 
-def status_field(pid: int, name: str) -> str:
-    with suppress(OSError):
-        text = Path(f"/proc/{pid}/status").read_text(errors="replace")
-        return text.partition(f"\n{name}:")[2].partition("\n")[0].strip()
-    return ""
-
-
 def _forbidden() -> Refusal:
     scope = 0
     with suppress(OSError, ValueError):
         scope = int(_YAMA.read_text())
-    may_trace = int(status_field(os.getpid(), "CapEff") or "0", 16) & _CAP_SYS_PTRACE
+    may_trace = int(status_field(b"CapEff") or b"0", 16) & _CAP_SYS_PTRACE
     return forbidden_by(scope, may_trace=bool(may_trace))
 
 

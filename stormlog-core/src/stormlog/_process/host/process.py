@@ -100,15 +100,25 @@ def read_share(pid: int) -> Share | None:
         return None
 
 
-def stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int | str) -> list[bytes]:
     """From the state on. The name before it may hold spaces and brackets."""
     return read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
-def status_number(field: bytes) -> int:
-    """Of this process, or 0 if the system does not give it."""
-    after = read_file("/proc/self/status").partition(b"\n%s:" % field)[2]
-    return int(after.split()[0]) if after else 0
+def status_field(field: bytes, task: int | str = "self") -> bytes:
+    """Of a process or a thread. It is empty if the system does not give it, or another has gone."""
+    try:
+        status = read_file(f"/proc/{task}/status")
+    except OSError:
+        if task == "self":
+            raise
+        return b""
+    return status.partition(b"\n%s:" % field)[2].partition(b"\n")[0].strip()
+
+
+def status_number(field: bytes, task: int | str = "self") -> int:
+    """0 where `status_field` is empty."""
+    return int((status_field(field, task) or b"0").split()[0])
 
 
 def is_census(task: int) -> bool:
