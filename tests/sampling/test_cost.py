@@ -11,6 +11,7 @@ import pytest
 
 import stormlog
 from stormlog._model.events import Compilation, Joined, PhaseRuns
+from stormlog._model.observations import Search
 from stormlog._process.threads import own_threads
 from stormlog._sampling.pace import Pace
 from stormlog._sampling.sampler import _next_beat
@@ -162,4 +163,6 @@ def test_only_the_rise_of_an_explained_leak_leaves_a_recorder_calm(
     for second in range(60):
         level = (500 + 2 * second + jump_mib * (second > 55)) * 2**20
         pace.see_readings(second, {Series("rss_bytes"): level})
+        if explained_mib:
+            pace.see_event(second, Search(device="host"))
     assert pace.is_calm(60) == is_calm

@@ -51,7 +51,8 @@ class Pace:
         if isinstance(event, Joined):
             # Ranks are compared by when things happened in each.
             self._eager_until_s = math.inf
-        elif not isinstance(event, PhaseRuns):
+        # A known leak makes new highs, and so events, for as long as it lasts.
+        elif not (self.explained_per_s or isinstance(event, PhaseRuns)):
             self.hurry(now_s)
 
     def see_readings(self, now_s: float, readings: Readings) -> None:
