@@ -231,7 +231,7 @@ def _notes(recording: Recording, plugins: list[Plugin], status: Status) -> Itera
     if recording._sources and not any(source.process for source in recording._sources):
         yield (
             "Watched from outside only, so there are no framework figures, steps or source lines."
-            " To get them, install Stormlog in the job's Python and start it with `stormlog run`."
+            " They take `stormlog run` from the job's own Python environment, or `stormlog attach`."
         )
     yield from rank_notes(recording)
     for read in recording.events(Imported):

@@ -25,9 +25,9 @@ from stormlog._model.inspectors import Contents, Inspector, Role
 from stormlog._model.redaction.names import is_wordlike
 from stormlog._model.redaction.values import (
     HIDDEN,
-    _is_literal,
     is_given,
     is_harmless_key,
+    is_literal,
     is_value,
 )
 from stormlog._model.source import is_user_file
@@ -208,7 +208,7 @@ class Layout:
         """An instance's dict may be filled with data, as by `SimpleNamespace(**tokens)`."""
         if type(key) is not str:
             return ""
-        if (step := attribute(key)) == f".{key}" and (_is_literal(key) or is_value(key)):
+        if (step := attribute(key)) == f".{key}" and (is_literal(key) or is_value(key)):
             return step
         # What `__setstate__` gets from a pickle is no literal either.
         return f".{key if key in self._spelled and not is_given(key) else HIDDEN}"

@@ -19,7 +19,6 @@ from stormlog._census.layouts import (
     unnamed,
 )
 from stormlog._model.inspectors import Column, Outline
-from stormlog._model.looks import DataColumn
 from stormlog._model.redaction.names import is_wordlike
 from stormlog._model.redaction.values import HIDDEN, is_given, is_name
 
@@ -142,7 +141,7 @@ class Members:
         if self.is_indexed:
             return f"[{position}]"
         key: Any = self.keys[position] if self.keys else None
-        is_chosen = bool(self.columns) and not isinstance(self.columns[position], DataColumn)
+        is_chosen = bool(self.columns) and not self.columns[position].key_is_data
         step = f"[{key!r}]" if is_chosen and _is_heading(key) else str(item(key))
         # A table may have two columns of one name.
         is_taken = bool(self.columns) and self.position_of(key) != position

@@ -47,7 +47,6 @@ _SPARE_S = 600.0
 _MOST_PROCESSES, _MOST_INVENTORIES = 32, 4
 # So little garbage may all be the recorder's.
 _OWN_GARBAGE_BYTES = MIB
-_FROM_OUTSIDE = "Watched from outside only"
 
 
 def attach(
@@ -101,8 +100,7 @@ def attach(
 
 
 def _to_show(report: Report, inventories: list[Inventory], attachment: Attachment) -> Report:
-    # That note's remedy is `watch`'s. We have given our own.
-    notes = [note for note in report.notes if not note.startswith(_FROM_OUTSIDE)]
+    notes = list(report.notes)
     if own_bytes := sum(attachment.own_bytes.values()):
         notes.insert(0, f"The job's figures include about {size(own_bytes)} that Stormlog added.")
     # An inventory has said what fills memory.

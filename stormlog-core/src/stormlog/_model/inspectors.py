@@ -61,6 +61,8 @@ class Column:
     """A part of a table that users know by name."""
 
     key: object = None
+    # The key may have come from a table's cells, as after `pivot`, and so may be a secret.
+    key_is_data: bool = False
     # The object that has its data. If that has other columns' too, `own_bytes` is this one's share.
     value: object
     own_bytes: int | None = None

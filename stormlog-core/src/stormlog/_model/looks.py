@@ -4,17 +4,12 @@ from typing import Literal
 
 import attrs
 
-from stormlog._model.inspectors import Column
 from stormlog._model.observations import DeviceContents
 
 DEFAULT_ROWS, MOST_ROWS = 15, 1000
 GARBAGE_NAME = "(garbage in reference cycles)"
 
 ChangeKind = Literal["grown", "shrunk", "new", "gone"]
-
-
-class DataColumn(Column):
-    """Its key may be a value from a table's cells, as after `pivot` or `get_dummies`."""
 
 
 @attrs.frozen(kw_only=True)

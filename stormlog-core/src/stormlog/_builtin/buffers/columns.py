@@ -6,12 +6,9 @@ A subclass or an extension array may be the user's, so pandas' are read from the
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
-
 from stormlog._base.lazy import loaded
 from stormlog._builtin.buffers.arrays import dtype_name
 from stormlog._model.inspectors import Column, Outline
-from stormlog._model.looks import DataColumn
 
 _SAMPLED_CELLS = 256
 
@@ -54,8 +51,7 @@ def of_pandas(table: object) -> Outline:
             else:
                 cells = array[row] if array.ndim == 2 else array
                 column, is_dummy = _in_block(cells, addresses), _is_indicator(cells)
-            if is_pivoted or is_dummy:
-                column = _keyed_by_data(column)
+            column.key_is_data = is_pivoted or is_dummy
             column.key, found[position] = keys[position], column
     columns = [found[position] for position in sorted(found)]
     items = of_index(index).items
@@ -73,10 +69,6 @@ def _is_indicator(cells: Any) -> bool:
     if cells.dtype.kind not in "iuf":
         return bool(cells.dtype.kind == "b")
     return set(cells[:: len(cells) // _SAMPLED_CELLS + 1].tolist()) in ({0}, {0, 1})
-
-
-def _keyed_by_data(column: Column) -> Column:
-    return DataColumn(**attrs.asdict(column, recurse=False))
 
 
 def _in_block(cells: Any, addresses: set[int]) -> Column:
@@ -132,7 +124,8 @@ def of_arrow_table(table: Any) -> Outline:
         # The columns of a table that was read from a stream are slices of one buffer.
         if any(buffer is not None and buffer.parent is not None for buffer in buffers):
             column.value, column.own_bytes = table, values.get_total_buffer_size()
-        columns.append(_keyed_by_data(column) if column.dtype == "bool" else column)
+        column.key_is_data = column.dtype == "bool"
+        columns.append(column)
     return Outline(shape=(table.num_rows, len(columns)), columns=columns)
 
 

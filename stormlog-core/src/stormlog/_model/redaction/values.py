@@ -69,10 +69,10 @@ def is_harmless_key(key: object) -> bool:
         return abs(key) < 10**_MOST_DIGITS or (key.bit_length() < 64 and is_number(str(key)))
     if type(key) is not str or len(key) > _LONGEST_NAME:
         return False
-    return (is_name(key) and not is_given(key) and _is_literal(key)) or is_value(key)
+    return (is_name(key) and not is_given(key) and is_literal(key)) or is_value(key)
 
 
-def _is_literal(text: str) -> bool:
+def is_literal(text: str) -> bool:
     """The compiler interns literals that are like identifiers. What is read or built is not."""
     # Asked with a copy, or the question itself would intern it.
     return sys.intern(text.encode().decode()) is text
