@@ -173,7 +173,7 @@ def test_an_idle_job_under_a_shell_is_counted_and_goes_on_waiting(job, attach_he
     attached = attach_here("--duration", 0.1, shell.pid)
     assert f"What fills process {python.pid} now" in attached.stdout
     assert "32.0 MiB  kept" in attached.stdout
-    [own_mib] = re.findall(r"([\d.]+) MiB +objects +via Stormlog", attached.stdout)
+    [own_mib] = re.findall(r"([\d.]+) MiB +objects +held by Stormlog", attached.stdout)
     assert 0.2 < float(own_mib) / (python.memory_info().rss / 2**20 - before_mib) < 1.5
     assert "MiB that Stormlog added" in attached.stdout
     assert (attached.stdout.count("unexplained"), attached.stdout.count("garbage")) == (1, 0)

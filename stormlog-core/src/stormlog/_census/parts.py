@@ -145,7 +145,8 @@ def _part(found: Found, holder_of: Callable[[Node, bool], str | None]) -> PeakPa
     origin = found.origin or PeakPart()
     if found.role == "objects" and origin.role == "baseline":
         return attrs.evolve(origin, stack=())
-    role, holder = found.role or origin.role, holder_of(found.node, False) if found.node else None
+    role = found.role or origin.role
+    holder = holder_of(found.node, False) if found.node else origin.holder
     if found.node and found.origin and not holder_of(found.node, True):
         # Of a graph that has its lines, a library's name for it tells nothing more.
         holder = None if role == "activations" else holder

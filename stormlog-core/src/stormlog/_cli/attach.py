@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -45,8 +46,6 @@ _INVENTORY_S = 60.0
 # For getting in and out, beyond the time of the look itself.
 _SPARE_S = 600.0
 _MOST_PROCESSES, _MOST_INVENTORIES = 32, 4
-# So little garbage may all be the recorder's.
-_OWN_GARBAGE_BYTES = MIB
 
 
 def attach(
@@ -92,7 +91,7 @@ def attach(
             what = f"the later holders and lines of {_named(replaced)}"
             watcher.sampler.emit(Unmeasured(what=what, reason=reason))
     outcome = stop_watching(watcher, process)
-    print_blocks(_inventory_blocks(inventories))
+    print_blocks(_inventory_blocks(inventories, attachment.own_bytes))
     report = build_report(load(folder.path), plugins, accepted=accepted)
     print_blocks(summary_blocks(_to_show(report, inventories, attachment), folder.path))
     if not outcome.ended:
@@ -193,19 +192,21 @@ def _inventories(process: psutil.Process, attachment: Attachment) -> list[Invent
     return []
 
 
-def _without_own_garbage(contents: DeviceContents) -> DeviceContents:
-    holders = (h for h in contents.holders if not h.garbage or h.bytes >= _OWN_GARBAGE_BYTES)
+def _without_own_garbage(contents: DeviceContents, own_bytes: int) -> DeviceContents:
+    """An idle job never collects what our imports have left."""
+    holders = (h for h in contents.holders if not h.garbage or h.bytes > own_bytes)
     return attrs.evolve(contents, holders=tuple(holders))
 
 
-def _inventory_blocks(inventories: list[Inventory]) -> list[Block]:
+def _inventory_blocks(inventories: list[Inventory], own_bytes: Mapping[int, int]) -> list[Block]:
     def used_bytes(inventory: Inventory) -> int:
         return sum(device.used_bytes or 0 for device in inventory.devices)
 
     blocks: list[Block] = []
     for inventory in sorted(inventories, key=used_bytes, reverse=True)[:_MOST_INVENTORIES]:
         blocks += [GAP, line(f"What fills process {inventory.pid} now", "title")]
-        devices = tuple(map(_without_own_garbage, inventory.devices))
+        own = own_bytes.get(inventory.pid, 0)
+        devices = tuple(_without_own_garbage(each, own) for each in inventory.devices)
         blocks += attrs.evolve(inventory, devices=devices, changes=()).blocks()
     if (rest := len(inventories) - _MOST_INVENTORIES) > 0:
         blocks.append(line(f"and {rest} smaller, which the recording has too", "dim"))

@@ -29,9 +29,8 @@ class _OwnMemory:
 
     def parts(self) -> "Iterable[PeakPart]":
         from stormlog._model.peak import PeakPart
-        from stormlog._model.records import Library
 
-        return [PeakPart(bytes=self.bytes, role="objects", library=Library(name="Stormlog"))]
+        return [PeakPart(bytes=self.bytes, role="objects", holder="Stormlog")]
 
     def at(self, address: int, length: int) -> Iterable[tuple[Any, float]]:
         return [(None, 1)]
