@@ -73,6 +73,16 @@ LIBRARY = """
         def reset(self):
             setattr(self, "values", [])
 
+    class Family:
+        def __init__(self):
+            self._members = {}
+
+        def labels(self, key):
+            self._members[key] = bytearray(50_000)
+
+        def remove(self, key):
+            del self._members[key]
+
     class Runner:
         def __init__(self):
             self._outputs, self.log = [], []
@@ -165,6 +175,20 @@ def test_an_owners_reset_is_named_and_a_method_that_only_mentions_removal_is_not
     assert found.advice.startswith("Call meter.reset() ")
 
 
+def test_a_method_that_frees_is_named_on_the_users_own_object(acme):
+    latency, keys = acme.Family(), itertools.count()
+    found = searched(lambda: latency.labels(next(keys)), wide=False)
+    assert found.advice.startswith("Call latency.remove() ")
+
+
+def test_a_bug_is_reported_to_the_distribution_that_has_the_file(acme, tmp_path):
+    site = tmp_path / "site-packages"
+    (site / "acme-1.4.dist-info").rename(site / "py_acme-1.4.dist-info")
+    found = searched(lambda: acme.connect())
+    assert found.library.name == "acme"
+    assert "bug in py-acme 1.4" in found.advice
+
+
 def test_what_pythons_own_modules_keep_is_not_the_users_to_clear():
     with closing(asyncio.new_event_loop()) as loop:
         found = searched(lambda: loop.call_later(60, id, bytearray(50_000)), wide=False)
@@ -190,6 +214,24 @@ def test_threads_that_never_end_get_the_line_that_starts_them():
     assert "threading.Thread(" in found.location.source
     assert "54 threads" in found.why
     assert found.gain.bytes == pytest.approx(12 * 50_000, rel=0.2)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="code does not know its class")
+def test_timers_are_named_as_such_and_are_to_be_cancelled():
+    def handle():
+        timer = threading.Timer(3600, id, [bytearray(50_000)])
+        timer.finished = stop
+        timer.start()
+
+    stop = threading.Event()
+    try:
+        for _ in range(30):
+            handle()
+        found = searched(handle, wide=False)
+    finally:
+        stop.set()
+    assert found.holder == "threads running Timer.run()"
+    assert found.advice.startswith("Keep each Timer, and cancel() it ")
 
 
 def test_the_watch_itself_adds_no_reference_to_the_code_that_runs():

@@ -344,9 +344,54 @@ def test_a_checkpoint_that_is_loaded_beside_the_model():
 
 
 def test_a_saving_that_cannot_be_computed_is_unknown():
-    peak = advised(moment(part(2, 900, "unexplained")), device="host", steps=0)
+    top = moment(part(2, 10, "temporaries"), part(2, 900, "unexplained"))
+    peak = advised(top, device="host", steps=0)
     assert savings(peak) == {"smaller chunks": None}
     assert peak.to_dict()["remedies"][0]["saves_bytes"] is None
+
+
+def on_the_host(*parts):
+    return advised(moment(*parts), device="host", packages=(), steps=0)
+
+
+def test_a_layers_output_that_is_square_by_chance_is_not_all_pairs():
+    batch = part(1, 1, "other arrays", shape=(4096, 64))
+    hidden = part(2, 400, activity=FORWARD, operation="relu", shape=(4096, 4096))
+    peak = advised(moment(batch, hidden))
+    assert "pairs in blocks" not in savings(peak)
+    assert "fewer others" not in advice(peak, "a smaller batch")
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        part(2, 900, "unexplained", source="db.execute(query)", operation="execute"),
+        part(2, 900, "objects", source="Thread(target=f).start()", holder="threads running f()"),
+        part(2, 900, "other arrays", source="field = rng.random(n)", holder="recent"),
+        part(2, 900, "other arrays", holder="outputs in Trainer.predict()"),
+    ],
+)
+def test_what_may_be_a_cache_or_the_jobs_state_gets_no_remedy(held):
+    assert on_the_host(held).remedies == ()
+
+
+@pytest.mark.parametrize(
+    ("library", "operation", "source", "ending"),
+    [
+        ("PIL", "copy", "Image.open(path).convert(mode)", "decode each image only when it is used"),
+        ("numpy", "load", "...", 'np.load(mmap_mode="r") lets you'),
+        (None, "load", "pickle.load(file)", "read it in chunks"),
+    ],
+)
+def test_data_that_was_read_gets_only_its_own_librarys_way(library, operation, source, ending):
+    fields = {"library": library and Library(name=library), "operation": operation}
+    peak = on_the_host(part(2, 900, "other arrays", source=source, holder="data", **fields))
+    assert advice(peak, "holding less").endswith(f"{ending}.")
+
+
+def test_torch_load_is_not_named_for_another_librarys_checkpoint():
+    loaded = part(4, 100, "temporaries", "the loading of a checkpoint", operation="load")
+    assert "loading in place" not in savings(advised(moment(WEIGHTS, loaded), packages=["jax"]))
 
 
 def test_nothing_is_offered_without_evidence():

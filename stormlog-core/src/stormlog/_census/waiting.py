@@ -97,6 +97,13 @@ def _awaited(coroutine: Any) -> _Calls:
 
 
 def _telling(calls: _Calls) -> _Calls:
-    """The user's, or else the libraries', outermost first."""
+    """The user's, or else the libraries', outermost first. Or else Python's outermost."""
     users = [frame for frame in calls if is_user_file(frame.f_code.co_filename)]
-    return users or [frame for frame in calls if package_of(frame.f_code.co_filename)] or calls
+    libraries = (frame for frame in calls if package_of(frame.f_code.co_filename))
+    started = (frame for frame in calls if not _starts_a_thread(frame.f_code))
+    return users or [*libraries] or [*started][:1] or calls[-1:]
+
+
+def _starts_a_thread(code: types.CodeType) -> bool:
+    """`Thread.run()` only calls the target, unlike the `run()` of a subclass."""
+    return code.co_name.startswith("_bootstrap") or "_target" in code.co_names

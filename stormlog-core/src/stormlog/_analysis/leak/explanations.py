@@ -97,8 +97,8 @@ def of_copy_on_write(largest: Holder | None) -> Explanation:
     return Explanation(
         cause="copy_on_write",
         why=why,
-        advice="Keep the data set in a few large objects, not in a list or dict of small ones: a"
-        " NumPy array (not of dtype object), a tensor, an Arrow table, or bytes with offsets.",
+        advice="Keep the data set in a few large objects, not in a list or dict of small ones: an"
+        " array (not of dtype object), or bytes with offsets.",
     )
 
 

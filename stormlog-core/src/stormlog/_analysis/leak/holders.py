@@ -1,11 +1,14 @@
 """Put a growing holder into words: why its memory stays, and what to change."""
 
+import re
+
 import attrs
 
 from stormlog._analysis.leak.explanations import Explanation
 from stormlog._base.text import counted, size
 from stormlog._model.inventory import bound_words
 from stormlog._model.observations import Gain, Gathering, Holder, Keeper
+from stormlog._model.origins.packages import as_released
 
 _QUEUES = ("deque", "Queue")
 _CACHES = ("dict", "OrderedDict", "defaultdict")
@@ -84,10 +87,9 @@ def _waiting(holder: Holder) -> tuple[str, str]:
     assert holder.waits_at
     what = "thread" if (holder.name or "").startswith("threads") else "task"
     line = f" ({holder.waits_at.source})" if holder.waits_at.source else ""
-    ending = {
-        "task": "Keep each task, and cancel() it",
-        "thread": "Have each thread return, as by setting an Event that it waits on,",
-    }[what]
+    ending = "Keep each task, and cancel() it" if what == "task" else "Have each thread return"
+    if holder.name == "threads running Timer.run()":
+        ending = "Keep each Timer, and cancel() it"
     return (
         f"they start faster than they end: {counted(holder.items or 0, what)} when last counted,"
         f" which keep {size(holder.bytes)} and wait at {holder.waits_at}{line}",
@@ -143,7 +145,7 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
         return "Register the hook once, or keep its handle and call handle.remove() after use."
     is_a_queue = holder.type in _QUEUES or name.partition(" ")[0].lower().endswith("queue")
     if gain.keeper and not (is_a_queue and gain.keeper.is_standard):
-        return _library_advice(holder, gain.keeper, gain.resetter)
+        return _library_advice(gain, gain.keeper)
     if holder.most_items:
         return "If that is more than you meant, lower its limit."
     if holder.type == _LRU_CACHE:
@@ -175,11 +177,22 @@ def _container_advice(holder: Holder, gain: Gain) -> str:
     return "Write the items out and clear it now and then, or use collections.deque(maxlen=...)."
 
 
-def _library_advice(holder: Holder, keeper: Keeper, resetter: str | None) -> str:
+def _releases(gain: Gain, keeper: Keeper) -> list[str]:
+    """As methods of the user's own object, where the user's line shows which that is."""
+    cls, _, adder = (keeper.function or "").removesuffix("()").rpartition(".")
+    source = (gain.location and gain.location.source) or ""
+    called = re.findall(rf"(?<![\w.])(\w[\w.]*)\.{re.escape(adder)}\(", source)
+    on_the_way = re.findall(r"(\w+)\.", gain.holder.name or "")
+    owner = next((each for each in called if each.rpartition(".")[2] in on_the_way), cls)
+    return [re.sub(rf"^{re.escape(cls)}(?=\.\w+\()", owner, each) for each in keeper.releases]
+
+
+def _library_advice(gain: Gain, keeper: Keeper) -> str:
+    holder = gain.holder
     library, (argument, function) = keeper.library, keeper.setting or ("", "")
     if "=" in argument:
         return f"Pass {argument} to {function}."
-    if calls := " or ".join(keeper.releases) or resetter:
+    if calls := " or ".join(_releases(gain, keeper)) or gain.resetter:
         return f"Call {calls} once they are no longer needed."
     if argument:
         return (
@@ -204,6 +217,6 @@ def _library_advice(holder: Holder, keeper: Keeper, resetter: str | None) -> str
     if holder.is_users:
         return f"{fact}.{clear} Make its owner anew now and then, or empty it yourself."
     return (
-        f"{fact}, so this looks like a bug in {library}.{clear} Try its latest release. If that"
-        " leaks too, report it with the lines above."
+        f"{fact}, so this looks like a bug in {as_released(library)}.{clear} Try its latest"
+        " release. If that leaks too, report it with the lines above."
     )

@@ -5,6 +5,7 @@ import re
 from stormlog._analysis.leak.explanations import Explanation
 from stormlog._base.text import counted, size
 from stormlog._model.observations import Unfreed, UnfreedSite
+from stormlog._model.origins.packages import as_released
 
 # Whoever calls these is the one that wanted the memory.
 _PLUMBING = re.compile(
@@ -75,7 +76,7 @@ def _fate_and_advice(site: UnfreedSite, unfreed: Unfreed) -> tuple[str, str]:
             return fate, _by_whoever_got_them(site, unfreed) if site.has_objects else _FREE_IT
         # A reference can also be lost later.
         later = ", or in native code that is handed the result" if site.has_objects else ""
-        return fate, f"This looks like a bug in {library}{later}. {report}"
+        return fate, f"This looks like a bug in {as_released(library)}{later}. {report}"
     if cache := cache_of(site):
         fate = f"they were made for a cache ({cache}), which had not levelled off"
         return fate, "Limit that cache, or make the inputs vary less."
@@ -86,7 +87,8 @@ def _fate_and_advice(site: UnfreedSite, unfreed: Unfreed) -> tuple[str, str]:
         return fate, f"Close or empty what this line fills in {site.file or 'native code'}."
     return fate, (
         f"Look for a call or a setting that clears or limits what {library.name} keeps, or make its"
-        f" objects anew now and then. Without one, it may be a bug in {library}. {report}"
+        f" objects anew now and then. Without one, it may be a bug in {as_released(library)}."
+        f" {report}"
     )
 
 

@@ -25,9 +25,11 @@ _NONLINEAR = re.compile(r"elu|silu|tanh|norm|dropout|softmax")
 _FULL_PRECISION = re.compile(r"norm|softmax|cross_entropy|loss|embedding|^(?:add|exp|log|pow|sum)")
 _CHECKPOINTING = {
     "transformers": "with gradient_checkpointing_enable(), or gradient_checkpointing=True",
+    "flax": "with Flax's remat",
+    "keras": "with keras.remat",
     "torch": "with torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
-    "jax": "with jax.checkpoint, or nn.remat in Flax",
-    "tensorflow": "with keras.remat or tf.recompute_grad",
+    "jax": "with jax.checkpoint",
+    "tensorflow": "with tf.recompute_grad",
 }
 
 
@@ -39,7 +41,8 @@ def checkpointing(situation: Situation) -> Iterator[Change]:
     if total(parts := stacks.get(name, [])) < NOTABLE * situation.peak.bytes:
         return
     tool = "transformers" if reading.is_from(parts[0], "transformers") else None
-    how = _CHECKPOINTING.get(tool or reading.framework(situation, parts) or "", "")
+    used = (parts[0].library and parts[0].library.name, reading.framework(situation, parts))
+    how = next((_CHECKPOINTING[each] for each in used if each in _CHECKPOINTING), "")
     kinds = repeats.kinds_of(parts)
     counts = [repeats.fewest(kinds), *situation.block_counts[-1:] * bool(name)]
     blocks = min(filter(None, counts), default=0)

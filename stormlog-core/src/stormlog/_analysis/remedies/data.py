@@ -192,7 +192,10 @@ def gathered_predictions(situation: Situation) -> Iterator[Change]:
             replay=keeping(0, is_gathered),
         )
 
-    if parts := situation.parts(lambda p: p.holder == "outputs in Trainer.predict()", NOTABLE):
+    def is_predicted(part: PeakPart) -> bool:
+        return reading.is_from(part, "keras") and part.holder == "outputs in Trainer.predict()"
+
+    if parts := situation.parts(is_predicted, NOTABLE):
         yield Change(
             name="predict_on_batch",
             advice="Call predict_on_batch in a loop, and reduce or save each result, or write it"

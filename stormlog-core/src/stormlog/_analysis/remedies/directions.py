@@ -1,5 +1,6 @@
 """Where no other rule knows the memory: which way to go, mostly with no figure."""
 
+import re
 from collections.abc import Iterator
 
 from stormlog._analysis.remedies import reading
@@ -12,9 +13,11 @@ from stormlog._model.recording import grouped
 from stormlog._model.records import HOST
 from stormlog._model.remedies import Change, Situation, keeping, total
 
+_ARRAYS = ("temporaries", "other arrays")
+_READS = re.compile(r"(?<![a-zA-Z])(?:(?:im)?read|load|decode|open|fromfile|genfromtxt)\w*\(")
 _ON_DEMAND = {
-    "PIL": "Decode each image when its batch is made, as with_transform or __getitem__ can",
-    "pandas": "Read only the columns that you need, or in chunks",
+    "PIL": "decode each image only when it is used",
+    "pandas": "read only the columns that you need, or in chunks",
 }
 
 
@@ -24,11 +27,15 @@ def one_line_in_slices(situation: Situation) -> Iterator[Change]:
     def is_brief(part: PeakPart) -> bool:
         is_elsewhere = is_joined(part) or is_gathered(part) or part.activity not in (None, SAVING)
         is_plain = part.location and not (part.holder or part.module or is_elsewhere)
-        return bool(is_plain) and part.role in ("temporaries", "unexplained", "other arrays")
+        return bool(is_plain) and part.role in (*_ARRAYS, "unexplained")
 
     lines = grouped(situation.parts(is_brief), lambda part: part.location)
     parts = max(lines.values(), key=total, default=[])
-    if reading.is_much(situation, parts) and not any(pairs_in_blocks(situation)):
+    # Memory of unknown kind on a line that makes no arrays may as well be a native cache.
+    has_arrays = parts and situation.parts(
+        lambda part: part.location == parts[0].location and part.role in _ARRAYS
+    )
+    if has_arrays and reading.is_much(situation, parts) and not any(pairs_in_blocks(situation)):
         library = parts[0].library
         where = f", inside {library.name}," if library else ""
         yield Change(
@@ -50,25 +57,32 @@ def holding_less(situation: Situation) -> Iterator[Change]:
 
     held = grouped(situation.parts(is_data), lambda part: part.holder)
     parts = max(held.values(), key=total, default=[])
-    if not reading.is_much(situation, parts):
+    how = reading.is_much(situation, parts) and _way_to_hold_less(situation, parts[0])
+    if not how:
         return
     if joining(situation) or any(pairs_in_blocks(situation)):
         return
-    library = parts[0].library.name if parts[0].library else ""
-    how = _ON_DEMAND.get(library, "Make or read it in chunks, as they are needed")
-    if parts[0].operation == "load" and library in ("", "numpy"):
-        how = 'Read it a batch at a time, as np.load(mmap_mode="r") lets you'
-    if parts[0].activity in reading.IN_A_MODEL:
-        how = "Reduce each batch's results to what you need, or write them out"
-    elif situation.device != HOST:
-        how = "Keep it on the host, and copy one batch at a time"
+    are_images = reading.is_from(parts[0], "PIL")
     lines = {part.location for part in parts}
     yield Change(
         name="holding less",
-        advice=f"{parts[0].holder} holds all of its data at once. {how}.",
+        advice=f"If what is held by {parts[0].holder} is not all needed at once, {how}.",
         location=next(filter(None, (part.location for part in parts)), None),
         # Otherwise only the user knows how much of it the job needs at a time.
-        replay=keeping(0, lambda part: part.location in lines) if library == "PIL" else None,
+        replay=keeping(0, lambda part: part.location in lines) if are_images else None,
         changes="speed",
         is_drastic=True,
     )
+
+
+def _way_to_hold_less(situation: Situation, largest: PeakPart) -> str | None:
+    """What the job has made itself may be its state or a cache, of which nothing can be said."""
+    if largest.activity in reading.IN_A_MODEL:
+        return "reduce each batch's results to what you need, or write them out"
+    if situation.device != HOST:
+        return "keep it on the host, and copy one batch at a time"
+    if not _READS.search(f"{largest.operation}( {largest.location and largest.location.source}"):
+        return None
+    if largest.operation == "load" and reading.is_from(largest, "numpy"):
+        return 'read it a batch at a time, as np.load(mmap_mode="r") lets you'
+    return _ON_DEMAND.get(largest.library.name if largest.library else "", "read it in chunks")

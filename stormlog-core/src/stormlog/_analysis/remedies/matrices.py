@@ -71,11 +71,7 @@ def chunked_loss(situation: Situation) -> Iterator[Change]:
     forward = reading.first_outside_backward(losses)
     is_trained = situation.trains and forward.activity != EVALUATION
     how = _recomputed(situation, losses) if is_trained else ""
-    other = (
-        ", such as Liger's (use_liger_kernel=True)"
-        if situation.settings_of("TrainingArguments")
-        else ""
-    )
+    other = ", with use_liger_kernel=True" if situation.settings_of("TrainingArguments") else ""
     change = Change(
         name="a chunked loss",
         advice=f"Compute the logits and the loss together in {_CHUNKS} chunks of rows{how}, or use"
@@ -187,8 +183,8 @@ def pairs_in_blocks(situation: Situation) -> Iterator[Change]:
     how = _recomputed(situation, parts) if has_graph else ", and keep only what you need of each"
     yield Change(
         name="pairs in blocks",
-        advice=f"Compute this {shape[0]:,} by {shape[1]:,} matrix of all pairs in {_CHUNKS} blocks"
-        f" of rows{how}.",
+        advice=f"Compute this {shape[0]:,} by {shape[1]:,} matrix in {_CHUNKS} blocks of"
+        f" rows{how}.",
         location=min(filter(None, lines), key=lambda each: each.line, default=None),
         replay=keeping(1 / _CHUNKS, is_of_them),
     )

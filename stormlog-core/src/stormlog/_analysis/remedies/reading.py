@@ -1,5 +1,6 @@
 """What several rules read from a peak's parts."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
@@ -15,6 +16,9 @@ NOTABLE = 0.05
 _MUCH = 0.3
 IN_A_MODEL = (FORWARD, BACKWARD, EVALUATION)
 FRAMEWORKS = ("tensorflow", "torch", "jax")
+_OF_A_LAYER = re.compile(
+    r"linear|addmm|embedding|\w*elu|silu|tanh|dropout|(?:layer|batch|rms)_norm"
+)
 
 
 def is_from(part: PeakPart, library: str) -> bool:
@@ -44,9 +48,13 @@ def named_shapes(situation: Situation) -> set[tuple[int, ...]]:
 
 
 def widths(situation: Situation) -> set[int]:
-    """The weights' dimensions. An array that is square in one of these is so by chance."""
+    """Those of the layers. An array that is square in one of these is so by chance."""
     weights = (part for part in situation.peak.parts if part.role == "parameters")
-    return {size for part in weights for size in part.shape or ()}
+    # Weights that are small beside the peak have no parts of their own.
+    outputs = (p for p in situation.peak.parts if _OF_A_LAYER.fullmatch(p.operation or ""))
+    return {size for part in weights for size in part.shape or ()} | {
+        part.shape[1] for part in outputs if part.shape and len(part.shape) == 2
+    }
 
 
 def outermost_call(part: PeakPart) -> Location | None:

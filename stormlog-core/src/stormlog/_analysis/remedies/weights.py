@@ -76,7 +76,7 @@ def smaller_optimizer(situation: Situation) -> Iterator[Change]:
     parts = situation.parts(lambda part: part.role == "optimizer state")
     name = reading.framework(situation, parts)
     if name == "torch" and situation.device.startswith("cuda"):
-        kept, what = 0.25, "an 8-bit optimizer, such as bitsandbytes' AdamW8bit"
+        kept, what = 0.25, "an 8-bit optimizer"
     else:
         kept, what = 0, "Adafactor, which keeps a row and a column for each matrix"
 
@@ -113,11 +113,14 @@ def half_precision(situation: Situation) -> Iterator[Change]:
 def loading_in_place(situation: Situation) -> Iterator[Change]:
     def is_loaded(part: PeakPart) -> bool:
         is_copy = part.role not in _OF_THE_MODEL and part.operation == "load"
-        return is_copy and part.activity == LOADING
+        is_torchs = not part.library or reading.is_from(part, "torch")
+        return is_copy and is_torchs and part.activity == LOADING
 
     parts = situation.parts(is_loaded, 2 * NOTABLE)
     # Later than that, `del` frees it.
     if not parts or situation.peak.activity != LOADING or not situation.most("parameters"):
+        return
+    if reading.framework(situation, parts) != "torch":
         return
     on_the_host = "mmap=True, and load_state_dict assign=True"
     how = on_the_host if situation.device == HOST else 'map_location="cpu"'

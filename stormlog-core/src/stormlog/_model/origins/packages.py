@@ -28,21 +28,32 @@ def path_in_package(file: str) -> str:
 
 def version_of(file: str) -> str | None:
     version = loaded(package_of(file) or "", "__version__")
-    return str.__str__(version) if issubclass(type(version), str) else _installed_version(file)
+    if issubclass(type(version), str):
+        return str.__str__(version)
+    # To read every distribution's record would hold up the job.
+    found = _distribution(file, named_like=package_of(file) or "")
+    return found[2] if found else None
+
+
+def as_released(library: Library) -> str:
+    """Under the name by which it is installed, if its file is on this machine: pyzmq for zmq."""
+    found = _distribution(library.file or "", named_like="")
+    name = found[1].replace("_", "-") if found and found[1] != library.name else library.name
+    return str(Library(name=name, version=library.version))
 
 
 @lru_cache(maxsize=1024)
-def _installed_version(file: str) -> str | None:
+def _distribution(file: str, *, named_like: str) -> re.Match[str] | None:
     """Several distributions may share one package, so it is that whose record lists the file."""
     if installed := _INSTALLED.match(file):
-        folder, package = installed.groups()
-        entry = os.fsencode(path_in_package(file).replace(os.sep, "/")) + b","
-        with suppress(OSError):
+        folder = installed[1]
+        with suppress(OSError, ValueError):
+            entry = b"\n" + os.fsencode(path_in_package(file).replace(os.sep, "/")) + b","
             for found in filter(None, map(_DISTRIBUTION.fullmatch, os.listdir(folder))):
-                if package.lower() in found[1].lower():
-                    with open(f"{folder}{found[0]}/RECORD", "rb") as record:
-                        if entry in record.read():
-                            return found[2]
+                if named_like.lower() in found[1].lower():
+                    with suppress(OSError), open(f"{folder}{found[0]}/RECORD", "rb") as record:
+                        if entry in b"\n" + record.read():
+                            return found
     return None
 
 
