@@ -1,5 +1,6 @@
 """Looking inside the job runs none of its code, keeps nothing alive and changes nothing."""
 
+import ctypes
 import gc
 import subprocess
 import sys
@@ -151,6 +152,16 @@ def test_a_traced_job_can_resize_its_array_and_an_images_resize_costs_no_line():
     censuses.gains(step)
     assert censuses.line(step) == "kept.append(image.resize(MIB))"
     assert lengths == [9] * len(kept)
+
+
+@pytest.mark.parametrize("kind", ["List", "Tuple"])
+@pytest.mark.parametrize("length", [20, 10_000])
+def test_a_sequence_that_native_code_has_yet_to_fill_is_passed_over(kind, length):
+    """ElementTree's parser keeps such a list. It is counted in a copy, which may crash."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_ssize_t)
+    owner = SimpleNamespace(data=np.ones(MIB, "u1"))
+    owner.unfilled = make((f"Py{kind}_New", ctypes.pythonapi))(length)
+    assert Censuses().take().roles["host"]["other"] >= MIB
 
 
 def test_a_thread_that_builds_tuples_survives_censuses_of_everything():

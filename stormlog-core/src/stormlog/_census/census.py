@@ -15,6 +15,7 @@ import attrs
 
 from stormlog._base.errors import StoppedError
 from stormlog._census import unreachable
+from stormlog._census.gaps import is_whole
 from stormlog._census.layouts import Kind, Step, Variable, unnamed
 from stormlog._census.parts import Claim, Found, Origins, found_by_origin
 from stormlog._census.roots import Roots
@@ -264,7 +265,7 @@ def _from_elsewhere(walk: Walk, earlier: Lengths, *, seeks_garbage: bool) -> Len
     own = {id(value) for part in parts for value in (part, *part.values())}
     by_id = {id(c): c for c in containers if id(c) not in walk.seen and id(c) not in own}
     lengths = _compared(by_id.values(), earlier)
-    grown = filter(unreachable.is_whole, map(by_id.__getitem__, lengths.grown))
+    grown = filter(is_whole, map(by_id.__getitem__, lengths.grown))
     before = dict(zip(earlier.ids, earlier.lengths, strict=True))
     # A sample of what has just been found is enough to blame it, and the job may not last.
     for node in walk.measure_containers(grown, math.inf if earlier.grown else _FIRST_SIGHT_S):

@@ -19,6 +19,7 @@ from itertools import chain, count, repeat, takewhile
 from typing import Any, NamedTuple, cast
 
 from stormlog._census import frames
+from stormlog._census.gaps import last_first
 from stormlog._census.inspector_faults import Faults
 from stormlog._model.events import Settings
 from stormlog._model.inspectors import Contents, Inspector, Role
@@ -251,9 +252,9 @@ class Layout:
             return _cache_entries(obj)
         if container is dict:
             return [reversed(dict.values(obj)), reversed(dict.keys(obj))]
-        if container is tuple:
-            return [reversed(tuple.__getitem__(obj, slice(None)))]
-        return [(container.__reversed__ if container in (list, deque) else container.__iter__)(obj)]
+        if container in (list, tuple):
+            return [last_first(obj, container)]
+        return [(container.__reversed__ if container is deque else container.__iter__)(obj)]
 
     def referents(self, objects: Sequence[Any]) -> list[object]:
         """What these instances refer to. The collector leaves out keys that are all strings."""
@@ -320,6 +321,9 @@ class Layout:
                 yield unnamed, count(), keys
             elif self.container in (set, frozenset):
                 yield item, repeat(None), list(self.container.__iter__(obj))
+            elif self.cls is list or self.cls is tuple:
+                # The collector passes over gaps, and lists the last item first.
+                yield item, count(), gc.get_referents(obj)[::-1]
             elif self.container:
                 fields = namespace_of(self.cls).get("_fields")
                 named = type(fields) is tuple and self.container is tuple

@@ -9,6 +9,7 @@ from typing import Any
 
 from stormlog._census import frames, unreachable
 from stormlog._census.census import GARBAGE, UNNAMED, Surveyor
+from stormlog._census.gaps import is_whole
 from stormlog._census.layouts import Kind, Layouts, Table, cache_store, namespace_of
 from stormlog._census.naming import Group
 from stormlog._census.probes import Count, InPlaceGrowth, Probe, Rebinding
@@ -76,12 +77,10 @@ class _Placer:
             # The variable of a callback is there only during a call, but its object lasts.
             if not objects and self._limits.lists_all and self._is_lasting(first):
                 same = (obj for obj in gc.get_objects() if id(obj) == first.identity)
-                objects = next(([None, obj] for obj in filter(unreachable.is_whole, same)), [])
+                objects = next(([None, obj] for obj in filter(is_whole, same)), [])
         elif self._limits.lists_all:
             holders = chain(*unreachable.generators_and_containers(gc.get_objects()))
-            same = (
-                obj for obj in holders if id(obj) == first.identity and unreachable.is_whole(obj)
-            )
+            same = (obj for obj in holders if id(obj) == first.identity and is_whole(obj))
             objects = next(([None, obj] for obj in same), [])
         for node in path[1:]:
             if not objects or not (found := _find(node, self._tables(objects[-1]))):

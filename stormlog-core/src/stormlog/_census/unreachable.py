@@ -72,11 +72,6 @@ def length_of(container: Any) -> int:
     return len(cache_store(container) if type(container) is LRU_CACHE else container)
 
 
-def is_whole(container: Any) -> bool:
-    """C code makes a list at its full length and fills it later. To read a gap would crash."""
-    return type(container) is not list or len(gc.get_referents(container)) == len(container)
-
-
 def garbage(objects: list[object]) -> list[object]:
     """Those that only keep each other alive. Of ours, only this list may refer to them.
 
