@@ -4,15 +4,16 @@ import ctypes
 import sys
 from _thread import get_ident
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
-from types import CodeType, FrameType, NoneType
+from types import CodeType, FrameType
 
 from stormlog._base.lazy import loaded
 from stormlog._census.lines import LineWatch
 from stormlog._census.resizing import ResizingLines
 from stormlog._frozen.gil import held
 from stormlog._model.source import is_user_file
+from stormlog._plugins.kit.patching import patched
 from stormlog._process.interpreter import c_api, thread_states
 from stormlog._process.raw_memory import word_at
 from stormlog._process.stacks import callers, current_frames
@@ -84,22 +85,27 @@ else:
         """
 
         def __init__(self, watch: LineWatch) -> None:
-            self._watch, self.resizing = watch, ResizingLines()
+            self.watch, self.resizing = watch, ResizingLines()
 
         def __contains__(self, frame: FrameType) -> bool:
-            is_wanted = not (self._watch.is_over or get_ident() in own_threads)
+            is_wanted = not (self.watch.is_over or get_ident() in own_threads)
             if is_wanted:
-                self._watch.see(frame)
+                self.watch.see(frame)
             # The names first, which spares nearly every line a call.
             if not is_wanted or ("resize" in frame.f_code.co_names and frame in self.resizing):
-                sys.settrace(None)
+                _stop_tracing()
             return False
 
         def __call__(self, *event: object) -> None:
-            """A thread has begun, or the job has put back what `sys.gettrace()` gave it."""
+            """The job saved `sys.gettrace()`, and has put it back with `sys.settrace`."""
+            _stop_tracing()
+
+    def _stop_tracing() -> None:
+        # Python 3.11 refuses while another thread's call is inside an audit hook. We come back.
+        try:  # noqa: SIM105 - a compiler must meet no frame that is not shielded
             sys.settrace(None)
-            if not self._watch.is_over:
-                _set_trace(c_api("PyThreadState_Get")(), self)
+        except RuntimeError:
+            pass
 
     @cache
     def _contains() -> int | None:
@@ -109,11 +115,22 @@ else:
         arguments = ctypes.c_size_t, ctypes.c_size_t, ctypes.py_object
         c_api("_PyEval_SetTrace", *arguments)(state, _contains(), container)
 
-    def _trace_new_threads(tracer: _Tracer | None) -> None:
-        """A server may start one for each request. A hook of the job's own stays."""
-        gettrace, settrace = loaded("threading", "gettrace"), loaded("threading", "settrace")
-        if gettrace and settrace and type(gettrace()) in (NoneType, _Tracer):
-            settrace(tracer)
+    def _with_new_threads(tracer: _Tracer) -> AbstractContextManager[None]:
+        """A server may start one for each request.
+
+        With `threading.settrace`, a refusal like that in `_stop_tracing` would end the thread.
+        """
+        cls = loaded("threading", "Thread")
+        if (usual := getattr(cls, "_set_ident", None)) is None:
+            return nullcontext()
+
+        def set_ident_and_trace(thread: object) -> None:
+            usual(thread)
+            if not (sys.gettrace() or tracer.watch.is_over):
+                with suppress(RuntimeError):
+                    _set_trace(c_api("PyThreadState_Get")(), tracer)
+
+        return patched(cls, "_set_ident", set_ident_and_trace)
 
     def _free_states(resizing: ResizingLines) -> Iterator[int]:
         """A debugger's or coverage tool's threads are left alone.
@@ -133,21 +150,19 @@ else:
     def tracing(watch: LineWatch, shield: Shield) -> Iterator[None]:
         shield(_Tracer.__contains__.__code__)
         shield(_Tracer.__call__.__code__)
-        shield(_set_trace.__code__)
+        shield(_stop_tracing.__code__)
         # On this thread first, to see that the build keeps the function where it is expected.
         _set_trace(own := c_api("PyThreadState_Get")(), ())
         found = word_at(own, _TRACE_FUNCTION), word_at(own, _THREAD_ID)
         sys.settrace(None)
-        try:
+        with ExitStack() as stack:
+            # Each thread takes its trace function off itself, at its next line.
+            stack.callback(watch.close)
             if found == (_contains(), get_ident()):
                 tracer = _Tracer(watch)
                 # No thread may end, or move on to another line, between being chosen and traced.
                 with held(_SETTING_S):
-                    _trace_new_threads(tracer)
+                    stack.enter_context(_with_new_threads(tracer))
                     for state in _free_states(tracer.resizing):
                         _set_trace(state, tracer)
             yield
-        finally:
-            _trace_new_threads(None)
-            # Each thread takes its trace function off itself, at its next line.
-            watch.close()
