@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from stormlog._census.native.symbols import plain_name
+from stormlog._census.resizing import resizes_in_place
 from stormlog._model.observations import UnfreedSite
 from support import write_job
 
@@ -87,6 +88,16 @@ def test_a_window_ends_before_the_job_can_start_a_rival(outcomes):
 def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
     assert "greenlet" in outcomes["greenlet"]
     assert ("resize()" in outcomes["resize"]) == (sys.version_info < (3, 12))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="only 3.11 treats these calls alike")
+@pytest.mark.parametrize(
+    ("arguments", "is_an_arrays"),
+    [("9", True), ("9, refcheck=True", True), ("len(x, axis=0)", True), ("9, axis=0", False)],
+)
+def test_a_resize_with_another_keyword_is_no_arrays(tmp_path, arguments, is_an_arrays):
+    script = write_job(tmp_path, "data.re" + f"size({arguments})")
+    assert resizes_in_place(str(script)) == is_an_arrays
 
 
 LOADS_AFTER_A_WINDOW = """

@@ -41,7 +41,8 @@ def _lines_of(code: CodeType) -> set[int | None]:
         step.offset
         for index, first in enumerate(steps)
         if (first.opname, first.argval) == ("LOAD_METHOD", "resize")
-        for step in _call_if_in_place(steps[index:])
+        if not _has_other_keywords(call := _call_if_in_place(steps[index:]), code)
+        for step in call
     ]
     return {line for start, end, line in code.co_lines() for at in offsets if start <= at < end}
 
@@ -57,3 +58,9 @@ def _call_if_in_place(steps: list[dis.Instruction]) -> list[dis.Instruction]:
         if depth < 0:
             return steps[:count] if steps[count].opname == "POP_TOP" else []
     return []
+
+
+def _has_other_keywords(call: list[dis.Instruction], code: CodeType) -> bool:
+    """Than an array's has. HDF5's data sets are resized along an `axis`."""
+    named = (code.co_consts[step.arg or 0] for step in call[-3:] if step.opname == "KW_NAMES")
+    return any(names != ("refcheck",) for names in named)
