@@ -253,7 +253,7 @@ def step():
 
 
 def test_a_thread_for_each_request_gets_its_own_line():
-    seen, censuses, hook = [], Censuses(), threading.gettrace()
+    seen, censuses, usual = [], Censuses(), dict(vars(threading.Thread))
 
     def handle():
         seen.append(block())
@@ -265,7 +265,7 @@ def test_a_thread_for_each_request_gets_its_own_line():
 
     censuses.gains(step)
     assert censuses.line(step) == "seen.append(block())"
-    assert threading.gettrace() is hook
+    assert vars(threading.Thread) == usual
 
 
 def test_a_local_of_another_thread_is_named():
@@ -461,6 +461,16 @@ def test_a_leak_that_outruns_the_start_up_before_it_is_found_without_widening():
         snapshot = searcher.advance({"host": rise}, interval_s=0)
         assert snapshot.lengths is None
     assert searches[-1].gains[0].holder.name.startswith("kept in ")
+
+
+def test_a_search_that_is_given_earlier_censuses_answers_at_its_first():
+    searches, earlier, surveyor, total = [], [], Censuses().surveyor, np.ones(0)
+    for _ in range(3):
+        earlier.append(surveyor.take(time.sleep))
+        total = np.concatenate([total, np.ones(BLOCK)])
+    searcher = Searcher(surveyor, time.sleep, searches.append, earlier)
+    searcher.advance({"host": Rise(bytes_per_s=1000 * MIB, is_tentative=True)}, interval_s=0)
+    assert "total in test_a_search" in " ".join(g.holder.name for g in searches[0].gains)
 
 
 def test_what_stopped_growing_before_a_leak_began_is_not_reported_beside_it():

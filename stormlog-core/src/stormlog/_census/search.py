@@ -3,7 +3,7 @@
 A recorder calls `advance`, which decides what to do next. `assert_no_leak` takes the steps itself.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import repeat, starmap
@@ -40,14 +40,23 @@ _TRACE_POLL_S = 0.05
 
 
 class Searcher:
-    def __init__(self, surveyor: Surveyor, rest: Rest, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        surveyor: Surveyor,
+        rest: Rest,
+        emit: Callable[[Event], None],
+        earlier: Sequence[Snapshot] = (),
+    ) -> None:
+        """`earlier` are censuses that the growth has had already, at its new highs."""
         self.surveyor, self._wait, self._emit = surveyor, rest, emit
         self.comparison = Comparison()
+        for snapshot in earlier:
+            self.comparison.add(snapshot)
         self.is_wide = False
         # Another thread sets it, and the work under way then ends.
         self.is_abandoned = False
         # Since the search began, or was widened.
-        self._censuses = 0
+        self._censuses = len(earlier)
         self.facts = HolderFacts(surveyor, self._rest, self.comparison.is_lasting)
         self.windows = Windows()
         # How long the last advance only waited for the job.
