@@ -356,7 +356,7 @@ def on_the_host(*parts):
 
 def test_a_layers_output_that_is_square_by_chance_is_not_all_pairs():
     batch = part(1, 1, "other arrays", shape=(4096, 64))
-    hidden = part(2, 400, activity=FORWARD, operation="relu", shape=(4096, 4096))
+    hidden = part(2, 400, activity=FORWARD, module="model[*]", operation="relu", shape=(4096, 4096))
     peak = advised(moment(batch, hidden))
     assert "pairs in blocks" not in savings(peak)
     assert "fewer others" not in advice(peak, "a smaller batch")
@@ -371,8 +371,9 @@ def test_a_layers_output_that_is_square_by_chance_is_not_all_pairs():
         part(2, 900, "other arrays", holder="outputs in Trainer.predict()"),
     ],
 )
-def test_what_may_be_a_cache_or_the_jobs_state_gets_no_remedy(held):
+def test_what_may_be_a_cache_or_the_jobs_state_gets_a_remedy_only_after_a_death(held):
     assert on_the_host(held).remedies == ()
+    assert advised(moment(held), device="host", packages=(), steps=0, has_died=True).remedies
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,11 @@ def one_line_in_slices(situation: Situation) -> Iterator[Change]:
 
     lines = grouped(situation.parts(is_brief), lambda part: part.location)
     parts = max(lines.values(), key=total, default=[])
-    # Memory of unknown kind on a line that makes no arrays may as well be a native cache.
-    has_arrays = parts and situation.parts(
-        lambda part: part.location == parts[0].location and part.role in _ARRAYS
-    )
-    if has_arrays and reading.is_much(situation, parts) and not any(pairs_in_blocks(situation)):
+    if not reading.is_much(situation, parts) or any(pairs_in_blocks(situation)):
+        return
+    arrays = situation.parts(lambda p: p.location == parts[0].location and p.role in _ARRAYS)
+    # Memory of unknown kind may as well be a cache, as SQLite's is.
+    if arrays or parts[0].library or situation.has_died:
         library = parts[0].library
         where = f", inside {library.name}," if library else ""
         yield Change(
@@ -76,13 +76,13 @@ def holding_less(situation: Situation) -> Iterator[Change]:
 
 
 def _way_to_hold_less(situation: Situation, largest: PeakPart) -> str | None:
-    """What the job has made itself may be its state or a cache, of which nothing can be said."""
+    """What the job has made itself may be its state or a cache, and is left alone if it fits."""
     if largest.activity in reading.IN_A_MODEL:
         return "reduce each batch's results to what you need, or write them out"
     if situation.device != HOST:
         return "keep it on the host, and copy one batch at a time"
     if not _READS.search(f"{largest.operation}( {largest.location and largest.location.source}"):
-        return None
+        return "make it in chunks, as they are needed" if situation.has_died else None
     if largest.operation == "load" and reading.is_from(largest, "numpy"):
         return 'read it a batch at a time, as np.load(mmap_mode="r") lets you'
     return _ON_DEMAND.get(largest.library.name if largest.library else "", "read it in chunks")

@@ -51,7 +51,8 @@ def widths(situation: Situation) -> set[int]:
     """Those of the layers. An array that is square in one of these is so by chance."""
     weights = (part for part in situation.peak.parts if part.role == "parameters")
     # Weights that are small beside the peak have no parts of their own.
-    outputs = (p for p in situation.peak.parts if _OF_A_LAYER.fullmatch(p.operation or ""))
+    in_modules = (part for part in situation.peak.parts if part.module)
+    outputs = (part for part in in_modules if _OF_A_LAYER.fullmatch(part.operation or ""))
     return {size for part in weights for size in part.shape or ()} | {
         part.shape[1] for part in outputs if part.shape and len(part.shape) == 2
     }
