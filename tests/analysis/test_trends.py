@@ -200,8 +200,17 @@ def test_growth_that_stops_with_the_steps_is_a_leak(tmp_path, steps_end, kept_un
 
 @pytest.mark.parametrize(("batches_end", "count"), [(0.5, 1), (1, 0)])
 def test_a_cache_has_levelled_off_only_if_the_job_reads_on(tmp_path, batches_end, count):
-    leaks = leaks_with_steps(tmp_path, KEPT, batches_end, counted="batches")
+    leaks = leaks_with_steps(tmp_path, KEPT, batches_end, counted="framework_calls")
     assert [f.evidence["bytes_per_step"] for f in leaks] == [None] * count
+
+
+@pytest.mark.parametrize(("later_steps", "count"), [(20, 1), (200, 0)])
+def test_a_brief_plateau_counts_if_it_has_many_steps(tmp_path, later_steps, count):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("anonymous_bytes"), map(int, GIB + GIB * np.minimum(T, 0.85)))
+    steps = np.interp(T, [0, 0.85, 1], [0, 100, 100 + later_steps])
+    builder.samples(Series("steps", unit="count", kind="counter"), map(int, steps))
+    assert [f.kind for f in stormlog.analyze(builder.finish()).findings] == ["leak"] * count
 
 
 @pytest.mark.parametrize(

@@ -29,10 +29,11 @@ with scene("ragged"):
     texts = tf.data.Dataset.from_tensor_slices(["a", "b"])
     next(iter(texts.cache("file").shuffle(2).prefetch(tf.data.AUTOTUNE)))
 with scene("cached"):
-    numbers = tf.data.Dataset.range(6)
-    list(numbers)
+    numbers = tf.data.Dataset.range(10**7)
+    next(iter(numbers))
     for _ in zip(range(3), numbers.cache()):
         pass
+    all_pairs(tf.ones((2, 2)))
 """
 
 
@@ -67,6 +68,11 @@ def test_elements_of_unknown_size_leave_a_shuffle_unbounded(scenes):
     ]
 
 
-def test_batches_are_counted_from_the_first_cache_in_memory(scenes):
-    assert scenes.recording("cached").timeline("batches").last == 3
-    assert scenes.recording("ragged").timeline("batches") is None
+def test_batches_and_calls_are_counted_from_the_first_cache_in_memory(scenes):
+    assert scenes.recording("cached").timeline("framework_calls").last == 4
+    assert scenes.recording("ragged").timeline("framework_calls") is None
+
+
+def test_a_cache_of_a_known_length_holds_no_more_than_that(scenes):
+    (scratch,) = (each for each in scenes.recording("cached").events(Scratch) if any(each.possible))
+    assert [[part.bytes for part in group] for group in scratch.possible] == [[8 * 10**7], []]

@@ -133,12 +133,17 @@ def test_the_backward_pass_has_no_holder_from_a_call_that_has_returned(job):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "in_blocks", "is_leak"), [(20, 0.9, False), (20, 0.5, True), (60, 0.9, True)]
+    ("seconds", "in_blocks", "piece_mib", "is_leak"),
+    [(20, 0.9, 100, False), (20, 0.5, 100, True), (60, 0.9, 100, True), (20, 0.9, 5, True)],
 )
-def test_filling_a_few_arrays_for_a_short_while_is_no_leak(tmp_path, seconds, in_blocks, is_leak):
+def test_filling_a_few_arrays_for_a_short_while_is_no_leak(
+    tmp_path, seconds, in_blocks, piece_mib, is_leak
+):
     builder = RecordingBuilder(tmp_path / "recording")
     levels = [(100 + 5 * tenth) * MIB for tenth in range(10 * seconds)]
     builder.samples(Series("anonymous_bytes"), levels)
+    piece = piece_mib * MIB
+    builder.samples(Series("writable_bytes"), [(level // piece + 1) * piece for level in levels])
     blocks = int(in_blocks * (levels[-1] - levels[0]))
     moment = {"time_s": seconds - 0.1, "device": "host", "bytes": levels[-1], "sizes": ()}
     builder.event(PeakTraced(largest_blocks_bytes=blocks, **moment))

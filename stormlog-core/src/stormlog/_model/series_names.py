@@ -13,7 +13,7 @@ POOLED_PEAK = "pooled_peak_bytes"
 PINNED = "pinned_bytes"
 MODULES = "python_modules"
 STEPS = "steps"
-BATCHES = "batches"
+FRAMEWORK_CALLS = "framework_calls"
 PASS_AGE = "pass_seconds"
 
 JOB = "job_bytes"

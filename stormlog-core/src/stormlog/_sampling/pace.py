@@ -29,7 +29,7 @@ _UNHURRIED = {
     series_names.HEAP_FREE,
     series_names.POOLED,
     series_names.POOLED_PEAK,
-    series_names.BATCHES,
+    series_names.FRAMEWORK_CALLS,
 }
 
 

@@ -1,5 +1,6 @@
-"""Note where the job asks tf.data to cache a dataset in memory, and how long it goes on reading."""
+"""Note where the job asks tf.data to cache a dataset in memory, and how long it goes on working."""
 
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,8 +20,11 @@ CACHE = PrivateClass(
     "tensorflow.python.data.ops.cache_op", "CacheDataset", "what holds tf.data's caches"
 )
 
-_ITERATORS = "tensorflow.python.data.ops.iterator_ops"
-_BATCHES = Series(series_names.BATCHES, unit="count", kind="counter")
+_COUNTED = {
+    "tensorflow.python.data.ops.iterator_ops": ("OwnedIterator", "_next_internal"),
+    "tensorflow.python.eager.polymorphic_function.polymorphic_function": ("Function", "_call"),
+}
+_CALLS = Series(series_names.FRAMEWORK_CALLS, unit="count", kind="counter")
 _ADVICE = (
     'cache() with no file name keeps every element in RAM. Give it a file, cache("/path/cache"),'
     " or move it before the step that makes the elements large, or drop it."
@@ -36,7 +40,7 @@ class DataCaches(FrameworkCollector):
     module_name, measures = CACHE.module, "where tf.data caches in memory"
 
     def attach(self, module: Any) -> None:
-        self._has_cache, self._batches = False, 0
+        self._has_cache, self._calls = False, 0
         cache, made = module._cache, self.guard(self._made)
 
         def cache_and_note(*args: Any, **kwargs: Any) -> Any:
@@ -55,15 +59,16 @@ class DataCaches(FrameworkCollector):
         )
         if not self._has_cache:
             self._has_cache = True
-            self.when_imported(_ITERATORS, self._count_batches, "how long tf.data is read")
+            for module, names in _COUNTED.items():
+                self.when_imported(module, partial(self._watch, *names), "how long a cache is used")
 
-    def _count_batches(self, module: Any) -> None:
-        """A cache has levelled off only if the job reads on, and not if it idles after its loop."""
-        cls = module.OwnedIterator
-        self.patch(cls, "_next_internal", WatchedMethod(vars(cls)["_next_internal"], self._count))
+    def _watch(self, owner: str, method: str, module: Any) -> None:
+        """A cache has levelled off only if the job works on, and not if it idles after its loop."""
+        cls = getattr(module, owner)
+        self.patch(cls, method, WatchedMethod(vars(cls)[method], self._count))
 
-    def _count(self, iterator: object, caller: FrameType) -> None:
-        self._batches += 1
+    def _count(self, instance: object, caller: FrameType) -> None:
+        self._calls += 1
 
     def read(self, module: Any) -> Readings | None:
-        return {_BATCHES: self._batches} if self._batches else None
+        return {_CALLS: self._calls} if self._calls else None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
+import numpy as np
 
 from stormlog._analysis.advice import Advisor
 from stormlog._analysis.compilation.compilations import active_until_s
@@ -36,7 +37,7 @@ _MUCH_IN_A_DAY_BYTES = 1024 * MIB
 # A rise this brief spans few teeth, and may be no more than one of them.
 _BRIEF_S = 12.0
 _AFTER_LOADING_S = 1.0
-_LONGEST_FILL_S, _MOSTLY = 30.0, 0.8
+_LONGEST_FILL_S, _MOSTLY, _LEAST_ARRAY_BYTES = 30.0, 0.8, 16 * MIB
 
 
 def findings_in(recording: Recording) -> list[Finding]:
@@ -115,7 +116,17 @@ def _is_a_few_arrays(recording: Recording, timeline: Timeline, growth: Growth) -
         next((e.largest_blocks_bytes for e in reversed(traces) if e.time_s - e.ago_s <= time_s), 0)
         for time_s in (growth.start_s, growth.end_s + 1)
     )
-    return growth.duration_s < _LONGEST_FILL_S and last - first > _MOSTLY * growth.bytes
+    is_in_blocks = growth.duration_s < _LONGEST_FILL_S and last - first > _MOSTLY * growth.bytes
+    return is_in_blocks and not _is_enlarged_bit_by_bit(recording, timeline, growth)
+
+
+def _is_enlarged_bit_by_bit(recording: Recording, timeline: Timeline, growth: Growth) -> bool:
+    """An array's address space is taken at once, however slowly it is then filled."""
+    if not (space := recording.timeline(series_names.WRITABLE, process=timeline.process)):
+        return False
+    first, last = space.times_s.searchsorted([growth.start_s, growth.end_s])
+    changes = np.diff(space.values[first:last])
+    return bool(changes[abs(changes) < _LEAST_ARRAY_BYTES].sum() > _MOSTLY * growth.bytes)
 
 
 def _finding(

@@ -25,6 +25,8 @@ _LEAST_S = 2.5
 _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
 _LEAST_AFTERMATH_S = 0.5
+# Of the steps in which it grew.
+_AS_MANY, _LEAST_LATER_STEPS = 0.75, 8
 # A process's series on the host, best first. RSS serves only where the system tells no more.
 _ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE)
 
@@ -36,7 +38,8 @@ def plain_growth(
     end_s, excused = active_until_s(recording, process), warm_ups(recording, process)
     least_s = _LEAST_BEFORE_DEATH_S if died else _LEAST_S
     growth = growth_of(timeline, end_s=end_s, warm_ups=excused, least_s=least_s)
-    earlier = _until_the_last_step(timeline, _last_step_s(recording, process), end_s, excused)
+    progress = _progress(recording, process)
+    earlier = _until_the_last_step(timeline, _last_step_s(progress), end_s, excused)
     # A small last climb, as when the job saves, must not hide it.
     if earlier and (not growth or earlier.bytes > 2 * growth.bytes):
         growth, died = earlier, False
@@ -44,6 +47,7 @@ def plain_growth(
     is_harmless = growth and (
         is_one_steps(timeline, growth, steps, end_s)
         or is_the_first_steps(timeline, growth, steps)
+        or _was_outlasted(growth, progress)
         or _may_be_start_up(recording, process, growth)
     )
     return None if is_harmless else growth, died
@@ -67,14 +71,24 @@ def weak_growths(
             yield faint
 
 
-def _last_step_s(recording: Recording, process: Process) -> float:
-    """A loop that counts no steps may count the batches that it reads."""
-    counts = (
-        _many(name, recording, process) for name in (series_names.STEPS, series_names.BATCHES)
-    )
-    if not (steps := next(filter(None, counts), None)):
+def _progress(recording: Recording, process: Process) -> Timeline | None:
+    """A loop that counts no steps may count its calls of the framework."""
+    names = series_names.STEPS, series_names.FRAMEWORK_CALLS
+    return next(filter(None, (_many(name, recording, process) for name in names)), None)
+
+
+def _last_step_s(progress: Timeline | None) -> float:
+    if progress is None:
         return math.inf
-    return float(steps.times_s[steps.values.searchsorted(steps.last)])
+    return float(progress.times_s[progress.values.searchsorted(progress.last)])
+
+
+def _was_outlasted(growth: Growth, progress: Timeline | None) -> bool:
+    """Once a cache is full the steps get quicker, so its plateau may be brief by the clock."""
+    if progress is None:
+        return False
+    first, last = (progress.at(time_s) or 0 for time_s in (growth.start_s, growth.end_s))
+    return last > first and progress.last - last > max(last - first, _LEAST_LATER_STEPS) * _AS_MANY
 
 
 def _until_the_last_step(

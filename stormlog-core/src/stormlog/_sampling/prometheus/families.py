@@ -25,7 +25,7 @@ _OF_PROCESS = {
     series_names.PINNED: "Page-locked memory that the framework holds, cache included.",
     series_names.MODULES: "Imported Python modules.",
     series_names.STEPS: "Steps so far.",
-    series_names.BATCHES: "Batches that the job has read from its input pipelines.",
+    series_names.FRAMEWORK_CALLS: "Batches read and functions called, beside a cache of data.",
     series_names.PASS_AGE: "How long one slow pass through a model has run, or 0 after it.",
     series_names.ALLOCATED: "Live in the framework's allocator.",
     series_names.ALLOCATED_PEAK: "The allocator's high-water mark of live memory.",
@@ -52,7 +52,7 @@ _OF_DEVICE = {
 }
 _COUNTERS = {
     series_names.STEPS,
-    series_names.BATCHES,
+    series_names.FRAMEWORK_CALLS,
     series_names.ALLOC_RETRIES,
     series_names.OOMS,
     series_names.OOM_KILLS,

@@ -1,5 +1,6 @@
 """Record what the buffers of each tf.data pipeline can hold, by the line that built each stage."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
@@ -66,15 +67,23 @@ class Pipelines(FrameworkCollector):
 
 
 def _capacity(method: str, stage: Any) -> int:
-    if method == "cache":
-        return _UNBOUNDED * is_in_memory(stage._filename)
+    if method == "cache" and not is_in_memory(stage._filename):
+        return 0
     fields = zip(stage._flat_shapes, stage._flat_types, strict=True)
     sizes = [_items(s, stage) * (t.size if t.is_numeric else t.is_bool) for s, t in fields]
-    count = _value(stage._buffer_size)
+    count = _length(stage) if method == "cache" else _value(stage._buffer_size)
     if count > 0 and all(sizes):
         return min(count * sum(sizes), _UNBOUNDED)
     # With no bound to go by, a prefetch is taken to be small.
-    return _UNBOUNDED * (method == "shuffle")
+    return _UNBOUNDED * (method != "prefetch")
+
+
+def _length(stage: Any) -> int:
+    """0 if it is unknown. Inside a traced function, to ask would add to the job's graph."""
+    from_outside = (
+        hasattr(stage._variant_tensor, "_numpy") and sys.modules["tensorflow"].executing_eagerly()
+    )
+    return _value(stage.cardinality()) if from_outside else 0
 
 
 def _items(shape: Any, stage: Any) -> int:
