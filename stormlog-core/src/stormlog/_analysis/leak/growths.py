@@ -10,6 +10,7 @@ from stormlog._analysis.leak.trend import (
     is_kept,
     is_one_steps,
     is_the_first_steps,
+    rise_of,
 )
 from stormlog._base.text import MIB
 from stormlog._model import series_names
@@ -25,8 +26,8 @@ _LEAST_S = 2.5
 _LEAST_BEFORE_DEATH_S = 1.0
 _LONGEST_START_S = 30.0
 _LEAST_AFTERMATH_S = 0.5
-# Of the steps in which it grew.
-_AS_MANY, _LEAST_LATER_STEPS = 0.75, 8
+# Of the steps since a growth began.
+_LATER_STEPS, _LEAST_LATER_STEPS = 0.4, 8
 # A process's series on the host, best first. RSS serves only where the system tells no more.
 _ON_HOST = (series_names.ANONYMOUS, series_names.HEAP_USED, series_names.PRIVATE)
 
@@ -47,7 +48,7 @@ def plain_growth(
     is_harmless = growth and (
         is_one_steps(timeline, growth, steps, end_s)
         or is_the_first_steps(timeline, growth, steps)
-        or _was_outlasted(growth, progress)
+        or _was_outlasted(timeline, growth, progress)
         or _may_be_start_up(recording, process, growth)
     )
     return None if is_harmless else growth, died
@@ -83,12 +84,14 @@ def _last_step_s(progress: Timeline | None) -> float:
     return float(progress.times_s[progress.values.searchsorted(progress.last)])
 
 
-def _was_outlasted(growth: Growth, progress: Timeline | None) -> bool:
+def _was_outlasted(timeline: Timeline, growth: Growth, progress: Timeline | None) -> bool:
     """Once a cache is full the steps get quicker, so its plateau may be brief by the clock."""
-    if progress is None:
+    later = _LATER_STEPS * (progress.last - (progress.at(growth.start_s) or 0)) if progress else 0
+    if not progress or later < _LEAST_LATER_STEPS:
         return False
-    first, last = (progress.at(time_s) or 0 for time_s in (growth.start_s, growth.end_s))
-    return last > first and progress.last - last > max(last - first, _LEAST_LATER_STEPS) * _AS_MANY
+    since_s = float(progress.times_s[progress.values.searchsorted(progress.last - later)])
+    rise = rise_of(timeline, since_s, growth.end_s) if since_s < growth.end_s else 0
+    return rise < _LATER_STEPS / 4 * growth.bytes
 
 
 def _until_the_last_step(
