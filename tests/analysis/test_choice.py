@@ -1,5 +1,6 @@
 """Which of several searches or censuses a report believes, and when the next is due."""
 
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import stormlog
 from stormlog._capture.escalation.follower import GrowthFollower
+from stormlog._capture.escalation.recent import RecentCensuses
 from stormlog._capture.escalation.schedule import SearchSchedule
 from stormlog._model.observations import Census, DeviceContents, Gain, Holder, Search
 from stormlog.plugin import Series
@@ -72,3 +74,11 @@ def test_a_leak_after_a_long_start_up_gets_its_censuses_in_quick_succession(leak
             begun_s.append(now_s)
     since_s = [each for each in begun_s if each > leak_s]
     assert min(third - first for first, third in zip(since_s, since_s[2:], strict=False)) < 1
+
+
+def test_a_search_begins_from_one_census_of_each_earlier_step_of_its_growth():
+    recent, now_s = RecentCensuses(), time.monotonic()
+    for age_s in (4000, 3000, 2000, 1999.5, 1000):
+        recent.add(SimpleNamespace(time_s=now_s - age_s, age_s=age_s))
+    assert [each.age_s for each in recent.within(9000)] == [3000, 2000, 1000]
+    assert [each.age_s for each in recent.within(2900)] == [2000, 1000]

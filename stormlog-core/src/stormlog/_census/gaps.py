@@ -12,18 +12,17 @@ _STRETCH = 4096
 
 
 def is_whole(container: Any) -> bool:
-    return type(container) is not list or all(
-        map(partial(_is_filled, container), _from_the_end(container))
-    )
+    if type(container) is not list:
+        return True
+    return all(_is_filled(container, places) for places in _from_the_end(container))
 
 
 def last_first(sequence: Any, base: Any) -> Iterator[object]:
     """The items as far as the last gap. It costs only as much as is read."""
-    items = (
-        list.__reversed__(sequence)
-        if base is list
-        else reversed(tuple.__getitem__(sequence, slice(None)))
-    )
+    if base is list:
+        items = list.__reversed__(sequence)
+    else:
+        items = reversed(tuple.__getitem__(sequence, slice(None)))
     if type(sequence) is not base:
         return items
     filled = takewhile(partial(_is_filled, sequence), _from_the_end(sequence))

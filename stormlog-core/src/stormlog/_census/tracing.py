@@ -127,7 +127,7 @@ else:
         def set_ident_and_trace(thread: object) -> None:
             usual(thread)
             if not (sys.gettrace() or tracer.watch.is_over):
-                with suppress(RuntimeError):
+                with suppress(Exception):  # such as that refusal
                     _set_trace(c_api("PyThreadState_Get")(), tracer)
 
         return patched(cls, "_set_ident", set_ident_and_trace)

@@ -1,7 +1,6 @@
 """Start the looks inside the job: for growth, at a new high, at a failure and on request."""
 
 from _thread import allocate_lock
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,6 +15,7 @@ from stormlog._capture.escalation import requests
 from stormlog._capture.escalation.answers import answer
 from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._capture.escalation.forecast import Forecaster
+from stormlog._capture.escalation.recent import RecentCensuses
 from stormlog._capture.escalation.schedule import LEAST_PAUSE_S, Allowance, SearchSchedule
 from stormlog._census import naming
 from stormlog._census.census import Snapshot, Surveyor
@@ -44,8 +44,6 @@ _LEAST_NEW_HIGH_BYTES = 48 * MIB
 _LEAST_NEW_HIGH_IN_A_FORK_BYTES = 256 * MIB
 _LEAST_FILLED_BYTES, _MOST_UNHELD = 4 * MIB, 0.15
 _MOST_SETTINGS = 64
-# Closer censuses are of one step, and show only its temporaries.
-_STEPS_APART_S, _MOST_KEPT_CENSUSES = 1.0, 3
 _PAUSE_AFTER_A_FAULT_S, _SOON_S = 75.0, 1.0
 
 # `record()` under `stormlog run` makes two escalators, which must not both hold the job up.
@@ -105,7 +103,7 @@ class Escalator:
         self._peak_due_s = self._peak_afforded_s = 0.0
         self._counted_levels: dict[str, float] = {}
         self._futile_censuses = 0
-        self._at_highs: deque[Snapshot] = deque(maxlen=_MOST_KEPT_CENSUSES)
+        self._at_highs = RecentCensuses()
         # The host's level at a census that found its largest array still in a library's hands.
         self._filling_level = 0.0
         self._said: set[object] = set()
@@ -152,11 +150,8 @@ class Escalator:
                 self._start(self._count_peak)
 
     def _new_searcher(self, now_s: float, growing: Mapping[str, Growth]) -> Searcher:
-        """A job with slow steps may have few left, so the censuses of its last ones count."""
         age_s = now_s - max(growth.start_s for growth in growing.values())
-        ages_s = ((time.monotonic() - each.time_s, each) for each in self._at_highs.copy())
-        earlier = [each for its_age_s, each in ages_s if _STEPS_APART_S < its_age_s < age_s]
-        return Searcher(self._surveyor, self._rest, self._emit, earlier)
+        return Searcher(self._surveyor, self._rest, self._emit, self._at_highs.within(age_s))
 
     def count(self, level: Resident) -> bool:
         """Start a census at once, if it is a new high and one can be afforded."""
@@ -232,7 +227,7 @@ class Escalator:
         if self._searcher:
             self._searcher.is_abandoned = True
         self._searcher = None
-        self._at_highs.clear()
+        self._at_highs = RecentCensuses()
         self._schedule.restart(now_s)
 
     def _search(
@@ -281,10 +276,7 @@ class Escalator:
             levels = {d: min(level, readings[0].get(d, 0)) for d, level in readings[1].items()}
             if self._is_new_high(levels):
                 self._futile_censuses = 0
-                if all(
-                    snapshot.time_s > each.time_s + _STEPS_APART_S for each in self._at_highs.copy()
-                ):
-                    self._at_highs.append(snapshot)
+                self._at_highs.add(snapshot)
                 self._store_high(snapshot, levels)
         except StoppedError:
             pass
