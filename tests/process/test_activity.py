@@ -65,6 +65,14 @@ def nor_are_the_last_of_a_thread_that_has_ended(activity, job, other, ours):
     return job.ident, 0
 
 
+def nor_are_those_that_come_while_the_threads_are_read(activity, job, other, ours):
+    job.do(lambda: touch(4000))
+    activity.busiest(0)
+    read = activity._gains
+    activity._gains = lambda clocks: (read(clocks), touch(4000))[0]
+    return job.ident, 0
+
+
 def small_pages_count_and_time_does_not(activity, job, other, ours):
     job.do(lambda: touch(1000))
     other.do(lambda: (touch(100), sum(range(2_000_000))))
@@ -82,6 +90,7 @@ def huge_pages_are_of_the_thread_that_took_the_time(activity, job, other, ours):
     [
         our_own_faults_are_no_native_threads,
         nor_are_the_last_of_a_thread_that_has_ended,
+        nor_are_those_that_come_while_the_threads_are_read,
         small_pages_count_and_time_does_not,
         huge_pages_are_of_the_thread_that_took_the_time,
     ],

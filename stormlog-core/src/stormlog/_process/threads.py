@@ -76,6 +76,10 @@ def has_own_threads() -> bool:
     return bool(_starting or _system_ids or _ended_system_ids)
 
 
+def is_own_starting() -> bool:
+    return bool(_starting)
+
+
 def own_system_ids() -> set[int]:
     return _system_ids.union(_ended_system_ids)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stormlog._process.host.holding_gil import read_holding_gil
 from stormlog._process.originals import time
 from stormlog._process.stacks import calling, uninterrupted
-from stormlog._process.threads import last_own_to_end, own_system_ids
+from stormlog._process.threads import is_own_starting, last_own_to_end, own_system_ids
 
 if sys.platform == "linux":
     from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage
@@ -45,17 +45,20 @@ class ThreadActivity:
         if sys.platform != "linux" or not (clocks := _clocks()):
             return self._busiest
         before, self._last_to_end = self._last_to_end, last_own_to_end()
-        # The last faults of a thread that has ended would pass for those of native threads.
+        # The faults of a thread with no Python frame, yet or any more, would pass for native ones.
         has_ended = before != self._last_to_end or not self._seen.keys() <= {*clocks.values()}
+        is_in_doubt = has_ended or is_own_starting()
+        # Up to the threads' readings and from the end of the last, so that those cover them all.
+        faults = getrusage(RUSAGE_SELF).ru_minflt - self._faults
         gains = self._gains(clocks)
-        earlier, self._faults = self._faults, getrusage(RUSAGE_SELF).ru_minflt
+        self._faults = getrusage(RUSAGE_SELF).ru_minflt
         # After each census, ours have hundreds.
         own = own_system_ids()
         ours = sum(gains.pop(t).faults for t in list(gains) if _system_id(clocks[t]) in own)
-        faults = max(self._faults - earlier - ours, 0)
+        faults = max(faults - ours, 0)
         if max((use.faults for use in gains.values()), default=0) > _LEAST_SHARE * faults:
             self._busiest = _touched_most(gains, max(rise_bytes - faults * PAGESIZE, 0))
-        elif faults and not has_ended:
+        elif faults and not is_in_doubt:
             self._busiest = None
         return self._busiest
 
