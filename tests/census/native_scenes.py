@@ -134,6 +134,7 @@ with tempfile.TemporaryFile() as errors:
             "callback": in_mid_window(has_a_profiler_after_a_callback),
             "library": opens_a_loaded_library_by_name(),
             "greenlet": beside("greenlet", types.ModuleType("greenlet")),
+            "tensorflow": beside("tensorflow", types.ModuleType("tensorflow")),
             "resize": beside_a_resize(),
             "tracemalloc": in_mid_window(is_open_after_importing_tracemalloc),
             "modules": [name for name in sys.modules if name.startswith("memray")],

@@ -87,6 +87,7 @@ def test_a_window_ends_before_the_job_can_start_a_rival(outcomes):
 @needs_linux
 def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
     assert "greenlet" in outcomes["greenlet"]
+    assert "tensorflow" in outcomes["tensorflow"]
     assert ("resize()" in outcomes["resize"]) == (sys.version_info < (3, 12))
 
 

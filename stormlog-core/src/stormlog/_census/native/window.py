@@ -72,7 +72,8 @@ def _size(descriptor: int) -> int:
 
 def _imported_rival(with_objects: bool) -> str | None:
     """Once a window is open, `_isolation` ends it before any of these is imported."""
-    for name in ("memray", "greenlet", *["_tracemalloc"] * with_objects):
+    # Beside TensorFlow, memray has been seen to read a dead frame, which crashes the job.
+    for name in ("memray", "greenlet", "tensorflow", *["_tracemalloc"] * with_objects):
         if name in sys.modules:
             return f"that is not safe beside {name.lstrip('_')}, which the job has imported"
     return None
