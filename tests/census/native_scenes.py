@@ -13,12 +13,14 @@ import attrs
 import numpy as np
 
 from stormlog._base.errors import StoppedError
-from stormlog._census.native import window
+from stormlog._census.native import profiling
+from stormlog._census.native.slots import slots_of
 from stormlog._census.native.unfreed import AllocationTracer
+from stormlog._process.host.mappings import mapped_files
 from stormlog._process.interpreter import own_profilers
 from stormlog._process.threads import spawn
 
-malloc, keep_alive = ctypes.CDLL(None).malloc, ctypes.pythonapi.Py_IncRef
+malloc, keep_alive = ctypes.pythonapi.PyMem_RawMalloc, ctypes.pythonapi.Py_IncRef
 malloc.restype, keep_alive.argtypes = ctypes.c_void_p, [ctypes.py_object]
 table = (ctypes.c_void_p * 1000)()
 STEPS = 400
@@ -34,7 +36,7 @@ def traced(step):
                 end()
         time.sleep(seconds)
 
-    ended = spawn(lambda: results.append(AllocationTracer().trace(600, rest)), results.append)
+    ended = spawn(lambda: results.append(AllocationTracer(id).trace(600, rest)), results.append)
     while not (own_profilers or results):
         time.sleep(0.01)
     for number in range(STEPS):
@@ -76,9 +78,7 @@ def is_open_after_importing_tracemalloc():
 def has_a_profiler_after_a_callback():
     sys.setprofile(None)
     ctypes.CFUNCTYPE(None)(lambda: None)()
-    own = ctypes.pythonapi.PyThreadState_Get
-    own.restype = ctypes.c_size_t
-    return own() in [state for state, *_ in window._profile_functions()]
+    return bool(profiling.own_profile().function)
 
 
 def opens_a_loaded_library_by_name():
@@ -103,8 +103,15 @@ def with_a_profiler_from_the_middle():
 
 def profilers_in_a_fork():
     if not (child := os.fork()):
-        os._exit(len(window._profile_functions()))
+        os._exit(len(profiling.profiles()))
     return os.waitpid(child, 0)[1]
+
+
+def slots_left_to_memray():
+    parts = [file for file in mapped_files() if b"/_memray." in file.path]
+    within = range(parts[0].start, parts[-1].end)
+    found = (slot for each in slots_of(("malloc", "free", "mmap64")).values() for slot in each)
+    return [slot.function for slot in found if slot.value in within and slot.address not in within]
 
 
 def beside(name, module):
@@ -134,11 +141,11 @@ with tempfile.TemporaryFile() as errors:
             "callback": in_mid_window(has_a_profiler_after_a_callback),
             "library": opens_a_loaded_library_by_name(),
             "greenlet": beside("greenlet", types.ModuleType("greenlet")),
-            "tensorflow": beside("tensorflow", types.ModuleType("tensorflow")),
             "resize": beside_a_resize(),
             "tracemalloc": in_mid_window(is_open_after_importing_tracemalloc),
             "modules": [name for name in sys.modules if name.startswith("memray")],
-            "profilers": window._profile_functions(),
+            "slots": slots_left_to_memray(),
+            "profilers": profiling.profiles(),
         }
     finally:
         os.dup2(usual, 2)

@@ -1,21 +1,33 @@
 """Windows of allocations: what they find, and that they leave the job as it was."""
 
+import ctypes
+import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from stormlog._census.native.symbols import plain_name
 from stormlog._census.resizing import resizes_in_place
 from stormlog._model.observations import UnfreedSite
-from support import write_job
+from stormlog._process.host.mappings import mapped_files
+from support import MIB, write_job
 
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="memray is used only on Linux")
+needs_memray = pytest.mark.skipif(
+    sys.platform != "linux" or sys.version_info < (3, 11, 1), reason="memray is not used here"
+)
 
 
 def is_lost(site):
     return UnfreedSite(bytes=site["bytes"], blocks=site["blocks"], lost=site["lost"]).is_lost
+
+
+def blamed_in(scene, **env):
+    command = [sys.executable, Path(__file__).with_name("crash_scenes.py"), scene]
+    return json.loads(subprocess.check_output(command, env=os.environ | env))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +44,7 @@ def site_at(outcomes):
     return site_at
 
 
-@needs_linux
+@needs_memray
 def test_a_lost_array_gets_its_line_its_library_and_its_native_function(site_at):
     site = site_at("np.ones(5000)")
     assert site["bytes"] == pytest.approx(200 * 40_000, rel=0.3)
@@ -42,53 +54,67 @@ def test_a_lost_array_gets_its_line_its_library_and_its_native_function(site_at)
     assert is_lost(site)
 
 
-@needs_linux
+@needs_memray
 def test_lost_blocks_are_told_from_those_that_a_table_keeps(site_at):
     assert is_lost(site_at("malloc(3000)"))
     assert site_at("malloc(2000)")["lost"] == 0
 
 
-@needs_linux
+@needs_memray
 def test_the_collectors_own_links_do_not_keep_a_lost_list(site_at):
     assert is_lost(site_at("[None] * 200"))
 
 
-@needs_linux
+@needs_memray
 def test_what_is_freed_again_is_not_named(site_at):
     assert site_at("100_000") is None
 
 
-@needs_linux
+@needs_memray
 def test_the_jobs_profiler_goes_on(outcomes):
     assert outcomes["profiler"] == [True, "the job runs a profiler of its own"]
 
 
-@needs_linux
+@needs_memray
 def test_a_window_leaves_nothing_in_the_job_or_its_fork(outcomes):
-    left = [outcomes[name] for name in ("fork", "modules", "profilers", "stderr")]
-    assert left == [0, [], [], ""]
+    left = [outcomes[name] for name in ("fork", "modules", "profilers", "slots", "stderr")]
+    assert left == [0, [], [], [], ""]
 
 
-@needs_linux
+@needs_memray
 def test_a_library_that_is_loaded_is_not_loaded_again_from_elsewhere(outcomes):
     assert outcomes["library"] is True
 
 
-@needs_linux
+@needs_memray
 def test_a_callback_does_not_bring_the_profile_function_back(outcomes):
     assert outcomes["callback"] is False
 
 
-@needs_linux
+@needs_memray
 def test_a_window_ends_before_the_job_can_start_a_rival(outcomes):
     assert outcomes["tracemalloc"] is False
 
 
-@needs_linux
+@needs_memray
 def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
     assert "greenlet" in outcomes["greenlet"]
-    assert "tensorflow" in outcomes["tensorflow"]
     assert ("resize()" in outcomes["resize"]) == (sys.version_info < (3, 12))
+
+
+@needs_memray
+@pytest.mark.parametrize(
+    "scene",
+    [
+        "a_collection_is_due",
+        "a_task_is_being_cancelled",
+        "a_variable_is_about_to_be_dropped",
+        "a_library_has_its_own_allocator",
+        "a_library_sets_its_own_allocator",
+    ],
+)
+def test_a_window_crashes_no_job_and_still_finds_its_leak(scene):
+    assert blamed_in(scene, PYTHONMALLOC="debug") == ["malloc(3000)"]
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="only 3.11 treats these calls alike")
@@ -106,12 +132,12 @@ import ctypes, sys, time
 from stormlog._census.native.window import trace_allocations
 from stormlog._process.threads import within
 
-capture, _ = within(600, lambda: trace_allocations(0.01, time.sleep, with_objects=True))
+capture, _ = within(600, lambda: trace_allocations(0.01, time.sleep, id, with_objects=True))
 print(bool(capture), ctypes.CDLL(sys.argv[1]).version())
 """
 
 
-@needs_linux
+@needs_memray
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
 def test_a_library_can_bring_its_own_cpp_runtime_after_a_window(tmp_path):
     def built(name, source, *options):
@@ -125,6 +151,14 @@ def test_a_library_can_bring_its_own_cpp_runtime_after_a_window(tmp_path):
     library = built("library.so", source, runtime, f"-Wl,-rpath,{tmp_path}")
     command = [sys.executable, "-c", LOADS_AFTER_A_WINDOW, library]
     assert subprocess.check_output(command, text=True) == "True 99\n"
+
+
+@needs_memray
+def test_a_window_opens_where_the_cpp_runtime_is_as_large_as_condas(tmp_path):
+    ctypes.CDLL(name := "libstdc++.so.6")
+    (path,) = {file.path for file in mapped_files() if name.encode() in file.path}
+    (tmp_path / name).write_bytes(Path(os.fsdecode(path)).read_bytes() + bytes(24 * MIB))
+    assert blamed_in("a_collection_is_due", LD_LIBRARY_PATH=str(tmp_path)) == ["malloc(3000)"]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ _PRIVATE = {"stormlog", "cattrs", "exceptiongroup"}
 # These work only while they are in `sys.modules`, so they stay if a plugin imports them.
 _SOUGHT_BY_NAME = {"dataclasses", "threading", "typing", "warnings"}
 # A window of allocations must be over before the job can use one of these.
-_UPSET_BY_MEMRAY = {"greenlet", "greenlet._greenlet", "memray", "tensorflow", "_tracemalloc"}
+UPSET_BY_MEMRAY = ("memray", "greenlet", "greenlet._greenlet", "_tracemalloc")
 _NO_PATCH = "EXCEPTIONGROUP_NO_PATCH"
 _LIBRARY = os.path.dirname(getattr(os, "__file__", ""))
 _HOME = os.path.dirname(os.path.dirname(__file__))
@@ -395,7 +395,7 @@ class _Finder:
             return None
         if name.startswith("stormlog."):
             return _own_spec(name, path)
-        if name in _UPSET_BY_MEMRAY and not _is_own_thread():
+        if name in UPSET_BY_MEMRAY and not _is_own_thread():
             getattr(sys.modules.get("stormlog._process.interpreter"), "end_profiling", bool)()
         if loading := _loading:
             loading.searched(name)

@@ -58,7 +58,7 @@ class Searcher:
         # Since the search began, or was widened.
         self._censuses = len(earlier)
         self.facts = HolderFacts(surveyor, self._rest, self.comparison.is_lasting)
-        self.windows = Windows()
+        self.windows = Windows(surveyor.shield)
         # How long the last advance only waited for the job.
         self.waited_s = 0.0
         # More censuses would only bring the figures up to date.

@@ -21,8 +21,9 @@ _LONGEST_SEARCH_S, _HOLD_S = 60.0, 1.0
 # In words into glibc's record of a library, which is its handle: its path, the record itself, and
 # the list of the names that it has been asked for by.
 _PATH, _ITSELF, _NAMES = 1, 5, 7
-# Of ELF: where the sections are listed and how many there are, and each one's type and extent.
-_HEADER, _SECTION = struct.Struct("40xQ12xH"), struct.Struct("4xI16xQQ24x")
+# Of ELF: where the sections are listed and how many, and each one's type, flags and extent.
+_HEADER, _SECTION = struct.Struct("40xQ12xH"), struct.Struct("4xIQ8xQQ24x")
+_IS_LOADED = 2
 _SYMBOL_TABLE, _SYMBOL_BYTES, _BINDING_AT = 11, 24, 4
 _UNIQUE, _GLOBAL = 10, 1
 _NONE_UNIQUE = bytes(_GLOBAL << 4 | n & 15 if n >> 4 == _UNIQUE else n for n in range(256))
@@ -60,12 +61,15 @@ def _files(find_extension: Callable[[], str]) -> tuple[str, bytes]:
     with open(ctypes.string_at(word_at(runtime._handle, _PATH)), "rb") as file:
         image = bytearray(file.read())
     start, count = _HEADER.unpack_from(image)
-    for kind, offset, length in _SECTION.iter_unpack(image[start : start + count * _SECTION.size]):
+    sections = list(_SECTION.iter_unpack(image[start : start + count * _SECTION.size]))
+    for kind, _, offset, length in sections:
         if kind == _SYMBOL_TABLE:
             # A process has one of each unique symbol, so a later runtime would use some of ours.
             bindings = slice(offset + _BINDING_AT, offset + length, _SYMBOL_BYTES)
             image[bindings] = image[bindings].translate(_NONE_UNIQUE)
-    return extension, bytes(image)
+    # conda's has seven times as much again, for debuggers.
+    end = max(offset + length for _, flags, offset, length in sections if flags & _IS_LOADED)
+    return extension, bytes(image[:end])
 
 
 def _take_names_from(handle: int) -> None:

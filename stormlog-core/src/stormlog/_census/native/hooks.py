@@ -1,52 +1,122 @@
-"""Keep memray from replacing the two functions whose replacements can harm a job.
+"""Keep memray's replacements of C functions from harming a job.
 
 Its `dlopen` searches the disk for a library that is loaded already, and may load another. Its
-`PyGILState_Ensure` puts its profile function on any thread, in place of the job's own.
+`PyGILState_Ensure` puts its profile function on any thread, in place of the job's own. And it takes
+every slot for `malloc` to have the process's. A library that has set another there, as Python's
+`decimal` does, would get the process's for good, and free its blocks with the wrong function.
 
-It has no option for that. It replaces by name, from a table of names and functions.
+It has no option for any of that. It replaces by name, from a table of names and functions.
 """
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from stormlog._base.errors import StoppedError
+from stormlog._census.native.slots import Slot, loaded_libraries, slots_of
+from stormlog._census.safe_read import Rest
+from stormlog._frozen import frozen
 from stormlog._process.host.mappings import mapped_files
+from stormlog._process.libc import libc
 from stormlog._process.originals import os
 from stormlog._process.raw_memory import WORD, read_bytes, read_words
 
 _UNWANTED = ("dlopen", "PyGILState_Ensure")
+_REPLACED = (
+    *("malloc", "calloc", "realloc", "free", "valloc", "pvalloc"),
+    *("aligned_alloc", "memalign", "posix_memalign"),
+    *("mmap", "mmap64", "munmap", "dlclose", "prctl"),
+)
+_LONGEST_SEARCH_S, _LONGEST_NAME = 60.0, 24
+_NO_FUNCTION = ctypes.create_string_buffer(b"no function")
 
 
-def without_harmful_hooks(extension: str) -> AbstractContextManager[None]:
-    """Afterwards the table is whole again, since the job may come to use memray itself."""
-    return _misspelt([_name_in_the_table(extension, name) for name in _UNWANTED])
+class Hooks:
+    def __init__(self, extension: str, rest: Rest) -> None:
+        self._slots = frozen.in_a_copy(partial(slots_of, _REPLACED), rest, _LONGEST_SEARCH_S)
+        self._files, path = mapped_files(), os.fsencode(os.path.realpath(extension))
+        parts = [file for file in self._files if file.path == path]
+        self._of_memray = range(parts[0].start, parts[-1].end) if parts else range(0)
+        variables = [range(part.start, part.end, WORD) for part in parts if part.is_writable]
+        self._table = _table_of_names(variables, self._of_memray)
+
+    @contextmanager
+    def confined_to(self, start: Callable[[], object]) -> Iterator[None]:
+        """Call `start`, which starts memray, with the GIL kept. Stop memray inside the block."""
+        if loaded_libraries() != list(self._slots):
+            raise StoppedError("the job was loading libraries")
+        values = {s: v for slots in self._slots.values() for s in slots if (v := s.value)}
+        with ExitStack() as stack:
+            stack.callback(self._restore, values)
+            stack.enter_context(_misspelt(self._table[name] for name in _UNWANTED))
+            with ExitStack() as hiding:
+                # The loader is done with their relocations, by which memray would find them.
+                for slot in _with_other_functions(values):
+                    hiding.callback(self._swap, slot.named_at, self._swap(slot.named_at, 0))
+                start()
+                # It would go over all slots again when a library is closed, and as it stops.
+                stack.enter_context(_misspelt(self._table.values()))
+            yield
+
+    def _restore(self, values: dict[Slot, int]) -> None:
+        """What the job has set meanwhile stays."""
+        for slot, value in values.items():
+            if (slot.value or 0) in self._of_memray:
+                ctypes.c_size_t.from_address(slot.address).value = value
+
+    def _swap(self, address: int, number: int) -> int:
+        """Write to a library's read-only part, and return what was there."""
+        file = next((file for file in self._files if file.start <= address < file.end), None)
+        page = ctypes.c_size_t(address - address % mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE)
+        modes = mmap.PROT_READ | mmap.PROT_EXEC * file.is_code if file else 0
+        if not file or libc().mprotect(*page, modes | mmap.PROT_WRITE):
+            raise StoppedError("this system does not let Stormlog spare a library's own allocator")
+        place = ctypes.c_uint32.from_address(address)
+        usual, place.value = place.value, number
+        libc().mprotect(*page, modes | mmap.PROT_WRITE * file.is_writable)
+        return usual
+
+
+def _with_other_functions(values: dict[Slot, int]) -> Iterator[Slot]:
+    """Than the process's own by that name."""
+    usual = {(name, _address_of(name)) for name in _REPLACED}
+    usual |= {(slot.function, value) for slot, value in values.items() if slot.is_stood_in_for}
+    for slot, value in values.items():
+        if (slot.function, value) not in usual and not slot.is_unbound(value):
+            yield slot
+
+
+def _address_of(function: str) -> int | None:
+    return ctypes.cast(getattr(libc(), function, 0), ctypes.c_void_p).value
 
 
 @contextmanager
-def _misspelt(names: list[ctypes.c_size_t]) -> Iterator[None]:
-    # Without its first letter, it is the name of no function.
-    for name in names:
-        name.value += 1
+def _misspelt(names: Iterable[ctypes.c_size_t]) -> Iterator[None]:
+    """Afterwards the table is whole again, since the job may come to use memray itself."""
+    usual = [(name, name.value) for name in names]
+    for name, _ in usual:
+        name.value = ctypes.addressof(_NO_FUNCTION)
     try:
         yield
     finally:
-        for name in names:
-            name.value -= 1
+        for name, value in usual:
+            name.value = value
 
 
-def _name_in_the_table(extension: str, name: str) -> ctypes.c_size_t:
-    """The pointer to that name, in the extension's own variables."""
-    path, text = os.fsencode(os.path.realpath(extension)), name.encode() + b"\0"
-    parts = [file for file in mapped_files() if file.path == path]
-    within = range(parts[0].start, parts[-1].end) if parts else range(0)
+def _table_of_names(variables: Sequence[range], within: range) -> dict[str, ctypes.c_size_t]:
+    """The pointer to each name, in the extension's own variables."""
+    wanted = {name.encode(): name for name in (*_UNWANTED, *_REPLACED)}
     found = [
-        part.start + index * WORD
-        for part in parts
-        if part.is_writable
-        for index, word in enumerate(read_words(part.start, (part.end - part.start) // WORD) or ())
-        if word in within and read_bytes(word, len(text)) == text
+        (wanted[text], ctypes.c_size_t.from_address(address))
+        for addresses in variables
+        for address, word in zip(
+            addresses, read_words(addresses.start, len(addresses)) or (), strict=False
+        )
+        if word in within
+        if (text := (read_bytes(word, _LONGEST_NAME) or b"").partition(b"\0")[0]) in wanted
     ]
-    if len(found) != 1:
+    if sorted(name for name, _ in found) != sorted(wanted.values()):
         raise StoppedError("this release of memray is not as Stormlog expects")
-    return ctypes.c_size_t.from_address(found[0])
+    return dict(found)

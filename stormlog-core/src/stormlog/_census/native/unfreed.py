@@ -12,6 +12,7 @@ from stormlog._census.native.pointers import Block, lost_among
 from stormlog._census.native.symbols import NativeStacks, as_a_file
 from stormlog._census.native.window import FULL_BYTES, may_trace_objects, memray, trace_allocations
 from stormlog._census.safe_read import Rest
+from stormlog._census.tracing import Shield
 from stormlog._frozen import frozen
 from stormlog._model.observations import Unfreed, UnfreedSite
 from stormlog._model.origins.calls import Call, Frame
@@ -46,12 +47,12 @@ class _Stack:
 
 
 class AllocationTracer:
-    def __init__(self) -> None:
-        self._with_objects = True
+    def __init__(self, shield: Shield) -> None:
+        self._shield, self._with_objects = shield, True
 
     def trace(self, seconds: float, rest: Rest) -> Unfreed:
         with_objects = self._with_objects and may_trace_objects()
-        capture, span_s = trace_allocations(seconds, rest, with_objects=with_objects)
+        capture, span_s = trace_allocations(seconds, rest, self._shield, with_objects=with_objects)
         # If Python's objects have filled it, the next window gets further without them.
         self._with_objects = len(capture) < FULL_BYTES or not with_objects
         # Without them, a lost array would seem to be kept by the object that was lost with it.

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import cache
 from typing import Any
@@ -11,17 +11,18 @@ from stormlog._base.errors import StoppedError
 from stormlog._base.lazy import loaded
 from stormlog._base.text import MIB
 from stormlog._census.native.cpp_runtime import load_apart
-from stormlog._census.native.hooks import without_harmful_hooks
+from stormlog._census.native.hooks import Hooks
+from stormlog._census.native.profiling import Handover, own_profile, profiles
 from stormlog._census.resizing import resizes_in_place
 from stormlog._census.safe_read import Rest
+from stormlog._census.tracing import Shield
 from stormlog._frozen import gil
-from stormlog._isolation import own_imports
+from stormlog._isolation import UPSET_BY_MEMRAY, own_imports
 from stormlog._model.source import is_user_file, user_files
 from stormlog._process.host.headroom import Headroom
-from stormlog._process.interpreter import c_api, end_profiling, own_profilers, thread_states
+from stormlog._process.interpreter import end_profiling, own_profilers
 from stormlog._process.libc import memory_file
 from stormlog._process.originals import open, os, time
-from stormlog._process.raw_memory import read_words, word_at
 from stormlog._process.threads import fork_safe_lock
 
 # About half a million allocations and frees, which take up to a second from the job.
@@ -31,13 +32,13 @@ _POLL_S, _HOLD_S = 0.02, 1.0
 _LEAST_FREE_BYTES = 256 * MIB
 _SILENT = 100
 _FILLER_SIZES, _FILLERS = range(15, 96, 16), 4000
-# How far into a thread's state its profile function lies, at most, in words.
-_FARTHEST = 24
 
 _lock = fork_safe_lock()
 
 
-def trace_allocations(longest_s: float, rest: Rest, *, with_objects: bool) -> tuple[bytes, float]:
+def trace_allocations(
+    longest_s: float, rest: Rest, shield: Shield, *, with_objects: bool
+) -> tuple[bytes, float]:
     """Returns memray's file, and how long the window was. It ends early once that is full.
 
     `with_objects` adds Python's small objects, which do not come from `malloc` one by one.
@@ -47,11 +48,13 @@ def trace_allocations(longest_s: float, rest: Rest, *, with_objects: bool) -> tu
     try:
         if not memray.cache_info().currsize:
             load_apart(_extension, rest)
+        hooks = Hooks(_extension(), rest)
         with ExitStack() as stack:
             # In memory, so that a kill leaves no file behind.
             descriptor = memory_file()
             file = stack.enter_context(open(descriptor, "rb", buffering=0))
-            with closing(_Window(f"/proc/self/fd/{descriptor}", with_objects)) as window:
+            path = f"/proc/self/fd/{descriptor}"
+            with closing(_Window(path, hooks, shield, with_objects)) as window:
                 while (
                     own_profilers and window.span_s < longest_s and _size(descriptor) < FULL_BYTES
                 ):
@@ -72,9 +75,8 @@ def _size(descriptor: int) -> int:
 
 def _imported_rival(with_objects: bool) -> str | None:
     """Once a window is open, `_isolation` ends it before any of these is imported."""
-    # Beside TensorFlow, memray has been seen to read a dead frame, which crashes the job.
-    for name in ("memray", "greenlet", "tensorflow", *["_tracemalloc"] * with_objects):
-        if name in sys.modules:
+    for name in UPSET_BY_MEMRAY:
+        if name in sys.modules and (with_objects or name != "_tracemalloc"):
             return f"that is not safe beside {name.lstrip('_')}, which the job has imported"
     return None
 
@@ -82,6 +84,9 @@ def _imported_rival(with_objects: bool) -> str | None:
 def _objections() -> Iterator[str]:
     if sys.platform != "linux":
         yield "that needs Linux"
+    # Before, a profile function makes a frame keep copies of its locals, or can meet a dying one.
+    if sys.version_info < (3, 11, 1):
+        yield "that needs Python 3.11.1 or later"
     import resource
 
     if reason := _imported_rival(with_objects=False):
@@ -115,7 +120,7 @@ def _extension() -> str:
 class _Window:
     """memray takes over every thread's profile function, and gives none of them back."""
 
-    def __init__(self, path: str, with_objects: bool) -> None:
+    def __init__(self, path: str, hooks: Hooks, shield: Shield, with_objects: bool) -> None:
         destination = memray().FileDestination(path, overwrite=True, compress_on_exit=False)
         # It imports as it is made.
         with own_imports():
@@ -126,22 +131,19 @@ class _Window:
                 memory_interval_ms=1000,
             )
         self._threading = memray()._memray.threading
-        hooks = without_harmful_hooks(_extension())
         # Old pointers lead to the objects that we have just freed. If the job's got their places,
         # those would never seem lost.
         self._fillers = [bytes(size) for size in _FILLER_SIZES for _ in range(_FILLERS)]
-        own, place = c_api("PyThreadState_Get")(), _profile_place()
-        with _lock, ExitStack() as stack, gil.held(_HOLD_S):
-            if _profile_functions() or self._threading.getprofile():
+        self._handover = Handover(memray().start_thread_trace, shield)
+        with _lock, gil.held(_HOLD_S), ExitStack() as stack:
+            if profiles() or self._threading.getprofile():
                 raise StoppedError("the job runs a profiler of its own")
             # The job may have imported one while we loaded memray.
             if reason := _imported_rival(with_objects):
                 raise StoppedError(reason)
-            stack.enter_context(hooks)
-            self._tracker.__enter__()
-            # This thread's returns are hidden, so memray would go on to read its dead frames.
-            self._its_function = word_at(own, place)
-            sys.setprofile(None)
+            stack.enter_context(hooks.confined_to(self._tracker.__enter__))
+            self._its_function = own_profile().function
+            self._handover.install_everywhere()
             self._restoring = stack.pop_all()
             self._started_s, self._ended_s = time.monotonic(), 0.0
             own_profilers.append(self.close)
@@ -162,39 +164,18 @@ class _Window:
         """A profiler that the job has started meanwhile goes on."""
         its_hook, hook = memray().start_thread_trace, self._threading.getprofile()
         kept = [
-            (state, function, argument and ctypes.cast(argument, ctypes.py_object).value)
-            for state, function, argument in _profile_functions()
-            if function != self._its_function and argument != id(its_hook)
+            # With its argument, which must not be freed meanwhile.
+            (each, each.argument and ctypes.cast(each.argument, ctypes.py_object).value)
+            for each in profiles()
+            if each.function != self._its_function
+            and each.argument not in (id(its_hook), id(self._handover))
         ]
         with self._restoring:
             self._tracker.__exit__(None, None, None)
         if hook is not its_hook:
             self._threading.setprofile(hook)
-        for state, function, argument in kept:
-            _set_profile()(state, function, id(argument) if argument != 0 else 0)
-
-
-def _set_profile() -> Callable[[int, int, int], object]:
-    return c_api("_PyEval_SetProfile", *[ctypes.c_size_t] * 3)
-
-
-def _profile_functions() -> list[tuple[int, int, int]]:
-    """The addresses of a state, its C function and that one's argument, for each that has one."""
-    place = _profile_place()
-    found = ((s, word_at(s, place), word_at(s, place + 2)) for s in thread_states())
-    return [each for each in found if each[1]]
-
-
-@cache
-def _profile_place() -> int:
-    """Found by trial on this thread. The argument lies two words after the function."""
-    own, marker = c_api("PyThreadState_Get")(), slice
-    sys.setprofile(marker)
-    words = read_words(own, _FARTHEST) or []
-    sys.setprofile(None)
-    if id(marker) not in words or not hasattr(ctypes.pythonapi, "_PyEval_SetProfile"):
-        raise StoppedError("this build of Python is not as Stormlog expects")
-    return words.index(id(marker)) - 2
+        for profile, _ in kept:
+            profile.install()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,6 +5,7 @@ from stormlog._base.text import MIB
 from stormlog._census.native.unfreed import AllocationTracer
 from stormlog._census.rises import Rise
 from stormlog._census.safe_read import Rest
+from stormlog._census.tracing import Shield
 from stormlog._model.observations import Unfreed, UnfreedSite
 
 # A window lasts at least so long, for so many steps, and for so much growth.
@@ -14,8 +15,8 @@ _COST_S = 1.0
 
 
 class Windows:
-    def __init__(self) -> None:
-        self._tracer, self._taken = AllocationTracer(), 0
+    def __init__(self, shield: Shield) -> None:
+        self._tracer, self._taken = AllocationTracer(shield), 0
         self.cause: UnfreedSite | None = None
 
     @property
