@@ -86,6 +86,33 @@ def a_block_goes_between_a_sample_and_its_look(job, folder):
     return {"brief": 64, "next": 32}
 
 
+def a_block_is_filled_between_a_sample_and_its_look(job, folder):
+    block = take(64, touched=0.25)
+    level = resident_now()
+    fill(block, 64)
+    job.sample("filler", level=level)
+    job.sample("next")
+    return {"filler": 64}
+
+
+def the_job_has_moved_on_from_a_full_block_by_its_look(job, folder):
+    block = take(64, touched=0.25)
+    level = resident_now()
+    fill(block, 64)
+    job.sample("filler", level=level, is_still_there=False)
+    job.sample("next")
+    return {"filler": 64}
+
+
+def another_block_is_made_between_a_sample_and_its_look(job, folder):
+    take(32)
+    level = resident_now()
+    take(64)
+    job.sample("first", level=level, is_still_there=False)
+    job.sample("second")
+    return {"first": 32, "second": 64}
+
+
 def a_new_block_gets_the_place_of_a_freed_one(job, folder):
     old = take(64)
     job.sample("old")
@@ -155,6 +182,9 @@ SCENES = [
     a_block_is_filled_after_its_last_sample,
     libraries_have_many_variables_at_the_start,
     a_block_goes_between_a_sample_and_its_look,
+    a_block_is_filled_between_a_sample_and_its_look,
+    the_job_has_moved_on_from_a_full_block_by_its_look,
+    another_block_is_made_between_a_sample_and_its_look,
     a_new_block_gets_the_place_of_a_freed_one,
     the_job_moves_on_during_a_look,
     an_untouched_block_waits_for_the_line_that_fills_it,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 import attrs
 
@@ -13,7 +14,7 @@ from stormlog._capture.trace.sites import IMPORTS, UNKNOWN, Site
 from stormlog._model.peak import PeakPart
 from stormlog._process.budget import Budget
 from stormlog._process.host.heap import read_heap
-from stormlog._process.host.levels import Resident
+from stormlog._process.host.levels import Resident, resident_now
 from stormlog._process.host.pages import LARGE_BYTES, STRETCH_BYTES, Layout, Layouts, Span, count
 
 # Memory must have moved by this much, and this share of its level, for another look at the pages.
@@ -61,7 +62,7 @@ class Accounts:
         self.busy[site.part.activity] = self._site = site
         self._recent = {*(self._recent if len(self._recent) < _MOST_RECENT else ()), site}
         self._last_own = site if site is not IMPORTS else self._last_own
-        if layout and self._is_too_late(layout):
+        if layout and not self._is_of_this_moment(layout):
             layout = None
         if site is IMPORTS:
             self._code_bytes += level.mapped_bytes - before.mapped_bytes
@@ -72,10 +73,23 @@ class Accounts:
             self.blocks.shrink_to(self._room_for_blocks())
             self.own.move_to(self._anonymous_bytes - self.blocks.bytes, site)
 
-    def _is_too_late(self, layout: Layout) -> bool:
-        """A block has gone that still counted in the level, which may be the peak."""
-        before, self._missing_bytes = self._missing_bytes, self._missing_from(layout)
-        return self._missing_bytes > before + LARGE_BYTES
+    def _is_of_this_moment(self, layout: Layout) -> bool:
+        """The job goes on during a look. Where it has only filled its blocks, the level follows."""
+        now, usual_bytes = self.level, self._missing_bytes
+        with suppress(OSError):
+            now = resident_now()
+        rise = max(now.own_bytes - self.level.own_bytes, 0)
+        missing_bytes = self._missing_from(layout)
+        self._missing_bytes = missing_bytes + rise
+        # A block has gone that still counted in the level, which may be the peak.
+        if missing_bytes > usual_bytes + LARGE_BYTES:
+            return False
+        # A new one may be a later line's.
+        if now.virtual_bytes >= self.level.virtual_bytes + LARGE_BYTES:
+            return rise < LARGE_BYTES
+        filled = max(int(sum(layout.blocks.values()) - self._room_for_blocks()), 0)
+        self.level = self.level._replace(bytes=self.level.bytes + min(filled, rise))
+        return True
 
     def _missing_from(self, layout: Layout) -> int:
         found = sum(layout.blocks.values()) + sum(layout.data.values())
