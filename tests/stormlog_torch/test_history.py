@@ -82,6 +82,20 @@ def test_a_peak_of_microseconds_in_one_late_step_is_exact(run):
     assert chunked.saves_bytes / MIB == pytest.approx(3.5 * 1024, rel=0.02)
 
 
+def test_a_look_in_mid_pass_takes_nothing_of_an_activations_size_for_a_gradient(run):
+    job = run("""
+        with record():
+            model = Model(65536)
+            optimizer = torch.optim.AdamW(model.parameters())
+            train(model, optimizer, 64)
+            model.head.weight.register_hook(lambda _: replayed(torch))
+            train(model, optimizer, 4096)
+    """)
+    sizes = mib_by(job.report.peak, "role")
+    assert sizes["temporaries",] == pytest.approx(2048, abs=8)
+    assert ("gradients",) not in sizes
+
+
 def test_a_backward_pass_that_is_given_its_gradient_has_its_line_and_its_module(run):
     job = run("""
         with record():

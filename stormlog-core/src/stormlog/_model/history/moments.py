@@ -101,7 +101,9 @@ class History:
         return self._origin(self._stacks.of(block))
 
     def _may_have_a_gradient(self, block: Block) -> bool:
-        return block not in self._passes.of and self._made(block).activity != FORWARD
+        # What a pass releases was saved for it, as a loss's arrays are outside of any module.
+        is_of_a_pass = block in self._passes.of or self._passes.during(block.died)
+        return not is_of_a_pass and self._made(block).activity != FORWARD
 
     def _part(self, block: Block, moment: int, lasting: Mapping[int, int]) -> PeakPart:
         stack, current = self._stacks.of(block), self._passes.of.get(block)
