@@ -7,6 +7,7 @@ import pytest
 import stormlog
 from stormlog._capture.escalation.follower import GrowthFollower
 from stormlog._model.observations import Gain, Gathering, Holder, Search, Unfreed, UnfreedSite
+from stormlog._model.peak import PartSeen, PeakPart, PeakTraced
 from stormlog._reports.words import details
 from stormlog.plugin import Accumulation, Advice, Library, Location, Series
 from stormlog.testing import RecordingBuilder
@@ -20,7 +21,11 @@ WIDE = Search(time_s=80, device="host", is_wide=True, is_complete=True)
 NARROW = Search(time_s=80, device="host", is_complete=True)
 
 
-def findings_of(tmp_path, mib, *events, interval_s=1, ending="exit", **others):
+def findings_of(*arguments, **options):
+    return report_of(*arguments, **options).findings
+
+
+def report_of(tmp_path, mib, *events, interval_s=1, ending="exit", **others):
     builder = RecordingBuilder(tmp_path / "recording")
     builder.samples(Series("rss_bytes"), (int(each * MIB) for each in mib), interval_s=interval_s)
     for name, values in others.items():
@@ -31,7 +36,7 @@ def findings_of(tmp_path, mib, *events, interval_s=1, ending="exit", **others):
     for events in (tmp_path / "recording").glob("*/events-*") if ending is None else ():
         lines = events.read_text().splitlines(keepends=True)
         events.write_text("".join(line for line in lines if '"kind":"ended"' not in line))
-    return stormlog.analyze(recording if ending else tmp_path / "recording").findings
+    return stormlog.analyze(recording if ending else tmp_path / "recording")
 
 
 def unfreed(**changes):
@@ -64,6 +69,20 @@ def test_kept_blocks_are_only_a_candidate_until_python_is_ruled_out(tmp_path, se
     (leak,) = findings_of(tmp_path, 100 + 4 * SECONDS, search, unfreed(lost=0.0))
     assert (leak.cause, leak.location) == (cause, LINE)
     assert ("not known" in dict(details(leak))) == (cause == "unknown")
+
+
+@pytest.mark.parametrize(("lost", "leaked_mib"), [(0.9, 396), (0.0, 0)], ids=["lost", "candidate"])
+def test_the_peak_has_a_native_leak_at_its_own_line_and_not_the_slowest(tmp_path, lost, leaked_mib):
+    slowest = Location(file="job.py", line=3)
+    traces = [
+        PeakTraced(time_s=s, device="host", bytes=mib * MIB, sizes=((1, mib * MIB),))
+        for s, mib in ((0, 100), (99, 496))
+    ]
+    seen = PartSeen(id=1, part=PeakPart(location=slowest, sampled=True))
+    peak = report_of(tmp_path, 100 + 4 * SECONDS, seen, *traces, NARROW, unfreed(lost=lost)).peak
+    sizes = {(part.location, part.role): part.bytes / MIB for part in peak.parts}
+    assert sizes.pop((slowest, "unexplained")) == pytest.approx(496 - leaked_mib, abs=8)
+    assert sizes == pytest.approx({(LINE, "native"): leaked_mib} if leaked_mib else {}, abs=8)
 
 
 def test_a_slow_steps_working_memory_is_not_taken_for_the_leak(tmp_path):

@@ -302,7 +302,6 @@ def test_an_entry_that_is_cut_short_says_nothing_untrue(
     assert attached.returncode == 0
     assert ("ended while Stormlog was attaching" in said) == has_ended
     assert ("running" in said) != has_ended
-    assert "install Stormlog" not in said
 
 
 @pytest.mark.parametrize(

@@ -31,13 +31,14 @@ from stormlog._model.observations import Forecast, Gathering, key_value_caches
 from stormlog._model.peak import PeakTraced
 from stormlog._model.recording import Recording, Timeline
 from stormlog._model.records import HOST, Finding, Process, Severity
+from stormlog._process.host.pages import LARGE_BYTES
 
 _DEATHS = ("oom", "killed")
 _MUCH_IN_A_DAY_BYTES = 1024 * MIB
 # A rise this brief spans few teeth, and may be no more than one of them.
 _BRIEF_S = 12.0
 _AFTER_LOADING_S = 1.0
-_LONGEST_FILL_S, _MOSTLY, _LEAST_ARRAY_BYTES = 30.0, 0.8, 16 * MIB
+_LONGEST_FILL_S, _MOSTLY = 30.0, 0.8
 
 
 def findings_in(recording: Recording) -> list[Finding]:
@@ -126,7 +127,7 @@ def _is_enlarged_bit_by_bit(recording: Recording, timeline: Timeline, growth: Gr
         return False
     first, last = space.times_s.searchsorted([growth.start_s, growth.end_s])
     changes = np.diff(space.values[first:last])
-    return bool(changes[abs(changes) < _LEAST_ARRAY_BYTES].sum() > _MOSTLY * growth.bytes)
+    return bool(changes[abs(changes) < LARGE_BYTES].sum() > _MOSTLY * growth.bytes)
 
 
 def _finding(

@@ -7,6 +7,7 @@ import attrs
 
 from stormlog._analysis.oom_text.message import agree
 from stormlog._analysis.peak.devices import DeviceUse
+from stormlog._analysis.peak.native_leaks import with_native_leak
 from stormlog._analysis.peak.occasion import step_of, why_then
 from stormlog._analysis.peak.processes import before_a_spike, beside_the_first, fitted, trace_at
 from stormlog._analysis.peak.traces import Trace, trace_of
@@ -30,11 +31,11 @@ def peaks_of(
     """For the first few of `uses`, in their order. None for one that nothing explains."""
     hosts = [use for use in uses if use.name == HOST][:_MOST_HOSTS]
     chosen = [*[use for use in uses if use.name != HOST][:_MOST_ACCELERATORS], *hosts]
-    peaks = (_explained(recording, use) for use in chosen)
+    peaks = (_explained(recording, use, findings) for use in chosen)
     return [peak and _with_failure(recording, peak, findings) for peak in peaks]
 
 
-def _explained(recording: Recording, use: DeviceUse) -> Peak | None:
+def _explained(recording: Recording, use: DeviceUse, findings: Sequence[Finding]) -> Peak | None:
     names, total = _ON_THE_HOST if use.name == HOST else _ON_A_DEVICE, use.peak_bytes or 0
     # Ranks may each call a different GPU "cuda:0".
     hardware = min(
@@ -56,9 +57,10 @@ def _explained(recording: Recording, use: DeviceUse) -> Peak | None:
         trace = trace_at(recording, highest.process, highest.series.device, total, None)
         if trace:
             trace = before_a_spike(recording, trace, total, _time_of(highest))
+            trace = with_native_leak(recording, trace, findings)
         parts = fitted(trace, total) if trace else []
     else:
-        trace, parts = _of_several(recording, hardware, names[0])
+        trace, parts = _of_several(recording, hardware, names[0], findings)
     if trace is None:
         return None
     return Peak.of(
@@ -84,7 +86,7 @@ def _time_of(timeline: Timeline) -> float:
 
 
 def _of_several(
-    recording: Recording, hardware: Hardware, name: str
+    recording: Recording, hardware: Hardware, name: str, findings: Sequence[Finding]
 ) -> tuple[Trace | None, list[PeakPart]]:
     """The trace of the largest process, and the parts of them all."""
     levels = hardware.timelines(name)
@@ -97,7 +99,7 @@ def _of_several(
         trace_at(recording, process, sizes[process][0].series.device, sizes[process][1], time_s)
         for process in (order[:1] if hardware.name == HOST else order)
     )
-    found = list(filter(None, traces))
+    found = [with_native_leak(recording, trace, findings) for trace in traces if trace]
     parts = [part for trace in found for part in fitted(trace, sizes[trace.process][1])]
     if hardware.name == HOST:
         parts += beside_the_first(recording, order[1:], hardware.host, time_s)

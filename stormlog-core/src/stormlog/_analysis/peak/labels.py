@@ -114,6 +114,10 @@ def _split(part: PeakPart, found: Sequence[PeakPart], has_shapes: bool) -> Itera
         yield attrs.evolve(part, bytes=left)
 
 
+def is_ownerless(part: PeakPart) -> bool:
+    return part.role in _UNSURE_ROLES and not part.holder
+
+
 def with_freed(trace: Trace) -> Trace:
     """Freed pages keep their lines. They are taken to be of other lines before the running one."""
     parts, left = list(trace.parts), trace.freed_bytes
@@ -124,8 +128,7 @@ def with_freed(trace: Trace) -> Trace:
         places = [
             index
             for index, part in enumerate(parts)
-            if part.role in _UNSURE_ROLES and not part.holder
-            if (part.location == running) == is_running
+            if is_ownerless(part) and (part.location == running) == is_running
         ]
         there = sum(parts[index].bytes for index in places)
         for index in places if left > 0 and there else ():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from stormlog._analysis.oom_text.message import agree, parse_oom
+from stormlog._analysis.peak.labels import is_ownerless
 from stormlog._analysis.peak.traces import Trace
 from stormlog._model.events import Failure
 from stormlog._model.observations import OutOfMemory
@@ -51,7 +52,7 @@ def _size(*groups: Sequence[PeakPart]) -> int:
 
 
 def _may_be(part: PeakPart, scratch: Scratch) -> bool:
-    if part.holder or part.role not in ("temporaries", "unexplained"):
+    if not is_ownerless(part):
         return False
     # A pipeline may have been idle for hours, so it takes only what rose where it was read.
     is_lineless = part.by_native_threads or part == PeakPart(bytes=part.bytes)
