@@ -1,13 +1,16 @@
-"""Windows in which memray, left to itself, would read a dead frame or mix up two allocators.
+"""Windows in which memray, left to itself, would crash the job or hang it.
 
-Under PYTHONMALLOC=debug either is a crash. It prints the line that the window blamed.
+Under PYTHONMALLOC=debug, each dead frame and each wrong free is a crash. It prints the line
+that the window blamed.
 """
 
 import _ctypes
 import ctypes
+import faulthandler
 import gc
 import json
 import sys
+import threading
 import time
 import weakref
 from _thread import allocate_lock
@@ -104,6 +107,17 @@ def a_library_sets_its_own_allocator():
     return ended
 
 
+def a_threads_name_is_no_text():
+    thread = threading.Thread(target=brief)
+    thread._name = 3
+    ended = start_a_window()
+    opening.acquire()
+    thread.start()
+    thread.join()
+    return ended
+
+
+faulthandler.dump_traceback_later(300, exit=True)
 ended = globals()[sys.argv[1]]()
 time.sleep(0)
 for _ in range(5000):

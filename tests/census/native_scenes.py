@@ -122,6 +122,42 @@ def beside(name, module):
         del sys.modules[name]
 
 
+class ThreadpoolController:
+    def _find_libraries_with_dl_iterate_phdr(self):
+        return bool(own_profilers)
+
+
+def is_open_as_threadpoolctl_lists():
+    sys.modules["threadpoolctl"] = sys.modules[__name__]
+    try:
+        return in_mid_window(lambda: ThreadpoolController()._find_libraries_with_dl_iterate_phdr())
+    finally:
+        del sys.modules["threadpoolctl"]
+
+
+def while_listing_libraries():
+    results = []
+    first_only = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: results.append(traced(id)) or 1)
+    ctypes.CDLL(None).dl_iterate_phdr(first_only, None)
+    return results[0]
+
+
+def under_a_debugger():
+    sys.settrace(profiler)
+    try:
+        return traced(id)
+    finally:
+        sys.settrace(None)
+
+
+def with_a_path_in_latin_1():
+    sys.path.append(os.fsdecode(b"/caf\xe9"))
+    try:
+        return traced(id)
+    finally:
+        sys.path.pop()
+
+
 def beside_a_resize():
     module = types.ModuleType("growing")
     with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
@@ -141,6 +177,10 @@ with tempfile.TemporaryFile() as errors:
             "callback": in_mid_window(has_a_profiler_after_a_callback),
             "library": opens_a_loaded_library_by_name(),
             "greenlet": beside("greenlet", types.ModuleType("greenlet")),
+            "threadpoolctl": is_open_as_threadpoolctl_lists(),
+            "listing": while_listing_libraries(),
+            "debugger": under_a_debugger(),
+            "latin-1": with_a_path_in_latin_1(),
             "resize": beside_a_resize(),
             "tracemalloc": in_mid_window(is_open_after_importing_tracemalloc),
             "modules": [name for name in sys.modules if name.startswith("memray")],

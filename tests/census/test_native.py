@@ -97,8 +97,16 @@ def test_a_window_ends_before_the_job_can_start_a_rival(outcomes):
 
 
 @needs_memray
+def test_no_window_is_open_while_python_code_holds_the_loaders_lock(outcomes):
+    assert outcomes["threadpoolctl"] is False
+    assert outcomes["listing"] == "the job was listing its libraries"
+
+
+@needs_memray
 def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
     assert "greenlet" in outcomes["greenlet"]
+    assert "not UTF-8" in outcomes["latin-1"]
+    assert ("debugger" in outcomes["debugger"]) == (sys.version_info < (3, 12))
     assert ("resize()" in outcomes["resize"]) == (sys.version_info < (3, 12))
 
 
@@ -111,6 +119,7 @@ def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
         "a_variable_is_about_to_be_dropped",
         "a_library_has_its_own_allocator",
         "a_library_sets_its_own_allocator",
+        "a_threads_name_is_no_text",
     ],
 )
 def test_a_window_crashes_no_job_and_still_finds_its_leak(scene):
@@ -137,14 +146,53 @@ print(bool(capture), ctypes.CDLL(sys.argv[1]).version())
 """
 
 
-@needs_memray
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
-def test_a_library_can_bring_its_own_cpp_runtime_after_a_window(tmp_path):
+@pytest.fixture
+def built(tmp_path):
     def built(name, source, *options):
         files = "-o", tmp_path / name, write_job(tmp_path, source, "source.c")
         subprocess.run(["cc", "-shared", "-fPIC", *files, *options], check=True)
         return tmp_path / name
 
+    return built if shutil.which("cc") else pytest.skip("needs cc")
+
+
+ANOTHER_ALLOCATOR = """
+#include <stdlib.h>
+#include <sys/mman.h>
+int posix_memalign(void **to, size_t unit, size_t size) {
+    return !(*to = aligned_alloc(unit, size));
+}
+void *its_mmap(void) { return mmap; }
+void *its_malloc(void) { return malloc; }
+"""
+WHAT_IS_REPLACED = """
+import ctypes, time
+from stormlog._census.native.window import trace_allocations
+from stormlog._process.interpreter import end_profiling, own_profilers
+from stormlog._process.threads import within
+
+addresses = lambda: (ctypes.pythonapi.its_mmap(), ctypes.pythonapi.its_malloc())
+usual = addresses()
+
+def rest(seconds):
+    if own_profilers:
+        print([now != before for now, before in zip(addresses(), usual)])
+        end_profiling()
+    time.sleep(seconds)
+
+within(600, lambda: trace_allocations(600, rest, id, with_objects=True))
+"""
+
+
+@needs_memray
+def test_another_allocator_maps_its_memory_unseen_since_it_holds_its_lock(built):
+    env = os.environ | {"LD_PRELOAD": str(built("allocator.so", ANOTHER_ALLOCATOR))}
+    command = [sys.executable, "-c", WHAT_IS_REPLACED]
+    assert subprocess.check_output(command, env=env, text=True) == "[False, True]\n"
+
+
+@needs_memray
+def test_a_library_can_bring_its_own_cpp_runtime_after_a_window(tmp_path, built):
     name = "libstdc++.so.6"
     runtime = built(name, "int newer(void) { return 99; }", f"-Wl,-soname,{name}")
     source = "int newer(void); int version(void) { return newer(); }"

@@ -395,7 +395,7 @@ class _Finder:
             return None
         if name.startswith("stormlog."):
             return _own_spec(name, path)
-        if name in UPSET_BY_MEMRAY and not _is_own_thread():
+        if name in (*UPSET_BY_MEMRAY, "threadpoolctl") and not _is_own_thread():
             getattr(sys.modules.get("stormlog._process.interpreter"), "end_profiling", bool)()
         if loading := _loading:
             loading.searched(name)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stormlog._base.errors import StoppedError
+from stormlog._census.native.listing import check_that_no_thread_lists
 from stormlog._census.safe_read import Rest
 from stormlog._frozen import frozen, gil
 from stormlog._process.libc import memory_file
@@ -39,6 +40,7 @@ def load_apart(find_extension: Callable[[], str], rest: Rest) -> None:
         file.flush()
         # No import of the job's may find ours by its name meanwhile.
         with gil.held(_HOLD_S):
+            check_that_no_thread_lists()
             own = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
             try:
                 ctypes.CDLL(extension)

@@ -18,16 +18,18 @@ from stormlog._base.errors import StoppedError
 from stormlog._census.native.slots import Slot, loaded_libraries, slots_of
 from stormlog._census.safe_read import Rest
 from stormlog._frozen import frozen
+from stormlog._process.host.heap import unreadable_reason
 from stormlog._process.host.mappings import mapped_files
 from stormlog._process.libc import libc
 from stormlog._process.originals import os
 from stormlog._process.raw_memory import WORD, read_bytes, read_words
 
 _UNWANTED = ("dlopen", "PyGILState_Ensure")
+_OF_MAPPINGS = ("mmap", "mmap64", "munmap")
 _REPLACED = (
     *("malloc", "calloc", "realloc", "free", "valloc", "pvalloc"),
     *("aligned_alloc", "memalign", "posix_memalign"),
-    *("mmap", "mmap64", "munmap", "dlclose", "prctl"),
+    *(*_OF_MAPPINGS, "dlclose", "prctl"),
 )
 _LONGEST_SEARCH_S, _LONGEST_NAME = 60.0, 24
 _NO_FUNCTION = ctypes.create_string_buffer(b"no function")
@@ -48,12 +50,19 @@ class Hooks:
         if loaded_libraries() != list(self._slots):
             raise StoppedError("the job was loading libraries")
         values = {s: v for slots in self._slots.values() for s in slots if (v := s.value)}
+        others = list(_with_other_functions(values))
+        # Those of its calls that are not bound yet could not be hidden.
+        if bound := next((slot for slot in others if slot.is_for_calls), None):
+            raise StoppedError(f"a library's calls of {bound.function}() lead to another function")
+        # Another allocator maps memory with its own lock held, and memray would then allocate.
+        unwanted = (*_UNWANTED, *(_OF_MAPPINGS if unreadable_reason() else ()))
         with ExitStack() as stack:
-            stack.callback(self._restore, values)
-            stack.enter_context(_misspelt(self._table[name] for name in _UNWANTED))
+            # A variable that has memray's function by then was set to the process's.
+            stack.callback(self._restore, values | {s: _address_of(s.function) for s in others})
+            stack.enter_context(_misspelt(self._table[name] for name in unwanted))
             with ExitStack() as hiding:
                 # The loader is done with their relocations, by which memray would find them.
-                for slot in _with_other_functions(values):
+                for slot in others:
                     hiding.callback(self._swap, slot.named_at, self._swap(slot.named_at, 0))
                 start()
                 # It would go over all slots again when a library is closed, and as it stops.
@@ -88,8 +97,8 @@ def _with_other_functions(values: dict[Slot, int]) -> Iterator[Slot]:
             yield slot
 
 
-def _address_of(function: str) -> int | None:
-    return ctypes.cast(getattr(libc(), function, 0), ctypes.c_void_p).value
+def _address_of(function: str) -> int:
+    return ctypes.cast(getattr(libc(), function, 0), ctypes.c_void_p).value or 0
 
 
 @contextmanager

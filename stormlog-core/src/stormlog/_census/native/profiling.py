@@ -71,6 +71,12 @@ def profiles() -> list[Profile]:
     return [profile for profile in map(_profile_of, thread_states()) if profile.function]
 
 
+def has_a_debugger() -> bool:
+    """Whether a thread has a trace function other than that of our own watch of lines."""
+    ours = ctypes.cast(ctypes.pythonapi.PySequence_Contains, ctypes.c_void_p).value
+    return any(word_at(state, _place() + 1) not in (0, ours) for state in thread_states())
+
+
 def own_profile() -> Profile:
     return _profile_of(c_api("PyThreadState_Get")())
 

@@ -2,24 +2,21 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import cache
 from typing import Any
 
 from stormlog._base.errors import StoppedError
-from stormlog._base.lazy import loaded
 from stormlog._base.text import MIB
 from stormlog._census.native.cpp_runtime import load_apart
 from stormlog._census.native.hooks import Hooks
+from stormlog._census.native.listing import ending_before_a_listing
+from stormlog._census.native.objections import lasting_objections, objections_just_now
 from stormlog._census.native.profiling import Handover, own_profile, profiles
-from stormlog._census.resizing import resizes_in_place
 from stormlog._census.safe_read import Rest
 from stormlog._census.tracing import Shield
 from stormlog._frozen import gil
-from stormlog._isolation import UPSET_BY_MEMRAY, own_imports
-from stormlog._model.source import is_user_file, user_files
-from stormlog._process.host.headroom import Headroom
+from stormlog._isolation import own_imports
 from stormlog._process.interpreter import end_profiling, own_profilers
 from stormlog._process.libc import memory_file
 from stormlog._process.originals import open, os, time
@@ -28,8 +25,6 @@ from stormlog._process.threads import fork_safe_lock
 # About half a million allocations and frees, which take up to a second from the job.
 FULL_BYTES = 2 * MIB
 _POLL_S, _HOLD_S = 0.02, 1.0
-# For memray's libraries, its thread and its file. It would print a failure on the job's stderr.
-_LEAST_FREE_BYTES = 256 * MIB
 _SILENT = 100
 _FILLER_SIZES, _FILLERS = range(15, 96, 16), 4000
 
@@ -43,7 +38,7 @@ def trace_allocations(
 
     `with_objects` adds Python's small objects, which do not come from `malloc` one by one.
     """
-    if reason := next(_objections(), None):
+    if reason := next(lasting_objections(), None):
         raise StoppedError(reason)
     try:
         if not memray.cache_info().currsize:
@@ -71,35 +66,6 @@ def may_trace_objects() -> bool:
 
 def _size(descriptor: int) -> int:
     return os.fstat(descriptor).st_size
-
-
-def _imported_rival(with_objects: bool) -> str | None:
-    """Once a window is open, `_isolation` ends it before any of these is imported."""
-    for name in UPSET_BY_MEMRAY:
-        if name in sys.modules and (with_objects or name != "_tracemalloc"):
-            return f"that is not safe beside {name.lstrip('_')}, which the job has imported"
-    return None
-
-
-def _objections() -> Iterator[str]:
-    if sys.platform != "linux":
-        yield "that needs Linux"
-    # Before, a profile function makes a frame keep copies of its locals, or can meet a dying one.
-    if sys.version_info < (3, 11, 1):
-        yield "that needs Python 3.11.1 or later"
-    import resource
-
-    if reason := _imported_rival(with_objects=False):
-        yield reason
-    limit = Headroom().on_host()
-    if limit and limit.free_bytes < _LEAST_FREE_BYTES:
-        yield f"too little was left of {limit.name}"
-    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _LEAST_FREE_BYTES:
-        yield "the size of the job's files is limited"
-    if sys.version_info < (3, 12):
-        cells = filter(is_user_file, list(loaded("linecache", "cache") or ()))
-        if any(map(resizes_in_place, {*user_files(), *cells})):
-            yield "that would break the job's calls of resize() before Python 3.12"
 
 
 @cache
@@ -136,17 +102,32 @@ class _Window:
         self._fillers = [bytes(size) for size in _FILLER_SIZES for _ in range(_FILLERS)]
         self._handover = Handover(memray().start_thread_trace, shield)
         with _lock, gil.held(_HOLD_S), ExitStack() as stack:
-            if profiles() or self._threading.getprofile():
-                raise StoppedError("the job runs a profiler of its own")
-            # The job may have imported one while we loaded memray.
-            if reason := _imported_rival(with_objects):
+            if reason := next(objections_just_now(with_objects=with_objects), None):
                 raise StoppedError(reason)
-            stack.enter_context(hooks.confined_to(self._tracker.__enter__))
-            self._its_function = own_profile().function
-            self._handover.install_everywhere()
+            stack.enter_context(ending_before_a_listing())
+            stack.enter_context(hooks.confined_to(self._start))
             self._restoring = stack.pop_all()
             self._started_s, self._ended_s = time.monotonic(), 0.0
             own_profilers.append(self.close)
+
+    def _start(self) -> None:
+        thread = self._threading.Thread
+        usual = dict(vars(thread))
+        try:
+            self._tracker.__enter__()
+            # Before this call returns, which memray is not told of.
+            self._its_function = own_profile().function
+            self._handover.install_everywhere()
+        except BaseException:
+            self._tracker.__exit__(None, None, None)
+            raise
+        finally:
+            # It patches the class to learn the threads' names, and fails on one that is no text.
+            for name in vars(thread).keys() - usual.keys():
+                delattr(thread, name)
+            for name, value in usual.items():
+                if vars(thread)[name] is not value:
+                    setattr(thread, name, value)
 
     @property
     def span_s(self) -> float:
