@@ -1,13 +1,15 @@
 """Which site the host's accounts give each part of the memory to."""
 
+import os
 from collections import Counter
 
 import pytest
 
+import stormlog
 from stormlog._capture.trace.blocks import Blocks
 from stormlog._capture.trace.credits import Credits, by_site
 from stormlog._capture.trace.lines import LineShares
-from stormlog._capture.trace.sites import Site
+from stormlog._capture.trace.sites import Site, Sites
 from stormlog.plugin import Location, PeakPart
 from support import MIB, ROOT
 
@@ -20,6 +22,20 @@ def test_memory_goes_to_the_site_that_made_it(outcomes_of):
     )
     assert found == expected
     assert shares == pytest.approx(dict.fromkeys(expected, 1), abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("caller", "line"), [("/site-packages/IPython/events.py", None), ("/home/job.py", 1)]
+)
+def test_a_sample_inside_stormlog_tells_only_the_users_line(caller, line):
+    files = os.__file__, stormlog.__file__
+    codes = [compile("work()", file, "exec").replace(co_name="open") for file in files]
+    part = Sites(0).of(([*codes, compile("work()", caller, "exec")], [4, 4, 4])).part
+    assert (part.location and part.location.line, part.operation, part.library) == (
+        line,
+        None,
+        None,
+    )
 
 
 def test_the_columns_of_a_join_count_as_a_few_blocks():

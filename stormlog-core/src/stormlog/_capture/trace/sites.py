@@ -2,16 +2,17 @@
 
 import sys
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from operator import attrgetter
 from types import CodeType
 
 import attrs
 
 from stormlog._model.origins.calls import Frame
+from stormlog._model.origins.packages import package_of
 from stormlog._model.origins.stacks import BASELINE, is_importing, made_by
 from stormlog._model.peak import PeakPart
-from stormlog._model.source import is_user_file
+from stormlog._model.source import is_own_file, is_user_file
 from stormlog._process.host.activity import ThreadActivity
 from stormlog._process.stacks import instructions_of
 
@@ -66,10 +67,20 @@ class Sites:
                 return IMPORTS
             if len(self._by_stack) >= _MOST_STACKS:
                 self._by_stack, self._by_part = {}, {}
-            part = made_by(_frames(codes, offsets))
+            part = made_by(_before_our_own_work(_frames(codes, offsets)))
             part = attrs.evolve(part, sampled=True, by_native_threads=by_native_threads)
             site = self._by_stack[key] = self._by_part.setdefault(part, Site(part))
         return site
+
+
+def _before_our_own_work(frames: list[Frame]) -> list[Frame]:
+    """What the job has called us for did not make the rise, nor did a notebook's shell."""
+    inner = takewhile(
+        lambda f: is_own_file(f.file) or not (is_user_file(f.file) or package_of(f.file)), frames
+    )
+    if not (ours := [index for index, frame in enumerate(inner) if is_own_file(frame.file)]):
+        return frames
+    return frames[ours[-1] :] if any(is_user_file(frame.file) for frame in frames) else []
 
 
 def _key(codes: Sequence[CodeType], offsets: Sequence[int]) -> int:
