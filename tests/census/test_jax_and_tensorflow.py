@@ -110,7 +110,9 @@ def of_tensorflow(tmp_path_factory):
     with stormlog.record("recording", disable="escalation"):
         tf.config.experimental.set_synchronous_execution(False)
         counted = threading.Event()
-        pending = tf.function(lambda: tf.numpy_function(counted.wait, [], tf.bool))()
+        # In a variable, since its callback goes when it does.
+        waiting = tf.function(lambda: tf.numpy_function(counted.wait, [], tf.bool))
+        pending = waiting()
         threading.Thread(target=lambda: (Censuses().take(), counted.set())).start()
         counted.wait()
         tf.config.experimental.set_synchronous_execution(True)

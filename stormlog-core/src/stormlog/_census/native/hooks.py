@@ -32,7 +32,7 @@ _REPLACED = (
     *(*_OF_MAPPINGS, "dlclose", "prctl"),
 )
 _LONGEST_SEARCH_S, _LONGEST_NAME = 60.0, 24
-_NO_FUNCTION = ctypes.create_string_buffer(b"no function")
+_NO_FUNCTION = b"no function"
 
 
 class Hooks:
@@ -106,7 +106,7 @@ def _misspelt(names: Iterable[ctypes.c_size_t]) -> Iterator[None]:
     """Afterwards the table is whole again, since the job may come to use memray itself."""
     usual = [(name, name.value) for name in names]
     for name, _ in usual:
-        name.value = ctypes.addressof(_NO_FUNCTION)
+        name.value = ctypes.cast(ctypes.c_char_p(_NO_FUNCTION), ctypes.c_void_p).value or 0
     try:
         yield
     finally:
