@@ -51,8 +51,9 @@ class Hooks:
             raise StoppedError("the job was loading libraries")
         values = {s: v for slots in self._slots.values() for s in slots if (v := s.value)}
         others = list(_with_other_functions(values))
-        # Those of its calls that are not bound yet could not be hidden.
-        if bound := next((slot for slot in others if slot.is_for_calls), None):
+        # The rest of its calls may be bound alike, and the loader still needs their relocations.
+        lazy = {slot.library_base for slot, value in values.items() if slot.is_unbound(value)}
+        if bound := next((s for s in others if s.is_for_calls and s.library_base in lazy), None):
             raise StoppedError(f"a library's calls of {bound.function}() lead to another function")
         # Another allocator maps memory with its own lock held, and memray would then allocate.
         unwanted = (*_UNWANTED, *(_OF_MAPPINGS if unreadable_reason() else ()))
@@ -89,7 +90,7 @@ class Hooks:
 
 
 def _with_other_functions(values: dict[Slot, int]) -> Iterator[Slot]:
-    """Than the process's own by that name."""
+    """Those that do not lead to the process's own function by that name."""
     usual = {(name, _address_of(name)) for name in _REPLACED}
     usual |= {(slot.function, value) for slot, value in values.items() if slot.is_stood_in_for}
     for slot, value in values.items():
