@@ -117,6 +117,27 @@ def test_private_pages_are_a_leak_only_if_nothing_was_allocated(tmp_path, alloca
     assert [finding.cause for finding in findings if finding.kind == "leak"] == causes
 
 
+def test_private_pages_that_jump_between_two_readings_are_no_leak(tmp_path):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("anonymous_bytes"), [240 * MIB] * 281, interval_s=0.1, pid=2)
+    private = [mib * MIB for mib in (112, 114, 110, 113, 116, 119, 114, 149)]
+    builder.samples(Series("private_bytes"), private, interval_s=4, pid=2)
+    assert not stormlog.analyze(builder.finish()).findings
+
+
+@pytest.mark.parametrize(("step_mib", "severity"), [(1, "medium"), (40, "low")])
+def test_a_heap_that_keeps_about_one_steps_memory_is_only_settling(tmp_path, step_mib, severity):
+    builder, ticks = RecordingBuilder(tmp_path / "recording"), np.arange(200)
+    for name, mib in {
+        "anonymous_bytes": 216 + ticks / 4,
+        "heap_free_bytes": 50 + ticks / 4,
+        "heap_used_bytes": 91 + step_mib * (ticks % 5 == 0),
+    }.items():
+        builder.samples(Series(name), map(int, mib * MIB), interval_s=0.1)
+    (leak,) = stormlog.analyze(builder.finish()).findings
+    assert (leak.cause, leak.severity) == ("allocator_retention", severity)
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("per_step", [0, 35 * MIB])
 def test_a_dozen_slow_steps_are_judged_by_their_lows(tmp_path, seed, per_step):

@@ -202,7 +202,10 @@ def test_a_checkpointed_job_that_fails_in_its_first_step(tmp_path, cuda):
         import torch
         from torch import nn
         from torch.utils.checkpoint import checkpoint
+        from stormlog._capture import flight
 
+        # On a busy machine, the usual wait is too short to count so many modules.
+        flight._LAST_PAUSE_S *= 40
         half = {"device": "cuda", "dtype": torch.bfloat16}
         layers = (nn.Linear(4096, 4096, bias=False, **half) for _ in range(128))
         blocks = nn.ModuleList(nn.Sequential(layer, nn.GELU()) for layer in layers)

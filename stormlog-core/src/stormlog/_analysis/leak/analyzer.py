@@ -39,6 +39,7 @@ _MUCH_IN_A_DAY_BYTES = 1024 * MIB
 _BRIEF_S = 12.0
 _AFTER_LOADING_S = 1.0
 _LONGEST_FILL_S, _MOSTLY = 30.0, 0.8
+_SETTLES_AT = 2
 
 
 def findings_in(recording: Recording) -> list[Finding]:
@@ -59,9 +60,16 @@ def _leaks(recording: Recording, process: Process, status: str | None) -> Iterat
                     growth, found, died = weak, held, status in _DEATHS
             # That series is read rarely, and any other growth would have shown in a better one.
             is_rare = timeline.series.name == series_names.PRIVATE
-            if growth and (not is_rare or found[0].cause == "copy_on_write"):
+            if growth and (not is_rare or _is_copied_bit_by_bit(timeline, growth, found[0])):
                 yield from _findings(recording, process, timeline, growth, found, died)
                 break
+
+
+def _is_copied_bit_by_bit(private: Timeline, growth: Growth, found: Explanation) -> bool:
+    """Between two readings a step looks like a slope, as when another worker lets go of pages."""
+    first, last = private.times_s.searchsorted([growth.start_s, growth.end_s])
+    largest = np.diff(private.values[max(first - 1, 0) : last + 1]).max(initial=0)
+    return found.cause == "copy_on_write" and largest < _MOSTLY * growth.bytes
 
 
 def _findings(
@@ -222,11 +230,21 @@ def _severity(
         return "low"
     if share >= 0.25 and growth.bytes >= 128 * MIB:
         return "high"
+    if explanation.cause == "allocator_retention" and _is_settling(recording, timeline, growth):
+        return "low"
     matters = share >= 0.05 or growth.bytes >= 256 * MIB or growth.bytes_per_s >= MIB
     # Of a job that goes on, the recording has only a part.
     goes_on = explanation.is_held and ending_of(recording).status in UNFINISHED
     matters |= goes_on and growth.bytes_per_s >= _MUCH_IN_A_DAY_BYTES / 86_400
     return "medium" if matters else "low"
+
+
+def _is_settling(recording: Recording, timeline: Timeline, growth: Growth) -> bool:
+    """A heap takes a while to find room for a step's memory, and ends with a few times as much."""
+    if not (used := recording.timeline(series_names.HEAP_USED, process=timeline.process)):
+        return False
+    first, last = used.times_s.searchsorted([growth.start_s, growth.end_s])
+    return bool(first < last and growth.bytes < _SETTLES_AT * np.ptp(used.values[first:last]))
 
 
 def _one_per_pool(findings: Iterable[Finding]) -> list[Finding]:
