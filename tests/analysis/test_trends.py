@@ -138,6 +138,17 @@ def test_a_heap_that_keeps_about_one_steps_memory_is_only_settling(tmp_path, ste
     assert (leak.cause, leak.severity) == ("allocator_retention", severity)
 
 
+@pytest.mark.parametrize(("tooth_mib", "severity"), [(0, "medium"), (130, "low")])
+def test_rare_readings_of_the_heap_may_climb_one_tooth_after_another(tmp_path, tooth_mib, severity):
+    builder, ticks = RecordingBuilder(tmp_path / "recording"), np.arange(160)
+    resident = 160 - tooth_mib * (1 - ticks % 6 / 5)
+    builder.samples(Series("anonymous_bytes"), map(int, resident * MIB), interval_s=0.1)
+    heap = np.linspace(30, 130, 32)
+    builder.samples(Series("heap_used_bytes"), map(int, heap * MIB), interval_s=0.5)
+    (leak,) = stormlog.analyze(builder.finish()).findings
+    assert leak.severity == severity
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("per_step", [0, 35 * MIB])
 def test_a_dozen_slow_steps_are_judged_by_their_lows(tmp_path, seed, per_step):

@@ -11,15 +11,15 @@ from stormlog._analysis.compilation.compilations import active_until_s
 from stormlog._analysis.leak.causes import explain
 from stormlog._analysis.leak.explanations import Explanation
 from stormlog._analysis.leak.growths import (
-    UNFINISHED,
     plain_growth,
     timelines_to_judge,
     weak_growths,
 )
 from stormlog._analysis.leak.holders import as_loading
+from stormlog._analysis.leak.severity import severity_of
 from stormlog._analysis.leak.trend import (
     between_passes,
-    may_be_a_tooth,
+    values_during,
 )
 from stormlog._analysis.status import ending_of
 from stormlog._analysis.timelines.hardware import hardware_of
@@ -30,16 +30,12 @@ from stormlog._model.growth import STEPS_OF_A_TREND, WARM_UP_STEPS, Growth
 from stormlog._model.observations import Forecast, Gathering, key_value_caches
 from stormlog._model.peak import PeakTraced
 from stormlog._model.recording import Recording, Timeline
-from stormlog._model.records import HOST, Finding, Process, Severity
+from stormlog._model.records import HOST, Finding, Process
 from stormlog._process.host.pages import LARGE_BYTES
 
 _DEATHS = ("oom", "killed")
-_MUCH_IN_A_DAY_BYTES = 1024 * MIB
-# A rise this brief spans few teeth, and may be no more than one of them.
-_BRIEF_S = 12.0
 _AFTER_LOADING_S = 1.0
 _LONGEST_FILL_S, _MOSTLY = 30.0, 0.8
-_SETTLES_AT = 2
 
 
 def findings_in(recording: Recording) -> list[Finding]:
@@ -133,8 +129,7 @@ def _is_enlarged_bit_by_bit(recording: Recording, timeline: Timeline, growth: Gr
     """An array's address space is taken at once, however slowly it is then filled."""
     if not (space := recording.timeline(series_names.WRITABLE, process=timeline.process)):
         return False
-    first, last = space.times_s.searchsorted([growth.start_s, growth.end_s])
-    changes = np.diff(space.values[first:last])
+    changes = np.diff(values_during(space, growth))
     return bool(changes[abs(changes) < LARGE_BYTES].sum() > _MOSTLY * growth.bytes)
 
 
@@ -169,7 +164,7 @@ def _finding(
             evidence["forecast"] = {name: getattr(forecast, name) for name in fields}
     return Finding(
         kind="leak",
-        severity="low" if bounded else _severity(recording, growth, timeline, explanation, died),
+        severity="low" if bounded else severity_of(recording, growth, timeline, explanation, died),
         title=f"{what} of {_rate(growth, per_step)} on {device}, {size(growth.bytes)} in all",
         cause=explanation.cause,
         why=explanation.why,
@@ -215,36 +210,6 @@ def _rate(growth: Growth, per_step: float | None) -> str:
     if growth.bytes_per_s >= MIB:
         return f"{size(growth.bytes_per_s)} a second"
     return f"{size(growth.bytes_per_s * 3600)} an hour"
-
-
-def _severity(
-    recording: Recording, growth: Growth, timeline: Timeline, explanation: Explanation, died: bool
-) -> Severity:
-    share = growth.bytes / max(growth.start_bytes, 1)
-    if died and share >= 0.05:
-        return "high"
-    # A short climb at the end of a long run that survived it is most likely a last evaluation.
-    if growth.duration_s < 0.1 * (growth.end_s - timeline.times_s[0]) and growth.duration_s < 600:
-        return "low"
-    if growth.duration_s < _BRIEF_S and not explanation.gain and may_be_a_tooth(timeline, growth):
-        return "low"
-    if share >= 0.25 and growth.bytes >= 128 * MIB:
-        return "high"
-    if explanation.cause == "allocator_retention" and _is_settling(recording, timeline, growth):
-        return "low"
-    matters = share >= 0.05 or growth.bytes >= 256 * MIB or growth.bytes_per_s >= MIB
-    # Of a job that goes on, the recording has only a part.
-    goes_on = explanation.is_held and ending_of(recording).status in UNFINISHED
-    matters |= goes_on and growth.bytes_per_s >= _MUCH_IN_A_DAY_BYTES / 86_400
-    return "medium" if matters else "low"
-
-
-def _is_settling(recording: Recording, timeline: Timeline, growth: Growth) -> bool:
-    """A heap takes a while to find room for a step's memory, and ends with a few times as much."""
-    if not (used := recording.timeline(series_names.HEAP_USED, process=timeline.process)):
-        return False
-    first, last = used.times_s.searchsorted([growth.start_s, growth.end_s])
-    return bool(first < last and growth.bytes < _SETTLES_AT * np.ptp(used.values[first:last]))
 
 
 def _one_per_pool(findings: Iterable[Finding]) -> list[Finding]:

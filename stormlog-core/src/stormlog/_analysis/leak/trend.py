@@ -122,6 +122,11 @@ def is_the_first_steps(timeline: Timeline, growth: Growth, steps: Timeline | Non
     return last - second < 0.1 * growth.bytes
 
 
+def values_during(timeline: Timeline, growth: Growth) -> NDArray[np.float64]:
+    first, last = timeline.times_s.searchsorted([growth.start_s, growth.end_s])
+    return timeline.values[first:last]
+
+
 def rise_of(timeline: Timeline, start_s: float, end_s: float) -> float:
     """How far a timeline's usual level moved over a span, for a series that may be noisy."""
     quarter_s = (end_s - start_s) / 4
