@@ -17,10 +17,7 @@ from stormlog._analysis.leak.growths import (
 )
 from stormlog._analysis.leak.holders import as_loading
 from stormlog._analysis.leak.severity import severity_of
-from stormlog._analysis.leak.trend import (
-    between_passes,
-    values_during,
-)
+from stormlog._analysis.leak.trend import between_passes, values_during
 from stormlog._analysis.status import ending_of
 from stormlog._analysis.timelines.hardware import hardware_of
 from stormlog._base.text import MIB, size

@@ -3,13 +3,8 @@
 import numpy as np
 
 from stormlog._analysis.leak.explanations import Explanation
-from stormlog._analysis.leak.growths import (
-    UNFINISHED,
-)
-from stormlog._analysis.leak.trend import (
-    may_be_a_tooth,
-    values_during,
-)
+from stormlog._analysis.leak.growths import UNFINISHED
+from stormlog._analysis.leak.trend import may_be_a_tooth, values_during
 from stormlog._analysis.status import ending_of
 from stormlog._base.text import MIB
 from stormlog._model import series_names
