@@ -50,12 +50,16 @@ class HolderFacts:
         self._surveyor, self._rest, self._is_lasting = surveyor, rest, is_lasting
         self._known: dict[object, _Known] = defaultdict(_Known)
 
+    def lacks_a_name(self, group: Group) -> bool:
+        """Whether it is a container that no name reaches, and has not been sought in a library."""
+        return not (group.name or group.steps[0]) and self._known[group.key].library_path is None
+
     def find_name(self, group: Group) -> bool:
         """Whether a container that none of the user's names reaches was found in a library."""
-        known, is_container = self._known[group.key], not group.name and not group.steps[0]
-        if not is_container or known.library_path is not None:
+        if not self.lacks_a_name(group):
             return False
         # It is tried once, even if it is stopped.
+        known = self._known[group.key]
         known.library_path = ()
         path = self._surveyor.path_in_libraries(self._rest, group.node.path[0].identity)
         known.library_path = [*path, *group.steps[1:]] if path else ()

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from typing import NamedTuple, Protocol
+from mmap import PAGESIZE
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
@@ -15,6 +16,7 @@ from stormlog._model.origins import activities
 from stormlog._model.origins.stacks import made_by
 from stormlog._model.peak import PartRole, PeakPart, by_line, origin_key
 from stormlog._model.records import HOST
+from stormlog._process.host.pages import STRETCH_BYTES
 
 # The activity that makes the arrays of each role.
 _MADE_IN = {
@@ -67,16 +69,30 @@ def found_by_origin(claims: Iterable[Claim], origins: Origins | None) -> dict[Fo
     sizes: dict[Found, float] = defaultdict(float)
     maker = cache(lambda role, part: _maker(role, part, origins) if part and origins else None)
     described = cache(made_by)
+    parts_at = cache(lambda place: list(origins.at(*place)) if origins and place else [(None, 1)])
+    # Small arrays come by the ten thousand, and those of one stretch have the same origins.
+    alike: dict[tuple[Any, ...], Counter[tuple[int, int] | None]] = defaultdict(Counter)
     for buffer, size, role, node in claims:
-        seen = described(buffer.made_by) if buffer.made_by else None
-        places: Iterable[tuple[PeakPart | None, float]] = [(None, 1)]
-        if origins and buffer.device == HOST and type(buffer.address) is int:
-            places = origins.at(buffer.address, buffer.size_bytes)
-        for part, share in places:
-            origin = seen or maker(role, part)
-            found = Found(buffer.device, part, origin, role, node, buffer.shape, buffer.dtype)
-            sizes[found] += share * size
+        kind = buffer.device, buffer.made_by, role, node, buffer.shape, buffer.dtype
+        alike[kind][_place_of(buffer)] += size
+    for (device, stack, role, node, shape, dtype), places in alike.items():
+        shares: dict[PeakPart | None, float] = defaultdict(float)
+        for place, size in places.items():
+            for part, share in parts_at(place):
+                shares[part] += share * size
+        for part, amount in shares.items():
+            origin = described(stack) if stack else maker(role, part)
+            sizes[Found(device, part, origin, role, node, shape, dtype)] += amount
     return dict(_fitted(sizes, origins.parts() if origins else ()))
+
+
+def _place_of(buffer: Buffer) -> tuple[int, int] | None:
+    """Its address and length on the host. A small one stands for the middle of its stretch."""
+    if buffer.device != HOST or type(buffer.address) is not int:
+        return None
+    if buffer.size_bytes >= PAGESIZE:
+        return buffer.address, buffer.size_bytes
+    return buffer.address - buffer.address % STRETCH_BYTES + STRETCH_BYTES // 2, 1
 
 
 def _maker(role: PartRole, part: PeakPart, origins: Origins) -> PeakPart | None:

@@ -6,7 +6,7 @@ A recorder calls `advance`, which decides what to do next. `assert_no_leak` take
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import repeat, starmap
+from itertools import filterfalse, repeat, starmap
 
 import attrs
 
@@ -94,7 +94,12 @@ class Searcher:
             if _is_notable(group, device, rises[device], is_first=group is found[0])
         ]
         step_s = max(rise.step_s for rise in rises.values())
-        self._learn_about(notable, max(min(3 * interval_s, _LONGEST_WAIT_S), 2 * step_s), report)
+        longest_s = max(min(3 * interval_s, _LONGEST_WAIT_S), 2 * step_s)
+        # To seek a name in the libraries takes a second, for which the largest must not wait.
+        lesser = list(filter(self.facts.lacks_a_name, notable[1:]))
+        first = [*notable[:1], *filterfalse(self.facts.lacks_a_name, notable[1:])]
+        self._learn_about(first, longest_s, report)
+        self._learn_about(lesser, longest_s, report)
         for group in groups.get(HOST, [])[:1]:
             is_placed = self.facts.has_line(group)
             self.has_host_line |= is_placed and self._may_explain(HOST, rises[HOST], True)

@@ -12,6 +12,8 @@ LEAST_PAUSE_S = 0.3
 _SETTLED_PAUSE_S = 2.0
 _LONGEST_BREAK_S = 60.0
 _QUICKER = 1.5
+# Any less may be one jump, for which a search that has widened must not begin anew.
+_LEAST_QUICKENING_S = 1.5
 
 
 class Allowance:
@@ -66,7 +68,7 @@ class SearchSchedule:
     def has_quickened(self, now_s: float, growing: Mapping[str, Growth]) -> bool:
         """Then something else has begun to grow, as when training follows a long start-up."""
         since_s = now_s - self.began_s
-        if since_s < STEPS_OF_A_TREND * self._follower.step_s:
+        if since_s < max(STEPS_OF_A_TREND * self._follower.step_s, _LEAST_QUICKENING_S):
             return False
         for device in growing.keys() & self._growing.keys():
             rate = self._follower.rate_since(device, self.began_s)
