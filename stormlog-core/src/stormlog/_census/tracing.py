@@ -5,7 +5,6 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cache
 from types import CodeType, FrameType
 
 from stormlog._base.lazy import loaded
@@ -14,12 +13,14 @@ from stormlog._census.resizing import ResizingLines
 from stormlog._frozen.gil import held
 from stormlog._model.source import is_user_file
 from stormlog._plugins.kit.patching import patched
-from stormlog._process.interpreter import c_api, thread_states
+from stormlog._process.interpreter import address_of, c_api, thread_states
 from stormlog._process.raw_memory import word_at
 from stormlog._process.stacks import callers, current_frames
 from stormlog._process.threads import own_threads
 
 Shield = Callable[[CodeType], object]
+# The C function that a watched thread has before Python 3.12. `_Tracer` says why.
+WATCHING_FUNCTION = "PySequence_Contains"
 
 if sys.version_info >= (3, 12):
     # The ids that no debugger, coverage tool, profiler or optimizer has a claim on.
@@ -107,13 +108,9 @@ else:
         except RuntimeError:
             pass
 
-    @cache
-    def _contains() -> int | None:
-        return ctypes.cast(ctypes.pythonapi.PySequence_Contains, ctypes.c_void_p).value
-
     def _set_trace(state: int, container: object) -> None:
         arguments = ctypes.c_size_t, ctypes.c_size_t, ctypes.py_object
-        c_api("_PyEval_SetTrace", *arguments)(state, _contains(), container)
+        c_api("_PyEval_SetTrace", *arguments)(state, address_of(WATCHING_FUNCTION), container)
 
     def _with_new_threads(tracer: _Tracer) -> AbstractContextManager[None]:
         """A server may start one for each request.
@@ -158,7 +155,7 @@ else:
         with ExitStack() as stack:
             # Each thread takes its trace function off itself, at its next line.
             stack.callback(watch.close)
-            if found == (_contains(), get_ident()):
+            if found == (address_of(WATCHING_FUNCTION), get_ident()):
                 tracer = _Tracer(watch)
                 # No thread may end, or move on to another line, between being chosen and traced.
                 with held(_SETTING_S):

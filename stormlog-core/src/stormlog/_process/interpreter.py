@@ -22,6 +22,12 @@ def c_api(name: str, *arguments: type, returns: type = ctypes.c_size_t) -> Calla
     return ctypes.PYFUNCTYPE(returns, *arguments)((name, ctypes.pythonapi))
 
 
+@functools.cache
+def address_of(function: str) -> int:
+    """Of a function of the interpreter's or the C library's, or 0 if there is none by that name."""
+    return ctypes.cast(getattr(ctypes.pythonapi, function, 0), ctypes.c_void_p).value or 0
+
+
 def thread_states() -> Iterator[int]:
     """The address of each thread's state. Keep the GIL meanwhile, or a thread may end."""
     word = ctypes.c_size_t

@@ -20,6 +20,7 @@ from stormlog._census.safe_read import Rest
 from stormlog._frozen import frozen
 from stormlog._process.host.heap import unreadable_reason
 from stormlog._process.host.mappings import mapped_files
+from stormlog._process.interpreter import address_of
 from stormlog._process.libc import libc
 from stormlog._process.originals import os
 from stormlog._process.raw_memory import WORD, read_bytes, read_words
@@ -59,7 +60,7 @@ class Hooks:
         unwanted = (*_UNWANTED, *(_OF_MAPPINGS if unreadable_reason() else ()))
         with ExitStack() as stack:
             # A variable that has memray's function by then was set to the process's.
-            stack.callback(self._restore, values | {s: _address_of(s.function) for s in others})
+            stack.callback(self._restore, values | {s: address_of(s.function) for s in others})
             stack.enter_context(_misspelt(self._table[name] for name in unwanted))
             with ExitStack() as hiding:
                 # The loader is done with their relocations, by which memray would find them.
@@ -91,15 +92,11 @@ class Hooks:
 
 def _with_other_functions(values: dict[Slot, int]) -> Iterator[Slot]:
     """Those that do not lead to the process's own function by that name."""
-    usual = {(name, _address_of(name)) for name in _REPLACED}
+    usual = {(name, address_of(name)) for name in _REPLACED}
     usual |= {(slot.function, value) for slot, value in values.items() if slot.is_stood_in_for}
     for slot, value in values.items():
         if (slot.function, value) not in usual and not slot.is_unbound(value):
             yield slot
-
-
-def _address_of(function: str) -> int:
-    return ctypes.cast(getattr(libc(), function, 0), ctypes.c_void_p).value or 0
 
 
 @contextmanager

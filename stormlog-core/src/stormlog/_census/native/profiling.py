@@ -14,8 +14,8 @@ from opcode import opname
 from typing import Any, NamedTuple
 
 from stormlog._base.errors import StoppedError
-from stormlog._census.tracing import Shield
-from stormlog._process.interpreter import c_api, own_profilers, thread_states
+from stormlog._census.tracing import WATCHING_FUNCTION, Shield
+from stormlog._process.interpreter import address_of, c_api, own_profilers, thread_states
 from stormlog._process.raw_memory import read_words, word_at
 from stormlog._process.threads import own_threads
 
@@ -73,7 +73,7 @@ def profiles() -> list[Profile]:
 
 def has_a_debugger() -> bool:
     """Whether a thread has a trace function other than that of our own watch of lines."""
-    ours = ctypes.cast(ctypes.pythonapi.PySequence_Contains, ctypes.c_void_p).value
+    ours = address_of(WATCHING_FUNCTION)
     return any(word_at(state, _place() + 1) not in (0, ours) for state in thread_states())
 
 

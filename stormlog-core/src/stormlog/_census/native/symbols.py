@@ -1,6 +1,5 @@
 """Name the native calls behind an allocation, and the files that they are in. For a frozen copy."""
 
-import ctypes
 import re
 from bisect import bisect
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 from stormlog._census.native.window import memray
 from stormlog._model.origins.calls import Frame
 from stormlog._process.host.mappings import mapped_files
+from stormlog._process.interpreter import address_of
 from stormlog._process.libc import libc, memory_file
 from stormlog._process.originals import open, os
 
@@ -38,9 +38,7 @@ class NativeStacks:
         self._frames = [(0, 0), *frames]
         self._files = mapped_files()
         self._starts = [file.start for file in self._files]
-        self._interpreter = self._file_at(
-            ctypes.cast(ctypes.pythonapi.PyEval_EvalCode, ctypes.c_void_p).value or 0
-        )
+        self._interpreter = self._file_at(address_of("PyEval_EvalCode"))
 
     def of(self, record: Any) -> Iterator[Frame]:
         """As far as the Python that called them, innermost first, and without the interpreter's."""
