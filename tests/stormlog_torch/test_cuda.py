@@ -190,6 +190,34 @@ def test_an_allocator_that_may_wait_for_the_interpreter_ends_the_readings(cuda_j
     assert any("the job made an allocator of its own" in note for note in job.notes)
 
 
+def test_a_look_that_was_begun_before_such_an_allocator_was_made_reads_nothing(cuda_job):
+    job = cuda_job(f"""
+        import threading
+        from stormlog.torch import _snapshots
+        {COUNT_READINGS}
+        begun, made, ended = (threading.Event() for _ in range(3))
+        look = _snapshots.with_snapshot
+        def late_look(*args, **kwargs):
+            begun.set()
+            made.wait()
+            try:
+                return look(*args, **kwargs)
+            finally:
+                ended.set()
+        _snapshots.with_snapshot = late_look
+        with record():
+            kept = take(100)
+            begun.wait()
+            {OWN}
+            await_samples()
+            readings.clear()
+            made.set()
+            ended.wait()
+        print(readings)
+    """)
+    assert job.output == "[]\n"
+
+
 @pytest.mark.parametrize(
     ("before", "is_read"),
     [

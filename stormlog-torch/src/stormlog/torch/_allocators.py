@@ -103,10 +103,10 @@ class Allocators(FrameworkCollector):
         paths = self._used.get((kind, index))
         if paths == {}:
             return {}
-        allocator = self._allocator(kind)
-        if kind == "cuda" and _watched_calls.own_allocator.were_made and allocator != "pluggable":
+        if _locks.may_deadlock(self.module, kind):
             self._give_up(kind, index, _OWN_ALLOCATOR)
             return {}
+        allocator = self._allocator(kind)
         try:
             with relaxed(self.module) if allocator == "cudaMallocAsync" else nullcontext():
                 stats = _locks.statistics(self.module, kind, index, self._patience_s)

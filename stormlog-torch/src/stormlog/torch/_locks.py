@@ -33,14 +33,14 @@ _MUTEX, _RECURSIVE = struct.Struct("i12xi"), 1
 
 
 def statistics(torch: Any, kind: str, index: int, patience_s: float | None) -> Any:
-    """None if the allocator stays locked for that long. With no limit, the figures always come."""
+    """None if the allocator is not free within that long. With no limit, a lock is waited for."""
     # With no Python between the look and the reading, during which the job could take the lock.
     read = getattr(torch._C, f"_{kind}_memoryStats")
     if patience_s is None:
-        is_free(torch, kind, index, LONG_S)
-    elif not is_free(torch, kind, index, patience_s):
-        return None
-    return read(index)
+        is_readable = is_free(torch, kind, index, LONG_S) or not may_deadlock(torch, kind)
+    else:
+        is_readable = is_free(torch, kind, index, patience_s)
+    return read(index) if is_readable else None
 
 
 def is_free(torch: Any, kind: str, index: int, patience_s: float) -> bool:
@@ -52,7 +52,15 @@ def is_free(torch: Any, kind: str, index: int, patience_s: float) -> bool:
         if monotonic() > deadline_s:
             return False
         sleep(_POLL_S)
-    return True
+    # Last, since the job may have made its allocator while the caller was on its way here.
+    return not may_deadlock(torch, kind)
+
+
+def may_deadlock(torch: Any, kind: str) -> bool:
+    """Whether PyTorch's allocator may call one of the job's own, with its lock held."""
+    if kind != "cuda" or not _watched_calls.own_allocator.were_made:
+        return False
+    return bool(torch.cuda.get_allocator_backend() != "pluggable")
 
 
 @functools.cache

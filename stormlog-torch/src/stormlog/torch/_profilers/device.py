@@ -85,9 +85,8 @@ class TorchMeter(DeviceMeter):
 
     def details(self) -> dict[str, int]:
         """`active` now, and the bytes ever `allocated` and `freed`. Only one allocator has them."""
-        if not self.is_native:
+        if not (self.is_native and (stats := statistics(self.torch, "cuda", self.device_id, None))):
             return {}
-        stats = statistics(self.torch, "cuda", self.device_id, None)
         totals = stats["allocated_bytes"]["all"]
         active = stats["active_bytes"]["all"]["current"]
         return {"active": active, "allocated": totals["allocated"], "freed": totals["freed"]}
