@@ -117,6 +117,26 @@ def a_threads_name_is_no_text():
     return ended
 
 
+def a_debugger_starts_and_quits():
+    def quit_at_a_return(frame, event, _):
+        if event == "return":
+            raise KeyError
+        return quit_at_a_return
+
+    ended = start_a_window()
+    opening.acquire()
+    brief()
+    for _ in range(5000):
+        malloc(3000)
+    for _ in range(3):
+        sys.settrace(quit_at_a_return)
+        try:
+            brief()
+        except KeyError:
+            bytes(3000)
+    return ended
+
+
 faulthandler.dump_traceback_later(300, exit=True)
 ended = globals()[sys.argv[1]]()
 time.sleep(0)

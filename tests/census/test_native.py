@@ -120,6 +120,7 @@ def test_there_is_no_window_where_a_profile_function_would_do_harm(outcomes):
         "a_library_has_its_own_allocator",
         "a_library_sets_its_own_allocator",
         "a_threads_name_is_no_text",
+        "a_debugger_starts_and_quits",
     ],
 )
 def test_a_window_crashes_no_job_and_still_finds_its_leak(scene):
@@ -199,6 +200,32 @@ def test_a_library_can_bring_its_own_cpp_runtime_after_a_window(tmp_path, built)
     library = built("library.so", source, runtime, f"-Wl,-rpath,{tmp_path}")
     command = [sys.executable, "-c", LOADS_AFTER_A_WINDOW, library]
     assert subprocess.check_output(command, text=True) == "True 99\n"
+
+
+CLOSES_ALL_AFTER_A_WINDOW = """
+import os, tempfile, time
+from stormlog._base.errors import StoppedError
+from stormlog._census.native.window import trace_allocations
+from stormlog._process.threads import within
+
+window = lambda: within(600, lambda: trace_allocations(0.01, time.sleep, id, with_objects=True))
+window(), window()
+os.closerange(3, 100)
+files = [tempfile.TemporaryFile(buffering=0) for _ in range(20)]
+for file in files:
+    os.pwrite(file.fileno(), b"data", 0)
+try:
+    window()
+except StoppedError as error:
+    print(error)
+print({file.read() for file in files})
+"""
+
+
+@needs_memray
+def test_the_unwinder_never_writes_to_files_that_have_got_the_numbers_of_its_pipe():
+    output = subprocess.check_output([sys.executable, "-c", CLOSES_ALL_AFTER_A_WINDOW], text=True)
+    assert output.splitlines() == ["the job has closed descriptors that memray needs", "{b'data'}"]
 
 
 @needs_memray

@@ -77,6 +77,8 @@ else:
     # Where a thread's state keeps its trace function and its id, in words.
     _TRACE_FUNCTION, _THREAD_ID = (9, 19) if sys.version_info >= (3, 11) else (8, 22)
     _SETTING_S = 0.05
+    # While a window of allocations is open, the one in `sys` would end that.
+    _settrace = sys.settrace
 
     class _Tracer:
         """`sys.settrace` reaches one thread only, and makes every frame keep copies of its locals.
@@ -104,7 +106,7 @@ else:
     def _stop_tracing() -> None:
         # Python 3.11 refuses while another thread's call is inside an audit hook. We come back.
         try:  # noqa: SIM105 - a compiler must meet no frame that is not shielded
-            sys.settrace(None)
+            _settrace(None)
         except RuntimeError:
             pass
 
@@ -151,7 +153,7 @@ else:
         # On this thread first, to see that the build keeps the function where it is expected.
         _set_trace(own := c_api("PyThreadState_Get")(), ())
         found = word_at(own, _TRACE_FUNCTION), word_at(own, _THREAD_ID)
-        sys.settrace(None)
+        _settrace(None)
         with ExitStack() as stack:
             # Each thread takes its trace function off itself, at its next line.
             stack.callback(watch.close)

@@ -3,15 +3,12 @@
 It waits for the GIL with the loader's lock held, and memray for that lock with the GIL held.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
-from typing import Any
 
 from stormlog._base.errors import StoppedError
 from stormlog._base.lazy import loaded
-from stormlog._plugins.kit.patching import patched
-from stormlog._process.interpreter import end_profiling
+from stormlog._census.native.profiling import ending_before
 from stormlog._process.stacks import current_frames, instructions_of
 
 _LISTS = "dl_iterate_phdr"
@@ -34,15 +31,6 @@ def ending_before_a_listing() -> Iterator[None]:
     with ExitStack() as stack:
         for name, method in _METHODS.items():
             owner = loaded("threadpoolctl", name)
-            if usual := getattr(owner, method, None):
-                stack.enter_context(patched(owner, method, _ending_first(usual)))
+            if hasattr(owner, method):
+                stack.enter_context(ending_before(owner, method))
         yield
-
-
-def _ending_first(method: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(method)
-    def end_and_call(*arguments: Any) -> Any:
-        end_profiling()
-        return method(*arguments)
-
-    return end_and_call

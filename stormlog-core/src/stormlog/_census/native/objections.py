@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from stormlog._base.lazy import loaded
 from stormlog._base.text import MIB
-from stormlog._census.native.profiling import has_a_debugger, profiles
+from stormlog._census.native.profiling import MINDS_A_DEBUGGER, has_a_debugger, profiles
+from stormlog._census.native.unwinder import has_lost_its_pipe
 from stormlog._census.resizing import resizes_in_place
 from stormlog._isolation import UPSET_BY_MEMRAY
 from stormlog._model.source import is_user_file, user_files
@@ -24,6 +25,8 @@ def lasting_objections() -> Iterator[str]:
     import resource
 
     yield from _rivals(with_objects=False)
+    if has_lost_its_pipe():
+        yield "the job has closed descriptors that memray needs"
     limit = Headroom().on_host()
     if limit and limit.free_bytes < _LEAST_FREE_BYTES:
         yield f"too little was left of {limit.name}"
@@ -42,8 +45,7 @@ def objections_just_now(*, with_objects: bool) -> Iterator[str]:
     """Keep the GIL from here until the window is open."""
     if profiles() or (loaded("threading", "getprofile") or bool)():
         yield "the job runs a profiler of its own"
-    # If it raises as a call returns, the profile function is not told of that return.
-    if sys.version_info < (3, 12) and has_a_debugger():
+    if MINDS_A_DEBUGGER and has_a_debugger():
         yield "that is not safe under a debugger or a coverage tool before Python 3.12"
     yield from _rivals(with_objects=with_objects)
 

@@ -9,13 +9,21 @@ import ctypes
 import sys
 from _thread import get_ident
 from collections.abc import Callable
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, wraps
 from opcode import opname
 from typing import Any, NamedTuple
 
 from stormlog._base.errors import StoppedError
 from stormlog._census.tracing import WATCHING_FUNCTION, Shield
-from stormlog._process.interpreter import address_of, c_api, own_profilers, thread_states
+from stormlog._plugins.kit.patching import patched
+from stormlog._process.interpreter import (
+    address_of,
+    c_api,
+    end_profiling,
+    own_profilers,
+    thread_states,
+)
 from stormlog._process.raw_memory import read_words, word_at
 from stormlog._process.threads import own_threads
 
@@ -24,6 +32,8 @@ _FARTHEST = 24
 # Where such a frame stands. A garbage collection or a signal's handler can run just before a call
 # is reported, and `throw()` puts generators on the stack that it does not run.
 _UNREPORTED = {"RESUME", "RETURN_GENERATOR", "YIELD_VALUE"}
+# If its trace function raises as a call returns, the profile function is not told of that return.
+MINDS_A_DEBUGGER = sys.version_info < (3, 12)
 
 
 class Profile(NamedTuple):
@@ -75,6 +85,18 @@ def has_a_debugger() -> bool:
     """Whether a thread has a trace function other than that of our own watch of lines."""
     ours = address_of(WATCHING_FUNCTION)
     return any(word_at(state, _place() + 1) not in (0, ours) for state in thread_states())
+
+
+def ending_before(owner: object, name: str) -> AbstractContextManager[None]:
+    """For the length of a block, a call of that function first ends the window."""
+    usual = getattr(owner, name)
+
+    @wraps(usual)
+    def end_and_call(*arguments: Any) -> Any:
+        end_profiling()
+        return usual(*arguments)
+
+    return patched(owner, name, end_and_call)
 
 
 def own_profile() -> Profile:

@@ -8,11 +8,18 @@ from typing import Any
 
 from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
+from stormlog._census.native import unwinder
 from stormlog._census.native.cpp_runtime import load_apart
 from stormlog._census.native.hooks import Hooks
 from stormlog._census.native.listing import ending_before_a_listing
 from stormlog._census.native.objections import lasting_objections, objections_just_now
-from stormlog._census.native.profiling import Handover, own_profile, profiles
+from stormlog._census.native.profiling import (
+    MINDS_A_DEBUGGER,
+    Handover,
+    ending_before,
+    own_profile,
+    profiles,
+)
 from stormlog._census.safe_read import Rest
 from stormlog._census.tracing import Shield
 from stormlog._frozen import gil
@@ -104,7 +111,10 @@ class _Window:
         with _lock, gil.held(_HOLD_S), ExitStack() as stack:
             if reason := next(objections_just_now(with_objects=with_objects), None):
                 raise StoppedError(reason)
+            self._free_descriptors = unwinder.free_descriptors()
             stack.enter_context(ending_before_a_listing())
+            if MINDS_A_DEBUGGER:
+                stack.enter_context(ending_before(sys, "settrace"))
             stack.enter_context(hooks.confined_to(self._start))
             self._restoring = stack.pop_all()
             self._started_s, self._ended_s = time.monotonic(), 0.0
@@ -140,6 +150,7 @@ class _Window:
                     own_profilers.clear()
                     self._ended_s = time.monotonic()
                     self._stop()
+                unwinder.note_its_pipe(self._free_descriptors)
 
     def _stop(self) -> None:
         """A profiler that the job has started meanwhile goes on."""
