@@ -12,7 +12,7 @@ import pytest
 
 from stormlog._analysis.compilation.analyzer import findings_in
 from stormlog._analysis.compilation.compilations import warm_up_compilations
-from stormlog.plugin import CallHistory, Compilation, Location, Series
+from stormlog.plugin import CallHistory, Compilation, Location, Series, Unmeasured
 from stormlog.testing import RecordingBuilder
 from support import MIB
 
@@ -73,6 +73,14 @@ def test_the_finding_gives_the_function_line_change_time_and_memory(record):
     assert finding.why == "an argument's shape keeps changing: x: 14 -> 15"
     assert (finding.subject, finding.location, finding.advice) == ("step", LINE, "Pad.")
     assert (finding.severity, finding.bytes) == ("medium", 58 * MIB)
+
+
+def test_the_time_that_the_recorder_takes_to_stop_is_no_time_without_compilations(tmp_path):
+    builder = RecordingBuilder(tmp_path / "recording")
+    for event in compiled(evenly(30)):
+        builder.event(event)
+    builder.samples(Series("python_modules", unit="count"), [9, 9], interval_s=4)
+    assert alarms(builder.event(Unmeasured(time_s=7, what="a thing", reason="slow")).finish())
 
 
 def test_a_time_that_was_not_measured_is_not_given(record):

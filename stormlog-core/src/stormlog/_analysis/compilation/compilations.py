@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import attrs
 
+from stormlog._model import series_names
 from stormlog._model.events import Compilation
 from stormlog._model.recording import Recording
 from stormlog._model.records import Process
@@ -27,6 +28,7 @@ _CERTAIN_OPERATION_FACTOR = 4
 _NOTICEABLE_SHARE = 0.05
 _COSTLY_SHARE = 0.25
 _TEARDOWN_S = 1.0
+_LONGEST_STOP_S = 5.0
 # In a detail such as "tokens: f32[20] -> f32[21]".
 _OLD_VALUE = re.compile(r": .*? -> ")
 
@@ -124,7 +126,13 @@ def _thins_out(times_s: list[float]) -> bool:
 def active_until_s(recording: Recording, process: Process) -> float:
     """When the process's Python finished, which leaves out its teardown."""
     last = recording._sources_of.get(process, [])[-1:]
-    return last[0].end_s if last and last[0].closed else recording.duration_s
+    if not (last and last[0].closed):
+        return recording.duration_s
+    # A recorder samples as it is told to stop, and may take seconds from there to close its file.
+    sampled = recording.timeline(series_names.MODULES, process=process)
+    if sampled and last[0].end_s - sampled.times_s[-1] < _LONGEST_STOP_S:
+        return float(sampled.times_s[-1])
+    return last[0].end_s
 
 
 def warm_up_compilations(recording: Recording, process: Process) -> list[Compilation]:
