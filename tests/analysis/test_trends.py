@@ -108,6 +108,13 @@ def test_imports_beside_a_flattening_curve_do_not_make_it_look_steady(tmp_path):
     assert [f.title for f in stormlog.analyze(builder.finish()).findings if f.kind == "leak"] == []
 
 
+def test_modules_that_come_and_go_hide_no_leak(tmp_path):
+    builder = RecordingBuilder(tmp_path / "recording")
+    builder.samples(Series("anonymous_bytes"), map(int, GIB * T))
+    builder.samples(Series("python_modules", unit="count"), [600, 600, 640, 690] * (len(T) // 4))
+    assert [finding.kind for finding in stormlog.analyze(builder.finish()).findings] == ["leak"]
+
+
 @pytest.mark.parametrize(("allocated", "causes"), [(0, ["copy_on_write"]), (GIB, [])])
 def test_private_pages_are_a_leak_only_if_nothing_was_allocated(tmp_path, allocated, causes):
     builder = RecordingBuilder(tmp_path / "recording")

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import stormlog
 from stormlog._cli import build_app
+from stormlog._model.observations import Search
 from stormlog.plugin import Buffer, Contents, Inspector, hookimpl
 from stormlog.testing import FakeDevice, registered
 from support import MIB, STORMLOG, cli, run_job, wait_until, write_job
@@ -269,6 +270,29 @@ def test_a_peak_is_counted_again_until_a_library_has_handed_over_its_array(tmp_p
     """
     (peak,) = run_job(tmp_path, source).report["at_peak"]
     assert peak["contents"]["holders"][0]["name"] == "table"
+
+
+def test_a_leak_is_searched_though_modules_come_and_go_at_every_step(tmp_path):
+    source = """
+        import glob, sys, time
+        import numpy as np
+
+        def is_named():
+            return any('"gains":[{' in open(path).read() for path in glob.glob("*/*/events-*"))
+
+        kept = []
+        for step in range(3000):
+            kept.append(np.ones(2**18, "u1"))
+            sys.modules[f"made_{step % 50}"] = sys
+            if step % 50 == 49:
+                for number in range(50):
+                    del sys.modules[f"made_{number}"]
+                if is_named():
+                    break
+            time.sleep(0.013)
+    """
+    searches = run_job(tmp_path, source).recording.events(Search)
+    assert "kept" in [gain.holder.name for search in searches for gain in search.gains]
 
 
 def test_a_leak_does_not_wait_for_a_wide_census_of_the_start_up(tmp_path):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 
 import mlx.core as mx
 import pytest
@@ -9,23 +10,22 @@ import stormlog
 
 MIB = 2**20
 LEAKING = """
-import sys, mlx.core as mx, stormlog, time
+import time, mlx.core as mx
 
+print("started", flush=True)
 kept = []
-for step in range(3000):
+for step in range(6000):
     block = mx.random.normal((256, 256))
     mx.eval(block)
     kept.append(block)
     time.sleep(0.01)
-    if step % 100 == 99 and any(f.location for f in stormlog.analyze("recording").findings):
-        break
 """
+RUN = [sys.executable, "-m", "stormlog", "run", "-o", "recording", "job.py"]
 
 
 def run(folder, source):
     (folder / "job.py").write_text(source)
-    command = [sys.executable, "-m", "stormlog", "run", "-o", "recording", "job.py"]
-    subprocess.run(command, cwd=folder, check=False, timeout=300)
+    subprocess.run(RUN, cwd=folder, check=False, timeout=300)
     return stormlog.analyze(folder / "recording")
 
 
@@ -37,7 +37,15 @@ def test_a_peak_between_two_samples_is_recorded_although_the_job_resets_it(tmp_p
 
 
 def test_a_leak_gets_its_holder_its_line_and_mlxs_advice(tmp_path):
-    (leak,) = run(tmp_path, LEAKING).findings
+    (tmp_path / "job.py").write_text(LEAKING)
+    findings = []
+    with subprocess.Popen(RUN, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        while process.poll() is None and not any(finding.location for finding in findings):
+            time.sleep(0.3)
+            findings = stormlog.analyze(tmp_path / "recording").findings
+        process.terminate()
+    (leak,) = findings
     assert (leak.kind, leak.cause, leak.holder) == ("leak", "container", "kept")
     assert leak.location.source == "kept.append(block)"
     assert "mx.eval()" in leak.advice

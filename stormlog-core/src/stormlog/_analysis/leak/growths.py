@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from stormlog._analysis.compilation.compilations import active_until_s, warm_up_compilations
 from stormlog._analysis.leak.trend import (
     growth_of,
@@ -129,8 +131,10 @@ def warm_ups(recording: Recording, process: Process) -> list[tuple[float, float]
     if modules := recording.timeline(series_names.MODULES, process=process):
         # Before its first reading, the recorder itself was being imported.
         spans.append((0.0, modules.times_s[0]))
-        for index in (modules.values[1:] > modules.values[:-1]).nonzero()[0].tolist():
-            spans.append((modules.times_s[index + 1] - 0.2, modules.times_s[index + 1]))
+        # Modules that come and go, as with an import that fails at every step, are no start-up.
+        for index in sorted(np.unique(modules.values, return_index=True)[1].tolist())[1:]:
+            if modules.values[index] > modules.values[index - 1]:
+                spans.append((modules.times_s[index] - 0.2, modules.times_s[index]))
     if steps := _many(series_names.STEPS, recording, process):
         spans.append((0.0, steps.times_s[steps.values.searchsorted(WARM_UP_STEPS)]))
     return spans

@@ -93,7 +93,7 @@ class Escalator:
             sampler.emit, sampler.capacities, Headroom(), self._notes, sampler.seen
         )
         self._follower = GrowthFollower(forecaster, is_attached=is_attached)
-        self._modules: float | None = None
+        self._module_counts: set[int] = set()
         self._imported_s = 0.0
         # The last search could not be made.
         self._is_stopped = False
@@ -111,7 +111,9 @@ class Escalator:
 
     def observe(self, now_s: float, readings: Readings, *, steps: int, modules: int) -> None:
         """Runs with each sample, so it only keeps count and starts work on another thread."""
-        importing, self._modules = modules != self._modules, modules
+        # Not every change, since some jobs load and drop the same modules again and again.
+        importing = modules not in self._module_counts
+        self._module_counts.add(modules)
         if not self._counted_levels:
             self._counted_levels[HOST] = levels_in(readings).get(HOST, 0)
         if importing:
