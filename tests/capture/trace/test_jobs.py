@@ -157,7 +157,7 @@ def test_what_imports_take_is_baseline_and_costs_no_census(tmp_path):
         sys.path.append("site-packages")
         import large
         escalator = active[-1]._escalator
-        until(lambda: escalator._modules == len(sys.modules))
+        until(lambda: len(sys.modules) in escalator._module_counts)
         times_s = [0]
         active[-1].sampler.observers.append(lambda time_s, _: times_s.append(time_s))
         until(lambda: times_s[-1] > escalator._imported_s + 1)
