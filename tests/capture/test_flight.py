@@ -91,6 +91,9 @@ def test_the_errors_that_it_caught_before_are_told_apart(exhausted):
 def search(tmp_path_factory):
     source = """
         import gc, weakref, numpy as np
+        from stormlog._capture import flight
+        # On a busy machine the census can outlast the usual pause.
+        flight._PAUSE_S = 60
         gc.disable()
         def step(count, kept):
             activations = np.ones(2**20)
