@@ -1,6 +1,7 @@
 """The forecast, `inspect`, `--accept` and standing down, as users meet them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,18 +16,23 @@ from stormlog._cli import build_app
 from stormlog._model.observations import Search
 from stormlog.plugin import Buffer, Contents, Inspector, hookimpl
 from stormlog.testing import FakeDevice, registered
-from support import MIB, STORMLOG, cli, run_job, wait_until, write_job
+from support import MIB, ROOT, STORMLOG, cli, run_job, wait_until, write_job
 
 pytestmark = pytest.mark.usefixtures("without_the_other_tests")
 
-# It leaks until its own recording shows `until`, so that a slow machine only takes longer.
+# It leaks until `until` is true, so that a slow machine only takes longer.
 LEAKING = """
     import glob, resource, time
     import numpy as np
     import stormlog
+    from stormlog._capture.recorder import active
 
     def recorded(text):
         return any(text in open(path).read() for path in glob.glob("recording/*/events-*"))
+
+    def lines_found():
+        search = active[0]._escalator._follower._searches.get("host")
+        return sum(bool(gain.location) for gain in search.gains) if search else 0
 
     size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + {room_mib} * 2**20,) * 2)
@@ -36,7 +42,10 @@ LEAKING = """
         labels.append(np.ones({kib} * 512, "u1"))
         stormlog.step()
         time.sleep(0.02)
-        if step > 180 and step % 10 == 0 and recorded({until!r}):
+        # A growth is noticed only after so many samples.
+        while active[0].sampler._samples_taken < step // 8:
+            time.sleep(0.02)
+        if step > 180 and step % 10 == 0 and {until}:
             break
 """
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -44,7 +53,8 @@ needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 @pytest.fixture(scope="module")
 def leaking(tmp_path_factory):
-    source = LEAKING.format(room_mib=2048, most_steps=1500, kib=512, until='"forecast"')
+    until = """recorded('"forecast"') and lines_found() >= 2"""
+    source = LEAKING.format(room_mib=2048, most_steps=1500, kib=512, until=until)
     return run_job(tmp_path_factory.mktemp("leaking"), source)
 
 
@@ -103,7 +113,7 @@ def test_an_accepted_finding_stays_in_the_report(leaking, monkeypatch):
 
 @needs_proc
 def test_near_the_limit_it_stands_down_and_gives_no_guess(tmp_path):
-    source = LEAKING.format(room_mib=60, most_steps=220, kib=128, until="too little")
+    source = LEAKING.format(room_mib=60, most_steps=220, kib=128, until="recorded('too little')")
     # Each new thread would otherwise reserve an arena of its own.
     (leak,) = run_job(tmp_path, source, env={"MALLOC_ARENA_MAX": "1"}).alarms
     assert (leak["cause"], leak["holder"]) == ("unknown", None)
@@ -112,18 +122,18 @@ def test_near_the_limit_it_stands_down_and_gives_no_guess(tmp_path):
 
 @needs_proc
 def test_switched_off_it_takes_no_census(tmp_path):
-    source = LEAKING.format(room_mib=2048, most_steps=180, kib=512, until="")
+    source = LEAKING.format(room_mib=2048, most_steps=180, kib=512, until=True)
     run = run_job(tmp_path, source, "--disable", "escalation")
     assert [(leak["cause"], leak["holder"]) for leak in run.alarms] == [("unknown", None)]
     assert run.report["at_peak"] == []
 
 
 WAITING = """
-    import glob, sys
+    import sys, tracing; exec(tracing.waiting)
     import numpy as np
 
     def main():
-        table = {"\\x1b[31mrows": np.ones(96 * 2**20, "u1")}
+        table = {"\\x1b[31mrows": traced(np.ones(96 * 2**20, "u1"))}
         print("ready", flush=True)
         sys.stdin.read()
 
@@ -135,7 +145,8 @@ def test_a_running_job_says_what_fills_it_and_its_peak_is_explained(tmp_path):
     write_job(tmp_path, WAITING)
     command = [STORMLOG, "run", "-o", "recording", "job.py"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as watcher:
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    with subprocess.Popen(command, cwd=tmp_path, env=env, text=True, **pipes) as watcher:
         assert watcher.stdout.readline() == "ready\n"
         # With no leak and no request.
         wait_until(lambda: stormlog.analyze(tmp_path / "recording").at_peak)
