@@ -48,6 +48,8 @@ SERVER = """
 
     def ask():
         for number in range(1500):
+            if os.path.exists("stop"):
+                return
             client = http.client.HTTPConnection(*server.server_address)
             client.request("GET", f"/{number}")
             assert client.getresponse().status == 204
@@ -60,13 +62,15 @@ SERVER = """
         return settings, list(sys.path), dict(os.environ), set(globals()), descriptors
 
     def state_with_no_request():
-        return min((state() for _ in range(200) if not time.sleep(0.001)), key=lambda s: s[-1])
+        asker.join()
+        server.shutdown()
+        return state()
 
-    service, before, work = Service(), None, None
+    service, before, asker = Service(), None, threading.Thread(target=ask, daemon=True)
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
     before = state()
-    for work in (server.serve_forever, ask):
-        threading.Thread(target=work, daemon=True).start()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    asker.start()
     print("ready", flush=True)
     while not os.path.exists("stop"):
         time.sleep(0.05)
