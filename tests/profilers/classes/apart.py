@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 import simulated_gpu
 
-from support import KERAS_EXTRAS, without
+from support import KERAS_EXTRAS, MIB, wait_until, without
 
 HERE = Path(__file__).parent
 ENVIRONMENT = {
@@ -70,9 +70,16 @@ def the_brief_array_is_in_every_peak(profiler, make, rise_mb):
     Only the first region sets a new high-water mark. The others are sampled, on a busy machine.
     """
 
+    def make_until_sampled():
+        (region,) = profiler._meter.phases._open
+        before, _ = region.peaks["host"]
+        kept = make()
+        wait_until(lambda: region.peaks["host"][0] - before > 300 * MIB)
+        del kept
+
     def in_a_thread():
         with profiler.profile_context("thread"):
-            make()
+            make_until_sampled()
 
     with profiler.profile_context("outer"):
         with profiler.profile_context("inner"):
@@ -80,7 +87,7 @@ def the_brief_array_is_in_every_peak(profiler, make, rise_mb):
         with profiler.profile_context("quiet"):
             pass
     with suppress(KeyError), profiler.profile_context("raises"):
-        make()
+        make_until_sampled()
         raise KeyError
     (thread := threading.Thread(target=in_a_thread)).start()
     thread.join()
