@@ -5,7 +5,11 @@ import sys
 import threading
 import time
 
-threads, thresholds = set(), gc.get_threshold()
+# A recorder that is slow to start may still have the threshold raised.
+raised = getattr(sys.modules.get("stormlog._process.garbage"), "_raised", ())
+while (thresholds := gc.get_threshold())[0] in raised:
+    time.sleep(0.003)
+threads = set()
 gc.callbacks.append(lambda phase, details: threads.add(threading.get_ident()))
 
 
