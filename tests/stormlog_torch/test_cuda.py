@@ -438,11 +438,14 @@ def test_a_snapshot_has_the_end_of_a_history_or_none_of_a_long_one(
 AWAIT = """
     def await_series(name, wanted):
         seen = {}
-        observers = stormlog._capture.recorder.active[-1].sampler.observers
-        observers.append(lambda _, readings: seen.update({s.name: v for s, v in readings.items()}))
+        sampler = stormlog._capture.recorder.active[-1].sampler
+        sampler.observers.append(lambda _, read: seen.update({s.name: v for s, v in read.items()}))
+        collectors = {type(slot.collector).__name__: slot.collector for slot in sampler._slots}
         deadline = time.monotonic() + 60
         while seen.get(name) != wanted:
             assert time.monotonic() < deadline, seen
+            # Looks are charged by the clock, and two slow ones use up the budget for a minute.
+            collectors["PrivatePools"]._budget.charge(-60)
             time.sleep(0.005)
 """
 POOLS = {
@@ -478,6 +481,8 @@ def test_a_pool_that_is_given_back_is_no_longer_counted(cuda_job):
         with record():
             with {POOLS["graph"]}:
                 take(1000)
+            # A look may have found that tensor alive, and only a new size is sure to bring another.
+            take(200)
             await_series("private_pool_bytes", 1000 * MIB)
             del owner
             torch.cuda.empty_cache()
