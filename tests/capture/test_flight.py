@@ -120,6 +120,30 @@ def test_a_job_that_catches_its_errors_completes_and_its_memory_is_freed_as_usua
     assert (finding["kind"], finding["evidence"]["count"]) == ("oom", 100)
 
 
+def test_no_error_is_lost_from_the_count_while_the_sampler_is_held_up(tmp_path):
+    source = """
+        import time, numpy as np
+        from stormlog._capture import flight
+        from stormlog._process.threads import get_ident, own_threads
+
+        class Slow(float):
+            def __lt__(self, other):
+                time.sleep(0.02 * (get_ident() in own_threads))
+                return False
+
+        # It is compared between the reading of the count and its writing.
+        flight._ALWAYS_STORED, flight._STORE_EVERY_S = 0, Slow()
+        for _ in range(200):
+            try:
+                np.ones(2**50)
+            except MemoryError:
+                pass
+            time.sleep(0.002)
+    """
+    events = run_job(tmp_path, source).recording.events(OutOfMemory)
+    assert sum(event.count for event in events) == 200
+
+
 def test_of_many_caught_errors_few_are_stored_and_one_is_examined(search):
     events = search.recording.events(OutOfMemory)
     assert len(events) < 50

@@ -22,7 +22,7 @@ from stormlog._process.host.headroom import Headroom
 from stormlog._process.host.machine import address_space_limit
 from stormlog._process.host.process import read_memory
 from stormlog._process.originals import os
-from stormlog._process.threads import spawn
+from stormlog._process.threads import fork_safe_lock, spawn
 from stormlog._sampling.sampler import Sampler
 
 # A job may catch one at every step for days.
@@ -38,6 +38,7 @@ class FlightRecorder:
         self, sampler: Sampler, errors: Errors, escalator: Callable[[], Escalator | None]
     ) -> None:
         self._sampler, self._errors, self._escalator = sampler, errors, escalator
+        self._counting = fork_safe_lock()
         self.reset()
 
     def reset(self) -> None:
@@ -100,14 +101,18 @@ class FlightRecorder:
         self._store(events[-1], at_once=len(events) > 1)
 
     def _store(self, event: OutOfMemory | None, *, at_once: bool = False) -> None:
-        waiting, now_s = self._unstored, self._sampler.now_s()
-        if event:
-            waiting = attrs.evolve(event, count=1 + (waiting.count if waiting else 0))
-        is_due = self._stored < _ALWAYS_STORED or now_s - self._stored_s > _STORE_EVERY_S
-        if waiting and (at_once or is_due or self._sampler.stopping.is_set):
-            self._sampler.emit(waiting)
-            waiting, self._stored, self._stored_s = None, self._stored + 1, now_s
-        self._unstored = waiting
+        now_s = self._sampler.now_s()
+        # The job's threads and the sampler's both count here.
+        with self._counting:
+            waiting = self._unstored
+            if event:
+                waiting = attrs.evolve(event, count=1 + (waiting.count if waiting else 0))
+            is_due = self._stored < _ALWAYS_STORED or now_s - self._stored_s > _STORE_EVERY_S
+            if not (waiting and (at_once or is_due or self._sampler.stopping.is_set)):
+                self._unstored = waiting
+                return
+            self._unstored, self._stored, self._stored_s = None, self._stored + 1, now_s
+        self._sampler.emit(waiting)
 
     def _examined(self, event: OutOfMemory, frames: list[FrameType], time_s: float) -> OutOfMemory:
         event = attrs.evolve(event, files=self._sampler.keep_evidence())
