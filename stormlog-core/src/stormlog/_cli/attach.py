@@ -76,13 +76,15 @@ def attach(
     attachment = Attachment(settings, (duration or _LONGEST_S) + _SPARE_S)
     may_search = ESCALATION not in disabled_names(disable or [])
     with suppress(KeyboardInterrupt), attachment:
-        _enter(attachment, watcher, process, members)
+        how_it_went = _enter(attachment, watcher, process, members)
         # The first Ctrl+C ends the wait, and a second the look at what fills memory.
-        with suppress(KeyboardInterrupt), progress(f"Recording process {pid}"):
-            if duration:
-                _wait(process, duration)
-            else:
-                _wait_for_an_answer(process, folder.path, attachment if may_search else None)
+        with suppress(KeyboardInterrupt):
+            notice(how_it_went)
+            with progress(f"Recording process {pid}"):
+                if duration:
+                    _wait(process, duration)
+                else:
+                    _wait_for_an_answer(process, folder.path, attachment if may_search else None)
         if may_search:
             with progress("Counting what fills its memory"):
                 inventories = _inventories(process, attachment)
@@ -110,7 +112,8 @@ def _to_show(report: Report, inventories: list[Inventory], attachment: Attachmen
 
 def _enter(
     attachment: Attachment, watcher: Watcher, process: psutil.Process, members: list[psutil.Process]
-) -> None:
+) -> str:
+    """Returns the notice of how it went."""
     pid = process.pid
     try:
         targets = targets_among(members)
@@ -121,8 +124,7 @@ def _enter(
     except Refusal as refusal:
         refusals = {pid: refusal}
     if not is_alive(process):
-        notice(f"process {pid} ended while Stormlog was attaching.")
-        return
+        return f"process {pid} ended while Stormlog was attaching."
     for text in dict.fromkeys(map(str, refusals.values())):
         pids = [each for each, refusal in refusals.items() if str(refusal) == text]
         notice(f"cannot attach to {_named(pids)}: {text}")
@@ -131,7 +133,7 @@ def _enter(
     doing = f"watching process {pid} from outside instead"
     if attachment.recorded:
         doing = f"attached to {_named([target.pid for target in attachment.recorded])}"
-    notice(f"{doing}. Ctrl+C stops early, and leaves the job running.")
+    return f"{doing}. Ctrl+C stops early, and leaves the job running."
 
 
 def _named(pids: list[int]) -> str:
