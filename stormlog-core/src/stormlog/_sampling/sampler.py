@@ -42,7 +42,7 @@ _LEAST_REST_S = 0.05
 _HUNG_AFTER_FLUSHES = 4
 _MOST_OWN_FAULTS = 10
 _STOP_TIMEOUT_S = 1.0
-_SETTLE_S = 0.2
+_SETTLE_S = 1.0
 # Untouched address space. Giving it up lets us write down a MemoryError under `ulimit -v`.
 _RESERVE_BYTES = 6 * 2**20
 # How long samples go on without being written before the file system counts as stalled.
@@ -191,10 +191,10 @@ class Sampler:
 
         Those are where jobs close their descriptors, and read or tune the collector's threshold.
         """
-        self._has_sampled.wait(_SETTLE_S)
-        self._has_written.wait(_SETTLE_S)
-        # The threads give the threshold back only as they fall asleep.
         deadline_s = time.monotonic() + _SETTLE_S
+        self._has_sampled.wait(_SETTLE_S)
+        self._has_written.wait(deadline_s - time.monotonic())
+        # The threads give the threshold back only as they fall asleep.
         while is_postponed() and time.monotonic() < deadline_s:
             time.sleep(0.0005)
 
