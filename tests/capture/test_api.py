@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stormlog
+from stormlog._model.events import Failure
 from stormlog.plugin import Collector, Series, hookimpl
 from stormlog.testing import FakeDevice, registered
 from support import MIB, run_job, wait_until, write_job
@@ -121,6 +122,14 @@ def test_an_exception_leaves_the_block_unchanged_and_is_its_ending(tmp_path, err
     assert caught.value is error
     report = stormlog.analyze(tmp_path)
     assert (report.status, report.exit_code) == (status, code)
+
+
+def test_an_error_that_a_notebook_has_shown_is_recorded_once(tmp_path, monkeypatch):
+    with pytest.raises(KeyError), stormlog.record(tmp_path):
+        monkeypatch.setattr(sys, "last_value", KeyError(), raising=False)
+        wait_until(lambda: any('"failure"' in f.read_text() for f in tmp_path.glob("*/events-*")))
+        raise sys.last_value
+    assert len(stormlog.load(tmp_path).events(Failure)) == 1
 
 
 @pytest.mark.parametrize(

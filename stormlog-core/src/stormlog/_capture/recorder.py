@@ -179,12 +179,15 @@ class Recorder:
     def _notice_uncaught(self) -> None:
         # Python leaves an uncaught exception here. Reading it spares us from replacing
         # sys.excepthook, which jobs inspect and override.
-        error = getattr(sys, "last_value", None)
-        if isinstance(error, BaseException) and id(error) != self._last_error_id:
-            self._last_error_id = id(error)
+        if isinstance(error := getattr(sys, "last_value", None), BaseException):
             self.record_failure(error)
 
     def record_failure(self, error: BaseException) -> None:
+        # A notebook leaves a cell's error there, and it ends the cell's block too.
+        if error is getattr(sys, "last_value", None):
+            if id(error) == self._last_error_id:
+                return
+            self._last_error_id = id(error)
         self.sampler.emit(Failure(chain=tuple(map(self._errors.described, chain_of(error)))))
         # What follows may take longer than the job's exit waits.
         self.sampler.write_now()
