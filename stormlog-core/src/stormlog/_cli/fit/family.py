@@ -20,7 +20,7 @@ _RELIST_S = 0.1
 _SHARES_REST = 30
 # These remove the job's files in /dev/shm once the rest is gone, and then end by themselves.
 _CLEANERS = re.compile(r"\.resource_tracker import main; ?main\(\d|^\S*/torch_shm_manager$")
-_CLEANING_S = 2.0
+_CLEANING_S = 15.0
 # A driver can take this long to get its memory back, and the next trial needs it.
 _DYING_S = 30.0
 
