@@ -185,6 +185,15 @@ def test_a_jobs_events_are_the_sum_of_its_processes_on_its_device(device, levels
     assert {event.device_id for event in capture.events} == {-1 if device else 1}
 
 
+def test_a_duration_that_was_over_before_the_first_reading_still_has_that(tmp_path):
+    builder = RecordingBuilder(tmp_path / "recording")
+    recording = builder.samples(Series("rss_bytes"), [50, 60], start_s=0.6).finish()
+    _, options = parse(stormlog.cli._Tool(), ["monitor", "--duration", "0.5"])
+    options.identity, options.sink = {}, None
+    capture = Replay(options, "host").finish(recording, stormlog.analyze(recording))
+    assert capture.history.levels == [50]
+
+
 @pytest.mark.parametrize(("levels", "peak"), [([], None), ([0, 0], 0), ([0, 5], 5)])
 def test_an_idle_devices_peak_of_zero_is_a_measurement(levels, peak):
     history = History(10)

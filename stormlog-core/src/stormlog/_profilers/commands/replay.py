@@ -40,7 +40,9 @@ class Replay:
 
     def _read(self, recording: Recording, since_s: float, until_s: float) -> None:
         options = self._options
-        self._until_s = min(until_s, options.duration or math.inf)
+        # On a busy machine a short duration can be over before the first reading.
+        first_s = [float(timeline.times_s[0]) for timeline in on_host(recording)]
+        self._until_s = min(until_s, max([options.duration or math.inf, *first_s]))
         pid = recording.processes[0].pid if recording.processes else -1
         started_ns = int(recording.started_unix_s * 1e9) or self._session.started_at_ns
         self._session = replace(self._session, pid=pid, started_at_ns=started_ns)
