@@ -92,6 +92,14 @@ def test_devices_are_as_of_the_dump_and_holders_as_of_the_peak(read, snapshot, e
     assert (report.file.figures["segments"], report.file.figures["trace_events"]) == (2, 8)
 
 
+def test_of_equal_highs_the_peak_is_one_that_has_its_lines(read):
+    history = trace(
+        ("free_requested", 0, 50, 99), ("alloc", 0, 50, 20), ("free_requested", 0, 50, 99)
+    )
+    snapshot = {"segments": [segment(block(0, 50))], "device_traces": [history]}
+    assert holders(read(pickle.dumps(snapshot))) == [(20, 50)]
+
+
 def test_the_history_becomes_timelines(tmp_path, snapshot):
     (tmp_path / "in").write_bytes(pickle.dumps(snapshot))
     recording = stormlog.load(tmp_path / "in")

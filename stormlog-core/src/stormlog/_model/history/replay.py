@@ -43,7 +43,11 @@ class Replay:
 
     @property
     def peak(self) -> int:
-        return self.allocated.index(max(self.allocated))
+        """The first of equal highs, unless the last has less from before the trace began."""
+        first = self.allocated.index(highest := max(self.allocated))
+        last = len(self.allocated) - 1 - self.allocated[::-1].index(highest)
+        without_stacks = (block for block in self.blocks if not (block.born or block.frames))
+        return last if any(first < block.died <= last for block in without_stacks) else first
 
     def alive_at(self, moment: int) -> list[Block]:
         return [block for block in self.blocks if block.born <= moment < block.died]
