@@ -87,6 +87,12 @@ def test_a_spike_that_no_sample_saw_gets_no_line(job):
     }
 
 
+def test_what_was_freed_before_a_spike_is_no_part_of_it_though_a_sample_saw_that(job):
+    job.high(1, attrs.evolve(BASELINE, bytes=50 * MIB), at(3, 200), step=1)
+    job._builder.samples(Series("rss_bytes"), [50 * MIB, 900 * MIB], start_s=2)
+    assert job.mark(2.1, 900).told("role") == {(None, "unexplained"): 850, (None, "baseline"): 50}
+
+
 def test_a_census_stands_in_for_a_trace_that_came_too_early(job):
     job.high(1, at(3, 50)).mark(2, 400)
     job.census(2, PeakPart(bytes=350 * MIB, role="other arrays", holder="model"), at(3, 50))

@@ -64,9 +64,13 @@ def before_a_spike(recording: Recording, trace: Trace, level: int, time_s: float
         return trace
     name = series_names.RSS if trace.device == HOST else series_names.ALLOCATED
     levels = recording.timeline(name, device=trace.device, process=trace.process)
-    then = levels.at(time_s) if levels else None
+    lowest = levels.at(time_s) if levels else None
+    if levels and lowest is not None:
+        # The sample at that time may have caught the spike itself.
+        is_between = (levels.times_s > trace.time_s) & (levels.times_s <= time_s)
+        lowest = levels.values[is_between].min(initial=lowest)
     # A census has no step, and only the arrays that something held.
-    is_still_there = not trace.step or then is None or then >= _NEAR * trace.bytes
+    is_still_there = not trace.step or lowest is None or lowest >= _NEAR * trace.bytes
     parts = (part for part in trace.parts if is_still_there or part.role in _LASTING)
     return attrs.evolve(trace, parts=tuple(parts), time_s=time_s, step=None, running=None)
 
