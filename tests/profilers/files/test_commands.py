@@ -141,7 +141,9 @@ def test_a_command_keeps_its_output_and_exit_code_and_outlives_the_duration():
     process = start(line, sys.executable, "-c", f"{HOLDS}; sys.exit(7)")
     wait_until(Path("m.json").exists)
     assert finish(process, 7) == "ready\n"
-    assert read("m.json")["duration"] == pytest.approx(0.2)
+    results = read("m.json")
+    first_reading_s = results["timestamps"][0] - results["session"]["started_at_ns"] / 1e9
+    assert results["duration"] == pytest.approx(max(0.2, first_reading_s), abs=1e-6)
 
 
 def test_a_signal_reaches_the_command_and_its_events_are_saved():
