@@ -131,7 +131,7 @@ def test_no_error_is_lost_from_the_count_while_the_sampler_is_held_up(tmp_path):
                 time.sleep(0.02 * (get_ident() in own_threads))
                 return False
 
-        # It is compared between the reading of the count and its writing.
+        # It is compared in the midst of counting.
         flight._ALWAYS_STORED, flight._STORE_EVERY_S = 0, Slow()
         for _ in range(200):
             try:

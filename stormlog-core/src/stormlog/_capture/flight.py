@@ -7,6 +7,7 @@ import math
 import sys
 from _thread import get_ident
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 import attrs
@@ -22,7 +23,7 @@ from stormlog._process.host.headroom import Headroom
 from stormlog._process.host.machine import address_space_limit
 from stormlog._process.host.process import read_memory
 from stormlog._process.originals import os
-from stormlog._process.threads import fork_safe_lock, spawn
+from stormlog._process.threads import spawn
 from stormlog._sampling.sampler import Sampler
 
 # A job may catch one at every step for days.
@@ -38,7 +39,6 @@ class FlightRecorder:
         self, sampler: Sampler, errors: Errors, escalator: Callable[[], Escalator | None]
     ) -> None:
         self._sampler, self._errors, self._escalator = sampler, errors, escalator
-        self._counting = fork_safe_lock()
         self.reset()
 
     def reset(self) -> None:
@@ -46,7 +46,9 @@ class FlightRecorder:
         self._in_handlers: set[int] = set()
         self._uncaught_id: int | None = None
         self._stored = 0
-        self._unstored: OutOfMemory | None = None
+        # A 1 for each error since the last that was stored, and the latest of them.
+        self._unstored: list[int] = []
+        self._latest: OutOfMemory | None = None
         self._stored_s = self._examined_s = -math.inf
 
     def watch(self, cls: type[BaseException], plugin: str) -> None:
@@ -101,18 +103,20 @@ class FlightRecorder:
         self._store(events[-1], at_once=len(events) > 1)
 
     def _store(self, event: OutOfMemory | None, *, at_once: bool = False) -> None:
+        """Any thread may call it. With a lock here, a finalizer could hang the job."""
         now_s = self._sampler.now_s()
-        # The job's threads and the sampler's both count here.
-        with self._counting:
-            waiting = self._unstored
-            if event:
-                waiting = attrs.evolve(event, count=1 + (waiting.count if waiting else 0))
-            is_due = self._stored < _ALWAYS_STORED or now_s - self._stored_s > _STORE_EVERY_S
-            if not (waiting and (at_once or is_due or self._sampler.stopping.is_set)):
-                self._unstored = waiting
-                return
-            self._unstored, self._stored, self._stored_s = None, self._stored + 1, now_s
-        self._sampler.emit(waiting)
+        is_due = self._stored < _ALWAYS_STORED or now_s - self._stored_s > _STORE_EVERY_S
+        if at_once or is_due or self._sampler.stopping.is_set:
+            count = 1 if event else 0
+            with suppress(IndexError):
+                while True:
+                    count += self._unstored.pop()
+            if count and (latest := event or self._latest):
+                self._sampler.emit(attrs.evolve(latest, count=count))
+                self._stored, self._stored_s = self._stored + 1, now_s
+        elif event:
+            self._latest = event
+            self._unstored.append(1)
 
     def _examined(self, event: OutOfMemory, frames: list[FrameType], time_s: float) -> OutOfMemory:
         event = attrs.evolve(event, files=self._sampler.keep_evidence())
