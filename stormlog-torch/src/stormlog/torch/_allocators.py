@@ -23,9 +23,6 @@ from stormlog.torch._dynamo import keep_from_compiling, uncompiled
 from stormlog.torch._history_switch import switch_of
 
 NO_CPU_COUNTERS = "the framework has no counters for the CPU, so the process's total is used"
-_OWN_ALLOCATOR = (
-    "the job made an allocator of its own, and from then on a reading could have deadlocked it"
-)
 _MPS_NEEDS_A_STEP = "this version can be read only once an optimizer has stepped there"
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 _RESETS = ("_cuda_resetPeakMemoryStats", "_xpu_resetPeakMemoryStats", "_accelerator_resetPeakStats")
@@ -104,7 +101,7 @@ class Allocators(FrameworkCollector):
         if paths == {}:
             return {}
         if _locks.may_deadlock(self.module, kind):
-            self._give_up(kind, index, _OWN_ALLOCATOR)
+            self._give_up(kind, index, _watched_calls.OWN_ALLOCATOR)
             return {}
         allocator = self._allocator(kind)
         try:

@@ -46,21 +46,23 @@ def statistics(torch: Any, kind: str, index: int, patience_s: float | None) -> A
 def is_free(torch: Any, kind: str, index: int, patience_s: float) -> bool:
     """Wait up to that long, without the GIL. Read the allocator straight after a True."""
     states = _lock_states(torch) if kind == "cuda" else ()
-    deadline_s = monotonic() + patience_s
+    deadline_s, calls_back = monotonic() + patience_s, _can_call_back(torch, kind)
     # Where the lock is not found, the job's own calls to empty a cache are all that is known.
     while states[index].value if states else _watched_calls.emptying.is_on_another_thread():
         if monotonic() > deadline_s:
             return False
         sleep(_POLL_S)
-    # Last, since the job may have made its allocator while the caller was on its way here.
-    return not may_deadlock(torch, kind)
+    # The job may have made its allocator by now. A call here would let it take the lock.
+    return not (calls_back and _watched_calls.own_allocator.were_made)
 
 
 def may_deadlock(torch: Any, kind: str) -> bool:
-    """Whether PyTorch's allocator may call one of the job's own, with its lock held."""
-    if kind != "cuda" or not _watched_calls.own_allocator.were_made:
-        return False
-    return bool(torch.cuda.get_allocator_backend() != "pluggable")
+    return _watched_calls.own_allocator.were_made and _can_call_back(torch, kind)
+
+
+def _can_call_back(torch: Any, kind: str) -> bool:
+    """Whether PyTorch's allocator would call one of the job's own with its lock held."""
+    return kind == "cuda" and bool(torch.cuda.get_allocator_backend() != "pluggable")
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def with_snapshot(
 
     stats, switch = statistics(torch, longest_s).values(), switch_of(torch)
     if None in stats:
-        raise StormlogError("the allocator was busy")
+        raise _refusal(torch)
     # A snapshot adds an entry to the job's history, and takes seconds to name frames of C++.
     blocks = sum(each["active"]["all"]["current"] for each in stats)
     must_copy = switch.was_the_jobs or blocks > _MOST_BLOCKS_IN_THE_JOB
@@ -61,10 +61,15 @@ def with_snapshot(
         if must_copy:
             raise
     if not all(_locks.is_free(torch, *device, longest_s) for device in open_devices(torch)):
-        raise StormlogError("the allocator was busy")
+        raise _refusal(torch)
     with patched_for_thread(torch, "__getattr__", _no_lazy_module):
         snapshot = torch.cuda.memory._snapshot()
     return use(snapshot)
+
+
+def _refusal(torch: Any) -> StormlogError:
+    is_busy = is_possible(torch)
+    return StormlogError("the allocator was busy" if is_busy else _watched_calls.OWN_ALLOCATOR)
 
 
 def _no_lazy_module(name: str) -> None:

@@ -29,6 +29,9 @@ class _Calls:
 # PyTorch calls an allocator of the job's own with its lock held, and that may wait for the
 # interpreter, as vLLM's does. A reading holds the interpreter and waits for that lock.
 own_allocator = _Calls(("_C._cuda_customAllocator",))
+OWN_ALLOCATOR = (
+    "the job made an allocator of its own, and from then on a reading could have deadlocked it"
+)
 private_pool = _Calls(
     (
         "cuda.CUDAGraph.capture_begin",
