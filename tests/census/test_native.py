@@ -202,18 +202,35 @@ def test_a_library_can_bring_its_own_cpp_runtime_after_a_window(tmp_path, built)
     assert subprocess.check_output(command, text=True) == "True 99\n"
 
 
-CLOSES_ALL_AFTER_A_WINDOW = """
-import os, tempfile, time
+CLOSES_ALL = """
+import os, sys, tempfile, time
 from stormlog._base.errors import StoppedError
 from stormlog._census.native.window import trace_allocations
+from stormlog._process.interpreter import end_profiling, own_profilers
 from stormlog._process.threads import within
 
-window = lambda: within(600, lambda: trace_allocations(0.01, time.sleep, id, with_objects=True))
-window(), window()
-os.closerange(3, 100)
-files = [tempfile.TemporaryFile(buffering=0) for _ in range(20)]
-for file in files:
-    os.pwrite(file.fileno(), b"data", 0)
+def window(meanwhile=list):
+    def rest(seconds):
+        if own_profilers:
+            meanwhile()
+            end_profiling()
+        time.sleep(seconds)
+    assert within(600, lambda: trace_allocations(600, rest, id, with_objects=True))[0]
+
+def close_all():
+    os.closerange(3, 100)
+    for _ in range(20):
+        files.append(tempfile.TemporaryFile(buffering=0))
+        os.pwrite(files[-1].fileno(), b"data", 0)
+
+files, own_pipe = [], []
+if sys.argv[1] == "during":
+    window(close_all)
+else:
+    window(lambda: own_pipe.extend(os.pipe2(os.O_NONBLOCK)))
+    os.close(own_pipe[0])
+    window()
+    close_all()
 try:
     window()
 except StoppedError as error:
@@ -223,8 +240,10 @@ print({file.read() for file in files})
 
 
 @needs_memray
-def test_the_unwinder_never_writes_to_files_that_have_got_the_numbers_of_its_pipe():
-    output = subprocess.check_output([sys.executable, "-c", CLOSES_ALL_AFTER_A_WINDOW], text=True)
+@pytest.mark.parametrize("when", ["during", "after"])
+def test_a_job_that_closes_all_descriptors_keeps_the_files_that_get_their_numbers(when):
+    command = [sys.executable, "-c", CLOSES_ALL, when]
+    output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     assert output.splitlines() == ["the job has closed descriptors that memray needs", "{b'data'}"]
 
 

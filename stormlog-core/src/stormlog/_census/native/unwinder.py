@@ -3,39 +3,44 @@
 If the job closes its descriptors, as a daemon does, those writes would go to the job's next files.
 """
 
-import stat
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count, islice
 
 from stormlog._process.libc import libc
 from stormlog._process.originals import os
 
 _F_GETFL = 3
-# The pipe is opened as memray starts, and so gets two of the lowest numbers.
-_CANDIDATES = 16
+# It gets two of the lowest numbers that are free.
+_CANDIDATES = 8
 
-# The inode behind each of its descriptors.
-_ends: dict[int, int] = {}
-
-
-def free_descriptors() -> list[int]:
-    return list(islice((n for n in count() if libc().fcntl(n, _F_GETFL) < 0), _CANDIDATES))
+# The file behind each of its descriptors.
+_ends: dict[int, tuple[int, int] | None] = {}
 
 
-def note_its_pipe(free_before: Iterable[int]) -> None:
-    if not _ends:
-        _ends.update({number: inode for number in free_before if (inode := _pipe_at(number))})
+@contextmanager
+def noting_its_pipe() -> Iterator[None]:
+    """Start memray in the block, and keep the GIL, so that the job opens nothing meanwhile."""
+    free = list(islice((number for number in count() if _flags_of(number) < 0), _CANDIDATES))
+    try:
+        yield
+    finally:
+        # memray's own file is the other thing that it opens, and that one blocks.
+        opened = [n for n in free if (flags := _flags_of(n)) >= 0 and flags & os.O_NONBLOCK]
+        _ends.update({number: _file_at(number) for number in opened})
 
 
 def has_lost_its_pipe() -> bool:
-    return any(_pipe_at(number) != inode for number, inode in _ends.items())
+    return any(not file or _file_at(number) != file for number, file in _ends.items())
 
 
-def _pipe_at(descriptor: int) -> int | None:
-    """Only one that does not block, which tells it from nearly all of the job's."""
+def _flags_of(descriptor: int) -> int:
+    return int(libc().fcntl(descriptor, _F_GETFL))
+
+
+def _file_at(descriptor: int) -> tuple[int, int] | None:
     try:
         status = os.fstat(descriptor)
-        is_alike = stat.S_ISFIFO(status.st_mode) and not os.get_blocking(descriptor)
     except OSError:
         return None
-    return status.st_ino if is_alike else None
+    return status.st_dev, status.st_ino

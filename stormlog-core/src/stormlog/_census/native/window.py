@@ -2,13 +2,13 @@
 
 import ctypes
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cache
+from io import FileIO
 from typing import Any
 
 from stormlog._base.errors import StoppedError
 from stormlog._base.text import MIB
-from stormlog._census.native import unwinder
 from stormlog._census.native.cpp_runtime import load_apart
 from stormlog._census.native.hooks import Hooks
 from stormlog._census.native.listing import ending_before_a_listing
@@ -20,6 +20,7 @@ from stormlog._census.native.profiling import (
     own_profile,
     profiles,
 )
+from stormlog._census.native.unwinder import noting_its_pipe
 from stormlog._census.safe_read import Rest
 from stormlog._census.tracing import Shield
 from stormlog._frozen import gil
@@ -51,17 +52,12 @@ def trace_allocations(
         if not memray.cache_info().currsize:
             load_apart(_extension, rest)
         hooks = Hooks(_extension(), rest)
-        with ExitStack() as stack:
-            # In memory, so that a kill leaves no file behind.
-            descriptor = memory_file()
-            file = stack.enter_context(open(descriptor, "rb", buffering=0))
-            path = f"/proc/self/fd/{descriptor}"
-            with closing(_Window(path, hooks, shield, with_objects)) as window:
-                while (
-                    own_profilers and window.span_s < longest_s and _size(descriptor) < FULL_BYTES
-                ):
+        # In memory, so that a kill leaves no file behind.
+        with open(memory_file(), "rb", buffering=0) as file:
+            with closing(_Window(file, hooks, shield, with_objects)) as window:
+                while window.has_room and window.span_s < longest_s:
                     rest(_POLL_S)
-            return file.read(), window.span_s
+            return window.capture, window.span_s
     except OSError as error:
         raise StoppedError(f"memray could not start ({error.strerror or error})") from None
 
@@ -69,10 +65,6 @@ def trace_allocations(
 def may_trace_objects() -> bool:
     """memray and tracemalloc both replace Python's allocator, and each would undo the other."""
     return "_tracemalloc" not in sys.modules
-
-
-def _size(descriptor: int) -> int:
-    return os.fstat(descriptor).st_size
 
 
 @cache
@@ -93,7 +85,8 @@ def _extension() -> str:
 class _Window:
     """memray takes over every thread's profile function, and gives none of them back."""
 
-    def __init__(self, path: str, hooks: Hooks, shield: Shield, with_objects: bool) -> None:
+    def __init__(self, file: FileIO, hooks: Hooks, shield: Shield, with_objects: bool) -> None:
+        self._file, self.capture, path = file, b"", f"/proc/self/fd/{file.fileno()}"
         destination = memray().FileDestination(path, overwrite=True, compress_on_exit=False)
         # It imports as it is made.
         with own_imports():
@@ -108,10 +101,11 @@ class _Window:
         # those would never seem lost.
         self._fillers = [bytes(size) for size in _FILLER_SIZES for _ in range(_FILLERS)]
         self._handover = Handover(memray().start_thread_trace, shield)
-        with _lock, gil.held(_HOLD_S), ExitStack() as stack:
+        with _lock, gil.held(_HOLD_S), noting_its_pipe(), ExitStack() as stack:
             if reason := next(objections_just_now(with_objects=with_objects), None):
                 raise StoppedError(reason)
-            self._free_descriptors = unwinder.free_descriptors()
+            # memray and we would go on to use the job's next files as ours.
+            stack.enter_context(ending_before(sys.modules["os"], "closerange"))
             stack.enter_context(ending_before_a_listing())
             if MINDS_A_DEBUGGER:
                 stack.enter_context(ending_before(sys, "settrace"))
@@ -143,6 +137,12 @@ class _Window:
     def span_s(self) -> float:
         return (self._ended_s or time.monotonic()) - self._started_s
 
+    @property
+    def has_room(self) -> bool:
+        with suppress(OSError, ValueError):  # a thread of the job's has ended the window
+            return os.fstat(self._file.fileno()).st_size < FULL_BYTES
+        return False
+
     def close(self) -> None:
         with _lock:
             if self.close in own_profilers:
@@ -150,7 +150,8 @@ class _Window:
                     own_profilers.clear()
                     self._ended_s = time.monotonic()
                     self._stop()
-                unwinder.note_its_pipe(self._free_descriptors)
+                with self._file:
+                    self.capture = self._file.readall()
 
     def _stop(self) -> None:
         """A profiler that the job has started meanwhile goes on."""
