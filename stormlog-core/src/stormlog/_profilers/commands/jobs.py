@@ -27,7 +27,7 @@ from stormlog._model.records import HOST, Device
 from stormlog._plugins.discovery import Plugin, discover
 from stormlog._profilers.commands.capture import Capture, on_stop
 from stormlog._profilers.commands.console import USAGE, CommandError, check_writable, say
-from stormlog._profilers.commands.readings import SERIES
+from stormlog._profilers.commands.readings import SERIES, on_host
 from stormlog._profilers.commands.replay import Replay
 from stormlog._reports.layout import summary_blocks
 from stormlog._reports.terminal import for_stderr
@@ -101,8 +101,9 @@ def _keep_up(
     lasts_s = math.inf if options.duration is None else max(options.duration, _POLL_S)
     end_s = time.monotonic() + lasts_s + (_LAG_S if options.job else 0)
     pause_s = min(max(options.telemetry_flush_seconds, _POLL_S), 1.0)
-    while not over.wait(min(pause_s, end_s - time.monotonic())):
-        if time.monotonic() >= end_s:
+    while not over.wait(min(pause_s, max(end_s - time.monotonic(), _POLL_S))):
+        # On a busy machine a command's first reading can come later than that.
+        if time.monotonic() >= end_s and (not options.job or _has_a_reading(tail)):
             if options.job:
                 return False
             _thread.interrupt_main()
@@ -113,6 +114,12 @@ def _keep_up(
                 recording = tail.read()
                 replay.catch_up(recording, recording.duration_s - _LAG_S)
     return True
+
+
+def _has_a_reading(tail: Tail) -> bool:
+    with suppress(StormlogError):
+        return bool(on_host(tail.read()))
+    return False
 
 
 def _watch(
