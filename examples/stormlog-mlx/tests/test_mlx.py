@@ -29,6 +29,11 @@ def run(folder, source):
     return stormlog.analyze(folder / "recording")
 
 
+def has_its_line(finding):
+    """Until the search has found it, samples may suggest another."""
+    return finding.location and "line_from" not in finding.evidence
+
+
 def test_a_peak_between_two_samples_is_recorded_although_the_job_resets_it(tmp_path):
     with stormlog.record(tmp_path) as recording:
         mx.eval(mx.random.normal((16 * MIB,)))
@@ -41,7 +46,7 @@ def test_a_leak_gets_its_holder_its_line_and_mlxs_advice(tmp_path):
     findings = []
     with subprocess.Popen(RUN, cwd=tmp_path, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        while process.poll() is None and not any(finding.location for finding in findings):
+        while process.poll() is None and not any(map(has_its_line, findings)):
             time.sleep(0.3)
             findings = stormlog.analyze(tmp_path / "recording").findings
         process.terminate()
