@@ -9,13 +9,13 @@ from stormlog._process.originals import os
 
 _ASIDE = 200
 # The same on every Linux.
-_F_GETFL, _F_DUPFD_CLOEXEC = 3, 1030
+F_GETFL, _F_DUPFD_CLOEXEC = 3, 1030
 # It changes nothing for a file, and tells our descriptor from one of the job's.
 _MARK = getattr(os, "O_ASYNC", 0)
 
 
 def _is_ours(libc: Any, descriptor: int) -> bool:
-    status: int = libc.fcntl(descriptor, _F_GETFL)
+    status: int = libc.fcntl(descriptor, F_GETFL)
     return status >= 0 and bool(status & _MARK)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count, islice
 
+from stormlog._process.descriptors import F_GETFL
 from stormlog._process.libc import libc
 from stormlog._process.originals import os
 
-_F_GETFL = 3
 # It gets two of the lowest numbers that are free.
 _CANDIDATES = 8
 
@@ -35,7 +35,7 @@ def has_lost_its_pipe() -> bool:
 
 
 def _flags_of(descriptor: int) -> int:
-    return int(libc().fcntl(descriptor, _F_GETFL))
+    return int(libc().fcntl(descriptor, F_GETFL))
 
 
 def _file_at(descriptor: int) -> tuple[int, int] | None:
